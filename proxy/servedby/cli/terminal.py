@@ -1,0 +1,17 @@
+"""Output for people and for scripts. Results go to stdout; progress and warnings go to stderr."""
+
+import msgspec
+from rich.console import Console
+
+# Markup is off, because model names and answers are someone else's text.
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def printable(text: str) -> str:
+    """Replace control characters, with which an upstream's text could drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else "\N{REPLACEMENT CHARACTER}" for c in text)
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())

@@ -1,0 +1,65 @@
+"""Keys, tokens and URLs that hold them. They print as a placeholder, so a stray log line gives nothing away."""
+
+import hmac
+import os
+from pathlib import Path
+
+import msgspec
+
+from servedby.errors import UserError
+from servedby.files import MIB, read_text
+
+PLACEHOLDER = "<secret>"
+
+
+class Secret:
+    __slots__ = ("_value",)
+
+    def __init__(self, value: str) -> None:
+        self._value = value
+
+    def reveal(self) -> str:
+        return self._value
+
+    def matches(self, candidate: str) -> bool:
+        """Compare in constant time."""
+        return hmac.compare_digest(self._value.encode(), candidate.encode(errors="backslashreplace"))
+
+    def scrub(self, text: str) -> str:
+        """Remove this secret from text that someone else wrote, such as an upstream's error."""
+        return text.replace(self._value, PLACEHOLDER) if self._value else text
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Secret) and self.matches(other._value)
+
+    def __hash__(self) -> int:
+        return hash(self._value)
+
+    def __repr__(self) -> str:
+        return PLACEHOLDER
+
+
+class SecretSource(msgspec.Struct, frozen=True):
+    """Where a secret is kept. A file is read on every use, so its content can rotate."""
+
+    env: str | None = None
+    file: Path | None = None
+
+    def read(self) -> Secret | None:
+        """Return the secret, or None when no source is configured."""
+        if self.file is not None:
+            return _checked(read_text(self.file, MIB), f"the file {self.file}")
+        if self.env is None:
+            return None
+        if self.env not in os.environ:
+            raise UserError(f"the environment variable {self.env} is not set")
+        return _checked(os.environ[self.env], f"the environment variable {self.env}")
+
+
+def _checked(text: str, origin: str) -> Secret:
+    value = text.strip()
+    if not value:
+        raise UserError(f"{origin} is empty")
+    if not value.isprintable():
+        raise UserError(f"{origin} must hold the secret alone, on one line")
+    return Secret(value)

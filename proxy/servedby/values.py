@@ -1,0 +1,85 @@
+"""Small values that people type, in the configuration and on the command line. Parsing raises ValueError."""
+
+import ipaddress
+import re
+from typing import Self
+from urllib.parse import urlsplit
+
+_SECONDS_IN = {"w": 604_800, "d": 86_400, "h": 3_600, "m": 60, "s": 1}
+_DURATION_PART = r"(\d+(?:\.\d+)?)\s*([wdhms])\s*"
+_LONGEST_DURATION = 100 * 365 * _SECONDS_IN["d"]  # Keeps every date that we compute representable.
+
+
+class Duration(float):
+    """Seconds, written as ``90s``, ``1h30m`` or ``7d``."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not re.fullmatch(f"(?:{_DURATION_PART})+", text.strip()):
+            raise ValueError(f"{text!r} is not a duration; give a unit, as in 30s, 15m, 1h30m or 7d")
+
+        seconds = sum(float(amount) * _SECONDS_IN[unit] for amount, unit in re.findall(_DURATION_PART, text))
+        if not 1 <= seconds <= _LONGEST_DURATION:
+            raise ValueError(f"{text!r} is not between 1 second and 100 years")
+        return cls(seconds)
+
+    def __str__(self) -> str:
+        """The two largest units, which is as much as a person wants to read."""
+        parts, rest = [], round(self)
+        for unit in "dhms":
+            amount, rest = divmod(rest, _SECONDS_IN[unit])
+            if amount or parts:
+                parts.append(f"{amount}{unit}" if amount else "")
+        return "".join(parts[:2]) or "0s"
+
+
+class Address:
+    """A host and port to listen on. Port 0 takes any free one."""
+
+    __slots__ = ("host", "port")
+
+    def __init__(self, host: str, port: int) -> None:
+        self.host = host
+        self.port = port
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        host, colon, port = text.strip().rpartition(":")
+        if not (colon and port.isdecimal() and int(port) < 2**16) or "/" in host:
+            raise ValueError(f"{text!r} is not HOST:PORT, as in 127.0.0.1:8080")
+        return cls(host.strip("[]") or "0.0.0.0", int(port))
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Address) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def __repr__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class HttpUrl(str):
+    """An absolute http or https URL, with no credentials and no trailing slash. It may have a query."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        # The text is never quoted back, because a mistyped URL may hold a key.
+        parts = urlsplit(text.strip())
+        if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", text.strip()):
+            raise ValueError("not a URL such as https://api.example.com/v1")
+        if parts.username is not None:
+            raise ValueError("the URL must not hold a user name or password")
+
+        try:
+            _ = parts.port
+        except ValueError:
+            raise ValueError("the URL's port is not a number up to 65535") from None
+        return cls(parts._replace(path=parts.path.rstrip("/"), fragment="").geturl())
