@@ -172,7 +172,7 @@ class Config(Section, frozen=True, kw_only=True):
 
     data_dir: Path = msgspec.field(default_factory=default_data_dir)
     database: Secret | None = None  # None: SQLite in data_dir.
-    retention: Duration = Duration.parse("400d")
+    retention: Duration = Duration.parse("90d")
 
     bank: BankSettings = BankSettings()
     budget: Budget = Budget()

@@ -1,0 +1,118 @@
+"""Runs transactions off the event loop, and comes back by itself from a database that was away."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
+
+import structlog
+from sqlalchemy import Connection, Engine
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+
+from servedby.errors import UserError
+from servedby.secret import Secret
+from servedby.store import schema
+from servedby.store.postgres import PostgresServer
+from servedby.store.sqlite import SqliteFile, is_corruption
+
+log = structlog.get_logger()
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class StoreError(UserError):
+    """The database can't be used just now. Nothing of the transaction was kept."""
+
+
+class Database:
+    """Connects and migrates on first use, so that nothing at start-up has to wait for it."""
+
+    def __init__(self, url: Secret | None, data_dir: Path) -> None:
+        self._backend = PostgresServer(url) if url else SqliteFile(data_dir)
+        self._engine: Engine | None = None
+        self._opening = threading.Lock()
+
+        # Apart, so that pages still load while writers wait for a lock.
+        self._readers = ThreadPoolExecutor(2, "database-reader")
+        self._writers = ThreadPoolExecutor(3, "database-writer")
+
+        self.error: str | None = None  # Why it last failed, until a write succeeds again.
+        self.corrupt_copies = 0
+
+    async def read(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs) -> T:
+        return await self._submit(lambda connection: work(connection, *args, **kw), writes=False)
+
+    async def write(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs) -> T:
+        return await self._submit(lambda connection: work(connection, *args, **kw), writes=True)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._close)
+
+    def count_corrupt_copies(self) -> None:
+        if isinstance(self._backend, SqliteFile):
+            self.corrupt_copies = self._backend.corrupt_copies()
+
+    async def _submit(self, work: Callable[[Connection], T], *, writes: bool) -> T:
+        threads = self._writers if writes else self._readers
+        transaction = functools.partial(self._transact, work, writes)
+        try:
+            result = await asyncio.get_running_loop().run_in_executor(threads, transaction)
+        except StoreError as error:
+            if self.error is None:
+                log.error("database unavailable; traffic flows, auditing waits", cause=str(error))
+            self.error = str(error)
+            raise
+
+        if writes and self.error is not None:
+            log.info("database is back")
+            self.error = None
+        return result
+
+    def _transact(self, work: Callable[[Connection], T], writes: bool) -> T:
+        try:
+            with self._open().execution_options(writes=writes).begin() as connection:
+                return work(connection)
+        except (SQLAlchemyError, OSError) as error:
+            cause = error.orig if isinstance(error, DBAPIError) else error
+            if is_corruption(cause):
+                self._replace_corrupt_file()
+            raise StoreError(f"the database failed: {str(cause).partition(chr(10))[0]}") from error
+
+    def _open(self) -> Engine:
+        with self._opening:
+            if self._engine is None:
+                engine = self._backend.connect()
+                try:
+                    with engine.execution_options(writes=True).begin() as connection:
+                        schema.upgrade(connection)
+                except UserError as error:
+                    raise StoreError(str(error)) from error
+                finally:
+                    engine.dispose()
+                self._engine = engine
+                self.count_corrupt_copies()
+            return self._engine
+
+    def _replace_corrupt_file(self) -> None:
+        assert isinstance(self._backend, SqliteFile)
+        with self._opening:
+            self._disconnect()
+            try:
+                self._backend.set_aside()
+            except OSError as error:
+                raise StoreError(f"the database is corrupt and can't be moved: {error.strerror}") from error
+        log.error("the database is corrupt; kept it and starting a new one", path=str(self._backend.path))
+
+    def _disconnect(self) -> None:
+        if self._engine is not None:
+            self._engine.dispose()
+            self._engine = None
+
+    def _close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+        self._writers.shutdown(cancel_futures=True)
+        self._disconnect()

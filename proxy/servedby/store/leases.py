@@ -1,0 +1,30 @@
+"""Leases let exactly one replica do a job, and another take over when it dies."""
+
+from collections.abc import Collection
+
+from sqlalchemy import Connection, delete, or_, update
+
+from servedby.store.statements import insert_into
+from servedby.store.tables import leases
+
+LEASE_SECONDS = 10.0  # How long a dead holder delays its job.
+RENEW_SECONDS = 2.0
+
+
+def acquire(connection: Connection, name: str, holder: str, now: float) -> bool:
+    """Take or extend a lease. One that ends too far ahead was written before the clock was set back."""
+    terms = {"holder": holder, "until": now + LEASE_SECONDS}
+    is_free = or_(leases.c.holder == holder, ~leases.c.until.between(now, now + 3 * LEASE_SECONDS))
+
+    statement = insert_into(connection, leases).values(name=name, **terms)
+    claim = statement.on_conflict_do_update(index_elements=["name"], set_=terms, where=is_free)
+    return connection.execute(claim.returning(leases.c.name)).first() is not None
+
+
+def renew(connection: Connection, holders: Collection[str], now: float) -> None:
+    connection.execute(update(leases).where(leases.c.holder.in_(holders)).values(until=now + LEASE_SECONDS))
+
+
+def release(connection: Connection, holder: str) -> bool:
+    """Give a lease up. False means that another took it over, so the holder's work must be dropped."""
+    return connection.execute(delete(leases).where(leases.c.holder == holder)).rowcount > 0

@@ -1,0 +1,39 @@
+"""The shared database for replicas."""
+
+from importlib.util import find_spec
+
+from sqlalchemy import URL, Engine, create_engine, make_url
+from sqlalchemy.exc import ArgumentError
+
+from servedby.errors import UserError
+from servedby.secret import Secret
+
+# A server or a fellow replica that hangs must cost a worker thread seconds, not for ever.
+_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "10",
+    "tcp_user_timeout": "15000",
+    "options": "-c lock_timeout=30s -c idle_in_transaction_session_timeout=120s",
+}
+
+
+class PostgresServer:
+    def __init__(self, url: Secret) -> None:
+        self._url = _parse(url)
+
+    def connect(self) -> Engine:
+        return create_engine(self._url, pool_pre_ping=True, hide_parameters=True)
+
+
+def _parse(secret: Secret) -> URL:
+    wrong = UserError("not a URL such as postgresql://user@host/servedby; leave it out to use SQLite")
+    try:
+        url = make_url(secret.reveal())
+    except (ArgumentError, ValueError):
+        raise wrong from None
+
+    if url.get_backend_name() not in ("postgresql", "postgres"):
+        raise wrong
+    if find_spec("psycopg") is None:
+        raise UserError("PostgreSQL needs its driver; install servedby with the extra `postgres`")
+    return url.set(drivername="postgresql+psycopg", query={**_DEFAULTS, **url.query})

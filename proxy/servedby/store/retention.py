@@ -1,0 +1,51 @@
+"""Prunes old rounds, and keeps whatever a recorded event rests on."""
+
+from sqlalchemy import Connection, delete, exists, select
+
+from servedby.store import tables
+from servedby.store.journal import SEGMENT_LENGTH, first_position, last_position
+from servedby.store.spending import MINUTES_A_DAY
+
+SEGMENTS_AT_ONCE = 20  # Keeps each transaction short, so that rounds can be recorded in between.
+
+
+def target_names(connection: Connection) -> list[str]:
+    """Every target with a history, also those that have left the configuration."""
+    return list(connection.scalars(select(tables.targets.c.name)))
+
+
+def prune_rounds(connection: Connection, target: str, cutoff: float) -> bool:
+    """Delete some segments that ended before ``cutoff``, and say whether more are left.
+
+    A segment with an event stays, and so does the one before it. The start and the end of a baseline are
+    events, so its rounds stay too.
+    """
+    boundary = first_position(connection, target, cutoff)
+    if boundary is None:
+        boundary = last_position(connection, target) or 0
+
+    start = tables.checkpoints.c.position
+    supports_event = exists().where(
+        tables.events.c.target == target,
+        tables.events.c.position.between(start, start + 2 * SEGMENT_LENGTH - 1),
+    )
+    expired = select(start).where(
+        tables.checkpoints.c.target == target, start + SEGMENT_LENGTH <= boundary, ~supports_event
+    )
+
+    starts = connection.scalars(expired.limit(SEGMENTS_AT_ONCE)).all()
+    for first in starts:
+        for table in (tables.journal, tables.checkpoints):
+            segment = table.c.position.between(first, first + SEGMENT_LENGTH - 1)
+            connection.execute(delete(table).where(table.c.target == target, segment))
+    return len(starts) == SEGMENTS_AT_ONCE
+
+
+def prune_the_rest(connection: Connection, now: float, cutoff: float) -> None:
+    in_use = exists().where(tables.journal.c.bank == tables.banks.c.digest)
+    connection.execute(delete(tables.banks).where(~in_use))
+    connection.execute(delete(tables.traffic).where(tables.traffic.c.hour < int(cutoff // 3600)))
+    connection.execute(delete(tables.notices).where(tables.notices.c.at < min(cutoff, now - 7 * 86_400)))
+
+    no_longer_counted = tables.spending.c.minute < int(now // 60) - 2 * MINUTES_A_DAY
+    connection.execute(delete(tables.spending).where(no_longer_counted))

@@ -1,0 +1,69 @@
+"""What probes have cost, summed by the minute so that a day's total stays cheap to read."""
+
+from typing import Self
+
+import msgspec
+from sqlalchemy import Connection, func, select
+
+from servedby.store.statements import accumulate
+from servedby.store.tables import spending
+
+MINUTES_A_DAY = 24 * 60
+
+
+class Spend(msgspec.Struct, frozen=True):
+    probes: float = 0
+    tokens: float = 0
+    cost: float = 0
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.probes + other.probes, self.tokens + other.tokens, self.cost + other.cost)
+
+    def __mul__(self, factor: float) -> Self:
+        return type(self)(self.probes * factor, self.tokens * factor, self.cost * factor)
+
+    def __sub__(self, other: Self) -> Self:
+        return self + other * -1
+
+
+class DaySpend(msgspec.Struct, frozen=True):
+    """The last 24 hours. ``extra`` is the part of ``total`` that the schedule did not ask for."""
+
+    total: Spend = Spend()
+    extra: Spend = Spend()
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.total + other.total, self.extra + other.extra)
+
+
+def charge(connection: Connection, target: str, at: float, amount: Spend, *, extra: bool) -> None:
+    """Add to a minute's total. A negative amount corrects an estimate that was charged in that minute."""
+    accumulate(
+        connection,
+        spending,
+        target=target,
+        minute=int(at // 60),
+        extra=extra,
+        probes=round(amount.probes),
+        tokens=round(amount.tokens),
+        cost=amount.cost,
+    )
+
+
+def last_day(connection: Connection, now: float, target: str | None = None) -> dict[str, DaySpend]:
+    """Spending by target. It looks a day ahead too, in case another replica's clock is fast."""
+    minute = int(now // 60)
+    sums = (func.sum(spending.c[amount]) for amount in ("probes", "tokens", "cost"))
+    query = (
+        select(spending.c.target, spending.c.extra, *sums)
+        .where(spending.c.minute.between(minute - MINUTES_A_DAY, minute + MINUTES_A_DAY))
+        .group_by(spending.c.target, spending.c.extra)
+    )
+    if target is not None:
+        query = query.where(spending.c.target == target)
+
+    days: dict[str, DaySpend] = {}
+    for name, is_extra, probes, tokens, cost in connection.execute(query):
+        amount = Spend(int(probes), int(tokens), float(cost))
+        days[name] = days.get(name, DaySpend()) + DaySpend(amount, amount if is_extra else Spend())
+    return days

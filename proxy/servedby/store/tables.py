@@ -1,0 +1,123 @@
+"""The schema as the queries see it. Every change to it needs a migration. Times are epoch seconds."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+metadata = MetaData()
+
+# What is known of each target now. `status` is small and every replica polls it; `memory` is the monitor's.
+targets = Table(
+    "targets",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("revision", BigInteger, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("memory", Text),
+)
+
+# Every input to a target's monitor, in order. The columns before `document` repeat what plots need from it.
+journal = Table(
+    "journal",
+    metadata,
+    Column("target", Text, primary_key=True),
+    Column("position", BigInteger, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("bank", Text),
+    Column("decision", Text),
+    Column("prediction", Text),
+    Column("probability", Double),
+    Column("attribution", Text),
+    Column("identity", Text, nullable=False),
+    Column("drift", Text, nullable=False),
+    Column("drift_score", Double, nullable=False),
+    Column("document", Text, nullable=False),
+    Index("journal_by_time", "target", "at"),
+    Index("journal_by_bank", "bank"),
+)
+
+# The monitor's state just before a journal position, from which later verdicts can be recomputed.
+checkpoints = Table(
+    "checkpoints",
+    metadata,
+    Column("target", Text, primary_key=True),
+    Column("position", BigInteger, primary_key=True),
+    Column("document", Text, nullable=False),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("target", Text, nullable=False),
+    Column("position", BigInteger, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("document", Text, nullable=False),
+    Index("events_by_target", "target", "id"),
+)
+
+# Each bank revision that a stored verdict used, because the published site keeps no old ones.
+banks = Table(
+    "banks",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("snapshot", LargeBinary, nullable=False),
+)
+
+spending = Table(
+    "spending",
+    metadata,
+    Column("target", Text, primary_key=True),
+    Column("minute", BigInteger, primary_key=True),
+    Column("extra", Boolean, primary_key=True),
+    Column("probes", BigInteger, nullable=False),
+    Column("tokens", BigInteger, nullable=False),
+    Column("cost", Double, nullable=False),
+)
+
+traffic = Table(
+    "traffic",
+    metadata,
+    Column("upstream", Text, primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("hour", BigInteger, primary_key=True),
+    Column("requests", BigInteger, nullable=False),
+    Column("input_tokens", BigInteger, nullable=False),
+    Column("output_tokens", BigInteger, nullable=False),
+)
+
+leases = Table(
+    "leases",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("holder", Text, nullable=False),
+    Column("until", Double, nullable=False),
+)
+
+# Incidents that were announced and are not yet resolved.
+incidents = Table(
+    "incidents",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("document", Text, nullable=False),
+)
+
+# Undelivered notices. `notifier` is a digest, since the URL itself is a credential.
+notices = Table(
+    "notices",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("notifier", Text, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("document", Text, nullable=False),
+)
