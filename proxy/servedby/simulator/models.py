@@ -1,0 +1,156 @@
+"""Simulated language models that write lists of "random" integers, each with habits of its own.
+
+The habits are the kinds that real models show: favourite values and last digits, a stock opening,
+a reluctance to repeat and a taste in step sizes. A family shares most of them, and twins nearly all.
+Each answer has a mood, and each wording nudges the habits, so that one answer is seldom proof.
+"""
+
+import re
+import zlib
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+LARGEST = 355
+
+# A model's habits are one vector of standard normal traits, cut into these parts.
+VALUES = slice(0, LARGEST)
+OPENING = slice(VALUES.stop, VALUES.stop + LARGEST)
+LAST_DIGITS = slice(OPENING.stop, OPENING.stop + 10)
+RANGES = slice(LAST_DIGITS.stop, LAST_DIGITS.stop + 8)
+STEPS = slice(RANGES.stop, RANGES.stop + 12)
+REPEATS = STEPS.stop
+TRAITS = REPEATS + 1
+
+# How strongly each part bends the choice of the next number, in log odds.
+VALUE_WEIGHT = 0.8
+OPENING_WEIGHT = 1.6
+LAST_DIGIT_WEIGHT = 0.35
+RANGE_WEIGHT = 0.15
+STEP_WEIGHT = 0.45
+
+# Spreads in traits, against 1 for a family.
+MEMBER_SPREAD = 0.6
+TWIN_SPREAD = 0.05
+WORDING_SPREAD = 0.2
+MOOD_SPREAD = 0.45
+
+# The stock opening lasts about this many numbers.
+OPENING_LENGTH = 24
+
+# The log odds of writing a value again, for a model with no leaning either way.
+REPEAT_LOG_ODDS = -2.0
+
+MODELS_PER_FAMILY = 4
+
+_VALUES = np.arange(1, LARGEST + 1)
+_LAST_DIGIT_OF = _VALUES % 10
+_RANGE_OF = (_VALUES - 1) * (RANGES.stop - RANGES.start) // LARGEST
+_STEP_BIN_OF = np.arange(2 * LARGEST) * (STEPS.stop - STEPS.start) // (2 * LARGEST)
+
+Traits = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class SimulatedModel:
+    id: str
+    family: str
+    family_name: str
+    display_name: str
+    traits: Traits = field(repr=False, compare=False)
+
+    def answer(self, count: int, rng: np.random.Generator, prompt: str = "") -> tuple[int, ...]:
+        """Write `count` numbers. The prompt's wording, though not its digits, nudges the habits."""
+        traits = self.traits + MOOD_SPREAD * rng.standard_normal(TRAITS)
+        if prompt:
+            traits += WORDING_SPREAD * _traits(f"{self.family} reads {re.sub(r'[0-9]+', '', prompt)}")
+
+        liking = (
+            VALUE_WEIGHT * traits[VALUES]
+            + LAST_DIGIT_WEIGHT * traits[LAST_DIGITS][_LAST_DIGIT_OF]
+            + RANGE_WEIGHT * traits[RANGES][_RANGE_OF]
+        )
+        writer = _Writer(traits, rng)
+        writer.write_up_to(min(count, OPENING_LENGTH), liking + OPENING_WEIGHT * traits[OPENING])
+        writer.write_up_to(count, liking)
+
+        return tuple(writer.numbers)
+
+
+class _Writer:
+    """Rejection sampling: a liked value is proposed, and the step to it or a repeat may put it off."""
+
+    def __init__(self, traits: Traits, rng: np.random.Generator) -> None:
+        steps = np.exp(STEP_WEIGHT * traits[STEPS])
+
+        self.numbers: list[int] = []
+        self._rng = rng
+        self._step_chance: list[float] = (steps / steps.max())[_STEP_BIN_OF].tolist()
+        self._repeat_chance = float(1 / (1 + np.exp(-REPEAT_LOG_ODDS - traits[REPEATS] / 2)))
+        self._value_chance = [1.0] * (LARGEST + 1)
+
+    def write_up_to(self, count: int, liking: Traits) -> None:
+        numbers, step_chance, value_chance = self.numbers, self._step_chance, self._value_chance
+        weights = np.exp(liking)
+
+        while (missing := count - len(numbers)) > 0:
+            # Drawn in bulk, because a call into numpy for each number would be ten times slower.
+            proposals = np.repeat(_VALUES, self._rng.multinomial(4 * missing + 16, weights / weights.sum()))
+            self._rng.shuffle(proposals)
+            chances = self._rng.random(len(proposals))
+            last = numbers[-1] if numbers else LARGEST // 2
+
+            for value, chance in zip(proposals.tolist(), chances.tolist(), strict=True):
+                if chance < value_chance[value] * step_chance[value - last + LARGEST]:
+                    numbers.append(value)
+                    value_chance[value] = self._repeat_chance
+                    last = value
+
+        del numbers[count:]
+
+
+@lru_cache(maxsize=256)
+def _traits(name: str) -> Traits:
+    """Traits that depend on the name alone, so that every process agrees on them."""
+    return np.random.default_rng(zlib.crc32(name.encode())).standard_normal(TRAITS)
+
+
+def _model(family: str, member: str, *, twin_of: str | None = None, seed: int = 0) -> SimulatedModel:
+    traits = _traits(f"{seed} {family}") + MEMBER_SPREAD * _traits(f"{seed} {family} {twin_of or member}")
+    if twin_of:
+        traits = traits + TWIN_SPREAD * _traits(f"{seed} {family} {member}")
+
+    return SimulatedModel(
+        id=f"sim-{family}-{member}",
+        family=f"sim-{family}",
+        family_name=f"Simulated {family.title()}",
+        display_name=f"Simulated {family.title()} {member.title()}",
+        traits=traits,
+    )
+
+
+def make_models(count: int, seed: int = 0) -> tuple[SimulatedModel, ...]:
+    """Any number of models, in families of four, for large banks and for models that a bank lacks."""
+    return tuple(
+        _model(f"f{index // MODELS_PER_FAMILY}", f"m{index % MODELS_PER_FAMILY}", seed=seed)
+        for index in range(count)
+    )
+
+
+MODELS: dict[str, SimulatedModel] = {
+    model.id: model
+    for model in (
+        _model("aurora", "pro"),
+        _model("aurora", "mini"),
+        _model("basalt", "large"),
+        _model("basalt", "small"),
+        _model("cirrus", "flash"),
+        _model("cirrus", "flashx", twin_of="flash"),
+        _model("dune", "max"),
+        _model("dune", "lite"),
+    )
+}
+
+TWINS = ("sim-cirrus-flash", "sim-cirrus-flashx")
