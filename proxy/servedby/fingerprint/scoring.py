@@ -1,0 +1,91 @@
+"""What every scorer offers, and the shape of its results."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Protocol
+
+import msgspec
+
+from servedby.fingerprint.numbers import Numbers
+
+ROUND_SIZE = 3
+
+
+class Decision(StrEnum):
+    SCORED = "scored"
+    PARTIAL = "partial"  # Scored from fewer answers than a round has.
+    UNKNOWN = "unknown"  # A language model, but none that the bank holds.
+    NOT_MODEL = "not_model"  # Lists that no language model wrote.
+    UNSCORABLE = "unscorable"  # No usable answer.
+
+
+class Model(msgspec.Struct, frozen=True):
+    id: str
+    family: str
+    family_name: str
+    display_name: str
+
+
+class Candidate(msgspec.Struct, frozen=True):
+    model: str
+    family: str
+    score: float
+    probability: float
+    similarity: float
+
+
+class Analysis(msgspec.Struct, frozen=True):
+    """One round's attribution.
+
+    ``prediction`` and ``probability`` are set only when the decision is ``scored`` or ``partial``.
+    ``results`` ranks every bank model, also when it is ``unknown``; probabilities assume that the answers
+    come from one of them.
+    """
+
+    decision: Decision
+    prediction: str | None = None
+    probability: float | None = None
+    results: tuple[Candidate, ...] = ()
+    families: dict[str, float] = {}
+    calibrated: bool = False
+    scorer: str = ""
+    answers: int = 0  # Distinct answers that were scored.
+    skewed: int = 0
+    duplicates: int = 0
+    screened: int = 0  # Answers set aside because no language model seems to have written them.
+
+
+class Evidence(msgspec.Struct, frozen=True):
+    """What one answer says about the claim that a given bank model wrote it.
+
+    Both measures are ranks among the bank's held-out answers, so they mean the same for every scorer.
+    """
+
+    # The share of honest answers that look at least this much like some other model's.
+    p_value: float
+    # The best explanation other than the claimed model and its twins; None for one that the bank lacks.
+    rival: str | None
+
+
+class Scorer(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def models(self) -> tuple[Model, ...]: ...
+
+    def analyse(self, answers: Sequence[Numbers]) -> Analysis:
+        """Attribute one round. Identical answers count once."""
+        ...
+
+    def twins(self, model: str) -> frozenset[str]:
+        """The other bank models that the fingerprint can't tell from this one."""
+        ...
+
+    def frequencies(self, model: str) -> tuple[float, ...]:
+        """The share of each value from 1 to 355 in the model's reference answers."""
+        ...
+
+    def weigh(self, answer: Numbers, expect: str) -> Evidence | None:
+        """Weigh one answer against a bank model, or return None if the bank holds too little to judge."""
+        ...
