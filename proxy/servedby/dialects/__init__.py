@@ -1,0 +1,8 @@
+"""Chat Completions, Responses and Messages: how to build a request and how to read a reply. No I/O.
+
+Each dialect is one file behind the ``Dialect`` protocol, picked from ``table.DIALECTS``. ``sse`` cuts a
+stream into events, and a dialect reads one event, or one whole JSON reply, into an ``Update``. Readers decode
+only the fields that they need and never raise, because they also watch traffic that is not ours.
+
+This package imports no other part.
+"""

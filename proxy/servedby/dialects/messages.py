@@ -1,0 +1,162 @@
+"""Anthropic's Messages."""
+
+from typing import Any
+
+import msgspec
+
+from servedby.dialects.base import (
+    DONE,
+    MALFORMED,
+    NOTHING,
+    UNREADABLE,
+    Api,
+    Finish,
+    Json,
+    RequestSettings,
+    Update,
+    is_chosen,
+    not_json,
+    text_or_none,
+)
+from servedby.dialects.failures import anthropic_error_body, describe_error
+from servedby.dialects.usage import Usage, read_usage
+
+API_VERSION = "2023-06-01"
+FAST_MODE_BETA = "fast-mode-2026-02-01"
+MAX_TOKENS = 8192  # The API requires a limit, and the bank was collected with this one.
+
+# The field that takes each tier. Messages has no `flex` or `ultrafast`, so those are not sent.
+TIER_FIELDS = {"fast": "speed", "standard": "speed", "auto": "service_tier", "standard_only": "service_tier"}
+
+_FINISHES = {
+    "end_turn": Finish.STOP,
+    "stop": Finish.STOP,  # From relays that translate Chat Completions.
+    "max_tokens": Finish.LENGTH,
+    "model_context_window_exceeded": Finish.LENGTH,
+    "refusal": Finish.REFUSAL,
+}
+
+
+class _Block(msgspec.Struct, gc=False):
+    """A content block, or a delta of a block or of the message."""
+
+    type: str | None = None
+    text: str | None = None
+    thinking: str | None = None
+    partial_json: str | None = None
+    stop_reason: str | None = None
+
+
+class _Message(msgspec.Struct, gc=False):
+    id: Any = None
+    model: Any = None
+    content: list[_Block] | None = None
+    stop_reason: str | None = None
+    usage: Any = None
+    error: Any = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str | None = None
+    message: _Message | str | None = None
+    content_block: _Block | None = None
+    delta: _Block | None = None
+    usage: Any = None
+    error: Any = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_message = msgspec.json.Decoder(_Message).decode
+_NO_BLOCK = _Block()
+
+
+class Messages:
+    api = Api.MESSAGES
+    path = "/messages"
+    key_header = "x-api-key"
+
+    def headers(self, settings: RequestSettings) -> dict[str, str]:
+        headers = {"anthropic-version": API_VERSION}
+        if settings.service_tier == "fast":
+            headers["anthropic-beta"] = FAST_MODE_BETA
+        return headers
+
+    def body(self, settings: RequestSettings, prompt: str) -> Json:
+        body: Json = {
+            "model": settings.model,
+            "messages": [{"role": "user", "content": prompt}],
+            "max_tokens": MAX_TOKENS,
+            "stream": settings.stream,
+        }
+        if settings.system_prompt:
+            body["system"] = settings.system_prompt
+
+        if settings.reasoning_effort == "none":
+            body["thinking"] = {"type": "disabled"}
+        elif is_chosen(settings.reasoning_effort):
+            body["thinking"] = {"type": "adaptive"}
+            body["output_config"] = {"effort": settings.reasoning_effort}
+
+        if settings.service_tier in TIER_FIELDS:
+            body[TIER_FIELDS[settings.service_tier]] = settings.service_tier
+        return body
+
+    def read_event(self, data: bytes) -> Update:
+        try:
+            event = _decode_event(data)
+        except UNREADABLE:
+            return not_json(data)
+
+        block = event.delta or event.content_block or _NO_BLOCK
+        if event.type in ("content_block_delta", "content_block_start"):
+            return Update(text=_text(block), other_output=_other_output(block))
+        if event.type == "message_delta":
+            return Update(usage=read_usage(event.usage), finish=_finish(block.stop_reason))
+        if event.type == "message_start" and isinstance(event.message, _Message):
+            return _read_start(event.message)
+        if event.type == "error" or event.error:
+            return Update(error=describe_error(event.error or event.message))
+        return DONE if event.type == "message_stop" else NOTHING
+
+    def read_reply(self, data: bytes) -> Update:
+        try:
+            message = _decode_message(data)
+        except UNREADABLE:
+            return MALFORMED
+
+        blocks = message.content or []
+        return Update(
+            text="".join(map(_text, blocks)),
+            other_output=sum(map(_other_output, blocks)),
+            usage=read_usage(message.usage),
+            model=text_or_none(message.model),
+            reply_id=text_or_none(message.id),
+            finish=_finish(message.stop_reason),
+            end=True,
+            error=describe_error(message.error) if message.error else None,
+        )
+
+    def error_body(self, status: int, code: str, message: str) -> bytes:
+        return anthropic_error_body(status, code, message)
+
+
+def _read_start(message: _Message) -> Update:
+    # The output count here is a placeholder. Kept, it would pass for the cost of a stream that is cut short.
+    usage = read_usage(message.usage)
+    return Update(
+        usage=usage and Usage(input_tokens=usage.input_tokens),
+        model=text_or_none(message.model),
+        reply_id=text_or_none(message.id),
+    )
+
+
+def _text(block: _Block) -> str:
+    return block.text or "" if block.type in ("text", "text_delta") else ""
+
+
+def _other_output(block: _Block) -> int:
+    return len(block.thinking or block.partial_json or "")
+
+
+def _finish(reason: str | None) -> Finish | None:
+    return _FINISHES.get(reason, Finish.OTHER) if reason else None

@@ -1,0 +1,78 @@
+"""A whole request in any dialect: its URL, its headers and its body."""
+
+from collections.abc import Mapping
+from urllib.parse import parse_qs, urlsplit
+
+import msgspec
+
+from servedby.dialects.base import Api, Json, RequestSettings
+from servedby.dialects.table import DIALECTS, dialect_of_path
+
+MODELS_PATH = "/models"
+
+_AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
+
+# Fields that would make answers incomparable with the bank's, by the reason that we give for refusing them.
+_NOT_RAW = {
+    "has a setting of its own": "model stream",
+    "would add to the probe's one message": (
+        "messages input prompt system instructions previous_response_id conversation prediction"
+    ),
+    "would give the model tools": "tools tool_choice functions function_call mcp_servers web_search_options",
+    "would change how the model samples, and so its fingerprint": (
+        "temperature top_p top_k min_p seed logit_bias frequency_penalty presence_penalty repetition_penalty"
+    ),
+    "would change the form of the answer": "n stop stop_sequences response_format background",
+}
+
+
+def check_extra_body(body: Mapping[str, object]) -> None:
+    """Raise ValueError if these extra fields would leave a probe anything but raw."""
+    for reason, fields in _NOT_RAW.items():
+        for field in fields.split():
+            if field in body:
+                raise ValueError(f"`{field}` {reason}; a probe must stay raw")
+
+    try:
+        msgspec.json.encode(body)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"cannot be sent as JSON: {error}") from None
+
+
+def request_body(settings: RequestSettings, prompt: str) -> Json:
+    """Extra fields extend the dialect's objects, replace its other values, and remove a field when null."""
+    check_extra_body(settings.body)
+
+    body = DIALECTS[settings.api].body(settings, prompt)
+    for field, value in settings.body.items():
+        if value is None:
+            body.pop(field, None)
+        elif isinstance(value, dict) and isinstance(body.get(field), dict):
+            body[field] |= value
+        else:
+            body[field] = value
+    return body
+
+
+def request_headers(settings: RequestSettings) -> dict[str, str]:
+    """Every header but the key's."""
+    accept = "text/event-stream" if settings.stream else "application/json"
+    return {"Content-Type": "application/json", "Accept": accept} | DIALECTS[settings.api].headers(settings)
+
+
+def key_header(url: str, api: Api, key: str, name: str | None = None) -> tuple[str, str]:
+    """The header that carries the key: the one named, else Azure's for its URLs, else the dialect's."""
+    parts = urlsplit(url)
+    is_azure = (parts.hostname or "").endswith(_AZURE_HOSTS) or "api-version" in parse_qs(parts.query)
+
+    name = name or ("api-key" if is_azure else DIALECTS[api].key_header)
+    return name, f"Bearer {key}" if name.lower() == "authorization" else key
+
+
+def endpoint_url(url: str, path: str) -> str:
+    """Put ``path`` below a base URL, keeping its query. An origin gets ``/v1``; a whole endpoint is its base."""
+    parts = urlsplit(url)
+    base = parts.path.rstrip("/") or "/v1"
+    if dialect := dialect_of_path(base):
+        base = base.removesuffix(dialect.path)
+    return parts._replace(path=base + path).geturl()

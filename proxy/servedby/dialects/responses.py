@@ -1,0 +1,157 @@
+"""OpenAI's Responses."""
+
+from typing import Any
+
+import msgspec
+
+from servedby.dialects.base import (
+    MALFORMED,
+    NOTHING,
+    UNREADABLE,
+    Api,
+    Finish,
+    Json,
+    RequestSettings,
+    Update,
+    is_chosen,
+    not_json,
+    text_or_none,
+)
+from servedby.dialects.failures import describe_error, openai_error_body
+from servedby.dialects.usage import read_usage
+
+_FINAL_STATUSES = {
+    "response.completed": "completed",
+    "response.incomplete": "incomplete",
+    "response.failed": "failed",
+}
+_INCOMPLETE = {"max_output_tokens": Finish.LENGTH, "content_filter": Finish.REFUSAL}
+
+
+class _Part(msgspec.Struct, gc=False):
+    type: str | None = None
+    text: str | None = None
+
+
+class _Item(msgspec.Struct, gc=False):
+    type: str | None = None
+    phase: str | None = None
+    content: list[_Part] | str | None = None
+
+
+class _IncompleteDetails(msgspec.Struct, gc=False):
+    reason: str | None = None
+
+
+class _Response(msgspec.Struct, gc=False):
+    id: Any = None
+    model: Any = None
+    status: Any = None
+    output: list[_Item] | None = None
+    incomplete_details: _IncompleteDetails | None = None
+    usage: Any = None
+    error: Any = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: str | None = None
+    delta: Any = None
+    text: Any = None
+    item: _Item | None = None
+    response: _Response | None = None
+    message: Any = None
+    error: Any = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_response = msgspec.json.Decoder(_Response).decode
+
+
+class Responses:
+    api = Api.RESPONSES
+    path = "/responses"
+    key_header = "Authorization"
+
+    def headers(self, settings: RequestSettings) -> dict[str, str]:
+        return {}
+
+    def body(self, settings: RequestSettings, prompt: str) -> Json:
+        messages = [{"role": "user", "content": prompt}]
+        body: Json = {"model": settings.model, "input": messages, "stream": settings.stream, "store": False}
+        if settings.system_prompt:
+            body["instructions"] = settings.system_prompt
+        if is_chosen(settings.reasoning_effort):
+            body["reasoning"] = {"effort": settings.reasoning_effort}
+        if is_chosen(settings.service_tier):
+            body["service_tier"] = settings.service_tier
+        return body
+
+    def read_event(self, data: bytes) -> Update:
+        try:
+            event = _decode_event(data)
+        except UNREADABLE:
+            return not_json(data)
+
+        kind = event.type or ""
+        if kind == "response.output_text.delta":
+            return Update(text=text_or_none(event.delta) or "")
+        if kind.endswith(".delta"):
+            finish = Finish.REFUSAL if kind == "response.refusal.delta" else None
+            return Update(other_output=len(text_or_none(event.delta) or ""), finish=finish)
+        if kind == "error" or (event.error and not kind):
+            return Update(error=describe_error(event.error or event.message))
+
+        if kind == "response.output_text.done":
+            return Update(repeated_text=text_or_none(event.text) or "")
+        if kind == "response.output_item.done" and event.item:
+            return Update(repeated_text=_text(_answer_parts([event.item])))
+        if event.response or kind in _FINAL_STATUSES:
+            return _read(event.response or _Response(), _FINAL_STATUSES.get(kind), whole=False)
+        return NOTHING
+
+    def read_reply(self, data: bytes) -> Update:
+        try:
+            response = _decode_response(data)
+        except UNREADABLE:
+            return MALFORMED
+        return _read(response, text_or_none(response.status), whole=True)
+
+    def error_body(self, status: int, code: str, message: str) -> bytes:
+        return openai_error_body(status, code, message)
+
+
+def _read(response: _Response, status: str | None, *, whole: bool) -> Update:
+    parts = _answer_parts(response.output or [])
+
+    finish = None
+    if any(part.type == "refusal" for part in parts):
+        finish = Finish.REFUSAL
+    elif "incomplete" in (status, response.status):
+        details = response.incomplete_details or _IncompleteDetails()
+        finish = _INCOMPLETE.get(details.reason or "", Finish.OTHER)
+    elif status == "completed":
+        finish = Finish.STOP
+
+    return Update(
+        text=_text(parts) if whole else "",
+        repeated_text="" if whole else _text(parts),
+        usage=read_usage(response.usage),
+        model=text_or_none(response.model),
+        reply_id=text_or_none(response.id),
+        finish=finish,
+        end=whole or status is not None,
+        error=describe_error(response.error) if response.error or status == "failed" else None,
+    )
+
+
+def _answer_parts(items: list[_Item]) -> list[_Part]:
+    return [
+        part
+        for item in items
+        if item.type == "message" and item.phase != "commentary" and isinstance(item.content, list)
+        for part in item.content
+    ]
+
+
+def _text(parts: list[_Part]) -> str:
+    return "".join(part.text or "" for part in parts if part.type == "output_text")

@@ -1,0 +1,113 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from servedby.dialects.base import Api, Finish
+from servedby.dialects.table import DIALECTS
+from servedby.dialects.usage import Usage, read_usage
+
+
+def event(api, **fields):
+    return DIALECTS[api].read_event(json.dumps(fields).encode())
+
+
+@pytest.mark.parametrize(
+    ("api", "fields"),
+    [
+        (Api.CHAT, {"choices": [{"delta": {"content": None, "reasoning_content": "1, 2"}}]}),
+        (Api.CHAT, {"choices": [{"delta": {"reasoning": "1, 2", "reasoning_content": "1, 2"}}]}),
+        (Api.RESPONSES, {"type": "response.reasoning_summary_text.delta", "delta": "1, 2"}),
+        (
+            Api.MESSAGES,
+            {"type": "content_block_delta", "delta": {"type": "thinking_delta", "thinking": "1, 2"}},
+        ),
+    ],
+)
+def test_reasoning_is_output_but_not_text(api, fields):
+    update = event(api, **fields)
+    assert (update.text, update.other_output) == ("", 4)
+
+
+def test_an_opening_chunk_says_nothing():
+    azure = event(Api.CHAT, id="", model="", choices=[], usage=None)
+    nulls = event(Api.CHAT, choices=[{"delta": {"content": "", "reasoning": None, "tool_calls": []}}])
+
+    assert (azure.model, azure.has_output, azure.malformed) == (None, False, False)
+    assert not nulls.has_output
+
+
+def test_junk_beside_the_text_does_not_lose_it():
+    parts = [{"type": "thinking", "thinking": []}, {"type": "text", "text": "7"}]
+    update = event(
+        Api.CHAT, id=5, model={}, usage={"prompt_tokens": -1}, choices=[{"delta": {"content": parts}}]
+    )
+
+    assert (update.text, update.usage, update.model) == ("7", None, None)
+
+
+@pytest.mark.parametrize(
+    ("api", "fields"),
+    [
+        *((api, {"error": {"message": "busy"}}) for api in Api),
+        (Api.CHAT, {"error": "busy"}),
+        (Api.CHAT, {"choices": [{"finish_reason": "error", "error": {"message": "busy"}}]}),
+        (Api.RESPONSES, {"type": "error", "code": None, "message": "busy"}),
+        (Api.RESPONSES, {"type": "response.failed", "response": {"error": {"message": "busy"}}}),
+        (Api.MESSAGES, {"type": "error", "error": {"type": "overloaded_error", "message": "busy"}}),
+    ],
+)
+def test_an_error_in_a_stream_is_read(api, fields):
+    assert event(api, **fields).error == "busy"
+
+
+@pytest.mark.parametrize("api", Api)
+def test_a_dialect_reads_the_errors_that_it_writes(api):
+    assert DIALECTS[api].read_reply(DIALECTS[api].error_body(403, "blocked", "no")).error == "no"
+
+
+def test_an_incomplete_response_ends_with_its_reason():
+    response = {"incomplete_details": {"reason": "max_output_tokens"}}
+    update = event(Api.RESPONSES, type="response.incomplete", response=response)
+
+    assert (update.finish, update.end) == (Finish.LENGTH, True)
+
+
+def test_messages_usage_adds_both_caches_and_accumulates():
+    counts = {"input_tokens": 5, "cache_read_input_tokens": 20, "cache_creation_input_tokens": 100}
+    start = event(Api.MESSAGES, type="message_start", message={"usage": counts | {"output_tokens": 1}})
+    delta = event(Api.MESSAGES, type="message_delta", usage={"input_tokens": 5, "output_tokens": 70})
+
+    assert start.usage == Usage(125, None)
+    assert start.usage.merge(delta.usage) == Usage(125, 70)
+
+
+def test_chat_usage_already_includes_the_cache():
+    details = {"completion_tokens_details": {"reasoning_tokens": 4}}
+    counts = {"prompt_tokens": 30, "cache_read_input_tokens": 20, "completion_tokens": 9.0}
+
+    assert read_usage(counts | details) == Usage(30, 9, 4)
+
+
+KEYS = ["type", "choices", "delta", "message", "content", "text", "usage", "error", "response", "output", "item", "status", "finish_reason"]
+KINDS = (
+    ["error", "text", "message", "message_start", "message_delta", "content_block_delta", "response.completed", "x.delta"]
+)
+documents = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.sampled_from(KINDS),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=4),
+    max_leaves=12,
+)
+
+
+@given(documents.map(lambda document: json.dumps(document).encode()) | st.binary())
+def test_readers_never_raise(data):
+    for dialect in DIALECTS.values():
+        assert isinstance(dialect.read_event(data).text, str)
+        assert isinstance(dialect.read_reply(data).text, str)
+
+
+@pytest.mark.parametrize("data", [b"<html>", b'{"error": "\xff"}', b'{"error":' + b"[" * 100_000])
+def test_what_is_not_json_is_malformed(data):
+    assert all(d.read_event(data).malformed and d.read_reply(data).malformed for d in DIALECTS.values())

@@ -1,0 +1,74 @@
+import itertools
+
+import lmfpd
+import pytest
+
+from servedby.dialects.base import Api, RequestSettings
+from servedby.dialects.request import (
+    check_extra_body,
+    endpoint_url,
+    key_header,
+    request_body,
+    request_headers,
+)
+from servedby.dialects.table import DIALECTS
+
+LMFPD_NAMES = {Api.CHAT: "chat_completions", Api.RESPONSES: "responses", Api.MESSAGES: "messages"}
+
+
+@pytest.mark.parametrize("api", Api)
+def test_requests_are_those_that_lmfpd_builds(api):
+    path = DIALECTS[api].path
+    urls = ["https://a.example", "https://a.example/api/v2/", f"http://a.example:81/v1{path}"]
+    tiers = ["default", "fast"] + ([] if api is Api.MESSAGES else ["flex", "ultrafast"])
+    efforts = ["", "default", "none", "high"]
+
+    for url, stream, effort, tier in itertools.product(urls, [True, False], efforts, tiers):
+        settings = RequestSettings(
+            api=api, model="m", stream=stream, reasoning_effort=effort, service_tier=tier
+        )
+        config = {"base_url": url, "api_key": "k", "model": "m", "api": LMFPD_NAMES[api]}
+
+        assert lmfpd.build_request(
+            config | {"stream": stream, "effort": effort, "service_tier": tier}, "hi"
+        ) == {
+            "url": endpoint_url(url, path),
+            "headers": request_headers(settings) | dict([key_header(url, api, "k")]),
+            "body": request_body(settings, "hi"),
+        }
+
+
+@pytest.mark.parametrize("tier", ["flex", "ultrafast"])
+def test_messages_is_not_sent_a_tier_that_it_lacks(tier):
+    plain, tiered = (RequestSettings(api=Api.MESSAGES, model="m", service_tier=t) for t in (None, tier))
+
+    assert request_body(tiered, "hi") == request_body(plain, "hi")
+    assert request_headers(tiered) == request_headers(plain)
+
+
+def test_azure_keeps_its_query_and_gets_its_own_key_header():
+    url = "https://gateway.example/openai/deployments/d?api-version=2026-01-01"
+
+    assert endpoint_url(url, "/chat/completions") == url.replace("?", "/chat/completions?")
+    assert key_header(url, Api.CHAT, "k") == ("api-key", "k")
+    assert key_header("https://r.openai.azure.com/openai/v1", Api.RESPONSES, "k") == ("api-key", "k")
+    assert key_header(url, Api.MESSAGES, "k", "authorization") == ("authorization", "Bearer k")
+
+
+def test_extra_fields_extend_replace_and_remove():
+    extra = {"reasoning": {"summary": "auto"}, "store": None, "user": "ops"}
+    body = request_body(
+        RequestSettings(api=Api.RESPONSES, model="m", reasoning_effort="low", body=extra), "hi"
+    )
+
+    assert body["reasoning"] == {"effort": "low", "summary": "auto"}
+    assert body["user"] == "ops"
+    assert "store" not in body
+
+
+@pytest.mark.parametrize(
+    "field", ["messages", "input", "system", "tools", "temperature", "conversation", "model"]
+)
+def test_extra_fields_cannot_spoil_a_raw_probe(field):
+    with pytest.raises(ValueError, match=f"`{field}`"):
+        check_extra_body({field: None})
