@@ -1,0 +1,75 @@
+"""The operator's own batches. They live beside the cache, not in it, so nothing ever prunes them."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import msgspec
+
+from servedby.bank.packed import Kind, Packed
+from servedby.bank.reference import Batch, read_reference
+from servedby.bank.snapshot import MAX_ENROLLED
+from servedby.errors import UserError
+from servedby.files import MIB, read_bytes, write_atomically
+
+_DRAFT_LIMIT = 32 * MIB
+
+
+class Enrolled:
+    """``*.jsonl`` files are part of the bank. A ``*.draft`` is a batch that is still being collected."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self.folder = data_dir / "enrolled"
+
+    def paths(self) -> list[Path]:
+        try:
+            paths = sorted(path for path in self.folder.iterdir() if _is_batch(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise UserError(f"{self.folder}: {error.strerror}") from error
+
+        if len(paths) > MAX_ENROLLED:
+            raise UserError(f"{self.folder}: holds more than the limit of {MAX_ENROLLED} files")
+        return paths
+
+    def pack(self) -> tuple[Packed, ...]:
+        return tuple(Packed.from_path(Kind.REFERENCE, path) for path in self.paths())
+
+    def signature(self) -> object:
+        """A cheap value that changes whenever a batch is added, edited or removed."""
+        try:
+            return [(path.name, (stat := path.stat()).st_mtime_ns, stat.st_size) for path in self.paths()]
+        except (OSError, UserError) as error:
+            return str(error)
+
+    def draft_path(self, model: str, setup: str) -> Path:
+        """One draft for each model and ``setup``, so that a resumed batch never mixes request settings."""
+        return self.folder / f"{file_stem(model)}-{hashlib.sha256(setup.encode()).hexdigest()[:8]}.draft"
+
+    def read_draft(self, path: Path) -> Batch | None:
+        try:
+            exists = path.exists()
+        except OSError as error:
+            raise UserError(f"{path}: {error.strerror}") from error
+        return next(iter(read_reference(read_bytes(path, _DRAFT_LIMIT), str(path))), None) if exists else None
+
+    def write_draft(self, path: Path, batch: Batch) -> None:
+        write_atomically(path, msgspec.json.encode(batch) + b"\n")
+
+    def finish(self, draft: Path, batch: Batch) -> Path:
+        """Make a draft part of the bank."""
+        path = self.folder / f"{file_stem(batch.id or batch.model.id)}.jsonl"
+        try:
+            return draft.replace(path)
+        except OSError as error:
+            raise UserError(f"cannot write {path}: {error.strerror}") from error
+
+
+def file_stem(name: str) -> str:
+    # The end of a batch's id is what makes it unique.
+    return re.sub(r"[^A-Za-z0-9._-]+", "_", name)[-150:].lstrip(".")
+
+
+def _is_batch(path: Path) -> bool:
+    return path.suffix == ".jsonl" and not path.name.startswith(".")

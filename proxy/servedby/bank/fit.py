@@ -1,0 +1,91 @@
+"""From a snapshot to the little that scoring needs. This is the slow step, which ``worker`` runs."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import msgspec
+
+from servedby.bank.catalogue import Catalogue
+from servedby.bank.packed import Packed
+from servedby.bank.reference import Batch, read_batches, reference_answers
+from servedby.bank.snapshot import ScorerName, Snapshot
+from servedby.bank.statistics import read_statistics
+from servedby.errors import UserError
+from servedby.fingerprint import discriminant
+from servedby.fingerprint.challenges import Wording
+from servedby.fingerprint.modeltrace import ModelTraceBank, ModelTraceScorer
+from servedby.fingerprint.scoring import Scorer
+
+# The published bank has about 70 models and 2,500 answers.
+MAX_MODELS = 2_000
+MAX_ANSWERS = 100_000
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """What the bank holds on one model."""
+
+    answers: int
+    api_names: tuple[str, ...]
+    enrolled: bool
+
+
+class Fit(msgspec.Struct, frozen=True):
+    scorer: ScorerName
+    parameters: bytes
+    entries: dict[str, Entry]
+    wordings: tuple[Wording, ...]
+
+    def make_scorer(self) -> Scorer:
+        if self.scorer == "discriminant":
+            return discriminant.Discriminant.from_bytes(self.parameters)
+        return ModelTraceScorer(msgspec.msgpack.decode(self.parameters, type=ModelTraceBank))
+
+
+def fit_snapshot(snapshot: Snapshot) -> Fit:
+    catalogue = Catalogue()
+    try:
+        if snapshot.scorer == "discriminant":
+            parameters, answers = _fit_discriminant(snapshot, catalogue)
+        else:
+            parameters, answers = _check_statistics(snapshot, catalogue)
+    except ValueError as error:
+        raise UserError(f"{snapshot.main.name}: not a usable bank: {error}") from error
+
+    entries = {
+        model: Entry(count, tuple(sorted(catalogue.api_names[model])), model in catalogue.enrolled)
+        for model, count in answers.items()
+    }
+    return Fit(snapshot.scorer, parameters, entries, catalogue.wordings())
+
+
+def _fit_discriminant(snapshot: Snapshot, catalogue: Catalogue) -> tuple[bytes, dict[str, int]]:
+    def batches() -> Iterator[Batch]:
+        yield from catalogue.note(_batches(snapshot.main))
+        for file in snapshot.enrolled:
+            yield from catalogue.note(_batches(file), enrolled=True)
+
+    answers = reference_answers(batches())
+    counts = Counter(answer.model.id for answer in answers)
+    if not answers:
+        raise ValueError("it holds no valid reference answer")
+    if len(counts) > MAX_MODELS or len(answers) > MAX_ANSWERS:
+        raise ValueError(f"it passes the limit of {MAX_MODELS:,} models or {MAX_ANSWERS:,} answers")
+
+    fitted = discriminant.fit(answers)
+    return fitted.to_bytes(), {model.id: counts[model.id] for model in fitted.models}
+
+
+def _check_statistics(snapshot: Snapshot, catalogue: Catalogue) -> tuple[bytes, dict[str, int]]:
+    statistics = read_statistics(snapshot.main.open().read(), snapshot.main.name)
+    ModelTraceScorer(statistics)  # Checks the shapes.
+
+    if snapshot.reference:
+        for _ in catalogue.note(_batches(snapshot.reference)):
+            pass
+
+    counts = {model.id: model.response_count for model in statistics.models}
+    return msgspec.msgpack.encode(statistics), counts
+
+
+def _batches(file: Packed) -> Iterator[Batch]:
+    return read_batches(file.open(), file.name)

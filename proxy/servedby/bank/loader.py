@@ -1,0 +1,160 @@
+"""From a source to a bank, by way of the cache. Whatever touches the disk or hashes runs in a thread."""
+
+import time
+from asyncio import to_thread
+from collections.abc import Callable
+from pathlib import Path
+
+from servedby.bank import local
+from servedby.bank.bank import Bank
+from servedby.bank.cache import Cache, Revision
+from servedby.bank.enrolled import Enrolled
+from servedby.bank.packed import Kind, Packed
+from servedby.bank.site import OnProgress, SiteUnavailable, fetch_site, is_site, site_name
+from servedby.bank.snapshot import Snapshot, take_snapshot
+from servedby.bank.worker import fit_in_child
+from servedby.config import BankSettings
+from servedby.errors import UserError
+
+# Called with what went wrong without stopping the load, such as a cache that can't be written.
+OnWarning = Callable[[str], None]
+
+OFFLINE_ADVICE = (
+    "No bank is cached yet. Run `servedby bank fetch` once the site can be reached, "
+    f"or point --bank (bank.source) at a local {Kind.REFERENCE}"
+)
+
+
+def check_source(settings: BankSettings) -> None:
+    """Quickly refuse a source that can't work: a bad URL, or a local bank that is missing or foreign."""
+    if is_site(settings.source):
+        site_name(settings.source)
+        return
+
+    main = _published(settings, _read_local(settings.source)).main
+    local.check_format(main.kind, Path(main.name))
+
+
+async def load_bank(
+    settings: BankSettings,
+    data_dir: Path,
+    *,
+    on_progress: OnProgress | None = None,
+    on_warning: OnWarning | None = None,
+) -> Bank:
+    """A command's bank: the cached one if it is recent, else the source's, else the last good one."""
+    loader = Loader(settings, data_dir, on_warning)
+
+    cached = await loader.cached_revision()
+    if cached and 0 <= time.time() - cached[1] < settings.refresh:
+        return await loader.build(cached[0])
+
+    try:
+        return await loader.refresh(on_progress)
+    except UserError as error:
+        if cached is None:
+            raise
+        loader.warn(f"using the cached bank, because it could not be refreshed: {error}")
+        return await loader.build(cached[0])
+
+
+class Loader:
+    def __init__(self, settings: BankSettings, data_dir: Path, on_warning: OnWarning | None = None) -> None:
+        self.warn = on_warning or (lambda message: None)
+        self._settings = settings
+        self._cache = Cache(data_dir)
+        self._enrolled = Enrolled(data_dir)
+
+    async def cached_revision(self) -> tuple[Revision, float] | None:
+        """The cached revision that suits the settings, and when it was last known to be the right one."""
+        if not is_site(self._settings.source):
+            return None
+
+        site = site_name(self._settings.source)
+        if self._settings.sha256 is None:
+            return await to_thread(self._cache.latest, site)
+
+        # A pinned revision can't go out of date.
+        pinned = await to_thread(self._cache.pinned, site, self._settings.sha256)
+        return (pinned, time.time()) if pinned else None
+
+    async def refresh(self, on_progress: OnProgress | None = None) -> Bank:
+        """Make the bank from what the source holds now. Only a revision that gives a bank is cached."""
+        if not is_site(self._settings.source):
+            return await self.build(await to_thread(_read_local, self._settings.source))
+
+        cached = await self.cached_revision()
+        if cached and self._settings.sha256:
+            return await self.build(cached[0])
+
+        revision = await self._fetch(cached[0] if cached else None, on_progress)
+        bank = await self.build(revision)
+        try:
+            await to_thread(self._cache.store_revision, revision, time.time())
+        except UserError as error:
+            self.warn(f"the bank could not be cached: {error}")
+        return bank
+
+    async def build(self, revision: Revision) -> Bank:
+        return await self._with_enrolled(_published(self._settings, revision))
+
+    async def rebuild(self, bank: Bank) -> Bank:
+        """Lay today's enrolled batches over a bank's published files, with no need for their source."""
+        return await self._with_enrolled(await to_thread(lambda: Snapshot.from_bytes(bank.snapshot())))
+
+    async def published_file(self, kind: Kind) -> Packed | None:
+        """One of the source's files, from the cache if the source is cached."""
+        if not is_site(self._settings.source):
+            revision = await to_thread(_read_local, self._settings.source)
+        elif cached := await self.cached_revision():
+            revision = cached[0]
+        else:
+            revision = await self._fetch(None, None)
+        return next((file for file in revision.files if file.kind is kind), None)
+
+    async def _fetch(self, cached: Revision | None, on_progress: OnProgress | None) -> Revision:
+        source, known = self._settings.source, cached.files if cached else ()
+
+        # The reference file is never optional: without it the scorer or the wordings would change unasked.
+        needed = {Kind.REFERENCE}
+        if self._settings.scorer == "modeltrace":
+            needed.add(Kind.STATISTICS)
+
+        try:
+            files = await fetch_site(source, needed, known, on_progress)
+        except SiteUnavailable as error:
+            if cached:
+                raise
+            raise UserError(f"{error}. {OFFLINE_ADVICE}") from error
+
+        return cached if cached and files == known else Revision(site_name(source), time.time(), files)
+
+    async def _with_enrolled(self, published: Snapshot) -> Bank:
+        enrolled = await to_thread(self._enrolled.pack)
+        snapshot = published.with_enrolled(enrolled)
+        if enrolled and not snapshot.enrolled:
+            self.warn(f"enrolled batches are left out: the {snapshot.scorer} scorer can't take more answers")
+
+        fit = await to_thread(self._cache.fit, snapshot.digest)
+        if fit is None:
+            fit = await fit_in_child(snapshot)
+            try:
+                await to_thread(self._cache.store_fit, snapshot.digest, fit)
+            except UserError as error:
+                self.warn(f"the bank will be fitted again next time: {error}")
+
+        return await to_thread(Bank, snapshot, fit, self._cache.folder)
+
+
+def _read_local(source: str) -> Revision:
+    return Revision(source, time.time(), local.pack_files(source))
+
+
+def _published(settings: BankSettings, revision: Revision) -> Snapshot:
+    snapshot = take_snapshot(revision.files, settings.scorer, revision.source, revision.fetched_at)
+    if settings.sha256 and not snapshot.main.is_pinned(settings.sha256):
+        raise UserError(
+            f"{snapshot.main.name}: its SHA-256 is {snapshot.main.sha256}, "
+            f"but bank.sha256 pins {settings.sha256}"
+        )
+    return snapshot

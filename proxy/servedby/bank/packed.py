@@ -1,0 +1,74 @@
+"""A bank's file, compressed. Packing and measuring stream through it, so its text is never in memory."""
+
+import hashlib
+import io
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import IO
+
+import msgspec
+import zstandard
+
+from servedby.errors import UserError
+from servedby.files import MIB
+
+
+class Kind(StrEnum):
+    """The files that we use, by the names that the site gives them."""
+
+    REFERENCE = "unified_reference.jsonl"
+    STATISTICS = "unified_bank.json"
+    TOKENIZERS = "tokenizer_bank.json"
+
+
+# What each file may inflate to. The published ones are about 16 MB, 2 MB and well under 1 MB.
+SIZE_LIMITS = {Kind.REFERENCE: 512 * MIB, Kind.STATISTICS: 64 * MIB, Kind.TOKENIZERS: 16 * MIB}
+
+
+class Packed(msgspec.Struct, frozen=True):
+    kind: Kind
+    name: str  # What to call it in messages.
+    sha256: str  # Of the file itself, not of the stream.
+    stream: bytes
+
+    @classmethod
+    def from_stream(cls, kind: Kind, name: str, stream: bytes) -> "Packed":
+        digest = hashlib.sha256()
+        try:
+            for block in _blocks(_inflate(stream), kind, name):
+                digest.update(block)
+        except zstandard.ZstdError as error:
+            raise UserError(f"{name}: damaged: {error}") from error
+        return cls(kind, name, digest.hexdigest(), stream)
+
+    @classmethod
+    def from_path(cls, kind: Kind, path: Path) -> "Packed":
+        digest, compressor, pieces = hashlib.sha256(), zstandard.ZstdCompressor().compressobj(), []
+        try:
+            with path.open("rb") as file:
+                for block in _blocks(file, kind, str(path)):
+                    digest.update(block)
+                    pieces.append(compressor.compress(block))
+        except OSError as error:
+            raise UserError(f"{path}: {error.strerror}") from error
+        return cls(kind, str(path), digest.hexdigest(), b"".join([*pieces, compressor.flush()]))
+
+    def is_pinned(self, pin: str) -> bool:
+        return self.sha256.startswith(pin.lower())
+
+    def open(self) -> IO[bytes]:
+        return _inflate(self.stream)
+
+
+def _inflate(stream: bytes) -> IO[bytes]:
+    return io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(stream, read_across_frames=True))
+
+
+def _blocks(file: IO[bytes], kind: Kind, name: str) -> Iterator[bytes]:
+    size = 0
+    while block := file.read(MIB):
+        size += len(block)
+        if size > SIZE_LIMITS[kind]:
+            raise UserError(f"{name}: larger than the limit of {SIZE_LIMITS[kind] // MIB} MiB")
+        yield block

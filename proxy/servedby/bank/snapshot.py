@@ -1,0 +1,75 @@
+"""Everything that a bank is made from, in one value. Evidence archives keep it, so its shape is versioned."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from servedby.bank.packed import Kind, Packed
+from servedby.errors import UserError
+
+ScorerName = Literal["discriminant", "modeltrace"]
+
+MAX_ENROLLED = 1000
+
+_MADE_FROM = {"discriminant": Kind.REFERENCE, "modeltrace": Kind.STATISTICS}
+
+
+class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    source: str
+    fetched_at: float
+    scorer: ScorerName
+    main: Packed  # The file that the scorer is made from.
+    reference: Packed | None = None  # Beside ModelTrace's statistics, for its names and prompts.
+    enrolled: Annotated[tuple[Packed, ...], Meta(max_length=MAX_ENROLLED)] = ()
+
+    @property
+    def files(self) -> tuple[Packed, ...]:
+        return tuple(file for file in (self.main, self.reference, *self.enrolled) if file)
+
+    @property
+    def digest(self) -> str:
+        """Names the content alone: the same files give the same digest, wherever they came from."""
+        parts = [self.scorer, *(file.sha256 for file in self.files)]
+        return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
+    def with_enrolled(self, enrolled: Iterable[Packed]) -> "Snapshot":
+        """ModelTrace's statistics come ready-made, so only the discriminant can take more answers."""
+        usable = tuple(enrolled) if self.scorer == "discriminant" else ()
+        return msgspec.structs.replace(self, enrolled=usable)
+
+    def to_bytes(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Snapshot":
+        try:
+            return msgspec.msgpack.decode(data, type=Snapshot)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise UserError(f"the bank's snapshot is damaged, or from a newer release: {error}") from error
+
+    def verify(self) -> None:
+        """Check that each file has the digest that is stated for it, and is within its limit."""
+        for file in self.files:
+            if Packed.from_stream(file.kind, file.name, file.stream) != file:
+                raise UserError(f"the bank's snapshot is damaged: {file.name!r} does not match its digest")
+
+
+def take_snapshot(
+    files: Sequence[Packed], scorer: ScorerName | None, source: str, fetched_at: float
+) -> Snapshot:
+    """With no scorer chosen, the discriminant serves wherever there are reference answers."""
+    by_kind = {file.kind: file for file in files}
+    chosen = scorer or ("discriminant" if Kind.REFERENCE in by_kind else "modeltrace")
+
+    main = by_kind.get(_MADE_FROM[chosen])
+    if main is None and scorer is None:
+        raise UserError(f"{source}: holds neither {Kind.REFERENCE} nor {Kind.STATISTICS}")
+    if main is None:
+        raise UserError(f"{source}: the {scorer} scorer needs a {_MADE_FROM[chosen]}, and this has none")
+
+    reference = by_kind.get(Kind.REFERENCE) if chosen == "modeltrace" else None
+    return Snapshot(source=source, fetched_at=fetched_at, scorer=chosen, main=main, reference=reference)
