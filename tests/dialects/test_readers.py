@@ -90,10 +90,31 @@ def test_chat_usage_already_includes_the_cache():
     assert read_usage(counts | details) == Usage(30, 9, 4)
 
 
-KEYS = ["type", "choices", "delta", "message", "content", "text", "usage", "error", "response", "output", "item", "status", "finish_reason"]
-KINDS = (
-    ["error", "text", "message", "message_start", "message_delta", "content_block_delta", "response.completed", "x.delta"]
-)
+KEYS = [
+    "type",
+    "choices",
+    "delta",
+    "message",
+    "content",
+    "text",
+    "usage",
+    "error",
+    "response",
+    "output",
+    "item",
+    "status",
+    "finish_reason",
+]
+KINDS = [
+    "error",
+    "text",
+    "message",
+    "message_start",
+    "message_delta",
+    "content_block_delta",
+    "response.completed",
+    "x.delta",
+]
 documents = st.recursive(
     st.none() | st.booleans() | st.integers() | st.sampled_from(KINDS),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=4),

@@ -70,7 +70,7 @@ def key_header(url: str, api: Api, key: str, name: str | None = None) -> tuple[s
 
 
 def endpoint_url(url: str, path: str) -> str:
-    """Put ``path`` below a base URL, keeping its query. An origin gets ``/v1``; a whole endpoint is its base."""
+    """Put ``path`` below a base URL or beside an endpoint, keeping the query. An origin gets ``/v1``."""
     parts = urlsplit(url)
     base = parts.path.rstrip("/") or "/v1"
     if dialect := dialect_of_path(base):

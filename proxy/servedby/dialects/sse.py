@@ -11,7 +11,7 @@ class EventTooLarge(ValueError):
 
 
 class SseParser:
-    """Yields each event's data. Names, ids and comments are dropped: all three dialects type the data itself."""
+    """Yields each event's data. Names, ids and comments are dropped: every dialect types the data itself."""
 
     __slots__ = ("_after_carriage_return", "_at_start", "_data", "_limit", "_line")
 

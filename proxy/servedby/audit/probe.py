@@ -1,0 +1,109 @@
+"""What a probe is allowed, how it is getting on, and what came of it."""
+
+import math
+from enum import StrEnum
+
+import msgspec
+
+from servedby.dialects.usage import Usage
+from servedby.fingerprint.challenges import Challenge
+from servedby.fingerprint.numbers import Numbers
+
+# For a probe that brings no usage. Both err on the dear side: a list of numbers is dense in tokens.
+BYTES_PER_INPUT_TOKEN = 3
+CHARACTERS_PER_OUTPUT_TOKEN = 2
+
+
+class Outcome(StrEnum):
+    """The values are stored, and are metric labels."""
+
+    ACCEPTED = "accepted"
+
+    SHORT_LIST = "short_list"
+    REFUSAL = "refusal"
+    CUT_OFF = "cut_off"
+    UPSTREAM_ERROR = "upstream_error"  # An error under HTTP 200.
+    MALFORMED = "malformed"
+    TOO_LARGE = "too_large"
+
+    UNAUTHORIZED = "unauthorized"
+    RATE_LIMITED = "rate_limited"
+    SERVER_ERROR = "server_error"
+    HTTP_ERROR = "http_error"  # Any other status, redirects included.
+
+    TIMEOUT = "timeout"
+    TRANSPORT = "transport"
+    NOT_SENT = "not_sent"  # An earlier probe of the round was told to wait. This one cost nothing.
+
+
+class ProbeFailure(Exception):
+    """Ends a probe. The detail may quote the upstream, so it is scrubbed before it is kept."""
+
+    def __init__(self, outcome: Outcome, detail: str) -> None:
+        super().__init__(outcome)
+        self.outcome = outcome
+        self.detail = detail
+
+
+class ProbeResult(msgspec.Struct, frozen=True, kw_only=True):
+    """Its strings are short, hold no key, and are safe in JSON and in any database."""
+
+    challenge: Challenge
+    outcome: Outcome
+    started_at: float
+    finished_at: float
+
+    text: str = ""  # The answer, without reasoning. If accepted, `read_answer` gives `numbers` from it.
+    numbers: Numbers = ()  # Empty unless accepted.
+    stopped_early: bool = False  # The list was long enough, but the model had not ended it.
+    usage: Usage = Usage()
+    output_size: int = 0  # Characters received, reasoning included.
+
+    reported_model: str | None = None
+    system_fingerprint: str | None = None
+    request_id: str | None = None
+
+    status: int | None = None
+    retry_after: float | None = None  # Seconds from `finished_at`.
+    attempts: int = 1
+    detail: str = ""
+
+    @property
+    def accepted(self) -> bool:
+        return self.outcome is Outcome.ACCEPTED
+
+    @property
+    def billed_tokens(self) -> tuple[int, int]:
+        """Input and output tokens as reported, or else estimated. Hidden reasoning can't be estimated."""
+        if self.outcome is Outcome.NOT_SENT or (self.status is not None and self.status >= 300):
+            return 0, 0
+
+        prompt_size = len(self.challenge.prompt.encode())
+        input_tokens = self.usage.input_tokens or math.ceil(prompt_size / BYTES_PER_INPUT_TOKEN)
+        output_tokens = self.usage.output_tokens or math.ceil(self.output_size / CHARACTERS_PER_OUTPUT_TOKEN)
+
+        # Most providers count reasoning inside the output. One that reports more of it evidently does not.
+        reasoning_tokens = self.usage.reasoning_tokens or 0
+        return input_tokens, output_tokens + (reasoning_tokens if reasoning_tokens > output_tokens else 0)
+
+
+class Limits(msgspec.Struct, frozen=True, kw_only=True):
+    deadline: float = 300  # Seconds for a whole probe, its retry included.
+    first_byte: float | None = None  # Seconds to a stream's first byte, or to the end of a JSON reply.
+    grace: float = 5  # Seconds of silence after a complete list, before we stop waiting for its usage.
+    parallel: int = 3
+    early_stop: bool = True
+
+
+class Stage(StrEnum):
+    WAITING = "waiting"
+    REASONING = "reasoning"
+    WRITING = "writing"
+    FINISHED = "finished"
+    CANCELLED = "cancelled"
+
+
+class Progress(msgspec.Struct, frozen=True):
+    stage: Stage
+    count: int = 0  # Numbers in the longest list so far.
+    result: ProbeResult | None = None  # When finished. When cancelled, it holds what had arrived.
