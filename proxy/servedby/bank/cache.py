@@ -54,15 +54,11 @@ class Cache:
         revision = _read(self.folder / "revisions" / latest.revision, Revision)
         return (revision, latest.checked_at) if revision else None
 
-    def pinned(self, site: str, sha256: str) -> Revision | None:
+    def pinned(self, site: str, pin: str) -> Revision | None:
         """The site's revision, perhaps an earlier one, that has a file with this digest."""
         for path in _by_last_use(self.folder / "revisions"):
             revision = _read(path, Revision, mark_used=False)
-            if (
-                revision
-                and revision.source == site
-                and any(file.is_pinned(sha256) for file in revision.files)
-            ):
+            if revision and revision.source == site and any(file.is_pinned(pin) for file in revision.files):
                 _mark_used(path)
                 return revision
         return None

@@ -8,9 +8,10 @@ import msgspec
 from servedby.bank.catalogue import Catalogue
 from servedby.bank.packed import Packed
 from servedby.bank.reference import Batch, read_batches, reference_answers
+from servedby.bank.schema import STATISTICS_SCHEMA, check_schema
 from servedby.bank.snapshot import ScorerName, Snapshot
-from servedby.bank.statistics import read_statistics
 from servedby.errors import UserError
+from servedby.files import decode_json, decode_text
 from servedby.fingerprint import discriminant
 from servedby.fingerprint.challenges import Wording
 from servedby.fingerprint.modeltrace import ModelTraceBank, ModelTraceScorer
@@ -76,7 +77,11 @@ def _fit_discriminant(snapshot: Snapshot, catalogue: Catalogue) -> tuple[bytes, 
 
 
 def _check_statistics(snapshot: Snapshot, catalogue: Catalogue) -> tuple[bytes, dict[str, int]]:
-    statistics = read_statistics(snapshot.main.open().read(), snapshot.main.name)
+    name = snapshot.main.name
+    text = decode_text(snapshot.main.open().read(), name)
+    check_schema(text, STATISTICS_SCHEMA, name)
+
+    statistics = decode_json(text, ModelTraceBank, f"{name}: damaged")
     ModelTraceScorer(statistics)  # Checks the shapes.
 
     if snapshot.reference:

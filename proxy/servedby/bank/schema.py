@@ -1,0 +1,23 @@
+"""Telling a bank of another kind, or another version, from a damaged one."""
+
+from typing import Any
+
+import msgspec
+
+from servedby.errors import UserError
+from servedby.files import decode_json
+
+STATISTICS_SCHEMA = "robust-number-fingerprint-bank"
+TOKENIZERS_SCHEMA = "tokenizer-bank-v1"
+
+
+class _Header(msgspec.Struct):
+    schema: Any = None
+
+
+def check_schema(text: str, expected: str, name: str) -> None:
+    schema = decode_json(text, _Header, f"{name}: not a bank").schema
+    if schema is None:
+        raise UserError(f"{name}: not a bank: it names no schema, where {expected} is expected")
+    if schema != expected:
+        raise UserError(f"{name}: its schema is {schema!r:.80}, and servedby reads only {expected} here")

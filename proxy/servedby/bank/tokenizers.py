@@ -1,0 +1,27 @@
+"""Reading ``tokenizer_bank.json``."""
+
+from pathlib import Path
+
+from servedby.bank.loader import Loader
+from servedby.bank.packed import SIZE_LIMITS, Kind
+from servedby.bank.schema import TOKENIZERS_SCHEMA, check_schema
+from servedby.config import BankSettings
+from servedby.files import decode_json, decode_text, read_bytes
+from servedby.fingerprint.tokenizer import TokenizerBank
+
+
+async def load_tokenizer_bank(
+    settings: BankSettings, data_dir: Path, path: Path | None = None
+) -> TokenizerBank | None:
+    """The bank at ``path``, or else the source's own. Many sources have none."""
+    if path is not None:
+        return read_tokenizer_bank(read_bytes(path, SIZE_LIMITS[Kind.TOKENIZERS]), str(path))
+
+    file = await Loader(settings, data_dir).published_file(Kind.TOKENIZERS)
+    return read_tokenizer_bank(file.open().read(), file.name) if file else None
+
+
+def read_tokenizer_bank(data: bytes, name: str) -> TokenizerBank:
+    text = decode_text(data, name)
+    check_schema(text, TOKENIZERS_SCHEMA, name)
+    return decode_json(text, TokenizerBank, f"{name}: damaged")
