@@ -1,7 +1,7 @@
 """What an HTTP error says: its kind, its words, and how long to wait."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 
@@ -29,7 +29,7 @@ def status_failure(status: int, body: bytes, dialect: Dialect) -> ProbeFailure:
 def retry_after(headers: Mapping[str, str], now: float) -> float | None:
     """Seconds to wait, read as the official SDKs do: milliseconds first, then seconds or a date."""
     header = headers.get("retry-after", "")
-    readings = (
+    readings: tuple[Callable[[], float], ...] = (
         lambda: float(headers.get("retry-after-ms", "")) / 1000,
         lambda: float(header),
         lambda: _timestamp(header) - now,

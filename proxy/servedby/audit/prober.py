@@ -76,7 +76,7 @@ class Prober:
 
         async def work() -> None:
             for index, challenge in queue:
-                report = partial(on_progress, index) if on_progress else lambda _: None
+                report = partial(on_progress or _ignore, index)
                 if any(result.retry_after for result in results.values()):
                     result = _not_sent(challenge)
                 else:
@@ -186,6 +186,10 @@ def _unfinished(reply: Reply) -> ProbeFailure | None:
         failure = ProbeFailure(Outcome.CUT_OFF, "the reply reached the upstream's limit on output")
         return None if reply.is_long_enough else failure
     return ProbeFailure(Outcome.CUT_OFF, "the reply ended before the model had finished")
+
+
+def _ignore(index: int, progress: Progress) -> None:
+    pass
 
 
 def _progress(reply: Reply) -> Progress:

@@ -21,7 +21,7 @@ CHUNK_BYTES = 8 * KIB
 SLICE_CHARACTERS = 1 * KIB
 
 # Models lose count by a few dozen and then stop by themselves, which brings their usage.
-OVERRUN = 1.25
+OVERRUN = 1.5
 
 Read = Callable[[int], Awaitable[bytes]]
 

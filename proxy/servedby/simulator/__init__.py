@@ -1,0 +1,7 @@
+"""A simulated provider, for the demo and the tests. Nothing that it says comes from a real model.
+
+``models`` holds the simulated models and ``bank`` a reference file made from them. ``provider`` serves them
+in the three dialects (``wire``), and ``switches`` lists the ways in which it can be told to misbehave.
+
+It may import the dialects and the mathematics. Only the command line imports it.
+"""
