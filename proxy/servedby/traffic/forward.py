@@ -1,0 +1,135 @@
+"""The life of one request: route it, ask the guard, send it, and relay the reply."""
+
+import time
+
+import msgspec
+from aiohttp import web
+
+from servedby.traffic.body import RequestBody
+from servedby.traffic.faults import log_fault
+from servedby.traffic.guard import Guard
+from servedby.traffic.heads import wants_websocket
+from servedby.traffic.observer import is_event_stream, observer_for
+from servedby.traffic.outcomes import Failure, Outcome, Route, outcome_of_status
+from servedby.traffic.routing import Router
+from servedby.traffic.watcher import Passage, Watcher
+from servedby.traffic.wire.downstream import Reply
+from servedby.traffic.wire.pool import Link, Pool
+from servedby.traffic.wire.tunnel import splice
+from servedby.traffic.wire.upstream import Exchange, ReplyHead
+
+SWITCHING_PROTOCOLS = 101
+
+# Without it, an nginx in front holds a stream back until its buffer is full.
+_NO_BUFFERING = b"X-Accel-Buffering: no\r\n"
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """What one configuration means for forwarding. A request keeps the plan that it started with."""
+
+    router: Router
+    guard: Guard
+    links: dict[str, Link]
+
+
+class Forwarder:
+    def __init__(self, plan: Plan, pool: Pool, watcher: Watcher) -> None:
+        self.plan = plan
+        self.closing = False  # Replies then tell apps to take their next request elsewhere.
+
+        self._pool = pool
+        self._watcher = watcher
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        passage, reply = Passage(time.monotonic()), Reply(request)
+        self._watcher.started()
+        try:
+            await self._forward(self.plan, request, reply, passage)
+        except Failure as failure:
+            passage.outcome = failure.outcome
+            if not reply.started:
+                return failure.reply(request)
+            reply.break_off()
+        except ConnectionError:
+            reply.break_off()  # The app has gone.
+        except Exception as error:
+            passage.outcome = Outcome.BROKEN
+            if not reply.started:
+                raise
+            log_fault("relaying a reply", error)
+            reply.break_off()
+        finally:
+            self._watcher.finished(passage, request.headers)
+        return reply
+
+    async def _forward(self, plan: Plan, request: web.BaseRequest, reply: Reply, passage: Passage) -> None:
+        destination = plan.router.locate(request.method, request.raw_path)
+        upstream = passage.upstream = destination.upstream
+        passage.route, passage.model = destination.route, destination.deployment
+
+        upgrade = wants_websocket(request.headers)
+        if upgrade:
+            passage.route, passage.model = Route.WEBSOCKET, passage.model or request.query.get("model", "")
+
+        if plan.guard.may_block(upstream):
+            passage.model = passage.model or await RequestBody.peek_model(request)
+            plan.guard.check(upstream, passage.model)
+
+        body, link = RequestBody.of(request), plan.links[upstream]
+        passage.model = passage.model or body.model
+        exchange = Exchange(link, await self._pool.connect(link))
+        try:
+            exchange.send(request, destination.target, body, upgrade=upgrade)
+            head = await _final_head(exchange, reply)
+
+            own_lines = plan.guard.header(upstream, passage.model or body.model)
+            if head.code != SWITCHING_PROTOCOLS:
+                await self._relay(exchange, head, own_lines, reply, passage)
+            elif upgrade and head.upgrade:
+                passage.accepted, passage.outcome = True, Outcome.OK
+                reply.upgrade(head, own_lines)
+                await splice(request, exchange)
+            else:
+                raise Failure(
+                    Outcome.BROKEN, 502, "upstream_broken", f"upstream {upstream} switched protocols"
+                )
+        finally:
+            passage.model = passage.model or body.model
+            exchange.close()
+
+    async def _relay(
+        self, exchange: Exchange, head: ReplyHead, own_lines: bytes, reply: Reply, passage: Passage
+    ) -> None:
+        passage.accepted = 200 <= head.code < 300
+        observer = passage.observer = observer_for(passage.route, head.code, head.headers)
+
+        may_trickle = is_event_stream(head.headers) or (
+            "Content-Length" not in head.headers and not exchange.is_complete
+        )
+        if may_trickle and "X-Accel-Buffering" not in head.headers:
+            own_lines += _NO_BUFFERING
+        reply.begin(head, own_lines, close=self.closing)
+
+        chunk = exchange.read_nowait()
+        while True:
+            last = exchange.is_complete
+            reply.send(chunk, last=last)
+            if observer:
+                observer.feed(chunk)
+            if last:
+                break
+
+            del chunk  # An idle stream must not hold on to its last piece.
+            await reply.wait_for_reader()
+            chunk = await exchange.read()
+
+        passage.outcome = outcome_of_status(head.code)
+
+
+async def _final_head(exchange: Exchange, reply: Reply) -> ReplyHead:
+    head = await exchange.read_head()
+    while head.code < 200 and head.code != SWITCHING_PROTOCOLS:
+        reply.interim(head)
+        await reply.wait_for_reader()
+        head = await exchange.read_head()
+    return head

@@ -1,0 +1,200 @@
+"""Reads a copy of a reply, in bounded time and memory, for its usage, its claims and how it ended.
+
+Nearly all of a stream is text that we have no use for. So only its two ends are parsed: the start, up to
+the first token, and the last few events, where every dialect puts the usage and the reason for stopping.
+The middle is only scanned for errors.
+"""
+
+import itertools
+import re
+import time
+
+from multidict import CIMultiDictProxy
+
+from servedby.dialects.base import Api, Dialect, Update
+from servedby.dialects.sse import EventTooLarge, SseParser
+from servedby.dialects.table import DIALECTS
+from servedby.dialects.usage import Usage
+from servedby.files import KIB, MIB
+from servedby.traffic.faults import log_fault
+from servedby.traffic.inflate import CORRUPT, Inflate, inflater
+from servedby.traffic.outcomes import Outcome, Route
+
+MOST_KEPT_BYTES = 4 * MIB  # A whole JSON reply, the end of a stream, or what one piece inflates to.
+MOST_STREAM_BYTES = 128 * MIB  # Several times the longest reply that a model can write.
+MOST_LINES_AT_START = 4000  # Enough for half an hour of keep-alive comments, one a second.
+
+_KEPT_LINES = 24  # At least eight events.
+_START_STEP = 512  # About two events, so that little is parsed past the first token.
+_TRIM_STEP = 8 * KIB
+
+_ERROR_FIELD = re.compile(rb'"error"(?!: ?null)')
+_MOST_ERRORS_A_TRIM = 8
+
+# The older endpoints report their usage and errors as Chat Completions does.
+_DIALECTS = {
+    Route.CHAT: DIALECTS[Api.CHAT],
+    Route.RESPONSES: DIALECTS[Api.RESPONSES],
+    Route.MESSAGES: DIALECTS[Api.MESSAGES],
+    Route.COMPLETIONS: DIALECTS[Api.CHAT],
+    Route.EMBEDDINGS: DIALECTS[Api.CHAT],
+}
+
+
+class _PastTheBound(Exception):
+    pass
+
+
+def observer_for(route: Route, status: int, headers: CIMultiDictProxy[str]) -> "Observer | None":
+    """None for a reply that has nothing to tell."""
+    dialect = _DIALECTS.get(route)
+    if dialect is None or not 200 <= status < 300:
+        return None
+
+    kind = _StreamObserver if is_event_stream(headers) else Observer
+    return kind(dialect, inflater(headers.get("Content-Encoding", "")))
+
+
+def is_event_stream(headers: CIMultiDictProxy[str]) -> bool:
+    return headers.get("Content-Type", "").lower().startswith("text/event-stream")
+
+
+class Observer:
+    """Reads a reply that is one JSON document. ``feed`` and ``close`` never raise."""
+
+    def __init__(self, dialect: Dialect, inflate: Inflate | None) -> None:
+        self.usage: Usage | None = None
+        self.model: str | None = None
+        self.system_fingerprint: str | None = None
+        self.first_token_at: float | None = None  # On the monotonic clock.
+
+        self._dialect = dialect
+        self._inflate = inflate
+        self._kept = bytearray()
+        self._failed = False
+        self._finished = False
+        self._ended = False
+
+    @property
+    def gave_up(self) -> bool:
+        return self._inflate is None
+
+    def feed(self, chunk: bytes) -> None:
+        if self._inflate is None or not chunk:
+            return
+        try:
+            plain = self._inflate(chunk, MOST_KEPT_BYTES)
+            if len(plain) >= MOST_KEPT_BYTES:
+                raise _PastTheBound
+            self._take(plain)
+        except Exception as error:
+            self._give_up(error)
+
+    def close(self) -> None:
+        try:
+            if not self.gave_up:
+                self._read_kept()
+        except Exception as error:
+            self._give_up(error)
+
+    def judge(self, outcome: Outcome) -> Outcome:
+        """Correct what the status and the connection suggested by what the body said."""
+        if self._failed:
+            return Outcome.REPLY_ERROR
+        if outcome is Outcome.CANCELLED and self._ended:
+            return (
+                Outcome.OK
+            )  # SDKs hang up on the last event, without waiting for the end of the HTTP reply.
+        return outcome
+
+    def _take(self, plain: bytes) -> None:
+        self._kept += plain
+        if len(self._kept) > MOST_KEPT_BYTES:
+            raise _PastTheBound
+
+    def _read_kept(self) -> None:
+        self._note(self._dialect.read_reply(bytes(self._kept)))
+
+    def _note(self, update: Update) -> None:
+        if update.usage:
+            self.usage = self.usage.merge(update.usage) if self.usage else update.usage
+        self.model = update.model or self.model
+        self.system_fingerprint = update.system_fingerprint or self.system_fingerprint
+        self._failed |= update.error is not None
+        self._finished |= update.finish is not None
+        self._ended |= update.end
+
+    def _give_up(self, error: Exception) -> None:
+        self._inflate = None
+        self._kept = bytearray()
+        if not isinstance(error, (_PastTheBound, EventTooLarge, *CORRUPT)):
+            log_fault("observing a reply", error)
+
+
+class _StreamObserver(Observer):
+    def __init__(self, dialect: Dialect, inflate: Inflate | None) -> None:
+        super().__init__(dialect, inflate)
+        self._parser = SseParser()
+        self._lines_at_start = 0
+        self._length = 0
+        self._trim_at = _TRIM_STEP
+
+    def judge(self, outcome: Outcome) -> Outcome:
+        outcome = super().judge(outcome)
+        if outcome is Outcome.OK and not (self._finished or self._ended or self.gave_up):
+            return Outcome.INCOMPLETE
+        return outcome
+
+    def _take(self, plain: bytes) -> None:
+        self._length += len(plain)
+        if self._length > MOST_STREAM_BYTES:
+            raise _PastTheBound
+
+        self._kept += self._read_start(plain) if self.first_token_at is None else plain
+        if len(self._kept) > self._trim_at:
+            self._trim()
+
+    def _read_start(self, plain: bytes) -> bytes:
+        """Parse up to the first token, and return the rest."""
+        offset = 0
+        while offset < len(plain) and self._lines_at_start < MOST_LINES_AT_START:
+            step = plain[offset : offset + _START_STEP]
+            offset += _START_STEP
+            self._lines_at_start += len(step.splitlines())
+
+            if self._read(self._parser.feed(step)):
+                self.first_token_at = time.monotonic()
+                break
+        return plain[offset:]
+
+    def _trim(self) -> None:
+        lines = self._kept.rsplit(b"\n", _KEPT_LINES)
+        if len(lines) > _KEPT_LINES:
+            self._read_errors(lines[0])
+            del self._kept[: len(lines[0]) + 1]
+            self._parser = SseParser()
+
+        if len(self._kept) > MOST_KEPT_BYTES:
+            raise _PastTheBound
+        self._trim_at = _TRIM_STEP + 2 * len(self._kept)  # Doubling keeps the time linear in a long line.
+
+    def _read_errors(self, lines: bytearray) -> None:
+        for match in itertools.islice(_ERROR_FIELD.finditer(lines), _MOST_ERRORS_A_TRIM):
+            start = lines.rfind(b"\n", 0, match.start()) + 1
+            line = bytes(lines[start:].partition(b"\n")[0])
+            self._note(self._dialect.read_event(line.removeprefix(b"data:")))
+
+    def _read_kept(self) -> None:
+        self._trim()
+        if self._kept.count(b"\r") > MOST_LINES_AT_START:  # Trimming does not see lines that end in CR alone.
+            raise _PastTheBound
+        self._read(self._parser.feed(bytes(self._kept)) + self._parser.finish())
+
+    def _read(self, events: list[bytes]) -> bool:
+        """Return whether any of them held output."""
+        has_output = False
+        for event in events:
+            update = self._dialect.read_event(event)
+            self._note(update)
+            has_output |= update.has_output
+        return has_output

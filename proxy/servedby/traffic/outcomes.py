@@ -1,0 +1,75 @@
+"""The fixed lists that label a request, and the errors that the proxy answers with itself."""
+
+from enum import StrEnum
+
+from aiohttp import web
+
+from servedby.dialects.base import Api
+from servedby.dialects.table import DIALECTS
+
+
+class Route(StrEnum):
+    """The kind of endpoint. Paths hold ids, so they can't be labels themselves."""
+
+    CHAT = "chat"
+    RESPONSES = "responses"
+    MESSAGES = "messages"
+    COMPLETIONS = "completions"
+    EMBEDDINGS = "embeddings"
+    WEBSOCKET = "websocket"
+    OTHER = "other"
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+
+    # The upstream said no.
+    CLIENT_ERROR = "client_error"
+    RATE_LIMITED = "rate_limited"
+    SERVER_ERROR = "server_error"
+    REPLY_ERROR = "reply_error"  # An error in the body of a reply whose status was a success.
+
+    # The upstream did not finish.
+    UNREACHABLE = "unreachable"
+    TIMEOUT = "timeout"
+    BROKEN = "broken"  # The connection failed, or what came was not HTTP.
+    INCOMPLETE = "incomplete"  # A stream closed cleanly before its last event.
+
+    # The upstream is not to blame.
+    CANCELLED = "cancelled"
+    BLOCKED = "blocked"
+    REJECTED = "rejected"
+
+
+def outcome_of_status(status: int) -> Outcome:
+    if status < 400:
+        return Outcome.OK
+    if status == 429:
+        return Outcome.RATE_LIMITED
+    return Outcome.CLIENT_ERROR if status < 500 else Outcome.SERVER_ERROR
+
+
+class Failure(Exception):
+    """Ends a request with an error of our own. The message never quotes the request or a URL."""
+
+    def __init__(self, outcome: Outcome, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+        self.status = status
+        self.code = code
+
+    def reply(self, request: web.BaseRequest) -> web.Response:
+        """JSON in the caller's dialect. Chat Completions and Responses share theirs."""
+        messages = DIALECTS[Api.MESSAGES]
+        path = request.raw_path.partition("?")[0]
+        is_anthropic = "anthropic-version" in request.headers or path.endswith(messages.path)
+
+        dialect = messages if is_anthropic else DIALECTS[Api.CHAT]
+        reply = web.Response(
+            status=self.status,
+            body=dialect.error_body(self.status, self.code, f"servedby: {self}"),
+            headers={"Content-Type": "application/json", "Server": "servedby"},
+        )
+        # We may not have read the whole request, so what follows on this connection can't be trusted.
+        reply.force_close()
+        return reply

@@ -1,0 +1,70 @@
+"""The data plane as the rest of the product sees it."""
+
+import socket
+from collections.abc import Callable
+
+from servedby.config import Config
+from servedby.traffic.forward import Forwarder, Plan
+from servedby.traffic.guard import Guard, Verdicts
+from servedby.traffic.ledger import Ledger
+from servedby.traffic.routing import Router
+from servedby.traffic.watcher import IsProbeKey, OnClaimChange, Watcher
+from servedby.traffic.wire.listener import Handler, Listener
+from servedby.traffic.wire.pool import Link, Pool
+
+__all__ = ["DataPlane", "Handler"]
+
+
+class DataPlane:
+    """The callbacks run on the event loop as a request ends, so they must not wait. They may raise.
+
+    ``wrap`` puts a handler in front of forwarding. It must read requests through ``body.RequestBody``.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        *,
+        verdicts: Verdicts,
+        on_claim_change: OnClaimChange,
+        is_probe_key: IsProbeKey,
+        wrap: Callable[[Handler], Handler] | None = None,
+    ) -> None:
+        self.ready = False
+        self.ledger = Ledger(config)
+
+        self._config = config
+        self._verdicts = verdicts
+        self._wrap = wrap
+        self._watcher = Watcher(config, self.ledger, on_claim_change, is_probe_key)
+
+    async def start(self, sock: socket.socket) -> None:
+        """Serve on a bound socket. Raises UserError for an upstream's unusable CA file or proxy."""
+        plan = await self._plan(self._config)
+        self._pool = Pool()
+        self._forwarder = Forwarder(plan, self._pool, self._watcher)
+
+        handler = self._forwarder.handle
+        self._listener = Listener(self._wrap(handler) if self._wrap else handler)
+        await self._listener.start(sock)
+        self.ready = True
+
+    async def reconfigure(self, config: Config) -> None:
+        """Requests in flight go on as they began. After a UserError, nothing has changed."""
+        self._forwarder.plan = await self._plan(config)
+        self.ledger.reconfigure(config)
+        self._watcher.reconfigure(config)
+
+    async def drain(self, timeout: float) -> None:
+        """Stop accepting, let requests finish for up to ``timeout`` seconds, and break off the rest."""
+        if not self.ready:
+            return
+        self.ready = False
+        self._forwarder.closing = True
+
+        await self._listener.drain(timeout)
+        await self._pool.close()
+
+    async def _plan(self, config: Config) -> Plan:
+        links = {name: await Link.prepare(name, upstream) for name, upstream in config.upstreams.items()}
+        return Plan(Router(config.upstreams), Guard(config.targets, self._verdicts), links)

@@ -1,0 +1,120 @@
+"""Which upstream a request goes to, and under which path. A request never has a say in the host."""
+
+import re
+from collections.abc import Mapping
+from urllib.parse import unquote
+
+import msgspec
+from yarl import URL
+
+from servedby.config import Upstream
+from servedby.traffic.outcomes import Failure, Outcome, Route
+
+# What apps put in front of every path, and what an upstream's own path stands in for.
+VERSION_PATH = "/v1"
+
+# In order, because /chat/completions also ends in /completions.
+_ROUTES = {
+    "/chat/completions": Route.CHAT,
+    "/responses": Route.RESPONSES,
+    "/messages": Route.MESSAGES,
+    "/completions": Route.COMPLETIONS,
+    "/embeddings": Route.EMBEDDINGS,
+}
+_AZURE_DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
+
+
+class Destination(msgspec.Struct, frozen=True, gc=False):
+    upstream: str
+    target: str  # The path and query to ask the upstream for.
+    route: Route
+    deployment: str  # The model that an Azure path names, if any.
+
+
+class _Mount(msgspec.Struct, frozen=True):
+    upstream: str
+    prefix: str
+    path: str
+    query: str
+
+
+class Router:
+    def __init__(self, upstreams: Mapping[str, Upstream]) -> None:
+        mounts = []
+        for name, upstream in upstreams.items():
+            url = URL(upstream.url)
+            mounts.append(_Mount(name, upstream.prefix, url.raw_path.rstrip("/"), url.raw_query_string))
+        self._mounts = sorted(mounts, key=lambda mount: len(mount.prefix), reverse=True)
+
+    def locate(self, method: str, target: str) -> Destination:
+        """Map a request's raw path and query, keeping every escape. Raises Failure."""
+        if not target.startswith("/"):
+            # Such a client takes us for a forward proxy, and its key is meant for some other host.
+            message = "this is not a forward proxy; give its address as the base URL"
+            raise Failure(Outcome.REJECTED, 400, "invalid_target", message)
+
+        path, mark, query = target.partition("?")
+        mount = self._mount_of(path)
+        path = path.removeprefix(mount.prefix)
+        route = _route_of(path) if method == "POST" else Route.OTHER
+        deployment = _AZURE_DEPLOYMENT.search(path)
+
+        if mount.path:
+            path = _below(mount.path, path)
+        if mount.query:
+            mark, query = "?", _with_defaults(query, mount.query)
+
+        target = (path or "/") + mark + query
+        return Destination(mount.upstream, target, route, unquote(deployment[1]) if deployment else "")
+
+    def _mount_of(self, path: str) -> _Mount:
+        for mount in self._mounts:
+            if _starts_with(path, mount.prefix):
+                return mount
+
+        prefixes = ", ".join(sorted(mount.prefix for mount in self._mounts))
+        raise Failure(Outcome.REJECTED, 404, "no_upstream", f"the path must start with one of {prefixes}")
+
+
+def _starts_with(path: str, segments: str) -> bool:
+    return path == segments or path.startswith(segments + "/")
+
+
+def _route_of(path: str) -> Route:
+    for ending, route in _ROUTES.items():
+        if path.endswith(ending):
+            return route
+    return Route.OTHER
+
+
+def _below(base: str, path: str) -> str:
+    if _starts_with(path, VERSION_PATH):
+        path = path.removeprefix(VERSION_PATH)
+    if _climbs_out(path):
+        raise Failure(Outcome.REJECTED, 400, "invalid_target", "the path leads out of the upstream's URL")
+    return base + path
+
+
+def _climbs_out(path: str) -> bool:
+    """Whether a server that decodes escapes and resolves ``..`` would end up above where the path starts."""
+    plain = unquote(path)
+    if ".." not in plain:
+        return False
+
+    depth = 0
+    for segment in re.split(r"[/\\]", plain):
+        if segment == "..":
+            depth -= 1
+        elif segment not in ("", "."):
+            depth += 1
+        if depth < 0:
+            return True
+    return False
+
+
+def _with_defaults(query: str, defaults: str) -> str:
+    """Add the parameters of the upstream's URL, such as Azure's api-version, that the app did not set."""
+    given = query.split("&") if query else []
+    names = {parameter.partition("=")[0] for parameter in given}
+    missing = [parameter for parameter in defaults.split("&") if parameter.partition("=")[0] not in names]
+    return "&".join(given + missing)

@@ -1,0 +1,143 @@
+"""Connections to upstreams: how each is reached, and one pool for them all."""
+
+import asyncio
+import functools
+import socket
+import ssl
+from typing import cast
+
+import aiohttp
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.connector import Connection
+from yarl import URL
+
+from servedby.config import Upstream
+from servedby.errors import UserError
+from servedby.traffic.outcomes import Failure, Outcome
+
+# Node, uvicorn and Apache close an idle connection after 5 s. A request sent just then would be lost.
+IDLE_SECONDS = 4.0
+
+# Some NAT gateways forget a connection after four silent minutes, and models can reason for longer.
+TCP_KEEPALIVE_SECONDS = 60
+
+
+class Link:
+    """The way to one upstream."""
+
+    def __init__(self, name: str, upstream: Upstream, tls: ssl.SSLContext | bool) -> None:
+        origin = URL(upstream.url).origin()
+        proxy = URL(upstream.proxy.reveal()) if upstream.proxy else None
+
+        self.name = name
+        self.read_timeout = upstream.read_timeout
+        self.connect_timeout = aiohttp.ClientTimeout(connect=upstream.connect_timeout)
+        self.template = aiohttp.ClientRequest("GET", origin, proxy=proxy, ssl=tls)  # Never sent.
+
+        self.target_prefix = ""
+        self.own_lines = f"Host: {origin.host_port_subcomponent}\r\n".encode()
+
+        # TLS goes through a tunnel that aiohttp opens. Plain HTTP is addressed to the proxy itself.
+        if proxy and origin.scheme == "http":
+            self.target_prefix = str(origin)
+            if proxy.user:
+                credentials = aiohttp.encode_basic_auth(proxy.user, proxy.password or "")
+                self.own_lines += f"Proxy-Authorization: {credentials}\r\n".encode()
+
+    @classmethod
+    async def prepare(cls, name: str, upstream: Upstream) -> "Link":
+        try:
+            return cls(
+                name, upstream, await asyncio.to_thread(_trust, upstream) if upstream.ca_file else True
+            )
+        except OSError as error:
+            raise UserError(f"upstreams.{name}.ca_file: {upstream.ca_file}: {error.strerror}") from None
+        except ValueError:
+            raise UserError(f"upstreams.{name}: its url or its proxy is not a valid URL") from None
+
+
+def _trust(upstream: Upstream) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=upstream.ca_file)
+    context.set_alpn_protocols(["http/1.1"])
+    return context
+
+
+class UpstreamProtocol(ResponseHandler):
+    """Ends a body that lost its connection, and says whether it is whole.
+
+    aiohttp alone would discard the bytes that had arrived, wait for ever after a malformed chunk, and take
+    a reset for the end of a body that has no length.
+    """
+
+    cut_short = False
+    used = False
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        body, self._payload = self._payload, None
+        was_open = body is not None and not body.is_eof()
+        super().connection_lost(exc)
+
+        if body is not None and was_open:
+            self.cut_short = exc is not None or not body.is_eof()
+            body.feed_eof()
+
+    def eof_received(self) -> None:
+        # TLS takes a moment more to close, and the pool must not hand this connection out meanwhile.
+        self.force_close()
+        super().eof_received()
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._connector = aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=IDLE_SECONDS, socket_factory=_socket
+        )
+        protocol: type[ResponseHandler] = UpstreamProtocol
+        self._connector._factory = functools.partial(protocol, loop=asyncio.get_running_loop())
+
+    async def connect(self, link: Link) -> Connection:
+        """The only retry there is: pooled connections are passed over before anything is written to them."""
+        try:
+            while True:
+                connection = await self._connector.connect(link.template, [], link.connect_timeout)
+                protocol = cast(UpstreamProtocol, connection.protocol)
+                if not protocol.should_close:
+                    protocol.used = True
+                    return connection
+
+                connection.close()
+                if not protocol.used:
+                    raise ConnectionResetError
+        except TimeoutError:
+            message = f"timed out connecting to upstream {link.name}"
+            raise Failure(Outcome.TIMEOUT, 504, "upstream_timeout", message) from None
+        except (aiohttp.ClientError, OSError) as error:
+            message = f"cannot reach upstream {link.name}: {_cause(error)}"
+            raise Failure(Outcome.UNREACHABLE, 502, "upstream_unreachable", message) from None
+
+    async def close(self) -> None:
+        await self._connector.close()
+
+
+def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    sock = socket.socket(*address[:3])
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_KEEPIDLE"):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, TCP_KEEPALIVE_SECONDS)
+    return sock
+
+
+def _cause(error: Exception) -> str:
+    """In our own words, because aiohttp's quote URLs, and a proxy's URL may hold a password."""
+    match error:
+        case aiohttp.ClientHttpProxyError():
+            return f"the outbound proxy answered {error.status}"
+        case aiohttp.ClientProxyConnectionError():
+            return "no connection to the outbound proxy"
+        case aiohttp.ClientConnectorCertificateError():
+            return "its TLS certificate is not trusted"
+        case aiohttp.ClientSSLError():
+            return "the TLS handshake failed"
+        case aiohttp.ClientConnectorDNSError():
+            return "the host name does not resolve"
+    return "the connection failed"

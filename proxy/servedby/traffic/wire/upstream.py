@@ -1,0 +1,136 @@
+"""One request and its reply, on a connection to an upstream."""
+
+import asyncio
+from typing import Protocol, cast
+
+from aiohttp import ClientError, EofStream, web
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
+from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
+
+from servedby.traffic import heads
+from servedby.traffic.outcomes import Failure, Outcome
+from servedby.traffic.wire.framing import LONGEST_LINE, MOST_HEADERS, READ_BUFFER, as_chunk
+from servedby.traffic.wire.pool import Link, UpstreamProtocol
+
+ReplyHead = RawResponseMessage
+
+_LOST = (ClientError, HttpProcessingError, EofStream, OSError)
+
+
+class Body(Protocol):
+    @property
+    def exhausted(self) -> bool: ...
+    def read_nowait(self) -> bytes: ...
+    async def read(self) -> bytes: ...
+
+
+class Exchange:
+    """Whatever goes wrong on the upstream's side is raised as a Failure."""
+
+    def __init__(self, link: Link, connection: Connection) -> None:
+        self.protocol = cast(UpstreamProtocol, connection.protocol)
+
+        self._link = link
+        self._connection = connection
+        self._transport = cast(asyncio.Transport, connection.transport)
+        self._reply: StreamReader = EMPTY_PAYLOAD
+        self._upload: asyncio.Task[None] | None = None
+        self._chunked = False
+        self._sent = False
+        self._answered = False
+
+    def send(self, request: web.BaseRequest, target: str, body: Body, *, upgrade: bool) -> None:
+        """Write what is here, which is usually everything. The rest follows while we wait for the reply."""
+        self.protocol.set_response_params(
+            skip_payload=request.method == "HEAD",
+            read_until_eof=True,
+            auto_decompress=False,
+            read_timeout=self._link.read_timeout,
+            read_bufsize=READ_BUFFER,
+            max_line_size=LONGEST_LINE,
+            max_field_size=LONGEST_LINE,
+            max_headers=MOST_HEADERS,
+        )
+        own_lines = self._link.own_lines + heads.UPGRADE if upgrade else self._link.own_lines
+        head = heads.request_head(request, self._link.target_prefix + target, own_lines)
+
+        self._chunked = "Transfer-Encoding" in request.headers
+        self._write(head, body.read_nowait(), last=body.exhausted)
+        if not self._sent:
+            self._upload = asyncio.create_task(self._send_rest(body))
+
+    async def read_head(self) -> ReplyHead:
+        """The next head, which may be an interim one such as ``100 Continue``."""
+        try:
+            head, self._reply = await self.protocol.read()
+        except _LOST as error:
+            raise self._failure(error) from None
+
+        self._answered = head.code >= 200
+        if not self._answered and self.protocol.connected:
+            self.protocol.start_timeout()  # aiohttp stops it after any head that has no body.
+        return head
+
+    def read_nowait(self) -> bytes:
+        try:
+            return self._reply.read_nowait()
+        except _LOST as error:
+            raise self._failure(error) from None
+
+    async def read(self) -> bytes:
+        """The next bytes of the reply's body. Only the last may be empty."""
+        try:
+            chunk = await self._reply.readany()
+        except _LOST as error:
+            raise self._failure(error) from None
+
+        if not chunk and self.protocol.cut_short:
+            raise self._failure(ConnectionResetError())
+        return chunk
+
+    @property
+    def is_complete(self) -> bool:
+        """The whole reply has been read."""
+        return self._reply.at_eof() and not self.protocol.cut_short
+
+    def close(self) -> None:
+        """Keep the connection only after a whole request and a whole reply. Otherwise, drop it at once."""
+        if self._upload:
+            self._upload.cancel()
+
+        if not (self._sent and self._answered and self.is_complete) or self.protocol.writing_paused:
+            self.protocol.abort()
+            self._connection.close()
+        else:
+            self._connection.release()
+
+    def _write(self, head: bytes, data: bytes, *, last: bool) -> None:
+        self._transport.write(head + (as_chunk(data, last=last) if self._chunked else data))
+        self._sent = last
+
+        # The timeout is for silence in both directions. Once a reply has begun, only its own bytes count.
+        if not self._answered:
+            self.protocol.start_timeout()
+
+    async def _send_rest(self, body: Body) -> None:
+        writer = StreamWriter(self.protocol, asyncio.get_running_loop())
+        try:
+            while not self._sent:
+                await writer.drain()
+                data = await body.read()
+                if not self.protocol.is_connected():
+                    return
+                self._write(b"", data, last=body.exhausted)
+        except _LOST:
+            # The client's loss cancels the handler. The upstream's shows in its reply, if it had sent one.
+            return
+
+    def _failure(self, error: Exception) -> Failure:
+        name = self._link.name
+        if isinstance(error, TimeoutError):
+            message = f"upstream {name} was silent for {self._link.read_timeout}"
+            return Failure(Outcome.TIMEOUT, 504, "upstream_timeout", message)
+
+        problem = "sent invalid HTTP" if isinstance(error, HttpProcessingError) else "closed the connection"
+        return Failure(Outcome.BROKEN, 502, "upstream_broken", f"upstream {name} {problem}")
