@@ -18,11 +18,18 @@ Rows = NDArray[np.float32]
 
 # The start of a list is chosen freely, before the wish not to repeat takes over.
 OPENING = 48
-QUARTERS = 4
-VALUE_BINS = 16
+FIRST_PLACES = 8
+
+# Bins are as fine as 300 numbers can fill, at a few numbers to a cell.
+FIRST_PLACE_BINS = 12
 STEP_BINS = 48
 TRANSITION_BINS = 8
+TRIPLE_BINS = 5
 LAGS = 12
+
+# Differences up to this size get bins of their own: a model that walks through the range makes many.
+NEAR = 24
+NEAR_BIN_WIDTH = 3
 
 
 def value_counts(numbers: Sequence[int] | Integers) -> Integers:
@@ -40,11 +47,6 @@ def bins(values: Integers, count: int) -> Integers:
     return (values - 1) * count // LARGEST
 
 
-def values_by_quarter(values: Integers) -> Floats:
-    quarters = np.array_split(bins(values, VALUE_BINS), QUARTERS)
-    return np.concatenate([root_shares(quarter, VALUE_BINS) for quarter in quarters])
-
-
 def _frequencies(values: Integers) -> Floats:
     return root_shares(values - 1, LARGEST)
 
@@ -54,15 +56,27 @@ def _opening(values: Integers) -> Floats:
 
 
 def _earliness(values: Integers) -> Floats:
-    """For each value, 1 if it comes first, fading to 0 the later it first appears."""
+    """For each value, 1 if it comes first, falling to 0 the later it first appears."""
     seen, first_position = np.unique(values, return_index=True)
     earliness = np.zeros(LARGEST)
-    earliness[seen - 1] = np.exp(-first_position / (2 * OPENING))
+    earliness[seen - 1] = 1 - first_position / len(values)
     return earliness
 
 
+def _first_places(values: Integers) -> Floats:
+    return np.eye(FIRST_PLACE_BINS)[bins(np.resize(values, FIRST_PLACES), FIRST_PLACE_BINS)].ravel()
+
+
+def _tens_by_third(values: Integers) -> Floats:
+    return np.concatenate([root_shares(part, LARGEST // 10 + 1) for part in np.array_split(values // 10, 3)])
+
+
 def _last_digits_by_quarter(values: Integers) -> Floats:
-    return np.concatenate([root_shares(quarter, 10) for quarter in np.array_split(values % 10, QUARTERS)])
+    return np.concatenate([root_shares(part, 10) for part in np.array_split(values % 10, 4)])
+
+
+def _last_digit_pairs(values: Integers) -> Floats:
+    return root_shares(values[:-1] % 10 * 10 + values[1:] % 10, 100)
 
 
 def _last_two_digits(values: Integers) -> Floats:
@@ -74,8 +88,34 @@ def _steps(values: Integers) -> Floats:
 
 
 def _transitions(values: Integers) -> Floats:
+    """Which part of the range follows which, one, two and three places on."""
     coarse = bins(values, TRANSITION_BINS)
-    return root_shares(coarse[:-1] * TRANSITION_BINS + coarse[1:], TRANSITION_BINS**2)
+    pairs = [coarse[:-lag] * TRANSITION_BINS + coarse[lag:] for lag in (1, 2, 3)]
+    return np.concatenate([root_shares(pair, TRANSITION_BINS**2) for pair in pairs])
+
+
+def _triples(values: Integers) -> Floats:
+    coarse = bins(values, TRIPLE_BINS)
+    return root_shares((coarse[:-2] * TRIPLE_BINS + coarse[1:-1]) * TRIPLE_BINS + coarse[2:], TRIPLE_BINS**3)
+
+
+def _returns(values: Integers) -> Floats:
+    """How closely the list comes back to where it was, two to six places earlier."""
+    gaps = [np.clip(values[lag:] - values[:-lag], -NEAR, NEAR) + NEAR for lag in range(2, 7)]
+    return np.concatenate(
+        [root_shares(gap // NEAR_BIN_WIDTH, 2 * NEAR // NEAR_BIN_WIDTH + 1) for gap in gaps]
+    )
+
+
+def _repeats(values: Integers) -> Floats:
+    """How soon a value is used again, on a doubling scale, and in which sixth of the list."""
+    positions = np.argsort(values, kind="stable")
+    is_repeat = np.diff(values[positions]) == 0
+
+    distance = np.minimum(np.log2(np.diff(positions)[is_repeat]).astype(np.int64), 8)
+    sixth = positions[1:][is_repeat] * 6 // len(values)
+    counts = np.concatenate([np.bincount(distance, minlength=9), np.bincount(sixth, minlength=6)])
+    return np.sqrt(counts / len(values))
 
 
 def _lags(values: Integers) -> Floats:
@@ -90,21 +130,30 @@ def _lags(values: Integers) -> Floats:
     return np.array(correlations + same_digit)
 
 
-_BLOCKS: tuple[Callable[[Integers], Floats], ...] = (
-    _frequencies,
-    _opening,
-    _earliness,
-    values_by_quarter,
+_Block = Callable[[Integers], Floats]
+
+_VALUE_BLOCKS: tuple[_Block, ...] = (_frequencies, _opening, _earliness, _last_two_digits)
+_ORDER_BLOCKS: tuple[_Block, ...] = (
+    _first_places,
+    _tens_by_third,
     _last_digits_by_quarter,
-    _last_two_digits,
+    _last_digit_pairs,
     _steps,
     _transitions,
+    _triples,
+    _returns,
+    _repeats,
     _lags,
 )
+_BLOCKS = _VALUE_BLOCKS + _ORDER_BLOCKS
 
 BLOCK_SIZES = tuple(len(block(np.arange(1, LARGEST + 1))) for block in _BLOCKS)
 SIZE = sum(BLOCK_SIZES)
-_BLOCK_STARTS = np.cumsum((0, *BLOCK_SIZES[:-1]))
+_BLOCK_STARTS = np.cumsum(BLOCK_SIZES[:-1])
+
+# The columns that say which values a model likes, and those that say how it orders them.
+_VALUE_SIZE = sum(BLOCK_SIZES[: len(_VALUE_BLOCKS)])
+GROUPS = (slice(0, _VALUE_SIZE), slice(_VALUE_SIZE, SIZE))
 
 
 def describe(answers: Sequence[Numbers]) -> Rows:
@@ -119,22 +168,25 @@ def describe(answers: Sequence[Numbers]) -> Rows:
     return rows
 
 
-def spread_of(rows: Rows) -> tuple[Rows, Rows]:
-    """The mean and the scale by which to standardise features."""
-    deviation = rows.std(axis=0)
-    return rows.mean(axis=0), np.where(deviation > 1e-6, deviation, np.float32(1))
+def scale_of(variance: Rows) -> Rows:
+    """What to divide features by. Adding the block's mean variance stops rare features from blowing up."""
+    blocks = np.split(variance, _BLOCK_STARTS)
+    return np.sqrt(np.concatenate([block + block.mean() + 1e-12 for block in blocks]))
 
 
 def standardise(rows: Rows, mean: Rows, scale: Rows) -> Rows:
-    """Standardise each feature, then give each block unit length so that all blocks weigh the same."""
+    """Standardise each feature, then give each block a fixed length, so that no odd one can dominate.
+
+    The length is the fourth root of the block's size: midway between equal blocks and equal features.
+    """
     standard = rows - mean
     standard /= scale
-    for block in np.split(standard, _BLOCK_STARTS[1:], axis=1):
-        block /= np.maximum(np.linalg.norm(block, axis=1, keepdims=True), 1e-6)
+    for block in np.split(standard, _BLOCK_STARTS, axis=1):
+        block *= block.shape[1] ** 0.25 / np.maximum(np.linalg.norm(block, axis=1, keepdims=True), 1e-6)
     return standard
 
 
 def embed(answers: Sequence[Numbers]) -> Rows:
     """Features standardised among these answers alone. The order of the answers plays no part."""
     rows = describe(answers)
-    return standardise(rows, *spread_of(rows))
+    return standardise(rows, rows.mean(axis=0), scale_of(rows.var(axis=0)))

@@ -10,6 +10,9 @@ from servedby.fingerprint.numbers import Numbers
 
 ROUND_SIZE = 3
 
+# A bank of a few hundred answers can't vouch for anything much rarer than one in 200.
+STRONGEST_ODDS = 200.0
+
 
 class Decision(StrEnum):
     SCORED = "scored"
@@ -56,15 +59,14 @@ class Analysis(msgspec.Struct, frozen=True):
 
 
 class Evidence(msgspec.Struct, frozen=True):
-    """What one answer says about the claim that a given bank model wrote it.
+    """What one answer says about the claim that a given bank model, or a twin of it, wrote the answer."""
 
-    Both measures are ranks among the bank's held-out answers, so they mean the same for every scorer.
-    """
-
-    # The share of honest answers that look at least this much like some other model's.
-    p_value: float
-    # The best explanation other than the claimed model and its twins; None for one that the bank lacks.
-    rival: str | None
+    # How many times better another model explains the answer, discounted so that it averages
+    # less than 1 over honest answers (an e-value). At most ``STRONGEST_ODDS``.
+    odds: float
+    rival: str | None  # That other model, if there is one.
+    is_unlike: bool  # Far from the claimed model, whether or not any other explains it.
+    fits: bool  # Like the claimed model, and no rival explains it better.
 
 
 class Scorer(Protocol):

@@ -1,0 +1,193 @@
+"""What a bank's held-out answers say about how far its scores can be trusted.
+
+Everything here is measured on the bank at hand, so no figure from one bank is carried to another.
+It assumes that an honest endpoint differs from its bank entry about as much as one environment does
+from the others.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+
+import msgspec
+import numpy as np
+
+from servedby.fingerprint.features import Floats, Integers, Rows
+from servedby.fingerprint.fitting import HeldOut
+from servedby.fingerprint.ranking import softmax
+from servedby.fingerprint.scoring import ROUND_SIZE, STRONGEST_ODDS, Model
+
+# With fewer held-out answers than this, nothing is known about how a model's answers vary.
+FEWEST_ANSWERS = 6
+# And with fewer than this in the whole bank, a stated probability would be a guess.
+FEWEST_CALIBRATION_ANSWERS = 30
+# A sample of this many rounds fixes one number well, and keeps the cost linear in the number of models.
+MOST_CALIBRATION_ROUNDS = 2500
+
+SHARPNESSES = np.geomspace(1 / 256, 4, 41)
+# Scores treat two thousand features as independent, so they need about this much tempering.
+UNCALIBRATED_SHARPNESS = 0.05
+
+# The share of a known model's rounds that may be called unknown.
+UNKNOWN_RATE = 0.015
+# However alike a bank's answers are, a live endpoint may sit this far from its entry.
+HIGHEST_UNKNOWN_LINE = 0.7
+UNCALIBRATED_UNKNOWN_LINE = 0.25
+
+# Twins are mistaken for each other in this share of single answers. A swap between twins goes unseen,
+# so between families it takes much more.
+TWIN_CONFUSION_IN_FAMILY = 0.05
+TWIN_CONFUSION_ACROSS_FAMILIES = 0.2
+
+# Odds are discounted until honest answers average this, not 1: room for an entry that is slightly off.
+HONEST_ODDS = 0.15
+
+# An answer is unlike a model if it is nearer the bank's average, and also rare for that model.
+HIGHEST_UNLIKE_LINE = 0.5
+UNLIKE_RATE = 0.02
+
+
+class Tolerance(msgspec.Struct, frozen=True):
+    """How far from one model its own answers stray."""
+
+    discount: float  # Taken off the log-odds for a rival.
+    unlike_line: float
+
+
+class Profile(msgspec.Struct, frozen=True):
+    twins: tuple[int, ...]
+    is_calibrated: bool
+    tolerance: Tolerance | None  # None if the bank holds too little to judge this model's identity.
+
+
+class Calibration(msgspec.Struct, frozen=True):
+    sharpness: tuple[float, ...]  # For one, two and three answers.
+    unknown_lines: tuple[float, ...]  # The same.
+    profiles: tuple[Profile, ...]  # One a model.
+
+
+def calibrate(held_out: HeldOut, models: Sequence[Model], dealt: frozenset[int]) -> Calibration:
+    """``dealt`` names the models whose held-out answers share an environment with their fitted ones."""
+    tested = {model: rows for model, rows in enumerate(held_out.usable) if len(rows) >= FEWEST_ANSWERS}
+    twins = _find_twins(held_out, models, tested)
+    if len(tested) < 2:
+        profiles = tuple(Profile(own_twins, False, None) for own_twins in twins)
+        return Calibration(
+            (UNCALIBRATED_SHARPNESS,) * ROUND_SIZE, (UNCALIBRATED_UNKNOWN_LINE,) * ROUND_SIZE, profiles
+        )
+
+    sizes = range(1, ROUND_SIZE + 1)
+    sharpness = tuple(_fit_sharpness(held_out, tested, size) for size in sizes)
+    unknown_lines = tuple(_fit_unknown_line(held_out, tested, size) for size in sizes)
+    tolerances = _fit_tolerances(held_out, tested, twins, sharpness[0])
+
+    across_environments = tested.keys() - dealt
+    is_enough = sum(len(tested[model]) for model in across_environments) >= FEWEST_CALIBRATION_ANSWERS
+    profiles = tuple(
+        Profile(own_twins, is_enough and model in across_environments, tolerances.get(model))
+        for model, own_twins in enumerate(twins)
+    )
+    return Calibration(sharpness, unknown_lines, profiles)
+
+
+def split_scores(scores: Rows, claimed: Sequence[int]) -> tuple[Rows, Integers]:
+    """For each answer, how far the best model outside ``claimed`` leads the best inside, and which it is."""
+    outside = scores.copy()
+    outside[:, claimed] = -np.inf
+    return outside.max(axis=1) - scores[:, claimed].max(axis=1), outside.argmax(axis=1)
+
+
+def _rounds(table: Rows, rows: Integers, size: int) -> Floats:
+    """The mean of every run of ``size`` neighbouring answers, which mostly share an environment."""
+    means: Floats = np.mean([table[np.roll(rows, shift)] for shift in range(size)], axis=0, dtype=np.float64)
+    return means
+
+
+def _low_line(values: Floats, rate: float) -> float:
+    """A line that a share ``rate`` of values fall below. The normal curve guards small samples."""
+    by_curve = values.mean() + NormalDist().inv_cdf(rate) * values.std(ddof=1)
+    return float(min(np.quantile(values, rate, method="weibull"), by_curve))
+
+
+def _fit_sharpness(held_out: HeldOut, tested: dict[int, Integers], size: int) -> float:
+    """Temperature scaling: the factor on the scores that gives held-out rounds the least log loss."""
+    stride = math.ceil(sum(map(len, tested.values())) / MOST_CALIBRATION_ROUNDS)
+    losses = np.zeros(len(SHARPNESSES))
+    normal_factors = []
+
+    for model, rows in tested.items():
+        scores = _rounds(held_out.scores, rows, size)
+        truth = softmax(SHARPNESSES[:, None, None] * scores[::stride])[:, :, model]
+        losses -= np.log(truth + 1e-300).sum(axis=1)
+
+        leads = np.delete(scores[:, [model]] - scores, model, axis=1)
+        normal_factors.append(np.median(2 * leads.mean(axis=0) / (leads.var(axis=0, ddof=1) + 1e-9)))
+
+    # A bank with no held-out error would ask for infinite confidence. The variance of a true log-odds
+    # is twice its mean when it is normal, which gives a ceiling that needs no errors.
+    return float(min(SHARPNESSES[losses.argmin()], max(np.median(normal_factors), SHARPNESSES[0])))
+
+
+def _fit_unknown_line(held_out: HeldOut, tested: dict[int, Integers], size: int) -> float:
+    likeness = []
+    for rows in tested.values():
+        best = _rounds(held_out.scores, rows, size).argmax(axis=1)
+        likeness.append(_rounds(held_out.likeness, rows, size)[np.arange(len(rows)), best])
+
+    return min(_low_line(np.concatenate(likeness), UNKNOWN_RATE), HIGHEST_UNKNOWN_LINE)
+
+
+def _find_twins(
+    held_out: HeldOut, models: Sequence[Model], tested: dict[int, Integers]
+) -> list[tuple[int, ...]]:
+    """Pairs whose held-out answers are confused. A normal curve is steadier than a count of few errors."""
+    lead = np.zeros((len(models), len(models)))
+    square = np.zeros_like(lead)
+    for model, rows in tested.items():
+        leads = held_out.scores[rows, model, None] - held_out.scores[rows]
+        lead[model], square[model] = leads.mean(axis=0), (leads**2).mean(axis=0)
+
+    lead, square = (lead + lead.T) / 2, (square + square.T) / 2
+    separation = lead / np.sqrt(np.maximum(square - lead**2, 1e-9))
+
+    families = np.array([model.family for model in models])
+    in_family = families[:, None] == families
+    line = np.where(
+        in_family,
+        -NormalDist().inv_cdf(TWIN_CONFUSION_IN_FAMILY),
+        -NormalDist().inv_cdf(TWIN_CONFUSION_ACROSS_FAMILIES),
+    )
+
+    # Nothing shows that an untested model can be told from its relatives.
+    is_tested = np.isin(np.arange(len(models)), list(tested))
+    are_twins = np.where(is_tested[:, None] & is_tested, separation < line, in_family)
+    np.fill_diagonal(are_twins, False)
+    return [tuple(np.flatnonzero(row).tolist()) for row in are_twins]
+
+
+def _fit_tolerances(
+    held_out: HeldOut, tested: dict[int, Integers], twins: Sequence[tuple[int, ...]], sharpness: float
+) -> dict[int, Tolerance]:
+    """Each model gets the more lenient of its own record and the whole bank's."""
+    odds: dict[int, float] = {}
+    likeness: dict[int, Floats] = {}
+    for model, rows in tested.items():
+        claimed = [model, *twins[model]]
+        if len(claimed) < len(twins):
+            margins, _ = split_scores(held_out.scores[rows], claimed)
+            strongest = math.log(STRONGEST_ODDS / HONEST_ODDS)
+            odds[model] = float(np.exp(np.minimum(sharpness * margins, strongest)).mean())
+            likeness[model] = held_out.likeness[rows][:, claimed].max(axis=1).astype(np.float64)
+    if not odds:
+        return {}
+
+    # Calibrated odds average 1 in theory, so a lucky sample earns no less of a discount than that.
+    bank_odds = max(1.0, float(np.mean(list(odds.values()))))
+    bank_line = min(HIGHEST_UNLIKE_LINE, _low_line(np.concatenate(list(likeness.values())), UNLIKE_RATE))
+    return {
+        model: Tolerance(
+            discount=math.log(max(odds[model], bank_odds) / HONEST_ODDS),
+            unlike_line=min(bank_line, _low_line(likeness[model], UNLIKE_RATE)),
+        )
+        for model in odds
+    }

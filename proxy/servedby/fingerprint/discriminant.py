@@ -1,0 +1,152 @@
+"""The default scorer: a linear discriminant, fitted from a bank's reference answers and calibrated on them."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import msgspec
+import numpy as np
+
+from servedby.fingerprint import features
+from servedby.fingerprint.calibration import Calibration, calibrate, split_scores
+from servedby.fingerprint.features import Integers, Rows
+from servedby.fingerprint.fitting import Linear, assign_folds, fit_linear, hold_out, likeness_of
+from servedby.fingerprint.numbers import LARGEST, Numbers
+from servedby.fingerprint.ranking import Ranking, analyse_round, smoothed_shares
+from servedby.fingerprint.scoring import ROUND_SIZE, STRONGEST_ODDS, Analysis, Evidence, Model
+
+# Raise this with any change to the features, the fit or the calibration: cached fits are keyed by it.
+FIT_VERSION = 1
+
+_STORED_NUMBER = np.dtype("<f4")
+
+
+class ReferenceAnswer(msgspec.Struct, frozen=True):
+    model: Model
+    environment: str
+    numbers: Numbers
+
+
+class _Stored(msgspec.Struct, frozen=True):
+    version: int
+    models: tuple[Model, ...]
+    calibration: Calibration
+    counts: bytes
+    mean: bytes
+    scale: bytes
+    weights: bytes
+    lengths: bytes
+
+
+class Discriminant:
+    name = "discriminant"
+
+    def __init__(
+        self, models: Sequence[Model], counts: Rows, linear: Linear, calibration: Calibration
+    ) -> None:
+        self.models = tuple(models)
+        self.calibration = calibration
+        self._counts = counts
+        self._linear = linear
+        self._shares = smoothed_shares(counts.astype(np.float64))
+        self._index = {model.id: index for index, model in enumerate(models)}
+
+    def analyse(self, answers: Sequence[Numbers]) -> Analysis:
+        return analyse_round(answers, self.name, self.models, self._shares, self._rank)
+
+    def twins(self, model: str) -> frozenset[str]:
+        if model not in self._index:
+            return frozenset()
+        return frozenset(self.models[twin].id for twin in self.calibration.profiles[self._index[model]].twins)
+
+    def frequencies(self, model: str) -> tuple[float, ...]:
+        return tuple(self._shares[self._index[model]].tolist())
+
+    def weigh(self, answer: Numbers, expect: str) -> Evidence | None:
+        profile = self.calibration.profiles[self._index[expect]]
+        if profile.tolerance is None:
+            return None
+
+        claimed = [self._index[expect], *profile.twins]
+        scores = self._linear.score(features.describe([answer]))
+        (margin,), (rival,) = split_scores(scores, claimed)
+        log_odds = self.calibration.sharpness[0] * float(margin) - profile.tolerance.discount
+
+        likeness = float(likeness_of(scores, self._linear.lengths)[0, claimed].max())
+        is_unlike = likeness < profile.tolerance.unlike_line
+        return Evidence(
+            odds=math.exp(min(log_odds, math.log(STRONGEST_ODDS))),
+            rival=self.models[rival].id,
+            is_unlike=is_unlike,
+            fits=bool(margin < 0) and not is_unlike,
+        )
+
+    def _rank(self, answers: Sequence[Numbers]) -> Ranking:
+        scores = self._linear.score(features.describe(answers)).mean(axis=0)
+        best = int(scores.argmax())
+        likeness = float(likeness_of(scores, self._linear.lengths)[best])
+
+        size = min(len(answers), ROUND_SIZE) - 1
+        return Ranking(
+            scores=scores.astype(np.float64),
+            sharpness=self.calibration.sharpness[size],
+            is_calibrated=self.calibration.profiles[best].is_calibrated,
+            is_unknown=likeness < self.calibration.unknown_lines[size],
+        )
+
+    def to_bytes(self) -> bytes:
+        linear = self._linear
+        arrays = (self._counts, linear.mean, linear.scale, linear.weights, linear.lengths)
+        packed = (array.astype(_STORED_NUMBER).tobytes() for array in arrays)
+        return msgspec.msgpack.encode(_Stored(FIT_VERSION, self.models, self.calibration, *packed))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Discriminant":
+        try:
+            stored = msgspec.msgpack.decode(data, type=_Stored)
+        except msgspec.DecodeError as error:
+            raise ValueError(f"not a fitted discriminant: {error}") from error
+        if stored.version != FIT_VERSION:
+            raise ValueError(f"fitted by method version {stored.version}, not {FIT_VERSION}")
+
+        count = len(stored.models)
+        linear = Linear(
+            mean=_unpack(stored.mean, features.SIZE),
+            scale=_unpack(stored.scale, features.SIZE),
+            weights=_unpack(stored.weights, count, features.SIZE),
+            lengths=_unpack(stored.lengths, count),
+        )
+        return cls(stored.models, _unpack(stored.counts, count, LARGEST), linear, stored.calibration)
+
+
+def _unpack(data: bytes, *shape: int) -> Rows:
+    return np.frombuffer(data, dtype=_STORED_NUMBER).reshape(shape).astype(np.float32)
+
+
+def fit(answers: Iterable[ReferenceAnswer]) -> Discriminant:
+    """Fit and calibrate. The result does not depend on the order of the answers."""
+    kept = distinct_answers(answers)
+    if not kept:
+        raise ValueError("there is no reference answer to fit")
+
+    models = list({answer.model.id: answer.model for answer in kept}.values())
+    labels = _number([answer.model.id for answer in kept])
+    folds, dealt = assign_folds(labels, _number([answer.environment for answer in kept]))
+
+    counts = np.zeros((len(models), LARGEST), dtype=np.float32)
+    for label, answer in zip(labels, kept, strict=True):
+        counts[label] += features.value_counts(answer.numbers)
+
+    rows = features.describe([answer.numbers for answer in kept])
+    calibration = calibrate(hold_out(rows, labels, folds, len(models)), models, dealt)
+    return Discriminant(models, counts, fit_linear(rows, labels, len(models)), calibration)
+
+
+def distinct_answers(answers: Iterable[ReferenceAnswer]) -> list[ReferenceAnswer]:
+    """Sort by model and environment, and drop copies, which would let a held-out answer be seen."""
+    ordered = sorted(answers, key=lambda answer: (answer.model.id, answer.environment, answer.numbers))
+    return list({(answer.model.id, answer.numbers): answer for answer in ordered}.values())
+
+
+def _number(names: Sequence[str]) -> Integers:
+    index = {name: position for position, name in enumerate(sorted(set(names)))}
+    return np.array([index[name] for name in names], dtype=np.int64)

@@ -1,0 +1,146 @@
+"""Shrinkage linear discriminant analysis, and its predictions for answers that it was not fitted on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from servedby.fingerprint import features
+from servedby.fingerprint.features import Integers, Rows
+
+# How far the covariance is pulled towards a sphere. A bank has about as many answers as there are
+# features, so the sample covariance is mostly noise. Accuracy barely moves between 0.3 and 0.9.
+SHRINKAGE = 0.8
+
+# More folds would cost time in proportion, and each fit already sees five sixths of the bank.
+FOLDS = 6
+
+# Keeps a model that is hardly distinct from the bank's average from getting a length of zero or less.
+LEAST_SIGNAL_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Linear:
+    """One direction a model. Assumes that all models' answers scatter alike about their own mean."""
+
+    mean: Rows
+    scale: Rows
+    weights: Rows  # models by features
+    lengths: Rows  # Each model's squared Mahalanobis distance from the bank's average.
+
+    def score(self, rows: Rows) -> Rows:
+        """Nominal log-likelihoods, answers by models, relative to the bank's average answer."""
+        return features.standardise(rows, self.mean, self.scale) @ self.weights.T - self.lengths / 2
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Every answer's scores from a fit that never saw its fold."""
+
+    scores: Rows  # answers by models
+    likeness: Rows  # answers by models
+    usable: tuple[Integers, ...]  # For each model, the rows whose fit knew that model, in fold order.
+
+
+def likeness_of(scores: Rows, lengths: Rows) -> Rows:
+    """An answer's projection on each model's mean: 1 at that mean, and 0 at the bank's average."""
+    return scores / lengths + np.float32(0.5)
+
+
+def fit_linear(rows: Rows, labels: Integers, model_count: int) -> Linear:
+    counts = np.bincount(labels, minlength=model_count)
+    mean = rows.mean(axis=0)
+    scale = features.scale_of(_within_variance(rows, labels, counts))
+
+    residuals = features.standardise(rows, mean, scale)
+    centres = _centre_by_model(residuals, labels, counts)
+
+    weights = np.empty_like(centres)
+    noise = 0.0
+    for group in features.GROUPS:
+        weights[:, group], group_noise = _whiten(centres[:, group], residuals[:, group], counts)
+        noise += group_noise
+
+    # The mean of a few answers lies further out than the true one. Left uncorrected, that would
+    # make a model with few answers lose to any relative that has many.
+    apparent = np.einsum("mf,mf->m", weights, centres)
+    lengths = np.maximum(apparent - noise / np.maximum(counts, 1), LEAST_SIGNAL_SHARE * apparent + 1e-6)
+    return Linear(mean, scale, weights, lengths.astype(np.float32))
+
+
+def _within_variance(rows: Rows, labels: Integers, counts: Integers) -> Rows:
+    residuals = rows.copy()
+    _centre_by_model(residuals, labels, counts)
+
+    # A little of the total variance stands in where there is one answer a model.
+    variance: Rows = np.einsum("af,af->f", residuals, residuals) / len(rows) + rows.var(axis=0) / len(rows)
+    return variance
+
+
+def _centre_by_model(rows: Rows, labels: Integers, counts: Integers) -> Rows:
+    """Subtract each model's mean from its rows, in place, and return the means."""
+    centres = np.zeros((len(counts), rows.shape[1]), dtype=np.float32)
+    for model in np.flatnonzero(counts):
+        own = labels == model
+        centres[model] = rows[own].mean(axis=0)
+        rows[own] -= centres[model]
+    return centres
+
+
+def _whiten(centres: Rows, residuals: Rows, counts: Integers) -> tuple[Rows, float]:
+    """Multiply the centres by the inverse of the shrunken covariance.
+
+    Also returns a fresh answer's expected squared distance from its model's true mean, estimated by
+    generalised cross-validation.
+    """
+    answers, size = residuals.shape
+    freedom = answers - np.count_nonzero(counts)
+    scatter = float(np.einsum("af,af->", residuals, residuals))
+    if scatter < 1e-6:
+        return centres, 0.0
+
+    # With fewer answers than features, the Woodbury identity gives the same from a smaller matrix.
+    is_wide = answers < size
+    ridge = SHRINKAGE / (1 - SHRINKAGE) * scatter / size
+    gram = residuals @ residuals.T if is_wide else residuals.T @ residuals
+    gram[np.diag_indices_from(gram)] += ridge
+    inverse = np.linalg.inv(gram)
+    solved = (centres - centres @ residuals.T @ inverse @ residuals) / ridge if is_wide else centres @ inverse
+
+    leverage = (len(inverse) - ridge * float(np.trace(inverse))) / freedom
+    to_covariance = freedom / (1 - SHRINKAGE)
+    return solved * np.float32(to_covariance), to_covariance * leverage / (1 - leverage)
+
+
+def assign_folds(labels: Integers, environments: Integers) -> tuple[Integers, frozenset[int]]:
+    """Give each environment a fold, and name the models that had to be split some other way.
+
+    A model with one fold could never be tested, so its answers are dealt out in turn. That hides the
+    effect of wording, which is why its probabilities don't count as calibrated.
+    """
+    folds = environments % FOLDS
+    dealt = frozenset(int(model) for model in np.unique(labels) if np.ptp(folds[labels == model]) == 0)
+    for model in dealt:
+        folds[labels == model] = np.arange(np.count_nonzero(labels == model)) % FOLDS
+    return folds, dealt
+
+
+def hold_out(rows: Rows, labels: Integers, folds: Integers, model_count: int) -> HeldOut:
+    scores = np.zeros((len(rows), model_count), dtype=np.float32)
+    likeness = np.zeros_like(scores)
+    is_usable = np.zeros(len(rows), dtype=bool)
+
+    for fold in np.unique(folds):
+        tested = folds == fold
+        is_known = np.bincount(labels[~tested], minlength=model_count) > 0
+        if np.count_nonzero(is_known) < 2:
+            continue
+
+        linear = fit_linear(rows[~tested], labels[~tested], model_count)
+        fold_scores = linear.score(rows[tested])
+        scores[tested] = np.where(is_known, fold_scores, fold_scores.min(axis=1, keepdims=True) - 1)
+        likeness[tested] = np.where(is_known, likeness_of(fold_scores, linear.lengths), 0)
+        is_usable[tested] = is_known[labels[tested]]
+
+    order = np.argsort(folds, kind="stable")
+    order = order[is_usable[order]]
+    return HeldOut(scores, likeness, tuple(order[labels[order] == model] for model in range(model_count)))
