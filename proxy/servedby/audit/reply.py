@@ -109,7 +109,8 @@ class Reply:
         self.model = update.model or self.model
         self.system_fingerprint = update.system_fingerprint or self.system_fingerprint
         self.request_id = self.request_id or update.reply_id
-        self.finish = update.finish or self.finish
+        if self.finish is not Finish.REFUSAL:  # A refusal in Chat Completions goes on to end with `stop`.
+            self.finish = update.finish or self.finish
         self._ended = update.end
 
         text = update.text or ("" if self._text_bytes else update.repeated_text)
