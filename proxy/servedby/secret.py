@@ -1,4 +1,4 @@
-"""Keys, tokens and URLs that hold them. They print as a placeholder, so a stray log line gives nothing away."""
+"""Keys, tokens and URLs that hold them. They print as a placeholder, so a stray log line is harmless."""
 
 import hmac
 import os

@@ -25,7 +25,8 @@ class Duration(float):
 
     def __str__(self) -> str:
         """The two largest units, which is as much as a person wants to read."""
-        parts, rest = [], round(self)
+        parts: list[str] = []
+        rest = round(self)
         for unit in "dhms":
             amount, rest = divmod(rest, _SECONDS_IN[unit])
             if amount or parts:

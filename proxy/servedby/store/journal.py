@@ -53,12 +53,12 @@ def keep_bank(connection: Connection, digest: str, snapshot: Callable[[], bytes]
 
 
 def read_bank(connection: Connection, digest: str) -> bytes | None:
-    return connection.scalar(select(banks.c.snapshot).where(banks.c.digest == digest))
+    return connection.scalars(select(banks.c.snapshot).where(banks.c.digest == digest)).first()
 
 
 def read_entry(connection: Connection, target: str, position: int) -> str | None:
     query = select(journal.c.document).where(journal.c.target == target, journal.c.position == position)
-    return connection.scalar(query)
+    return connection.scalars(query).first()
 
 
 def latest_rounds(connection: Connection, target: str, limit: int, before: int | None = None) -> list[str]:
@@ -80,14 +80,11 @@ def latest_events(
 
 def first_position(connection: Connection, target: str, since: float) -> int | None:
     query = select(journal.c.position).where(journal.c.target == target, journal.c.at >= since)
-    return connection.scalar(query.order_by(journal.c.at, journal.c.position).limit(1))
+    return connection.scalars(query.order_by(journal.c.at, journal.c.position).limit(1)).first()
 
 
 def last_position(connection: Connection, target: str) -> int | None:
-    position: int | None = connection.scalar(
-        select(func.max(journal.c.position)).where(journal.c.target == target)
-    )
-    return position
+    return connection.scalars(select(func.max(journal.c.position)).where(journal.c.target == target)).first()
 
 
 def timeline(connection: Connection, target: str, since: float, limit: int) -> list[Point]:

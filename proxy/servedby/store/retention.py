@@ -3,18 +3,27 @@
 from sqlalchemy import Connection, delete, exists, select
 
 from servedby.store import tables
+from servedby.store.database import Database
 from servedby.store.journal import SEGMENT_LENGTH, first_position, last_position
 from servedby.store.spending import MINUTES_A_DAY
 
 SEGMENTS_AT_ONCE = 20  # Keeps each transaction short, so that rounds can be recorded in between.
 
 
-def target_names(connection: Connection) -> list[str]:
+async def prune(database: Database, now: float, retention: float) -> None:
+    cutoff = now - retention
+    for target in await database.read(_target_names):
+        while await database.write(_prune_rounds, target, cutoff):
+            pass
+    await database.write(_prune_the_rest, now, cutoff)
+
+
+def _target_names(connection: Connection) -> list[str]:
     """Every target with a history, also those that have left the configuration."""
     return list(connection.scalars(select(tables.targets.c.name)))
 
 
-def prune_rounds(connection: Connection, target: str, cutoff: float) -> bool:
+def _prune_rounds(connection: Connection, target: str, cutoff: float) -> bool:
     """Delete some segments that ended before ``cutoff``, and say whether more are left.
 
     A segment with an event stays, and so does the one before it. The start and the end of a baseline are
@@ -41,7 +50,7 @@ def prune_rounds(connection: Connection, target: str, cutoff: float) -> bool:
     return len(starts) == SEGMENTS_AT_ONCE
 
 
-def prune_the_rest(connection: Connection, now: float, cutoff: float) -> None:
+def _prune_the_rest(connection: Connection, now: float, cutoff: float) -> None:
     in_use = exists().where(tables.journal.c.bank == tables.banks.c.digest)
     connection.execute(delete(tables.banks).where(~in_use))
     connection.execute(delete(tables.traffic).where(tables.traffic.c.hour < int(cutoff // 3600)))

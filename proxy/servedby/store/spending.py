@@ -1,5 +1,6 @@
 """What probes have cost, summed by the minute so that a day's total stays cheap to read."""
 
+from collections.abc import Collection
 from typing import Self
 
 import msgspec
@@ -50,8 +51,8 @@ def charge(connection: Connection, target: str, at: float, amount: Spend, *, ext
     )
 
 
-def last_day(connection: Connection, now: float, target: str | None = None) -> dict[str, DaySpend]:
-    """Spending by target. It looks a day ahead too, in case another replica's clock is fast."""
+def last_day(connection: Connection, now: float, targets: Collection[str] | None) -> dict[str, DaySpend]:
+    """Spending by target (None is all). It looks a day ahead too, in case a replica's clock is fast."""
     minute = int(now // 60)
     sums = (func.sum(spending.c[amount]) for amount in ("probes", "tokens", "cost"))
     query = (
@@ -59,8 +60,8 @@ def last_day(connection: Connection, now: float, target: str | None = None) -> d
         .where(spending.c.minute.between(minute - MINUTES_A_DAY, minute + MINUTES_A_DAY))
         .group_by(spending.c.target, spending.c.extra)
     )
-    if target is not None:
-        query = query.where(spending.c.target == target)
+    if targets is not None:
+        query = query.where(spending.c.target.in_(targets))
 
     days: dict[str, DaySpend] = {}
     for name, is_extra, probes, tokens, cost in connection.execute(query):

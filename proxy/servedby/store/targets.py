@@ -15,11 +15,11 @@ def lock_status(connection: Connection, name: str) -> str | None:
 
 
 def read_status(connection: Connection, name: str) -> str | None:
-    return connection.scalar(select(targets.c.status).where(targets.c.name == name))
+    return connection.scalars(select(targets.c.status).where(targets.c.name == name)).first()
 
 
 def read_memory(connection: Connection, name: str) -> str | None:
-    return connection.scalar(select(targets.c.memory).where(targets.c.name == name))
+    return connection.scalars(select(targets.c.memory).where(targets.c.name == name)).first()
 
 
 def save(connection: Connection, name: str, status: object, memory: object | None = None) -> None:

@@ -1,0 +1,44 @@
+"""What the admin port needs of the running proxy."""
+
+from typing import Protocol
+
+from aiohttp import web
+
+from servedby.audit.auditor import Auditor
+from servedby.audit.board import Board
+from servedby.audit.health import Health
+from servedby.audit.status import TargetView
+from servedby.bank.keeper import BankKeeper
+from servedby.config import Config
+from servedby.store.database import Database
+from servedby.traffic.plane import DataPlane
+from servedby.typed_yaml import suggestion
+
+
+class Proxy(Protocol):
+    config: Config
+    plane: DataPlane
+    keeper: BankKeeper
+    database: Database
+    board: Board
+    auditor: Auditor
+
+    def health(self) -> Health: ...
+
+    async def reload(self) -> None:
+        """Raises UserError, and keeps the old configuration, if the new one is no good."""
+
+
+PROXY = web.AppKey("proxy", Proxy)
+
+# A name may hold slashes, and is matched whether or not they are escaped.
+TARGET = "{target:.+}"
+
+
+def target_of(request: web.Request) -> TargetView:
+    proxy, name = request.app[PROXY], request.match_info["target"]
+    view = proxy.board.view(name)
+    if view is None:
+        names = [target.name for target in proxy.config.targets]
+        raise web.HTTPNotFound(text=f"no target {name[:200]!r}; {suggestion(name[:200], names)}")
+    return view

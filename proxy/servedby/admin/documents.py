@@ -1,0 +1,106 @@
+"""The shapes that the JSON API serves. The status page and the command line present the same ones."""
+
+from typing import Annotated, Generic, TypeVar
+
+import msgspec
+
+from servedby.audit.health import BankHealth
+from servedby.audit.status import Counters, Problem
+from servedby.audit.verdicts import Verdict
+from servedby.config import OnMismatch
+from servedby.fingerprint.scoring import Analysis
+
+T = TypeVar("T")
+
+
+class Page(msgspec.Struct, Generic[T], frozen=True):
+    items: list[T]
+    next: int | None  # The `cursor` of the following page.
+
+
+class Allowance(msgspec.Struct, frozen=True):
+    """One unit of a budget, over the last 24 hours."""
+
+    unit: str  # probes, tokens or cost
+    used: float
+    limit: float | None
+    left: float | None
+
+
+class Guard(msgspec.Struct, frozen=True):
+    on_mismatch: OnMismatch
+    acting: bool
+    suspended_until: float | None
+
+
+class TargetDocument(msgspec.Struct, frozen=True):
+    name: str
+    upstream: str
+    model: str
+    reference: str | None
+    interval_seconds: float
+
+    summary: str
+    verdict: Verdict
+    analysis: Analysis | None
+    fresh: bool
+    age_seconds: float | None  # Of the identity verdict.
+    last_round_at: float | None
+    next_round_at: float
+    round_requested: bool  # Ahead of the schedule, by an operator, and not yet finished.
+
+    last_failure: str | None
+    problem: Problem | None
+    problem_summary: str | None
+    guard: Guard
+    budget: list[Allowance]
+    counters: Counters
+    journal_length: int
+
+
+class Fingerprint(msgspec.Struct, frozen=True):
+    """The share of each value from 1 to 355."""
+
+    answers: int
+    observed: list[float]
+    expected_model: str | None
+    expected: list[float] | None
+
+
+class FaultDocument(msgspec.Struct, frozen=True):
+    kind: str
+    summary: str
+
+
+class UnauditedModel(msgspec.Struct, frozen=True):
+    upstream: str
+    model: str
+    requests: int
+    configuration: str
+
+
+class StatusDocument(msgspec.Struct, frozen=True):
+    version: str
+    now: float
+    ready: bool
+    bank: BankHealth | None
+    faults: list[FaultDocument]
+    budget: list[Allowance]  # Of all targets together.
+    unaudited: list[UnauditedModel]
+    upstreams_with_other_keys: list[str]
+
+
+class RoundRequested(msgspec.Struct, frozen=True):
+    position: int  # The round will be at this position of the journal, or later.
+
+
+class AcceptRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    reason: Annotated[str, msgspec.Meta(max_length=1000, pattern=r"\S")]
+
+
+class SuspendRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    duration: str
+
+
+class ErrorDocument(msgspec.Struct, frozen=True):
+    error: str

@@ -1,0 +1,201 @@
+"""The audit's metrics, derived on each scrape from stored state.
+
+Replicas therefore agree, a restart changes nothing, and a series that no longer holds is simply not written.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import StrEnum
+
+import msgspec
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from servedby import __version__
+from servedby.admin.queries import allowances
+from servedby.audit.health import Health
+from servedby.audit.incidents import Fault, target_url
+from servedby.audit.probe import Outcome
+from servedby.audit.status import Problem, TargetView
+from servedby.config import Config, OnMismatch
+from servedby.fingerprint.drift import DriftState
+from servedby.fingerprint.identity import IdentityState
+
+# Each sample is its label values after `target`, then its value. None leaves the sample out.
+Samples = Iterable[tuple[Sequence[str], float | None]]
+
+
+class _TargetMetric(msgspec.Struct, frozen=True):
+    name: str
+    help: str
+    labels: tuple[str, ...]
+    samples: Callable[[TargetView], Samples]
+
+
+def _one_of(states: Iterable[StrEnum], current: StrEnum | None) -> Samples:
+    return [((state.value,), state is current) for state in states]
+
+
+def _candidates(view: TargetView) -> Samples:
+    results = view.status.analysis.results if view.status.analysis else ()
+    return [((each.model, each.family), each.probability) for each in results]
+
+
+def _families(view: TargetView) -> Samples:
+    families = view.status.analysis.families if view.status.analysis else {}
+    return [((family,), probability) for family, probability in families.items()]
+
+
+def _attribution(view: TargetView) -> Samples:
+    verdict = view.status.verdict
+    return [((verdict.attribution, verdict.family or verdict.attribution), 1)] if verdict.attribution else []
+
+
+def _alarms(view: TargetView) -> Samples:
+    return [((each.kind, each.severity, each.before, each.after), 1) for each in view.status.verdict.alarms]
+
+
+def _tokens(view: TargetView) -> Samples:
+    counters = view.status.counters
+    return [(("input",), counters.input_tokens), (("output",), counters.output_tokens)]
+
+
+_TARGET_METRICS = (
+    _TargetMetric(
+        "attribution_probability", "The latest round's leading candidates.", ("model", "family"), _candidates
+    ),
+    _TargetMetric("family_probability", "The latest round's probability by family.", ("family",), _families),
+    _TargetMetric(
+        "attributed_model_info", "1 for the confirmed attribution.", ("model", "family"), _attribution
+    ),
+    _TargetMetric(
+        "attribution_changes_total",
+        "Confirmed changes of attribution.",
+        (),
+        lambda view: [((), view.status.verdict.attribution_changes)],
+    ),
+    _TargetMetric(
+        "identity_state",
+        "Whether the expected model serves: 1 for the current state.",
+        ("state",),
+        lambda view: _one_of(IdentityState, view.status.verdict.identity),
+    ),
+    _TargetMetric(
+        "foreign_share",
+        "The estimated share of recent answers from another model than the expected one.",
+        (),
+        lambda view: [((), view.status.verdict.foreign_share)],
+    ),
+    _TargetMetric(
+        "drift_state",
+        "Whether the answers have changed: 1 for the current state.",
+        ("state",),
+        lambda view: _one_of(DriftState, view.status.verdict.drift),
+    ),
+    _TargetMetric(
+        "drift_score",
+        "Evidence of change; 1 is the alarm line.",
+        (),
+        lambda view: [((), view.status.verdict.drift_score)],
+    ),
+    _TargetMetric("alarm", "1 for each standing alarm.", ("kind", "severity", "from", "to"), _alarms),
+    _TargetMetric(
+        "alarm_confidence",
+        "How sure a standing alarm is, from 0 to 1.",
+        ("kind",),
+        lambda view: [((each.kind,), each.confidence) for each in view.status.verdict.alarms],
+    ),
+    _TargetMetric(
+        "target_problem",
+        "Why the audit has gone blind: 1 for the nearest cause.",
+        ("problem",),
+        lambda view: _one_of(Problem, view.problem),
+    ),
+    _TargetMetric(
+        "guard_acting",
+        "1 while the guard marks or blocks this target's traffic.",
+        (),
+        lambda view: [((), view.guard_acts and view.target.on_mismatch is not OnMismatch.OBSERVE)],
+    ),
+    _TargetMetric(
+        "last_round_timestamp_seconds",
+        "When the last scored round ended.",
+        (),
+        lambda view: [((), view.status.last_round_at)],
+    ),
+    _TargetMetric(
+        "probes_total",
+        "Probes by outcome.",
+        ("outcome",),
+        lambda view: [((each.value,), view.status.counters.probes.get(each.value, 0)) for each in Outcome],
+    ),
+    _TargetMetric(
+        "probe_tokens_total", "Tokens spent on probes; estimated if unreported.", ("kind",), _tokens
+    ),
+    _TargetMetric(
+        "probe_cost_total",
+        "Money spent on probes, at the target's configured price.",
+        (),
+        lambda view: [((), view.status.counters.cost)],
+    ),
+    _TargetMetric(
+        "budget_used",
+        "Spending in the last 24 hours.",
+        ("unit",),
+        lambda view: [((each.unit,), each.used) for each in allowances(view.target.budget, view.spent.total)],
+    ),
+    _TargetMetric(
+        "budget_limit",
+        "The cap on any 24 hours.",
+        ("unit",),
+        lambda view: [
+            ((each.unit,), each.limit) for each in allowances(view.target.budget, view.spent.total)
+        ],
+    ),
+)
+
+
+def target_metrics(config: Config, views: Sequence[TargetView]) -> Iterator[Metric]:
+    info = GaugeMetricFamily(
+        "servedby_target_info",
+        "What a target audits, and the address of its status page.",
+        labels=("target", "upstream", "model", "expected", "url"),
+    )
+    for view in views:
+        target, expected = view.target, view.status.verdict.expected or ""
+        url = target_url(config.admin.url, target.name)
+        info.add_metric((target.name, target.upstream, target.model, expected, url), 1)
+    yield info
+
+    for metric in _TARGET_METRICS:
+        kind = CounterMetricFamily if metric.name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"servedby_{metric.name}", metric.help, labels=("target", *metric.labels))
+        for view in views:
+            for labels, value in metric.samples(view):
+                if value is not None:
+                    family.add_metric((view.target.name, *labels), value)
+        yield family
+
+
+def proxy_metrics(config: Config, health: Health, tasks: int) -> Iterator[Metric]:
+    for name, help_text, value in (
+        ("bank_loaded", "1 when a reference bank is in use.", health.bank is not None),
+        ("database_up", "0 while the database fails and nothing is audited.", health.database_error is None),
+        ("config_last_reload_successful", "0 after a refused reload.", health.reload_error is None),
+        ("notices_undelivered", "Notices that wait for a notifier.", health.undelivered_notices),
+        ("tasks", "Tasks on the event loop.", tasks),
+    ):
+        yield GaugeMetricFamily(f"servedby_{name}", help_text, value=value)
+
+    build = GaugeMetricFamily("servedby_build_info", "This proxy and its page.", labels=("version", "url"))
+    build.add_metric((__version__, config.admin.url), 1)
+    yield build
+
+    bank = GaugeMetricFamily("servedby_bank_info", "The bank in use.", labels=("digest", "scorer", "models"))
+    if health.bank is not None:
+        bank.add_metric((health.bank.digest, health.bank.scorer, str(health.bank.models)), 1)
+    yield bank
+
+    faults = GaugeMetricFamily("servedby_fault", "1 for each fault of the proxy itself.", labels=("fault",))
+    standing = {incident.key for incident in health.incidents()}
+    for fault in Fault:
+        faults.add_metric((fault.value,), fault.value in standing)
+    yield faults

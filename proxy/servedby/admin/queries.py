@@ -1,0 +1,120 @@
+"""Builds the API's documents from the running proxy."""
+
+from servedby import __version__
+from servedby.admin import sentences
+from servedby.admin.context import Proxy
+from servedby.admin.documents import (
+    Allowance,
+    FaultDocument,
+    Fingerprint,
+    Guard,
+    Page,
+    StatusDocument,
+    TargetDocument,
+    UnauditedModel,
+)
+from servedby.audit import history
+from servedby.audit.entries import Entry
+from servedby.audit.history import RecordedEvent
+from servedby.audit.incidents import describe_problem
+from servedby.audit.status import TargetView
+from servedby.config import Budget, OnMismatch
+from servedby.store import journal
+from servedby.store.journal import Point
+from servedby.store.spending import Spend
+
+TIMELINE_POINTS = 750  # A month of hourly rounds. Longer periods are thinned evenly.
+
+
+def status(proxy: Proxy) -> StatusDocument:
+    health, ledger = proxy.health(), proxy.plane.ledger
+    faults = [FaultDocument(incident.key, incident.body) for incident in health.incidents()]
+    if health.database_error is not None:
+        faults.append(FaultDocument("database_down", f"Nothing is audited: {health.database_error}"))
+
+    spent = sum((view.spent.total for view in proxy.board.views()), Spend())
+    return StatusDocument(
+        version=__version__,
+        now=health.now,
+        ready=proxy.plane.ready,
+        bank=health.bank,
+        faults=faults,
+        budget=allowances(proxy.config.budget, spent),
+        unaudited=[
+            UnauditedModel(each.upstream, each.model, each.requests, each.configuration)
+            for each in ledger.unaudited()
+        ],
+        upstreams_with_other_keys=sorted(ledger.foreign_key_upstreams()),
+    )
+
+
+def targets(proxy: Proxy, limit: int, cursor: int | None) -> Page[TargetDocument]:
+    views, start = proxy.board.views(), cursor or 0
+    end = start + limit
+    return Page([target(proxy, view) for view in views[start:end]], end if end < len(views) else None)
+
+
+def target(proxy: Proxy, view: TargetView) -> TargetDocument:
+    settings, stored = view.target, view.status
+    guard = Guard(
+        on_mismatch=settings.on_mismatch,
+        acting=view.guard_acts and settings.on_mismatch is not OnMismatch.OBSERVE,
+        suspended_until=stored.guard_suspended_until if view.guard_is_suspended else None,
+    )
+    return TargetDocument(
+        name=settings.name,
+        upstream=settings.upstream,
+        model=settings.model,
+        reference=settings.reference,
+        interval_seconds=float(settings.interval),
+        summary=sentences.summary(view, proxy.keeper.bank),
+        verdict=stored.verdict,
+        analysis=stored.analysis,
+        fresh=view.is_fresh,
+        age_seconds=view.identity_age,
+        last_round_at=stored.last_round_at,
+        next_round_at=max(stored.schedule.due_at(settings.interval, view.now), view.now),
+        round_requested=stored.schedule.operator_waits,
+        last_failure=stored.last_failure,
+        problem=view.problem,
+        problem_summary=describe_problem(view),
+        guard=guard,
+        budget=allowances(settings.budget, view.spent.total),
+        counters=stored.counters,
+        journal_length=stored.entries,
+    )
+
+
+def allowances(budget: Budget, spent: Spend) -> list[Allowance]:
+    return [
+        Allowance(unit, used, limit, None if limit is None else max(limit - used, 0))
+        for unit, used, limit in (
+            ("probes", spent.probes, budget.probes_per_day),
+            ("tokens", spent.tokens, budget.tokens_per_day),
+            ("cost", spent.cost, budget.cost_per_day),
+        )
+    ]
+
+
+async def timeline(proxy: Proxy, view: TargetView, period: float) -> list[Point]:
+    return await proxy.database.read(journal.timeline, view.target.name, view.now - period, TIMELINE_POINTS)
+
+
+async def events(proxy: Proxy, view: TargetView, limit: int, cursor: int | None) -> Page[RecordedEvent]:
+    found = await proxy.database.read(history.events, view.target.name, limit + 1, cursor)
+    return Page(found[:limit], found[limit - 1].id if len(found) > limit else None)
+
+
+async def rounds(proxy: Proxy, view: TargetView, limit: int, cursor: int | None) -> Page[Entry]:
+    """Rounds hold answers, so the caller checks access first."""
+    found = await proxy.database.read(history.rounds, view.target.name, limit + 1, cursor)
+    return Page(found[:limit], found[limit - 1].position if len(found) > limit else None)
+
+
+async def fingerprint(proxy: Proxy, view: TargetView) -> Fingerprint:
+    count, observed = await proxy.database.read(history.observed_frequencies, view.target.name)
+
+    bank, expected = proxy.keeper.bank, view.status.verdict.expected
+    if bank is None or expected is None or all(model.id != expected for model in bank.scorer.models):
+        return Fingerprint(count, observed, None, None)
+    return Fingerprint(count, observed, expected, list(bank.scorer.frequencies(expected)))

@@ -1,0 +1,109 @@
+"""Assembles the admin application, with its health checks and its scrape."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable
+from itertools import chain
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, PROCESS_COLLECTOR, Metric, generate_latest
+
+from servedby.admin import api
+from servedby.admin.context import PROXY, Proxy
+from servedby.admin.documents import ErrorDocument
+from servedby.admin.exchange import reply
+from servedby.admin.metrics import proxy_metrics, target_metrics
+from servedby.admin.traffic_metrics import TrafficCollector
+from servedby.errors import UserError
+from servedby.files import KIB
+from servedby.store.database import StoreError
+
+MAX_REQUEST_BYTES = 64 * KIB
+FIRST_READ_SECONDS = 3.0
+
+_SAFETY_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def admin_application(proxy: Proxy) -> web.Application:
+    application = web.Application(middlewares=[_explain_errors], client_max_size=MAX_REQUEST_BYTES)
+    application[PROXY] = proxy
+    application.on_response_prepare.append(_add_safety_headers)
+
+    application.add_routes(
+        [web.get("/healthz", _alive), web.get("/readyz", _ready), web.get("/metrics", _scrape)]
+    )
+    application.add_routes(api.routes)
+    return application
+
+
+async def _alive(_request: web.Request) -> web.Response:
+    return web.Response(text="ok\n")
+
+
+async def _ready(request: web.Request) -> web.Response:
+    if request.app[PROXY].plane.ready:
+        return web.Response(text="ok\n")
+    return web.Response(text="not taking traffic\n", status=503)
+
+
+class _Snapshot(msgspec.Struct):
+    metrics: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.metrics
+
+
+async def _scrape(request: web.Request) -> web.Response:
+    proxy = request.app[PROXY]
+    views = proxy.board.views() if await _has_verdicts(proxy) else []
+
+    # Traffic counts change on this loop, so they are copied here. The rest is immutable, and is built lazily.
+    metrics = chain(
+        proxy_metrics(proxy.config, proxy.health(), len(asyncio.all_tasks())),
+        target_metrics(proxy.config, views),
+        list(TrafficCollector(proxy.plane.ledger).collect()),
+        PROCESS_COLLECTOR.collect(),
+    )
+    text = await asyncio.to_thread(generate_latest, _Snapshot(metrics))
+    return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+async def _has_verdicts(proxy: Proxy) -> bool:
+    """Until the stored verdicts are read, blank ones would look like alarms that had cleared."""
+    if not proxy.board.loaded.is_set() and proxy.database.error is None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(proxy.board.loaded.wait(), FIRST_READ_SECONDS)
+    return proxy.board.loaded.is_set()
+
+
+@web.middleware
+async def _explain_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    headers = {}
+    try:
+        if "/targets" in request.path and not await _has_verdicts(request.app[PROXY]):
+            raise StoreError(request.app[PROXY].database.error or "the database has not answered yet")
+        return await handler(request)
+    except web.HTTPError as error:
+        status, message = error.status, error.text or error.reason
+        headers = {
+            name: error.headers[name] for name in ("WWW-Authenticate", "Allow") if name in error.headers
+        }
+    except StoreError as error:
+        status, message = 503, str(error)
+    except UserError as error:
+        status, message = 400, str(error)
+
+    is_api = request.path.startswith("/api/")
+    response = reply(ErrorDocument(message), status) if is_api else web.Response(text=message, status=status)
+    response.headers.update(headers)
+    return response
+
+
+async def _add_safety_headers(_request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_SAFETY_HEADERS)

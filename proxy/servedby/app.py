@@ -1,0 +1,218 @@
+"""The one place that wires the parts together, and that starts, reloads and stops them."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Awaitable, Callable
+
+import structlog
+from aiohttp import web
+
+from servedby.admin import sentences
+from servedby.admin.server import admin_application
+from servedby.audit import heartbeat
+from servedby.audit.announcer import Announcer
+from servedby.audit.auditor import Auditor
+from servedby.audit.board import Board
+from servedby.audit.clock import Clock
+from servedby.audit.forecast import forecast
+from servedby.audit.health import BankHealth, Health
+from servedby.audit.probe_keys import ProbeKeys
+from servedby.bank.keeper import BankKeeper
+from servedby.config import Config
+from servedby.errors import UserError
+from servedby.store import retention, traffic
+from servedby.store.database import Database, StoreError
+from servedby.traffic.guard import Standing
+from servedby.traffic.plane import DataPlane
+from servedby.values import Address
+
+log = structlog.get_logger()
+
+BANK_WAIT_SECONDS = (
+    12.0  # The first round is worth more with the bank's wordings, but does not depend on them.
+)
+CHORE_SECONDS = 10.0
+PRUNE_SECONDS = 3600.0
+RESTART_SECONDS = 5.0
+BACKLOG = 4096
+
+
+class App:
+    """``load`` reads and checks the configuration anew, for a reload."""
+
+    def __init__(self, config: Config, load: Callable[[], Config], clock: Clock | None = None) -> None:
+        self.config = config
+        self._load = load
+        self._clock = clock or Clock()
+        self._started_at = self._clock.steady()
+        self._reload_error: str | None = None
+        self._reloading = asyncio.Lock()
+        self._probe_keys = ProbeKeys()
+
+        self.database = Database(config.database, config.data_dir)
+        self.board = Board(config, self.database, self._clock)
+        self.auditor = Auditor(config, self.database, self.board, self._clock)
+        self.keeper = BankKeeper(config.bank, config.data_dir, self.auditor.use_bank)
+        self.announcer = Announcer(
+            config, self.database, self.board, self._clock, lambda: self.health().incidents()
+        )
+        self.plane = DataPlane(
+            config,
+            verdicts=self,
+            on_claim_change=self.auditor.note_changed_claim,
+            is_probe_key=self._probe_keys.matches,
+        )
+
+        self._admin = web.AppRunner(admin_application(self), access_log=None, shutdown_timeout=1)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> "App":
+        with contextlib.ExitStack() as sockets:
+            traffic_socket = sockets.enter_context(_bind(self.config.listen, "listen"))
+            admin_socket = sockets.enter_context(_bind(self.config.admin.listen, "admin.listen"))
+            self.address = Address(*traffic_socket.getsockname()[:2])
+            self.admin_address = Address(*admin_socket.getsockname()[:2])
+
+            self._probe_keys.read(self.config)
+            await self.plane.start(traffic_socket)
+            await self._admin.setup()
+            await web.SockSite(self._admin, admin_socket).start()
+            sockets.pop_all()
+
+        log.info("listening", traffic=f"http://{self.address}", admin=f"http://{self.admin_address}")
+        _log_forecast(self.config)
+        self._tasks = [
+            asyncio.create_task(_repeat(job, pause))
+            for job, pause in (
+                (self.keeper.run, RESTART_SECONDS),
+                (self._audit, RESTART_SECONDS),
+                (self.announcer.run, RESTART_SECONDS),
+                (self._do_chores, CHORE_SECONDS),
+                (self._prune, PRUNE_SECONDS),
+                (self._send_heartbeat, heartbeat.HEARTBEAT_SECONDS),
+            )
+        ]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self.plane.drain(self.config.drain_timeout)
+        await asyncio.wait(self._tasks)
+
+        with contextlib.suppress(StoreError, TimeoutError):
+            await asyncio.wait_for(self._save_traffic_totals(), RESTART_SECONDS)
+        await self._admin.cleanup()
+        await self.database.close()
+
+    async def reload(self) -> None:
+        async with self._reloading:
+            try:
+                config = await asyncio.to_thread(self._load)
+                _refuse_fixed_changes(self.config, config)
+                await self.plane.reconfigure(config)
+            except UserError as error:
+                self._reload_error = str(error)
+                log.error("reload refused; the old configuration stays", cause=self._reload_error)
+                raise
+
+            self.config, self._reload_error = config, None
+            self.board.reconfigure(config)
+            self.auditor.reconfigure(config)
+            self.announcer.reconfigure(config)
+            self.keeper.reconfigure(config.bank)
+            await asyncio.to_thread(self._probe_keys.read, config)
+
+        log.info("reloaded")
+        _log_forecast(config)
+
+    def standing(self, target: str) -> Standing | None:
+        view = self.board.view(target)
+        if view is None:
+            return None
+
+        state = view.status.verdict.identity.value
+        is_stale = view.identity_age is not None and not view.is_fresh
+        reason = sentences.summary(view, self.keeper.bank) if view.guard_acts else ""
+        return Standing("stale" if is_stale else state, view.guard_acts, reason)
+
+    def health(self) -> Health:
+        bank, checked_at = self.keeper.bank, self.keeper.checked_at
+        return Health(
+            now=self._clock.now(),
+            uptime=self._clock.steady() - self._started_at,
+            bank=BankHealth(bank.digest, bank.scorer.name, len(bank.entries), checked_at) if bank else None,
+            bank_error=self.keeper.error,
+            bank_refresh=self.config.bank.refresh,
+            database_error=self.database.error,
+            corrupt_databases=self.database.corrupt_copies,
+            reload_error=self._reload_error,
+            undelivered_notices=self.announcer.undelivered,
+        )
+
+    async def _audit(self) -> None:
+        with contextlib.suppress(StoreError):
+            await self.board.refresh()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.keeper.settled.wait(), BANK_WAIT_SECONDS)
+        await self.auditor.run()
+
+    async def _do_chores(self) -> None:
+        await asyncio.to_thread(self._probe_keys.read, self.config)
+        await asyncio.to_thread(self.database.count_corrupt_copies)
+        await self._save_traffic_totals()
+
+    async def _save_traffic_totals(self) -> None:
+        totals = {
+            key: traffic.TrafficTotal(each.requests, each.input_tokens, each.output_tokens)
+            for key, each in self.plane.ledger.take_totals().items()
+        }
+        await self.database.write(traffic.add, self._clock.now(), totals)
+
+    async def _prune(self) -> None:
+        await retention.prune(self.database, self._clock.steady(), self.config.retention)
+
+    async def _send_heartbeat(self) -> None:
+        if self.config.heartbeat_url is not None:
+            await heartbeat.beat(self.config.heartbeat_url)
+
+
+async def _repeat(job: Callable[[], Awaitable[None]], pause: float) -> None:
+    """Run a background job for ever. Its faults are logged, and never reach the data plane."""
+    while True:
+        try:
+            await job()
+        except StoreError:
+            pass  # The database reports its own outages, once.
+        except Exception:
+            log.exception("a background job failed and will run again", job=job.__qualname__)
+        await asyncio.sleep(pause)
+
+
+def _bind(address: Address, key: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server((address.host, address.port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise UserError(f"{key}: cannot listen on {address}: {cause}") from None
+
+
+def _refuse_fixed_changes(old: Config, new: Config) -> None:
+    for key, before, after in (
+        ("listen", old.listen, new.listen),
+        ("admin.listen", old.admin.listen, new.admin.listen),
+        ("data_dir", old.data_dir, new.data_dir),
+        ("database", old.database, new.database),
+        ("blind", old.blind is None, new.blind is None),
+    ):
+        if before != after:
+            raise UserError(f"{key}: this change needs a restart")
+
+
+def _log_forecast(config: Config) -> None:
+    expected = forecast(config)
+    log.info(expected.summary)
+    for warning in expected.warnings:
+        log.warning(warning)

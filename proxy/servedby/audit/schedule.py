@@ -1,0 +1,88 @@
+"""When a target's next round is due."""
+
+import random
+from enum import StrEnum
+
+import msgspec
+from msgspec.structs import replace
+
+JITTER = 0.15  # Either way, so that a relay can't learn the beat and the mean interval stays as configured.
+
+LONGEST_BACKOFF_FACTOR = 16
+LONGEST_PAUSE = 4 * 3600.0  # However often probes fail, and whatever Retry-After says.
+BUDGET_RECHECK_SECONDS = 60.0
+REFERENCE_PATIENCE = 0.5  # Of an interval: how long a target waits for its reference's next round.
+CLOCK_TOLERANCE = 60.0  # Replicas' clocks may differ this much before we conclude that one was set back.
+
+
+class Trigger(StrEnum):
+    SCHEDULE = "schedule"
+    OPERATOR = "operator"
+    CONFIRMATION = "confirmation"
+    CLAIM = "claim"  # The model name or system fingerprint in forwarded replies changed.
+    CONFIGURATION = "configuration"
+
+
+class Request(msgspec.Struct, frozen=True):
+    """A wish for a round ahead of the schedule."""
+
+    trigger: Trigger
+    at: float
+
+
+class Schedule(msgspec.Struct, frozen=True):
+    """The facts that the next round's time follows from, so that a changed interval applies at once."""
+
+    anchor: float = 0.0  # When the last scheduled round started.
+    stretch: float = 0.0  # The next gap, in intervals. A new target has none.
+    paused_at: float = 0.0
+    pause: float = 0.0
+    request: Request | None = None
+
+    @property
+    def operator_waits(self) -> bool:
+        return self.request is not None and self.request.trigger is Trigger.OPERATOR
+
+    def due_at(self, interval: float, now: float, *, awaits_reference: bool = False) -> float:
+        if self.operator_waits or max(self.anchor, self.paused_at) > now + CLOCK_TOLERANCE:
+            return now
+
+        resumes_at = self.paused_at + self.pause
+        if self.request is not None:
+            return max(now, resumes_at)
+        gap = self.stretch + (REFERENCE_PATIENCE if awaits_reference else 0)
+        return max(self.anchor + gap * interval, resumes_at)
+
+    def trigger(self, interval: float, now: float) -> Trigger:
+        """Why a round that is due runs. The schedule's own round answers any request as well."""
+        if self.request is None or now >= self.anchor + self.stretch * interval:
+            return Trigger.SCHEDULE
+        return self.request.trigger
+
+    def asking(self, trigger: Trigger, now: float) -> "Schedule":
+        if self.request is not None and trigger is not Trigger.OPERATOR:
+            return self
+        return replace(self, request=Request(trigger, now))
+
+    def refused(self, trigger: Trigger, interval: float, now: float) -> "Schedule":
+        """After the budget said no: a wish is dropped, and the schedule asks again shortly."""
+        if trigger is not Trigger.SCHEDULE:
+            return replace(self, request=None)
+        pause = min(interval, BUDGET_RECHECK_SECONDS)
+        return replace(self, request=None, anchor=min(self.anchor, now), paused_at=now, pause=pause)
+
+    def after_round(
+        self, trigger: Trigger, served: Request | None, started_at: float, now: float, pause: float
+    ) -> "Schedule":
+        """A request that arrived while the round ran is kept: the round may predate its cause."""
+        request = None if self.request == served else self.request
+        schedule = replace(self, request=request, paused_at=now, pause=pause)
+        if trigger is not Trigger.SCHEDULE:
+            return schedule
+        return replace(schedule, anchor=started_at, stretch=random.uniform(1 - JITTER, 1 + JITTER))
+
+
+def backoff(interval: float, failed_rounds: int, retry_after: float | None) -> float:
+    """How long to leave an upstream alone. One failed round is no reason to; each further one doubles it."""
+    factor = min(2 ** (failed_rounds - 1), LONGEST_BACKOFF_FACTOR) if failed_rounds > 1 else 0
+    return min(max(factor * interval, retry_after or 0), LONGEST_PAUSE)

@@ -1,0 +1,36 @@
+"""``servedby config``"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from servedby import preflight
+from servedby.audit.forecast import forecast
+from servedby.cli.terminal import err, out
+from servedby.config_file import load_config
+
+app = typer.Typer(no_args_is_help=True)
+
+
+@app.callback()
+def config() -> None:
+    """Validate a configuration file."""
+
+
+@app.command()
+def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
+    """Run the checks that `serve` runs before it listens, and print what the schedule would cost."""
+    settings = load_config(file)
+    preflight.check(settings, str(file))
+
+    out.print(f"{file} is valid.", soft_wrap=True)
+    for target in settings.targets:
+        out.print(
+            f"  {target.name}: {target.model} at {target.upstream}, every {target.interval}", soft_wrap=True
+        )
+
+    expected = forecast(settings)
+    out.print(expected.summary, soft_wrap=True)
+    for warning in expected.warnings:
+        err.print(f"warning: {warning}", style="yellow", soft_wrap=True)

@@ -1,0 +1,50 @@
+"""``servedby probe``"""
+
+import time
+
+import typer
+
+from servedby.admin.documents import Page, RoundRequested
+from servedby.audit.entries import Entry, Round
+from servedby.cli.client import AdminClient, target_path
+from servedby.cli.options import AdminOption, JsonOption, ProxyConfigOption, TargetArgument
+from servedby.cli.target_view import print_target
+from servedby.cli.terminal import err, out, print_json, printable
+from servedby.errors import UserError
+
+POLL_SECONDS = 0.5
+
+app = typer.Typer()
+
+
+@app.command()
+def probe(
+    target: TargetArgument,
+    admin: AdminOption = None,
+    config: ProxyConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Have a running proxy probe a target now, within its budget. Exits 1 if no answer was usable."""
+    client = AdminClient(admin, config)
+    request = client.call("POST", target_path(target, "/probe"), RoundRequested)
+    with err.status("Probing"):
+        while (state := client.target(target)).round_requested:
+            time.sleep(POLL_SECONDS)
+
+    latest = client.call("GET", target_path(target, "/rounds?limit=1"), Page[Entry]).items
+    if not latest or latest[0].position < request.position or not isinstance(latest[0].cause, Round):
+        raise UserError(f"no round was sent: {state.last_failure or 'the budget did not allow it'}")
+
+    probes = latest[0].cause.probes
+    if as_json:
+        print_json({"round": latest[0], "target": state})
+    else:
+        for number, each in enumerate(probes, start=1):
+            out.print(printable(f"probe {number}: {each.outcome} {each.detail}".rstrip()), soft_wrap=True)
+        if (analysis := latest[0].analysis) and analysis.results:
+            leaders = ", ".join(f"{each.model} {each.probability:.0%}" for each in analysis.results[:3])
+            out.print(printable(f"this round: {analysis.decision}; nearest: {leaders}\n"), soft_wrap=True)
+        print_target(state)
+
+    if not any(each.accepted for each in probes):
+        raise typer.Exit(1)

@@ -1,0 +1,93 @@
+"""Checks what a configuration points at: keys, files, URLs. A mistake shows now, not at the first round."""
+
+import contextlib
+import re
+import ssl
+from collections.abc import Iterator
+
+from servedby.audit.challenge_file import load_challenges
+from servedby.audit.notify import service_name
+from servedby.bank.loader import check_source
+from servedby.config import Config, Upstream
+from servedby.dialects.request import check_extra_body
+from servedby.errors import UserError
+from servedby.secret import Secret, SecretSource
+from servedby.store.postgres import PostgresServer
+from servedby.store.sqlite import SqliteFile
+
+
+def check(config: Config, origin: str) -> None:
+    """Raise UserError at the first mistake. No other machine is contacted."""
+    with _blame(origin):
+        _check(config)
+
+
+def _check(config: Config) -> None:
+    probed = {target.upstream for target in config.targets}
+    for name, upstream in config.upstreams.items():
+        _check_upstream(f"upstreams.{name}", upstream, is_probed=name in probed)
+
+    for index, target in enumerate(config.targets):
+        with _blame(f"targets[{index}].body"):
+            check_extra_body(target.body)
+        if target.challenges is not None:
+            with _blame(f"targets[{index}].challenges"):
+                load_challenges(target.challenges)
+
+    for index, notifier in enumerate(config.notify):
+        with _blame(f"notify[{index}]"):
+            service_name(notifier)
+
+    _check_secret("admin.token", config.admin.token)
+    if config.blind is not None:
+        _check_secret("blind.token", config.blind.token)
+    _check_secret_url("heartbeat_url", config.heartbeat_url)
+
+    with _blame("bank.source"):
+        check_source(config.bank)
+    _check_storage(config)
+
+
+def _check_upstream(key: str, upstream: Upstream, *, is_probed: bool) -> None:
+    if is_probed:
+        _check_secret(f"{key}.api_key", upstream.key)
+    _check_secret_url(f"{key}.proxy", upstream.proxy)
+
+    if upstream.ca_file is not None:
+        try:
+            ssl.create_default_context(cafile=upstream.ca_file)
+        except OSError as error:
+            cause = "holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            raise UserError(f"{key}.ca_file: {upstream.ca_file}: {cause}") from None
+
+
+def _check_secret(key: str, source: SecretSource) -> None:
+    # Someone who pasted the key itself here should not find it in the error.
+    if source.env is not None and not re.fullmatch(r"[A-Za-z_]\w*", source.env):
+        raise UserError(f"{key}_env: give the name of an environment variable, not the secret itself")
+    with _blame(f"{key}_file" if source.file else f"{key}_env"):
+        source.read()
+
+
+def _check_secret_url(key: str, url: Secret | None) -> None:
+    if url is not None and not re.fullmatch(r"https?://\S+", url.reveal()):
+        raise UserError(f"{key}: not an http or https URL")
+
+
+def _check_storage(config: Config) -> None:
+    if config.data_dir.exists() and not config.data_dir.is_dir():
+        raise UserError(f"data_dir: {config.data_dir} is a file, not a folder")
+
+    with _blame("database"):
+        if config.database is None:
+            SqliteFile(config.data_dir).check_version()
+        else:
+            PostgresServer(config.database)
+
+
+@contextlib.contextmanager
+def _blame(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, ValueError) as error:
+        raise UserError(f"{key}: {error}") from None
