@@ -8,13 +8,13 @@ import msgspec
 from servedby.bank.catalogue import Catalogue
 from servedby.bank.packed import Packed
 from servedby.bank.reference import Batch, read_batches, reference_answers
-from servedby.bank.schema import STATISTICS_SCHEMA, check_schema
+from servedby.bank.schema import check_schema
 from servedby.bank.snapshot import ScorerName, Snapshot
 from servedby.errors import UserError
 from servedby.files import decode_json, decode_text
 from servedby.fingerprint import discriminant
 from servedby.fingerprint.challenges import Wording
-from servedby.fingerprint.modeltrace import ModelTraceBank, ModelTraceScorer
+from servedby.fingerprint.modeltrace import SCHEMA, ModelTraceBank, ModelTraceScorer
 from servedby.fingerprint.scoring import Scorer
 
 # The published bank has about 70 models and 2,500 answers.
@@ -79,7 +79,7 @@ def _fit_discriminant(snapshot: Snapshot, catalogue: Catalogue) -> tuple[bytes, 
 def _check_statistics(snapshot: Snapshot, catalogue: Catalogue) -> tuple[bytes, dict[str, int]]:
     name = snapshot.main.name
     text = decode_text(snapshot.main.open().read(), name)
-    check_schema(text, STATISTICS_SCHEMA, name)
+    check_schema(text, SCHEMA, name)
 
     statistics = decode_json(text, ModelTraceBank, f"{name}: damaged")
     ModelTraceScorer(statistics)  # Checks the shapes.
@@ -88,7 +88,7 @@ def _check_statistics(snapshot: Snapshot, catalogue: Catalogue) -> tuple[bytes, 
         for _ in catalogue.note(_batches(snapshot.reference)):
             pass
 
-    counts = {model.id: model.response_count for model in statistics.models}
+    counts = {model.id: model.response_count or 0 for model in statistics.models}
     return msgspec.msgpack.encode(statistics), counts
 
 

@@ -78,6 +78,10 @@ class Loader:
         pinned = await to_thread(self._cache.pinned, site, self._settings.sha256)
         return (pinned, time.time()) if pinned else None
 
+    async def is_cached(self, bank: Bank) -> bool:
+        cached = await self.cached_revision()
+        return cached is not None and any(file.sha256 == bank.reference_sha256 for file in cached[0].files)
+
     async def refresh(self, on_progress: OnProgress | None = None) -> Bank:
         """Make the bank from what the source holds now. Only a revision that gives a bank is cached."""
         if not is_site(self._settings.source):

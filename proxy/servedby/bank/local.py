@@ -4,9 +4,10 @@ from pathlib import Path
 
 from servedby.bank.packed import SIZE_LIMITS, Kind, Packed
 from servedby.bank.reference import read_batches
-from servedby.bank.schema import STATISTICS_SCHEMA, check_schema
+from servedby.bank.schema import check_schema
 from servedby.errors import UserError
 from servedby.files import KIB, read_text
+from servedby.fingerprint import modeltrace
 
 _HEAD = 64 * KIB  # A batch names its `samples` well within this.
 
@@ -32,7 +33,7 @@ def pack_files(source: str) -> tuple[Packed, ...]:
 def check_format(kind: Kind, path: Path) -> None:
     """Refuse a file that is plainly something else. Damage deeper inside shows when it is fitted."""
     if kind is Kind.STATISTICS:
-        check_schema(read_text(path, SIZE_LIMITS[kind]), STATISTICS_SCHEMA, str(path))
+        check_schema(read_text(path, SIZE_LIMITS[kind]), modeltrace.SCHEMA, str(path))
         return
 
     try:

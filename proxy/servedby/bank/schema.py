@@ -7,9 +7,6 @@ import msgspec
 from servedby.errors import UserError
 from servedby.files import decode_json
 
-STATISTICS_SCHEMA = "robust-number-fingerprint-bank"
-TOKENIZERS_SCHEMA = "tokenizer-bank-v1"
-
 
 class _Header(msgspec.Struct):
     schema: Any = None

@@ -4,10 +4,12 @@ from pathlib import Path
 
 from servedby.bank.loader import Loader
 from servedby.bank.packed import SIZE_LIMITS, Kind
-from servedby.bank.schema import TOKENIZERS_SCHEMA, check_schema
+from servedby.bank.schema import check_schema
 from servedby.config import BankSettings
 from servedby.files import decode_json, decode_text, read_bytes
 from servedby.fingerprint.tokenizer import TokenizerBank
+
+SCHEMA = "tokenizer-bank-v1"
 
 
 async def load_tokenizer_bank(
@@ -23,5 +25,5 @@ async def load_tokenizer_bank(
 
 def read_tokenizer_bank(data: bytes, name: str) -> TokenizerBank:
     text = decode_text(data, name)
-    check_schema(text, TOKENIZERS_SCHEMA, name)
+    check_schema(text, SCHEMA, name)
     return decode_json(text, TokenizerBank, f"{name}: damaged")

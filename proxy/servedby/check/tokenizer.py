@@ -1,0 +1,73 @@
+"""The tokenizer probe: about a dozen small requests, one after another."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from servedby.errors import UserError
+from servedby.fingerprint.tokenizer import (
+    Observation,
+    Probe,
+    TokenizerBank,
+    TokenizerRecord,
+    TokenizerResult,
+    identify,
+    next_probe,
+)
+
+DEFAULT_MAX_PROBES = 20
+MOST_FAILURES = 3  # An endpoint may refuse one odd text. Several failures mean that it is failing.
+
+
+class TokenCounter(Protocol):
+    async def count_input_tokens(self, text: str) -> int | None: ...
+
+
+class TokenizerProbe:
+    """One run. ``record`` holds what has arrived at any moment, so a cancelled run can still be saved."""
+
+    def __init__(self, bank: TokenizerBank, model: str) -> None:
+        self.record = TokenizerRecord(model=model)
+        self.error: str | None = None  # The last request that failed.
+        self._bank = bank
+
+    @property
+    def result(self) -> TokenizerResult:
+        return identify(self._bank, self.record)
+
+    async def run(
+        self,
+        prober: TokenCounter,
+        max_probes: int = DEFAULT_MAX_PROBES,
+        on_progress: Callable[[int], None] = lambda counted: None,
+    ) -> None:
+        """Send at most ``max_probes`` requests, the two bare wrappers included. Failures go to ``error``."""
+
+        async def count(probe: Probe | None) -> bool:
+            try:
+                tokens = await prober.count_input_tokens(self._bank.message(probe))
+            except UserError as error:
+                self.error = str(error)
+                return False
+
+            if tokens:
+                seen = Observation(probe.id if probe else None, tokens)
+                self.record = replace(self.record, observations=(*self.record.observations, seen))
+                on_progress(len(self.record.observations))
+            return bool(tokens)
+
+        if not await count(None):
+            return
+
+        failed: set[str] = set()
+        for _ in range(max_probes - 2):
+            probe = next_probe(self._bank, self.record, failed)
+            if probe is None:
+                break
+            if not await count(probe):
+                failed.add(probe.id)
+            if len(failed) == MOST_FAILURES:
+                return
+
+        await count(None)

@@ -1,0 +1,66 @@
+"""``servedby compare``: the drift detector, over two files of saved answers."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from servedby.bank.saved import load_saved
+from servedby.cli.bank_options import warn
+from servedby.cli.options import JsonOption
+from servedby.cli.ranking import answers, duplicates_note
+from servedby.cli.terminal import out, print_json
+from servedby.fingerprint.drift import (
+    ROUNDS_IN_A_YEAR,
+    SHORTEST,
+    Comparison,
+    DriftState,
+    baseline_needed,
+    compare_answers,
+)
+from servedby.fingerprint.numbers import Numbers
+
+# With no schedule to go by, allow one false alarm in a year of hourly rounds.
+FALSE_ALARM_RATE = 1 / ROUNDS_IN_A_YEAR
+
+app = typer.Typer()
+
+
+@app.command()
+def compare(
+    baseline: Annotated[Path, typer.Argument(metavar="BASELINE", help="Saved answers from before.")],
+    later: Annotated[Path, typer.Argument(metavar="LATER", help="Saved answers to test, oldest first.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Test two files of saved answers for drift. Needs no bank."""
+    before, after = _valid_answers(baseline), _valid_answers(later)
+    if duplicates := len(before + after) - len(set(before + after)):
+        warn(duplicates_note(duplicates))
+
+    comparison = compare_answers(before, after, FALSE_ALARM_RATE)
+    if as_json:
+        print_json(comparison)
+    else:
+        out.print(f"{comparison.state}: {_explain(comparison, before, after)}", soft_wrap=True)
+
+
+def _valid_answers(path: Path) -> list[Numbers]:
+    saved = load_saved(path)
+    valid = [answer for one_round in saved.valid_answers() for answer in one_round]
+    if short := sum(map(len, saved.rounds)) - len(valid):
+        warn(f"{path}: {answers(short)} had too few numbers to use")
+    return valid
+
+
+def _explain(comparison: Comparison, before: list[Numbers], after: list[Numbers]) -> str:
+    return {
+        DriftState.LEARNING: (
+            f"too few answers to tell. It takes {baseline_needed(FALSE_ALARM_RATE)} distinct, usable answers "
+            f"in the baseline and {SHORTEST} later ones; the files hold {len(before)} and {len(after)} in all."
+        ),
+        DriftState.STABLE: f"the later answers ({len(after)}) fit the baseline ({len(before)}).",
+        DriftState.SUSPECT: "the latest answers are unusual, but not enough for an alarm. More may settle it.",
+        DriftState.CHANGED: (
+            f"the answers differ from the baseline. The alarm came after {comparison.answers_to_alarm} of them."
+        ),
+    }[comparison.state]

@@ -1,0 +1,76 @@
+"""``servedby score``: attribute saved answers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from servedby.bank.bank import Bank
+from servedby.bank.saved import load_saved
+from servedby.cli.bank_options import (
+    BankOption,
+    ConfigOption,
+    DataDirOption,
+    ScorerOption,
+    choose_bank,
+    expected_model,
+    open_bank,
+)
+from servedby.cli.options import JsonOption
+from servedby.cli.ranking import analysis_view, duplicates_note, identity_view
+from servedby.cli.terminal import out, print_json
+from servedby.fingerprint.drift import ROUNDS_IN_A_YEAR
+from servedby.fingerprint.identity import Identity, update_identity
+from servedby.fingerprint.numbers import Numbers
+
+app = typer.Typer()
+
+
+@app.command()
+def score(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="Saved answers, a report, or reference batches.")
+    ],
+    source: BankOption = None,
+    scorer: ScorerOption = None,
+    expect: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Also test whether all the rounds are this model's.")
+    ] = None,
+    config: ConfigOption = None,
+    data_dir: DataDirOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Attribute saved answers to a model."""
+    rounds = load_saved(file).valid_answers()
+    bank = open_bank(*choose_bank(config, source, data_dir, scorer))
+
+    identity = None if expect is None else _identity(rounds, bank, expected_model(bank, expect))
+    analyses = [bank.scorer.analyse(answers) for answers in rounds]
+    duplicates = sum(map(len, rounds)) - len({answer for answers in rounds for answer in answers})
+
+    if as_json:
+        document = {
+            "rounds": [{"index": index, "analysis": each} for index, each in enumerate(analyses, start=1)],
+            "duplicates": duplicates,
+            "bank": {"reference_sha256": bank.reference_sha256, "models": len(bank.entries)},
+        }
+        print_json(document | ({"identity": identity} if identity else {}))
+        return
+
+    for index, analysis in enumerate(analyses, start=1):
+        out.print(analysis_view(analysis, f"Round {index}"), "")
+    if duplicates > sum(analysis.duplicates for analysis in analyses):
+        out.print(duplicates_note(duplicates))
+    if identity:
+        out.print(identity_view(identity))
+
+
+def _identity(rounds: Sequence[Sequence[Numbers]], bank: Bank, expect: str) -> Identity:
+    """With no schedule to go by, allow one false alarm in a year of hourly rounds."""
+    identity, seen = Identity(), set[Numbers]()
+    for answers in rounds:
+        fresh = [answer for answer in answers if answer not in seen]
+        seen.update(fresh)
+        identity = update_identity(identity, fresh, bank.scorer, expect, 1 / ROUNDS_IN_A_YEAR)
+    return identity
