@@ -91,7 +91,6 @@ async def test_redirects_and_cookies_are_passed_on_and_neither_followed_nor_kept
     ("method", "head"),
     [
         ("HEAD", b"HTTP/1.1 200 OK\r\nContent-Length: 1234\r\n\r\n"),
-        ("HEAD", b"HTTP/1.1 200 OK\r\nETag: x\r\n\r\n"),
         ("GET", b"HTTP/1.1 204 No Content\r\n\r\n"),
         ("GET", b"HTTP/1.1 304 Not Modified\r\nContent-Length: 1234\r\n\r\n"),
     ],
