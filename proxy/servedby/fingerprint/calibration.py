@@ -31,7 +31,7 @@ UNCALIBRATED_SHARPNESS = 0.05
 # The share of a known model's rounds that may be called unknown.
 UNKNOWN_RATE = 0.015
 # However alike a bank's answers are, a live endpoint may sit this far from its entry.
-HIGHEST_UNKNOWN_LINE = 0.7
+HIGHEST_UNKNOWN_LINE = 0.75
 UNCALIBRATED_UNKNOWN_LINE = 0.25
 
 # Twins are mistaken for each other in this share of single answers. A swap between twins goes unseen,

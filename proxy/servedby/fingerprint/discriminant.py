@@ -1,4 +1,4 @@
-"""The default scorer: a linear discriminant, fitted from a bank's reference answers and calibrated on them."""
+"""The default scorer: a linear discriminant, fitted and calibrated on a bank's reference answers."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,10 +12,14 @@ from servedby.fingerprint.features import Integers, Rows
 from servedby.fingerprint.fitting import Linear, assign_folds, fit_linear, hold_out, likeness_of
 from servedby.fingerprint.numbers import LARGEST, Numbers
 from servedby.fingerprint.ranking import Ranking, analyse_round, smoothed_shares
-from servedby.fingerprint.scoring import ROUND_SIZE, STRONGEST_ODDS, Analysis, Evidence, Model
+from servedby.fingerprint.scoring import MECHANICAL, ROUND_SIZE, STRONGEST_ODDS, Analysis, Evidence, Model
+from servedby.fingerprint.screen import follows_rule, is_mechanical
 
 # Raise this with any change to the features, the fit or the calibration: cached fits are keyed by it.
-FIT_VERSION = 1
+FIT_VERSION = 2
+
+# Halfway from the bank's average to a model.
+PLAIN_LIKENESS = 0.5
 
 _STORED_NUMBER = np.dtype("<f4")
 
@@ -30,6 +34,7 @@ class _Stored(msgspec.Struct, frozen=True):
     version: int
     models: tuple[Model, ...]
     calibration: Calibration
+    plain: list[int]
     counts: bytes
     mean: bytes
     scale: bytes
@@ -41,8 +46,15 @@ class Discriminant:
     name = "discriminant"
 
     def __init__(
-        self, models: Sequence[Model], counts: Rows, linear: Linear, calibration: Calibration
+        self,
+        models: Sequence[Model],
+        counts: Rows,
+        linear: Linear,
+        calibration: Calibration,
+        plain: list[int],
     ) -> None:
+        """``plain`` lists the models that write lists that pass for a generator's."""
+        self._plain = plain
         self.models = tuple(models)
         self.calibration = calibration
         self._counts = counts
@@ -51,7 +63,7 @@ class Discriminant:
         self._index = {model.id: index for index, model in enumerate(models)}
 
     def analyse(self, answers: Sequence[Numbers]) -> Analysis:
-        return analyse_round(answers, self.name, self.models, self._shares, self._rank)
+        return analyse_round(answers, self.name, self.models, self._shares, self._is_mechanical, self._rank)
 
     def twins(self, model: str) -> frozenset[str]:
         if model not in self._index:
@@ -62,6 +74,9 @@ class Discriminant:
         return tuple(self._shares[self._index[model]].tolist())
 
     def weigh(self, answer: Numbers, expect: str) -> Evidence | None:
+        if self._is_mechanical(answer):
+            return MECHANICAL
+
         profile = self.calibration.profiles[self._index[expect]]
         if profile.tolerance is None:
             return None
@@ -80,6 +95,16 @@ class Discriminant:
             fits=bool(margin < 0) and not is_unlike,
         )
 
+    def _is_mechanical(self, answer: Numbers) -> bool:
+        """The screen, except that a list may seem random if it is like a bank model whose own lists do."""
+        if not is_mechanical(answer):
+            return False
+        if not self._plain or follows_rule(answer):
+            return True
+
+        likeness = likeness_of(self._linear.score(features.describe([answer])), self._linear.lengths)
+        return bool(likeness[0, self._plain].max() < PLAIN_LIKENESS)
+
     def _rank(self, answers: Sequence[Numbers]) -> Ranking:
         scores = self._linear.score(features.describe(answers)).mean(axis=0)
         best = int(scores.argmax())
@@ -97,7 +122,9 @@ class Discriminant:
         linear = self._linear
         arrays = (self._counts, linear.mean, linear.scale, linear.weights, linear.lengths)
         packed = (array.astype(_STORED_NUMBER).tobytes() for array in arrays)
-        return msgspec.msgpack.encode(_Stored(FIT_VERSION, self.models, self.calibration, *packed))
+        return msgspec.msgpack.encode(
+            _Stored(FIT_VERSION, self.models, self.calibration, self._plain, *packed)
+        )
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Discriminant":
@@ -115,7 +142,9 @@ class Discriminant:
             weights=_unpack(stored.weights, count, features.SIZE),
             lengths=_unpack(stored.lengths, count),
         )
-        return cls(stored.models, _unpack(stored.counts, count, LARGEST), linear, stored.calibration)
+        return cls(
+            stored.models, _unpack(stored.counts, count, LARGEST), linear, stored.calibration, stored.plain
+        )
 
 
 def _unpack(data: bytes, *shape: int) -> Rows:
@@ -130,21 +159,29 @@ def fit(answers: Iterable[ReferenceAnswer]) -> Discriminant:
 
     models = list({answer.model.id: answer.model for answer in kept}.values())
     labels = _number([answer.model.id for answer in kept])
-    folds, dealt = assign_folds(labels, _number([answer.environment for answer in kept]))
+    folds, dealt = split_into_folds(kept)
 
     counts = np.zeros((len(models), LARGEST), dtype=np.float32)
     for label, answer in zip(labels, kept, strict=True):
         counts[label] += features.value_counts(answer.numbers)
 
+    seems_random = [is_mechanical(answer.numbers) and not follows_rule(answer.numbers) for answer in kept]
+    plain = np.flatnonzero(np.bincount(labels, weights=seems_random) > 0).tolist()
+
     rows = features.describe([answer.numbers for answer in kept])
     calibration = calibrate(hold_out(rows, labels, folds, len(models)), models, dealt)
-    return Discriminant(models, counts, fit_linear(rows, labels, len(models)), calibration)
+    return Discriminant(models, counts, fit_linear(rows, labels, len(models)), calibration, plain)
 
 
 def distinct_answers(answers: Iterable[ReferenceAnswer]) -> list[ReferenceAnswer]:
     """Sort by model and environment, and drop copies, which would let a held-out answer be seen."""
     ordered = sorted(answers, key=lambda answer: (answer.model.id, answer.environment, answer.numbers))
     return list({(answer.model.id, answer.numbers): answer for answer in ordered}.values())
+
+
+def split_into_folds(answers: Sequence[ReferenceAnswer]) -> tuple[Integers, frozenset[int]]:
+    labels = _number([answer.model.id for answer in answers])
+    return assign_folds(labels, _number([answer.environment for answer in answers]))
 
 
 def _number(names: Sequence[str]) -> Integers:

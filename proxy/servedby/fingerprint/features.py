@@ -40,7 +40,8 @@ def value_counts(numbers: Sequence[int] | Integers) -> Integers:
 def root_shares(labels: Integers, size: int) -> Floats:
     """The square root of each label's share, with half a count added to every one."""
     counts = np.bincount(labels, minlength=size) + 0.5
-    return np.sqrt(counts / counts.sum())
+    roots: Floats = np.sqrt(counts / counts.sum())
+    return roots
 
 
 def bins(values: Integers, count: int) -> Integers:
@@ -168,10 +169,14 @@ def describe(answers: Sequence[Numbers]) -> Rows:
     return rows
 
 
+def with_block_mean(variance: Rows) -> Rows:
+    """Average each feature's variance with that of its whole block."""
+    return np.concatenate([(block + block.mean()) / 2 for block in np.split(variance, _BLOCK_STARTS)])
+
+
 def scale_of(variance: Rows) -> Rows:
-    """What to divide features by. Adding the block's mean variance stops rare features from blowing up."""
-    blocks = np.split(variance, _BLOCK_STARTS)
-    return np.sqrt(np.concatenate([block + block.mean() + 1e-12 for block in blocks]))
+    """What to divide features by. The block's part in it stops rare features from blowing up."""
+    return np.sqrt(with_block_mean(variance) + np.float32(1e-12))
 
 
 def standardise(rows: Rows, mean: Rows, scale: Rows) -> Rows:
@@ -179,14 +184,8 @@ def standardise(rows: Rows, mean: Rows, scale: Rows) -> Rows:
 
     The length is the fourth root of the block's size: midway between equal blocks and equal features.
     """
-    standard = rows - mean
+    standard: Rows = rows - mean
     standard /= scale
     for block in np.split(standard, _BLOCK_STARTS, axis=1):
         block *= block.shape[1] ** 0.25 / np.maximum(np.linalg.norm(block, axis=1, keepdims=True), 1e-6)
     return standard
-
-
-def embed(answers: Sequence[Numbers]) -> Rows:
-    """Features standardised among these answers alone. The order of the answers plays no part."""
-    rows = describe(answers)
-    return standardise(rows, rows.mean(axis=0), scale_of(rows.var(axis=0)))

@@ -54,6 +54,10 @@ def fit_linear(rows: Rows, labels: Integers, model_count: int) -> Linear:
     residuals = features.standardise(rows, mean, scale)
     centres = _centre_by_model(residuals, labels, counts)
 
+    reliability = _reliability(centres, residuals, counts)
+    centres *= reliability
+    residuals *= reliability
+
     weights = np.empty_like(centres)
     noise = 0.0
     for group in features.GROUPS:
@@ -64,7 +68,7 @@ def fit_linear(rows: Rows, labels: Integers, model_count: int) -> Linear:
     # make a model with few answers lose to any relative that has many.
     apparent = np.einsum("mf,mf->m", weights, centres)
     lengths = np.maximum(apparent - noise / np.maximum(counts, 1), LEAST_SIGNAL_SHARE * apparent + 1e-6)
-    return Linear(mean, scale, weights, lengths.astype(np.float32))
+    return Linear(mean, scale, weights * reliability, lengths.astype(np.float32))
 
 
 def _within_variance(rows: Rows, labels: Integers, counts: Integers) -> Rows:
@@ -84,6 +88,18 @@ def _centre_by_model(rows: Rows, labels: Integers, counts: Integers) -> Rows:
         centres[model] = rows[own].mean(axis=0)
         rows[own] -= centres[model]
     return centres
+
+
+def _reliability(centres: Rows, residuals: Rows, counts: Integers) -> Rows:
+    """A weight for each feature: the root of the share of its spread between models that is not noise."""
+    present = counts > 0
+    freedom = max(len(residuals) - np.count_nonzero(present), 1)
+    noise = np.einsum("af,af->f", residuals, residuals) / freedom / float(counts[present].mean())
+
+    # One feature's estimate is itself noisy, so it is averaged with its block's.
+    signal = features.with_block_mean(np.maximum(centres[present].var(axis=0) - noise, 0))
+    reliability: Rows = np.sqrt(signal / (signal + noise + 1e-12)).astype(np.float32)
+    return reliability
 
 
 def _whiten(centres: Rows, residuals: Rows, counts: Integers) -> tuple[Rows, float]:

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from servedby.fingerprint.numbers import Numbers, is_skewed
 from servedby.fingerprint.scoring import ROUND_SIZE, STRONGEST_ODDS, Evidence, Scorer
-from servedby.fingerprint.screen import is_mechanical
+from servedby.fingerprint.screen import follows_rule
 
 # The foreign share that the rivalry chart is tuned to. It also finds a whole swap in a round, and one in ten.
 POOL_SHARE = 0.25
@@ -112,7 +112,7 @@ def update_identity(
     if identity.expected != expect or identity.state is IdentityState.UNLISTED:
         identity = Identity(expected=expect)
 
-    weighed = {_digest(answer): _weigh(answer, scorer, expect) for answer in answers if answer}
+    weighed = {_digest(answer): weigh_answer(answer, scorer, expect) for answer in answers if answer}
     if not weighed:
         return identity
 
@@ -165,13 +165,12 @@ def _digest(answer: Numbers) -> str:
     return hashlib.blake2b(repr(tuple(answer)).encode(), digest_size=6).hexdigest()
 
 
-def _weigh(answer: Numbers, scorer: Scorer, expect: str) -> Evidence | None:
-    # A mechanical list is no rival's, and odds of 1 leave that chart where it is.
-    if is_mechanical(answer):
-        return Evidence(odds=1.0, rival=None, is_unlike=True, fits=False)
-
+def weigh_answer(answer: Numbers, scorer: Scorer, expect: str) -> Evidence | None:
+    """An answer's evidence, or None if it gives none."""
     # A skewed answer shows the prompt rather than the model.
-    return None if is_skewed(answer) else scorer.weigh(answer, expect)
+    if is_skewed(answer) and not follows_rule(answer):
+        return None
+    return scorer.weigh(answer, expect)
 
 
 def _rivalry_step(evidence: Evidence) -> float:

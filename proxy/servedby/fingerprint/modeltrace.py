@@ -14,7 +14,8 @@ import numpy as np
 from servedby.fingerprint.features import Floats, bins, root_shares
 from servedby.fingerprint.numbers import LARGEST, Numbers
 from servedby.fingerprint.ranking import Ranking, analyse_round, smoothed_shares
-from servedby.fingerprint.scoring import ROUND_SIZE, STRONGEST_ODDS, Analysis, Evidence, Model
+from servedby.fingerprint.scoring import MECHANICAL, ROUND_SIZE, STRONGEST_ODDS, Analysis, Evidence, Model
+from servedby.fingerprint.screen import is_mechanical
 
 SCHEMA = "robust-number-fingerprint-bank"
 
@@ -163,7 +164,7 @@ class ModelTraceScorer:
         )
 
     def analyse(self, answers: Sequence[Numbers]) -> Analysis:
-        return analyse_round(answers, self.name, self.models, self._shares, self._rank)
+        return analyse_round(answers, self.name, self.models, self._shares, is_mechanical, self._rank)
 
     def twins(self, model: str) -> frozenset[str]:
         if model not in self._index:
@@ -182,6 +183,9 @@ class ModelTraceScorer:
 
     def weigh(self, answer: Numbers, expect: str) -> Evidence | None:
         """Only another family counts against the claim. A relative that leads merely withholds a match."""
+        if is_mechanical(answer):
+            return MECHANICAL
+
         is_relative = self._families == self._families[self._index[expect]]
         if is_relative.all():
             return None

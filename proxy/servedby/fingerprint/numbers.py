@@ -31,7 +31,8 @@ def parse_numbers(text: str) -> Numbers:
         if 0 < len(digits) <= len(str(LARGEST)) and int(digits) <= LARGEST:
             lists[-1].append(int(digits))
 
-    return tuple(max(lists, key=len))
+    longest = max(lists, key=len)
+    return tuple(longest)
 
 
 def minimum_count(expected: int) -> int:

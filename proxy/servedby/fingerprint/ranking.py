@@ -9,7 +9,6 @@ import numpy as np
 from servedby.fingerprint.features import Floats, value_counts
 from servedby.fingerprint.numbers import Numbers, is_skewed
 from servedby.fingerprint.scoring import ROUND_SIZE, Analysis, Candidate, Decision, Model
-from servedby.fingerprint.screen import is_mechanical
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,7 @@ def analyse_round(
     scorer: str,
     models: Sequence[Model],
     shares: Floats,
+    is_mechanical: Callable[[Numbers], bool],
     rank: Callable[[Sequence[Numbers]], Ranking],
 ) -> Analysis:
     """Set aside duplicates and mechanical lists, and have ``rank`` score the rest."""

@@ -69,6 +69,10 @@ class Evidence(msgspec.Struct, frozen=True):
     fits: bool  # Like the claimed model, and no rival explains it better.
 
 
+# A mechanical list is no rival's, and odds of 1 favour nobody.
+MECHANICAL = Evidence(odds=1.0, rival=None, is_unlike=True, fits=False)
+
+
 class Scorer(Protocol):
     @property
     def name(self) -> str: ...
