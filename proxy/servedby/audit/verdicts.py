@@ -88,6 +88,8 @@ class Verdict(Struct, frozen=True):
 
     # A confirmed mismatch, neither accepted nor caused by a new bank: the guard may act on it.
     enforceable: bool = False
+    # An operator has accepted the model now answering, so a mismatch raises no alarm.
+    accepted: bool = False
 
     drift: DriftState = DriftState.LEARNING
     drift_score: float = 0.0

@@ -1,0 +1,103 @@
+"""How far one group of answers stands from another, with no bank.
+
+A discriminant learns which features matter; a permutation test can't, so it has blocks of its own. They
+are few, and weighted towards the long ones, whose noise averages out and which no single odd answer sways.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from servedby.fingerprint.numbers import LARGEST
+from servedby.fingerprint.packing import Packed, unpack_array
+from servedby.fingerprint.permutation import Gram, p_value
+
+# Each block's length and weight, in the order of `_habits`.
+BLOCKS = (
+    (LARGEST, 2.0),  # how early each value first appears
+    (LARGEST, 1.0),  # how often each value appears
+    (100, 0.4),  # last two digits
+    (4 * 16, 0.25),  # sixteenths of the range, by quarter of the list
+    (4 * 10, 0.25),  # last digits, by quarter of the list
+    (48, 0.2),  # step sizes
+    (8 * 8, 0.2),  # which eighth of the range follows which
+)
+_SIZES = [size for size, _ in BLOCKS]
+_STARTS = np.cumsum([0, *_SIZES[:-1]])
+_SHARES = np.array([weight for _, weight in BLOCKS]) / sum(weight for _, weight in BLOCKS)
+
+# About the longest list asked for: a value first written here counts as much as one never written.
+HORIZON = 330
+
+# A feature that varies less than this among the answers is constant, and rounding must not be magnified.
+FLAT = 1e-6
+
+# Twins and one model's own answers stay well under this effect; nearly all other families lie above it.
+CLEAR_EFFECT = 0.08
+
+
+class Contrast(msgspec.Struct, frozen=True):
+    p_value: float
+    # The squared distance between the groups' true means over the variance within them; 0 when alike.
+    effect: float
+
+    @property
+    def clear(self) -> bool:
+        return self.effect >= CLEAR_EFFECT
+
+
+def likeness(answers: Sequence[Packed]) -> Gram:
+    """Inner products of the answers' habits, standardised among them all and so blind to their order."""
+    rows = np.array([_habits(answer) for answer in answers], dtype=np.float64)
+    rows -= rows.mean(axis=0)
+    rows /= np.sqrt(np.mean(rows**2, axis=0)) + FLAT
+
+    lengths = np.add.reduceat(rows**2, _STARTS, axis=1) + FLAT
+    rows *= np.repeat(np.sqrt(_SHARES / lengths), _SIZES, axis=1)
+    return rows @ rows.T
+
+
+def contrast(gram: Gram, earlier: range, later: range, level: float, rng: np.random.Generator) -> Contrast:
+    """Test the answers at `later` against those at `earlier`. See `p_value` for `level`."""
+    chosen = [*earlier, *later]
+    part = gram[chosen][:, chosen]
+    means = part.mean(axis=0)
+    part = part - means - means[:, None] + means.mean()
+
+    # Centring makes the two groups' sums opposite, so one block of the matrix gives both.
+    scale = 1 / len(earlier) + 1 / len(later)
+    between = part[-len(later) :, -len(later) :].sum() * scale
+    within = (np.trace(part) - between) / (len(chosen) - 2) + FLAT
+
+    return Contrast(p_value(part, len(later), level, rng), effect=float(scale * (between / within - 1)))
+
+
+# Every round tests against the same baseline. At 4 KB a row, this holds a few dozen targets' worth.
+@lru_cache(maxsize=1024)
+def _habits(answer: Packed) -> NDArray[np.float32]:
+    values = unpack_array(answer)
+    places = np.arange(len(values))
+    quarter = places * 4 // len(values)
+    sixteenth = (values - 1) * 16 // LARGEST
+    eighth = sixteenth // 2
+
+    earliness = np.zeros(LARGEST)
+    np.maximum.at(earliness, values - 1, 1 - places / HORIZON)
+
+    labels = (
+        values - 1,
+        values % 100,
+        quarter * 16 + sixteenth,
+        quarter * 10 + values % 10,
+        (np.diff(values) + LARGEST) * 48 // (2 * LARGEST),
+        eighth[:-1] * 8 + eighth[1:],
+    )
+    # Roots of smoothed shares, which evens out the variance of rare and common labels.
+    shares = [
+        np.sqrt((np.bincount(label, minlength=size) + 0.5) / (len(label) + size / 2))
+        for label, size in zip(labels, _SIZES[1:], strict=True)
+    ]
+    return np.concatenate([earliness, *shares], dtype=np.float32)

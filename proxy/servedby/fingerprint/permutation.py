@@ -1,0 +1,117 @@
+"""A two-sample permutation test whose p-value stays valid, and cheap, far out in the tail.
+
+The statistic is the squared distance between the two groups' means. The only assumption is that the
+answers are exchangeable. Few splits are listed. Many are sampled, and because a plain sample would need
+a billion draws to show p = 1e-9, the sample favours splits whose members resemble each other and is
+weighted back. Counting the observed split among the draws keeps that p-value valid for any number of
+draws and any proposal that is blind to the labels (Harrison's correction for importance sampling).
+"""
+
+import itertools
+import math
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Inner products of the answers' features, centred on their mean. The group under test comes last.
+Gram = NDArray[np.float64]
+Splits = NDArray[np.intp]
+
+# Listing this many splits takes a few milliseconds.
+MOST_LISTED = 20_000
+
+# Sampling stops early only to accept the answers as alike, which can't add a false alarm.
+PLAIN_DRAWS = (128, 2048)
+ENOUGH_HITS = 8
+ROUGH_DRAWS = 512
+CLEARLY_ABOVE = 300
+FINAL_DRAWS = 8192
+
+# A sampled p-value scatters around the true one, so the line must lie this far above the smallest.
+SAMPLING_HEADROOM = 2
+
+# How strongly a proposal prefers the next member to resemble those it has, in standard deviations.
+# A mixture, because the best tilt depends on the data.
+TILTS = np.array([0.8, 1.7, 3.5])
+
+# The level to pass when no alarm hangs on the result: the test then stops at its first estimate.
+ROUGHLY = 0.0
+
+# Sums of the same numbers in another order must still count as ties.
+ROUNDING = 1e-9
+
+
+def smallest_level(total: int, group: int) -> float:
+    """The lowest alarm line that a perfectly separated group of this size reaches."""
+    splits = math.comb(total, group)
+    mirror_images = 2 if total == 2 * group else 1
+    return mirror_images * (1 if splits <= MOST_LISTED else SAMPLING_HEADROOM) / splits
+
+
+def p_value(gram: Gram, group: int, level: float, rng: np.random.Generator) -> float:
+    """The chance of a split as extreme as the last `group` answers. Precise only near `level` or below."""
+    total = len(gram)
+    observed = gram[-group:, -group:].sum() - ROUNDING
+
+    for draws in PLAIN_DRAWS:
+        members = rng.permuted(np.tile(np.arange(total) < group, (draws, 1)), axis=1)
+        hits = np.count_nonzero(_statistics(gram, members) >= observed)
+        if hits >= ENOUGH_HITS and hits / draws > 4 * level:
+            return float((hits + 1) / (draws + 1))
+
+        if math.comb(total, group) <= MOST_LISTED:
+            return float(np.mean(_statistics(gram, _every_split(total, group)) >= observed))
+
+    rough = _weighted_p_value(gram, group, observed, ROUGH_DRAWS, rng)
+    if rough > CLEARLY_ABOVE * level:
+        return rough
+    return _weighted_p_value(gram, group, observed, FINAL_DRAWS, rng)
+
+
+def _statistics(gram: Gram, members: NDArray[np.bool_]) -> NDArray[np.float64]:
+    indicators = members.astype(np.float64)
+    sums: NDArray[np.float64] = np.einsum("ij,ij->i", indicators @ gram, indicators)
+    return sums
+
+
+@lru_cache(maxsize=16)
+def _every_split(total: int, group: int) -> NDArray[np.bool_]:
+    return _members(np.array(list(itertools.combinations(range(total), group))), total)
+
+
+def _members(splits: Splits, total: int) -> NDArray[np.bool_]:
+    members = np.zeros((len(splits), total), dtype=np.bool_)
+    np.put_along_axis(members, splits, True, axis=1)
+    return members
+
+
+def _weighted_p_value(gram: Gram, group: int, observed: float, draws: int, rng: np.random.Generator) -> float:
+    """Build each split one member at a time. Row 0 is the observed split, in a random order."""
+    total = len(gram)
+    rows = np.arange(draws + 1)
+    own_tilt = rng.integers(len(TILTS), size=draws + 1)
+    observed_order = total - 1 - rng.permutation(group)
+
+    spread = gram[~np.eye(total, dtype=np.bool_)].std() + ROUNDING
+    members = np.zeros((draws + 1, total), dtype=np.bool_)
+    likeness = np.zeros((draws + 1, total))
+
+    # Under each tilt, how much likelier each row is than under a uniform choice.
+    ratios = np.ones((len(TILTS), draws + 1))
+
+    for taken in range(group):
+        pull = np.where(members, -np.inf, likeness) / (spread * math.sqrt(max(taken, 1)))
+        pull = np.where(members, 0, pull - pull.max(axis=1, keepdims=True))
+        odds = np.exp(TILTS[:, None, None] * pull) * ~members
+
+        running = odds[own_tilt, rows].cumsum(axis=1)
+        chosen = (running > rng.random((draws + 1, 1)) * running[:, -1:]).argmax(axis=1)
+        chosen[0] = observed_order[taken]
+
+        ratios *= odds[:, rows, chosen] / odds.sum(axis=2) * (total - taken)
+        members[rows, chosen] = True
+        likeness += gram[chosen]
+
+    extreme = _statistics(gram, members) >= observed
+    return min(1.0, float(np.mean(extreme / ratios.mean(axis=0))))

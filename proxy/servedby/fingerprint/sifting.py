@@ -1,0 +1,48 @@
+"""Which answers are evidence. A repeated one counts once, and a skewed one shows only the prompt."""
+
+import hashlib
+from collections.abc import Sequence
+
+import msgspec
+
+from servedby.fingerprint.numbers import Numbers, is_skewed
+from servedby.fingerprint.packing import pack
+from servedby.fingerprint.screen import is_mechanical
+
+# A cached list is cut to each challenge's count, so only its start is compared. A model that writes
+# afresh strays from its stock opening within a dozen numbers.
+COMPARED = 160
+DIGEST_SIZE = 6
+
+# A day of hourly rounds.
+REMEMBERED = 72
+
+
+class Sifted(msgspec.Struct, frozen=True):
+    """Positions among the answers given, and the digests to pass along with the next ones."""
+
+    usable: tuple[int, ...]
+    repeated: tuple[int, ...]
+    skewed: tuple[int, ...]
+    seen: bytes
+
+
+def sift(answers: Sequence[Numbers], seen: bytes) -> Sifted:
+    """Lists that follow a rule always count: they repeat with no cache, and are themselves the finding."""
+    digests = dict.fromkeys(seen[start : start + DIGEST_SIZE] for start in range(0, len(seen), DIGEST_SIZE))
+    usable, repeated, skewed = [], [], []
+
+    for index, answer in enumerate(answers):
+        digest = hashlib.blake2b(pack(answer[:COMPARED]), digest_size=DIGEST_SIZE).digest()
+        if digest in digests and not is_mechanical(answer):
+            repeated.append(index)
+        elif is_skewed(answer) and not is_mechanical(answer):
+            skewed.append(index)
+        else:
+            usable.append(index)
+
+        # A list that keeps coming back moves to the end, and so is never forgotten.
+        digests.pop(digest, None)
+        digests[digest] = None
+
+    return Sifted(tuple(usable), tuple(repeated), tuple(skewed), b"".join(list(digests)[-REMEMBERED:]))
