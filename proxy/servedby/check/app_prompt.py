@@ -1,0 +1,44 @@
+"""What an app's system prompt does to a fingerprint, and what it costs."""
+
+import statistics
+from pathlib import Path
+
+from servedby.check.report import Comparison, Round
+from servedby.errors import UserError
+from servedby.files import MIB, read_text
+from servedby.fingerprint.scoring import Analysis, Decision, Scorer
+
+MOST_PROMPT_BYTES = 4 * MIB
+
+# A leader below this is wrong so often that a difference, or an agreement, may well be chance.
+CLEAR_LEAD = 0.8
+
+
+def load_system_prompt(path: Path) -> str:
+    prompt = read_text(path, MOST_PROMPT_BYTES).replace("\r\n", "\n").strip()
+    if not prompt:
+        raise UserError(f"{path}: the system prompt is empty")
+    return prompt
+
+
+def compare(raw: Round, app: Round, scorer: Scorer) -> Comparison:
+    """Set two scored rounds of the same challenges side by side."""
+    added = [
+        prompted.input_tokens - bare.input_tokens
+        for bare, prompted in zip(raw.samples, app.samples, strict=False)
+        if bare.input_tokens and prompted.input_tokens
+    ]
+    prompt_tokens = statistics.median_low(added) if added else None
+
+    if raw.analysis is None or app.analysis is None or not raw.is_ranked:
+        return Comparison(None, True, prompt_tokens)
+
+    first, second = raw.analysis.prediction, app.analysis.prediction
+    are_twins = first is not None and second in scorer.twins(first)
+    # A prompt that takes clearly attributed answers away from every model is no matter of chance.
+    is_clear = _is_clear(raw.analysis) and (second is None or _is_clear(app.analysis))
+    return Comparison(first == second and app.is_ranked, are_twins or not is_clear, prompt_tokens)
+
+
+def _is_clear(analysis: Analysis) -> bool:
+    return analysis.decision is Decision.SCORED and (analysis.probability or 0) >= CLEAR_LEAD

@@ -1,0 +1,130 @@
+"""From answers to rankings and a verdict. Fresh answers and saved ones go the same way, and so agree."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from msgspec.structs import asdict, replace
+
+from servedby.bank.bank import Bank
+from servedby.bank.names import Resolution
+from servedby.bank.saved import REPORT_SCHEMA
+from servedby.check.app_prompt import compare
+from servedby.check.report import BankInfo, Frequent, IdentityVerdict, Report, ReportAnalysis, Request, Round
+from servedby.fingerprint.drift import ROUNDS_IN_A_YEAR
+from servedby.fingerprint.identity import Identity, update_identity
+from servedby.fingerprint.numbers import Numbers
+from servedby.fingerprint.scoring import ROUND_SIZE, Analysis, Decision
+from servedby.fingerprint.tokenizer import TokenizerRecord, TokenizerResult
+
+# With no schedule to go by: one false alarm in a year of hourly rounds.
+FALSE_ALARM_RATE = 1 / ROUNDS_IN_A_YEAR
+
+
+class Judge:
+    """Takes rounds in order, and keeps the verdict on all of them."""
+
+    def __init__(self, bank: Bank, request: Request, requested_rounds: int) -> None:
+        self.bank = bank
+        self.request = request
+        self.requested_rounds = requested_rounds
+        self.rounds: list[Round] = []
+        self.identity = Identity()
+        self.resolution = _resolve(bank, request)
+        self._seen: set[Numbers] = set()
+        self._tokenizer: TokenizerRecord | None = None
+        self._tokenizer_result: TokenizerResult | None = None
+        self.cancelled = False
+        self._created_at = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+    def add(self, answered: Round) -> Round:
+        judged = self._score(answered)
+        if answered.app is not None:
+            app = self._score(answered.app)
+            judged = replace(judged, app=app, comparison=compare(judged, app, self.bank.scorer))
+
+        if self.resolution is not None:
+            # An answer that a cache gives again is no new evidence.
+            answers = [one for one in self._answers(answered) if judged.analysis and one not in self._seen]
+            self._seen.update(answers)
+            expected = self.resolution.model
+            self.identity = update_identity(
+                self.identity, answers, self.bank.scorer, expected, FALSE_ALARM_RATE
+            )
+
+        self.rounds.append(judged)
+        return judged
+
+    def note_tokenizer(self, record: TokenizerRecord, result: TokenizerResult | None) -> None:
+        """It goes into the report, and into no ranking or verdict."""
+        self._tokenizer, self._tokenizer_result = record, result
+
+    def report(self) -> Report:
+        bank, identity = self.bank, self.identity
+        verdict = IdentityVerdict(identity.state, identity.expected, identity.suspect, identity.foreign_share)
+
+        return Report(
+            schema=REPORT_SCHEMA,
+            created_at=self._created_at,
+            request=self.request,
+            bank=BankInfo(bank.reference_sha256, len(bank.scorer.models), bank.digest),
+            cancelled=self.cancelled,
+            requested_rounds=self.requested_rounds,
+            completed_rounds=sum(not entry.cancelled for entry in self.rounds),
+            scored_rounds=sum(entry.is_ranked for entry in self.rounds),
+            rounds=tuple(self.rounds),
+            most_frequent=_most_frequent(self.rounds),
+            identity=verdict if self.resolution is not None else None,
+            tokenizer=self._tokenizer,
+            tokenizer_result=self._tokenizer_result,
+        )
+
+    def _answers(self, answered: Round) -> list[Numbers]:
+        return [
+            numbers for output in answered.outputs if (numbers := output.numbers(cut=not self.request.strict))
+        ]
+
+    def _score(self, answered: Round) -> Round:
+        answers = self._answers(answered)
+        if self.request.strict and len(answers) < ROUND_SIZE:
+            return replace(
+                answered, error=f"strict mode needs {ROUND_SIZE} complete answers, and got {len(answers)}"
+            )
+        if not answers:
+            return replace(answered, error="no usable answer")
+
+        analysis = self.bank.scorer.analyse(answers)
+        errors = {
+            Decision.NOT_MODEL: "no language model wrote these lists",
+            Decision.UNSCORABLE: "no usable answer",
+        }
+        return replace(answered, analysis=self._for_report(analysis), error=errors.get(analysis.decision))
+
+    def _for_report(self, analysis: Analysis) -> ReportAnalysis:
+        model = next((model for model in self.bank.scorer.models if model.id == analysis.prediction), None)
+        return ReportAnalysis(
+            **asdict(analysis),
+            prediction_name=model.display_name if model else None,
+            family_prediction=model.family if model else None,
+            family_prediction_name=model.family_name if model else None,
+            probability_status="reference_calibrated" if analysis.calibrated else "unavailable",
+            used_outputs=analysis.answers,
+        )
+
+
+def _resolve(bank: Bank, request: Request) -> Resolution | None:
+    """The bank's name for the model that should have answered. None if saved answers name no model."""
+    if request.expect:
+        return bank.resolve_expected(request.expect)
+    return bank.resolve(request.model) if request.model else None
+
+
+def _most_frequent(rounds: Sequence[Round]) -> Frequent | None:
+    """A round that resembles no bank model votes for `unknown`, so that one stray name can't win."""
+    analyses = [entry.analysis for entry in rounds if entry.is_ranked and entry.analysis]
+    votes = Counter(analysis.prediction or Decision.UNKNOWN.value for analysis in analyses)
+    if not votes:
+        return None
+
+    most = max(votes.values())
+    return Frequent(tuple(model for model, count in votes.items() if count == most), most)

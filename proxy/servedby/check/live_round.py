@@ -1,0 +1,94 @@
+"""One round of a check as it is sent, and its samples as a report keeps them. Nothing is retried."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from servedby.audit.probe import ProbeResult, Progress, Stage
+from servedby.audit.prober import Prober
+from servedby.bank.saved import SavedAnswer
+from servedby.check.report import Mode, Round, Sample, SampleState, SentChallenge
+from servedby.fingerprint.challenges import Challenge
+from servedby.fingerprint.numbers import Numbers, parse_numbers
+
+
+class LiveRound:
+    """The same challenges through each prober, all at once. What has arrived can be read at any moment."""
+
+    def __init__(self, index: int, challenges: Sequence[Challenge], probers: Mapping[Mode, Prober]) -> None:
+        self.index = index
+        self.challenges = challenges
+        self.started_at = time.time()
+        self.progress: dict[Mode, list[Progress | None]] = {
+            mode: [None] * len(challenges) for mode in probers
+        }
+        self._probers = probers
+
+    async def send(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for mode, prober in self._probers.items():
+                group.create_task(prober.round(self.challenges, on_progress=self.progress[mode].__setitem__))
+
+    def answered(self, *, strict: bool) -> Round:
+        first, *others = (self._side(mode, strict) for mode in self._probers)
+        return (
+            replace(first, app=others[0], cancelled=first.cancelled or others[0].cancelled)
+            if others
+            else first
+        )
+
+    def _side(self, mode: Mode, strict: bool) -> Round:
+        samples = [
+            _sample(challenge, progress, strict, private=mode is Mode.APP)
+            for challenge, progress in zip(self.challenges, self.progress[mode], strict=True)
+        ]
+        return Round(
+            index=self.index,
+            challenges=tuple(SentChallenge(c.id, c.prompt, c.expected_count) for c in self.challenges),
+            outputs=tuple(SavedAnswer(s.text if s.error is None else "", s.expected_count) for s in samples),
+            samples=tuple(samples),
+            started_at=round(self.started_at * 1000),
+            finished_at=round(time.time() * 1000),
+            cancelled=any(sample.state == SampleState.CANCELLED for sample in samples),
+        )
+
+
+def _sample(challenge: Challenge, progress: Progress | None, strict: bool, *, private: bool) -> Sample:
+    """A ``private`` reply or error may quote an app's prompt, so none of its words are kept."""
+    expected = challenge.expected_count
+    if progress is None or (result := progress.result) is None:
+        return Sample(state=SampleState.CANCELLED, expected_count=expected, error="cancelled")
+
+    listed = parse_numbers(result.text)
+    kept = listed if strict else listed[:expected]
+    raw_text = _joined(listed) if private else result.text
+
+    cancelled = progress.stage is Stage.CANCELLED
+    if not result.accepted:
+        state = SampleState.CANCELLED if cancelled else SampleState.FAILED
+    else:
+        state = SampleState.TRUNCATED if result.stopped_early or kept != listed else SampleState.COMPLETE
+
+    return Sample(
+        state=state,
+        text=raw_text if kept == listed else _joined(kept),
+        raw_text=raw_text,
+        count=len(kept),
+        expected_count=expected,
+        response_model=result.reported_model,
+        error=None if result.accepted else _wordless(result) if private and not cancelled else result.detail,
+        outcome=None if cancelled else result.outcome,
+        request_id=result.request_id,
+        input_tokens=result.usage.input_tokens,
+        output_tokens=result.usage.output_tokens,
+    )
+
+
+def _wordless(result: ProbeResult) -> str:
+    return result.outcome + (f" (HTTP {result.status})" if result.status else "")
+
+
+def _joined(numbers: Numbers) -> str:
+    return ", ".join(map(str, numbers))

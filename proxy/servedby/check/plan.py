@@ -1,0 +1,62 @@
+"""What a check will send, settled before its first request."""
+
+import math
+import random
+from urllib.parse import urlsplit
+
+import msgspec
+
+from servedby.audit.endpoint import Endpoint
+from servedby.audit.probe import Limits
+from servedby.check.report import Mode, Request
+from servedby.dialects.base import RequestSettings
+from servedby.fingerprint.challenges import Challenge, ChallengePool
+
+# After its first byte lmfpd waits for ever. We allow as long as the official SDKs do for a whole reply.
+STREAM_SECONDS = 600
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    endpoint: Endpoint
+    settings: RequestSettings
+    challenges: ChallengePool | tuple[Challenge, ...]  # A tuple is sent as it is, in every round.
+
+    count: int
+    parallel: int
+    timeout: float  # Seconds to the first byte. 0 is no limit.
+    strict: bool
+    early_stop: bool
+
+    mode: Mode
+    system_prompt: str | None
+    expect: str | None
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            first_byte=self.timeout or None,
+            deadline=(self.timeout or math.inf) + STREAM_SECONDS,
+            parallel=self.parallel,
+            early_stop=self.early_stop and not self.strict,
+        )
+
+    def draw(self) -> tuple[Challenge, ...]:
+        if isinstance(self.challenges, tuple):
+            return self.challenges
+        return self.challenges.draw(random.Random(), self.count)
+
+    def describe(self) -> Request:
+        return Request(
+            base_url=self.endpoint.scrub(urlsplit(self.endpoint.url)._replace(query="").geturl()),
+            model=self.settings.model,
+            api=self.settings.api,
+            effort=self.settings.reasoning_effort,
+            service_tier=self.settings.service_tier,
+            stream=self.settings.stream,
+            timeout=self.timeout,
+            count=self.count,
+            parallel=self.parallel,
+            strict=self.strict,
+            mode=self.mode,
+            expect=self.expect,
+        )

@@ -1,0 +1,104 @@
+"""Saved answers as rounds to judge again, with all that a report or a batch says about them."""
+
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from servedby.bank.saved import SAVED_LIMIT, SavedAnswer, load_saved
+from servedby.check.report import Request, Round, Sample, SampleState, SentChallenge
+from servedby.files import decode_json, read_text
+from servedby.fingerprint.tokenizer import TokenizerRecord
+
+
+class _SavedRound(msgspec.Struct, rename="camel"):
+    challenges: tuple[SentChallenge, ...] = ()
+    outputs: tuple[SavedAnswer, ...] | None = None
+    samples: tuple[Sample, ...] = ()
+    started_at: float | None = None
+    finished_at: float | None = None
+    cancelled: bool = False
+    app: "_SavedRound | None" = None
+
+
+class _BatchSample(msgspec.Struct):
+    text: str | None = None
+    completion: str | None = None
+
+
+class _Context(msgspec.Struct):
+    """What a report, or a reference batch, holds beside its answers."""
+
+    request: Request | None = None
+    rounds: list[_SavedRound | list[SavedAnswer]] = []
+    samples: list[_BatchSample] = []
+    cancelled: bool = False
+    requested_rounds: int | None = None
+    tokenizer: TokenizerRecord | None = None
+
+
+class Recalled(msgspec.Struct, frozen=True):
+    request: Request
+    rounds: tuple[Round, ...]
+    requested_rounds: int
+    cancelled: bool
+    tokenizer: TokenizerRecord | None
+
+
+def recall(path: Path, *, strict: bool) -> Recalled:
+    """A report that was made in strict mode stays strict."""
+    saved, context = load_saved(path), _read_context(path)
+    strict = strict or saved.strict
+
+    # A file that packs more than three answers into a round has been regrouped, and its notes no longer fit.
+    notes = context.rounds if len(context.rounds) == len(saved.rounds) else [[]] * len(saved.rounds)
+    incomplete = {sample.text for sample in context.samples if sample.completion != SampleState.COMPLETE}
+
+    rounds = []
+    for index, (outputs, note) in enumerate(zip(saved.rounds, notes, strict=True), start=1):
+        if strict:
+            outputs = tuple(
+                replace(output, text="") if output.text in incomplete else output for output in outputs
+            )
+        rounds.append(
+            _round(index, outputs, note if isinstance(note, _SavedRound) else _SavedRound(), strict)
+        )
+
+    return Recalled(
+        request=replace(context.request or Request(), strict=strict),
+        rounds=tuple(rounds),
+        requested_rounds=context.requested_rounds or len(rounds),
+        cancelled=context.cancelled,
+        tokenizer=context.tokenizer,
+    )
+
+
+def _read_context(path: Path) -> _Context:
+    if not path.is_file():
+        return _Context()  # A pipe can be read only once.
+
+    text = read_text(path, SAVED_LIMIT)
+    try:
+        msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    except msgspec.DecodeError:
+        return _Context()  # A bare array, or a batch on each line.
+    return decode_json(text, _Context, str(path))
+
+
+def _round(index: int, outputs: tuple[SavedAnswer, ...], note: _SavedRound, strict: bool) -> Round:
+    if strict and len(note.samples) == len(outputs):
+        outputs = tuple(
+            output if sample.state == SampleState.COMPLETE else replace(output, text="")
+            for output, sample in zip(outputs, note.samples, strict=True)
+        )
+
+    return Round(
+        index=index,
+        challenges=note.challenges,
+        outputs=outputs,
+        samples=note.samples,
+        started_at=round(note.started_at) if note.started_at else None,
+        finished_at=round(note.finished_at) if note.finished_at else None,
+        cancelled=note.cancelled,
+        app=_round(index, note.app.outputs or (), replace(note.app, app=None), strict) if note.app else None,
+    )

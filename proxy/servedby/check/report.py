@@ -1,0 +1,146 @@
+"""The report, in lmfpd's ``fpd-detection-v1`` format, whose mix of spellings it keeps.
+
+Fields that lmfpd lacks are additions. Every later release must read these shapes, so add and never change.
+"""
+
+from enum import StrEnum
+from pathlib import Path
+
+import msgspec
+
+from servedby.bank.saved import SavedAnswer
+from servedby.files import write_atomically
+from servedby.fingerprint.identity import IdentityState, Share
+from servedby.fingerprint.scoring import Analysis
+from servedby.fingerprint.tokenizer import TokenizerRecord, TokenizerResult
+
+
+class Mode(StrEnum):
+    RAW = "raw"
+    APP = "app"
+    BOTH = "both"
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    """The settings. Never the key, a header, a URL's query or an app's prompt."""
+
+    base_url: str | None = None
+    model: str | None = None
+    api: str | None = None
+    effort: str | None = None
+    service_tier: str | None = None
+    stream: bool | None = None
+    timeout: float | None = None
+    count: int | None = None
+    parallel: int | None = None
+    strict: bool | None = None
+    mode: Mode = Mode.RAW
+    expect: str | None = None
+
+
+class BankInfo(msgspec.Struct, frozen=True):
+    reference_sha256: str
+    models: int
+    digest: str
+
+
+class SentChallenge(msgspec.Struct, frozen=True):
+    id: str | int
+    prompt: str
+    expected_count: int
+
+
+class SampleState(StrEnum):
+    COMPLETE = "complete"
+    TRUNCATED = "truncated"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class Sample(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+    state: str  # A SampleState. A report that lmfpd saved may have others.
+    text: str = ""
+    raw_text: str = ""
+    count: int = 0
+    expected_count: int = 0
+    response_model: str | None = None
+    error: str | None = None
+
+    outcome: str | None = None
+    request_id: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class ReportAnalysis(Analysis, frozen=True, kw_only=True):
+    """With the fields that scripts written for lmfpd read."""
+
+    prediction_name: str | None
+    family_prediction: str | None
+    family_prediction_name: str | None
+    probability_status: str
+    used_outputs: int
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    agree: bool | None  # None: one side has no ranking.
+    ambiguous: bool
+    prompt_tokens: int | None  # The input tokens that the app's prompt added to a request.
+
+
+class Round(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
+    index: int
+    challenges: tuple[SentChallenge, ...]
+    outputs: tuple[SavedAnswer, ...]
+    samples: tuple[Sample, ...]
+    started_at: int | None = None  # Epoch milliseconds.
+    finished_at: int | None = None
+    cancelled: bool = False
+
+    analysis: ReportAnalysis | None = None
+    error: str | None = None
+
+    # The same challenges under an app's prompt. Kept apart, so that no reader mistakes them for raw answers.
+    app: "Round | None" = None
+    comparison: Comparison | None = None
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.error is None and self.analysis is not None
+
+
+class IdentityVerdict(msgspec.Struct, frozen=True):
+    state: IdentityState
+    expected: str | None
+    suspect: str | None
+    foreign_share: Share | None
+
+
+class Frequent(msgspec.Struct, frozen=True):
+    models: tuple[str, ...]  # More than one on a tie.
+    rounds: int
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    schema: str
+    created_at: str
+    request: Request
+    bank: BankInfo
+    cancelled: bool
+    requested_rounds: int
+    completed_rounds: int
+    scored_rounds: int
+    rounds: tuple[Round, ...]
+
+    most_frequent: Frequent | None = None
+    identity: IdentityVerdict | None = None
+    tokenizer: TokenizerRecord | None = None
+    tokenizer_result: TokenizerResult | None = None
+
+    @property
+    def is_fully_ranked(self) -> bool:
+        app_rounds = [entry.app for entry in self.rounds if entry.app]
+        return all(entry.is_ranked for entry in (*self.rounds, *app_rounds))
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")

@@ -1,0 +1,64 @@
+"""A check from its first request to its last. If cancelled, it gives the judge what had arrived."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractContextManager, AsyncExitStack
+
+from msgspec.structs import replace
+
+from servedby.audit.prober import Prober
+from servedby.check.judge import Judge
+from servedby.check.live_round import LiveRound
+from servedby.check.plan import Plan
+from servedby.check.report import Mode, Round
+from servedby.check.tokenizer import TokenizerProbe
+
+# Entered for as long as a round, or the tokenizer probe, is under way.
+Watch = Callable[[LiveRound | TokenizerProbe], AbstractContextManager[object]]
+
+
+async def run_check(
+    plan: Plan,
+    judge: Judge,
+    *,
+    tokenizer: TokenizerProbe | None,
+    max_probes: int,
+    watch: Watch,
+    on_round: Callable[[Round], None],
+) -> None:
+    try:
+        await _send_rounds(plan, judge, watch, on_round)
+        if tokenizer is not None:
+            await _probe_tokenizer(plan, judge, watch, tokenizer, max_probes)
+    except asyncio.CancelledError:
+        judge.cancelled = True
+        raise
+
+
+async def _send_rounds(plan: Plan, judge: Judge, watch: Watch, on_round: Callable[[Round], None]) -> None:
+    """A failed round does not stop the next."""
+    settings = {Mode.RAW: plan.settings, Mode.APP: replace(plan.settings, system_prompt=plan.system_prompt)}
+
+    async with AsyncExitStack() as stack:
+        probers = {
+            mode: await stack.enter_async_context(Prober(plan.endpoint, settings[mode], plan.limits))
+            for mode in settings
+            if plan.mode in (mode, Mode.BOTH)
+        }
+
+        for index in range(1, judge.requested_rounds + 1):
+            live = LiveRound(index, plan.draw(), probers)
+            try:
+                with watch(live):
+                    await live.send()
+            finally:
+                on_round(judge.add(live.answered(strict=plan.strict)))
+
+
+async def _probe_tokenizer(plan: Plan, judge: Judge, watch: Watch, probe: TokenizerProbe, most: int) -> None:
+    try:
+        async with Prober(plan.endpoint, plan.settings, plan.limits) as prober:
+            with watch(probe):
+                await probe.run(prober, most)
+    finally:
+        judge.note_tokenizer(probe.record, probe.result)
