@@ -1,7 +1,7 @@
 """Simulated language models that write lists of "random" integers, each with habits of its own.
 
 The habits are the kinds that real models show: favourite values and last digits, a stock opening,
-a reluctance to repeat and a taste in step sizes. A family shares most of them, and twins nearly all.
+a reluctance to repeat and a taste for long steps. A family shares most of them, and twins nearly all.
 Each answer has a mood, and each wording nudges the habits, so that one answer is seldom proof.
 """
 
@@ -13,7 +13,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-LARGEST = 355
+from servedby.fingerprint.numbers import LARGEST, Numbers
 
 # A model's habits are one vector of standard normal traits, cut into these parts.
 VALUES = slice(0, LARGEST)
@@ -31,11 +31,17 @@ LAST_DIGIT_WEIGHT = 0.35
 RANGE_WEIGHT = 0.15
 STEP_WEIGHT = 0.45
 
-# Spreads in traits, against 1 for a family.
-MEMBER_SPREAD = 0.6
-TWIN_SPREAD = 0.05
+# Where the spread of a trait comes from. Families and their members lie about as far apart as real ones.
+SHARED_SPREAD = 0.7
+FAMILY_SPREAD = 0.6
+MEMBER_SPREAD = 0.4
+TWIN_SPREAD = 0.03
 WORDING_SPREAD = 0.2
 MOOD_SPREAD = 0.45
+
+# Every real model leaps about the range, and seldom writes a value this close to the last one.
+SMALL_STEP = 36
+SMALL_STEP_CHANCE = 0.05
 
 # The stock opening lasts about this many numbers.
 OPENING_LENGTH = 24
@@ -49,6 +55,7 @@ _VALUES = np.arange(1, LARGEST + 1)
 _LAST_DIGIT_OF = _VALUES % 10
 _RANGE_OF = (_VALUES - 1) * (RANGES.stop - RANGES.start) // LARGEST
 _STEP_BIN_OF = np.arange(2 * LARGEST) * (STEPS.stop - STEPS.start) // (2 * LARGEST)
+_LEAPING = np.where(np.abs(np.arange(2 * LARGEST) - LARGEST) <= SMALL_STEP, SMALL_STEP_CHANCE, 1.0)
 
 Traits = NDArray[np.float64]
 
@@ -61,7 +68,7 @@ class SimulatedModel:
     display_name: str
     traits: Traits = field(repr=False, compare=False)
 
-    def answer(self, count: int, rng: np.random.Generator, prompt: str = "") -> tuple[int, ...]:
+    def answer(self, count: int, rng: np.random.Generator, prompt: str = "") -> Numbers:
         """Write `count` numbers. The prompt's wording, though not its digits, nudges the habits."""
         traits = self.traits + MOOD_SPREAD * rng.standard_normal(TRAITS)
         if prompt:
@@ -87,7 +94,7 @@ class _Writer:
 
         self.numbers: list[int] = []
         self._rng = rng
-        self._step_chance: list[float] = (steps / steps.max())[_STEP_BIN_OF].tolist()
+        self._step_chance: list[float] = ((steps / steps.max())[_STEP_BIN_OF] * _LEAPING).tolist()
         self._repeat_chance = float(1 / (1 + np.exp(-REPEAT_LOG_ODDS - traits[REPEATS] / 2)))
         self._value_chance = [1.0] * (LARGEST + 1)
 
@@ -118,7 +125,11 @@ def _traits(name: str) -> Traits:
 
 
 def _model(family: str, member: str, *, twin_of: str | None = None, seed: int = 0) -> SimulatedModel:
-    traits = _traits(f"{seed} {family}") + MEMBER_SPREAD * _traits(f"{seed} {family} {twin_of or member}")
+    traits = (
+        SHARED_SPREAD * _traits("every model")
+        + FAMILY_SPREAD * _traits(f"{seed} {family}")
+        + MEMBER_SPREAD * _traits(f"{seed} {family} {twin_of or member}")
+    )
     if twin_of:
         traits = traits + TWIN_SPREAD * _traits(f"{seed} {family} {member}")
 
