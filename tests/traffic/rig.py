@@ -3,7 +3,7 @@
 import asyncio
 import socket
 
-from servedby.config import Config, Target, Upstream
+from servedby.config import Config, OnMismatch, Target, Upstream
 from servedby.config_file import complete
 from servedby.traffic.plane import DataPlane
 from servedby.values import HttpUrl
@@ -33,10 +33,10 @@ class Rig:
         self._servers.append(await Server().start(tls))
         return self._servers[-1]
 
-    async def start(self, path="", *, on_mismatch=None, tls=None, **settings):
+    async def start(self, path="", *, on_mismatch="observe", tls=None, **settings):
         """One upstream, with one target."""
         self.upstream = await self.server(tls)
-        target = Target(model=MODEL, name="flagship", **({"on_mismatch": on_mismatch} if on_mismatch else {}))
+        target = Target(model=MODEL, name="flagship", on_mismatch=OnMismatch(on_mismatch))
         return await self.serve({"main": upstream_at(self.upstream.url + path, **settings)}, [target])
 
     async def serve(self, upstreams, targets=(), wrap=None):

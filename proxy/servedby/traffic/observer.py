@@ -134,7 +134,7 @@ class Observer:
 class _StreamObserver(Observer):
     def __init__(self, dialect: Dialect, inflate: Inflate | None) -> None:
         super().__init__(dialect, inflate)
-        self._parser = SseParser()
+        self._start: SseParser | None = SseParser()  # None once the start has been read.
         self._lines_at_start = 0
         self._length = 0
         self._trim_at = _TRIM_STEP
@@ -150,29 +150,29 @@ class _StreamObserver(Observer):
         if self._length > MOST_STREAM_BYTES:
             raise _PastTheBound
 
-        self._kept += self._read_start(plain) if self.first_token_at is None else plain
+        if self._start:
+            self._read_start(self._start, plain)
+
+        self._kept += plain
         if len(self._kept) > self._trim_at:
             self._trim()
 
-    def _read_start(self, plain: bytes) -> bytes:
-        """Parse up to the first token, and return the rest."""
-        offset = 0
-        while offset < len(plain) and self._lines_at_start < MOST_LINES_AT_START:
+    def _read_start(self, parser: SseParser, plain: bytes) -> None:
+        for offset in range(0, len(plain), _START_STEP):
             step = plain[offset : offset + _START_STEP]
-            offset += _START_STEP
             self._lines_at_start += len(step.splitlines())
 
-            if self._read(self._parser.feed(step)):
+            if self._read(parser.feed(step)):
                 self.first_token_at = time.monotonic()
-                break
-        return plain[offset:]
+            if self.first_token_at or self._lines_at_start > MOST_LINES_AT_START:
+                self._start = None
+                return
 
     def _trim(self) -> None:
         lines = self._kept.rsplit(b"\n", _KEPT_LINES)
         if len(lines) > _KEPT_LINES:
             self._read_errors(lines[0])
             del self._kept[: len(lines[0]) + 1]
-            self._parser = SseParser()
 
         if len(self._kept) > MOST_KEPT_BYTES:
             raise _PastTheBound
@@ -188,7 +188,10 @@ class _StreamObserver(Observer):
         self._trim()
         if self._kept.count(b"\r") > MOST_LINES_AT_START:  # Trimming does not see lines that end in CR alone.
             raise _PastTheBound
-        self._read(self._parser.feed(bytes(self._kept)) + self._parser.finish())
+
+        # In a short stream, the two ends overlap. Noting an event twice changes nothing.
+        parser = SseParser()
+        self._read(parser.feed(bytes(self._kept)) + parser.finish())
 
     def _read(self, events: list[bytes]) -> bool:
         """Return whether any of them held output."""

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -45,7 +44,8 @@ class _Connection(web.RequestHandler):
         return Failure(Outcome.BROKEN, 502, "proxy_error", "internal error").reply(request)
 
     def log_exception(self, *args: Any, **kw: Any) -> None:
-        if error := kw.get("exc_info"):
+        # aiohttp also comes here when an app hangs up while the rest of its upload is being discarded.
+        if self.connected and (error := kw.get("exc_info")):
             log_fault("serving a request", error)
 
 
@@ -55,7 +55,6 @@ class Listener:
         self._accepting: asyncio.Server | None = None
 
     async def start(self, sock: socket.socket) -> None:
-        _allow_many_connections()
         self._accepting = await asyncio.get_running_loop().create_server(
             self._accept, sock=sock, backlog=BACKLOG
         )
@@ -92,13 +91,3 @@ class Listener:
             max_field_size=LONGEST_LINE,
             max_headers=MOST_HEADERS,
         )
-
-
-def _allow_many_connections() -> None:
-    """A stream takes two sockets, so the usual soft limit of 1,024 files would be a hidden cap of 500."""
-    if sys.platform != "win32":
-        import resource
-
-        _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OSError):  # macOS refuses its own ceiling, which is infinite.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))

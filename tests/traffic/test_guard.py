@@ -1,0 +1,129 @@
+import json
+
+import pytest
+
+from servedby.files import MIB
+from servedby.traffic.body import MOST_SEARCHED_BYTES
+from servedby.traffic.guard import Standing
+from tests.traffic import samples
+from tests.traffic.rig import MODEL
+from tests.traffic.sockets import OK, request
+
+CHAT = samples.PATHS["chat"]
+MISMATCH = Standing("mismatch", enforce=True, reason="it answers like another model")
+
+
+@pytest.fixture
+async def blocking(rig):
+    rig.standings["flagship"] = MISMATCH
+    return await rig.start(on_mismatch="block")
+
+
+def naming(model=MODEL, *, after=0, before=0):
+    return json.dumps({"input": "x" * after, "model": model, "tools": "x" * before}).encode()
+
+
+@pytest.mark.parametrize("api", samples.PATHS)
+async def test_a_mismatch_is_a_403_in_the_callers_dialect_until_the_verdict_lifts(blocking, api):
+    answer = await blocking.refusal(samples.ask(api))
+
+    document = json.loads(answer.body)
+    assert (answer.status, document["error"]["type"]) == (403, "permission_error")
+    assert (document.get("type") == "error") == (api == "messages")
+    assert MISMATCH.reason in document["error"]["message"]
+    assert blocking.upstream.peers == []
+    assert await blocking.outcomes() == {(api, MODEL, "blocked"): 1}
+
+    blocking.standings["flagship"] = Standing("match", enforce=False, reason="")
+    assert (await blocking.exchange(samples.ask(api)))[1].status == 200
+
+
+@pytest.mark.parametrize("action", ["observe", "header", "block"])
+@pytest.mark.parametrize("standing", [None, Standing("mismatch", enforce=False, reason="stale")])
+async def test_a_verdict_that_is_not_to_be_enforced_changes_nothing(rig, action, standing):
+    rig.standings["flagship"] = standing
+    await rig.start(on_mismatch=action)
+
+    _, answer = await rig.exchange(samples.ask())
+
+    assert answer.head + answer.body == OK
+
+
+@pytest.mark.parametrize(("action", "verdict"), [("observe", None), ("header", "mismatch")])
+async def test_header_marks_the_replies_of_that_model_alone_and_observe_marks_none(rig, action, verdict):
+    rig.standings["flagship"] = MISMATCH
+    await rig.start(on_mismatch=action)
+
+    _, marked = await rig.exchange(request(CHAT, naming(after=MIB)))
+    _, other = await rig.exchange(samples.ask("chat", "other"))
+
+    assert (marked.status, marked.header("X-Servedby-Verdict")) == (200, verdict)
+    assert other.header("X-Servedby-Verdict") is None
+
+
+FOUND = {
+    "after a long prompt": lambda: request(CHAT, naming(after=3 * MIB)),
+    "before more than the bound": lambda: request(CHAT, naming(before=MOST_SEARCHED_BYTES)),
+    "escaped": lambda: request(CHAT, b' \n{"mod\\u0065l": "audited\\u002dmodel"}'),
+    "in an Azure path": lambda: request(f"/openai/deployments/{MODEL}/chat/completions?api-version=1", b"{}"),
+    "in a WebSocket's query": lambda: request(
+        f"/v1/realtime?model={MODEL}", b"", b"Connection: upgrade", b"Upgrade: websocket", method="GET"
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FOUND)
+async def test_the_model_is_found(blocking, case):
+    assert (await blocking.refusal(FOUND[case]())).status == 403
+
+
+@pytest.mark.parametrize("encoding", samples.COMPRESSORS)
+async def test_a_compressed_request_is_searched_up_to_the_bound_and_passes_beyond_it(blocking, encoding):
+    declared = b"Content-Encoding: " + encoding.encode()
+    near, far = (samples.COMPRESSORS[encoding](naming(after=size)) for size in (MIB, 2 * MOST_SEARCHED_BYTES))
+
+    assert (await blocking.refusal(request(CHAT, near, declared))).status == 403
+    assert (await blocking.exchange(request(CHAT, far, declared)))[0].body == far
+
+
+PASSING = {
+    "another model": (CHAT, naming("other")),
+    "only in a prompt": (
+        CHAT,
+        json.dumps({"input": [{"model": MODEL}], "user": f'"model": "{MODEL}"'}).encode(),
+    ),
+    "not a string": (CHAT, naming([MODEL])),
+    "not JSON": (CHAT, b"model=" + MODEL.encode()),
+    "cut off": (CHAT, naming()[:30]),
+    "not UTF-8": (CHAT, b'{"model": "\xff"}'),
+    "nested too deeply": (CHAT, b'{"a": ' + b"[" * 100_000),
+    "no body": (CHAT, b""),
+    "another Azure deployment": ("/openai/deployments/other/chat/completions", naming()),
+    "an unknown encoding": (CHAT, naming(), b"Content-Encoding: compress"),
+    "falsely declared gzip": (CHAT, naming(), b"Content-Encoding: gzip"),
+}
+
+
+@pytest.mark.parametrize("case", PASSING)
+async def test_a_request_passes_unchanged_unless_it_surely_names_the_model(blocking, case):
+    forwarded, answer = await blocking.exchange(request(*PASSING[case]))
+
+    assert (forwarded.body, answer.status) == (PASSING[case][1], 200)
+
+
+async def test_an_upload_that_is_not_json_is_not_held_back(blocking):
+    await blocking.app(request("/v1/files", b"", b"Content-Length: 1000") + b"--boundary")
+
+    upstream = await blocking.upstream.accept()
+    await upstream.read_head()
+    assert await upstream.read(10) == b"--boundary"
+
+
+async def test_an_app_that_waits_for_continue_is_asked_for_its_body(blocking):
+    app = await blocking.app(
+        request(CHAT, b"", b"Expect: 100-continue", b"Content-Length: %d" % len(naming()))
+    )
+
+    assert (await app.read_head()).status == 100
+    app.send(naming())
+    assert (await app.read_message()).status == 403

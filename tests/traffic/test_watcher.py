@@ -1,0 +1,110 @@
+import pytest
+from structlog.testing import capture_logs
+
+from servedby.dialects.chat import Chat
+from servedby.traffic import body, claims
+from servedby.traffic.claims import Claims
+from servedby.traffic.ledger import Ledger
+from tests.traffic import samples
+from tests.traffic.rig import MODEL, PROBE_KEY, Rig
+from tests.traffic.sockets import reply
+
+
+async def claim(rig, model=MODEL, **fields):
+    await rig.exchange(samples.ask("chat", model), samples.whole_reply(samples.document(**fields)))
+
+
+async def test_a_new_claim_is_reported_once_but_not_the_first_nor_one_seen_before(rig):
+    await rig.start()
+
+    for fingerprint in ("a", "a", None, "b", "a", "b"):
+        await claim(rig, system_fingerprint=fingerprint)
+    assert rig.claim_changes == [("main", MODEL, "system_fingerprint is now 'b'")]
+
+    await rig.exchange(samples.ask(), samples.streamed_reply(samples.events("chat", 500)))
+    await rig.exchange(samples.ask(), samples.whole_reply(b'{"model": "v2\\u001b"}'))
+    assert rig.claim_changes[1:] == [("main", MODEL, r"model is now 'v2\x1b'")]
+
+
+async def test_a_model_with_no_target_never_starts_a_round(rig):
+    await rig.start()
+
+    for fingerprint in "abc":
+        await claim(rig, "unaudited", system_fingerprint=fingerprint)
+
+    assert rig.claim_changes == []
+
+
+def test_a_value_that_is_new_every_time_is_reported_nine_times_on_the_first_day():
+    now = 0
+    watched = Claims(lambda: now)
+
+    reports = 0
+    for now in range(0, 86_500, 10):
+        reports += watched.notice("same", f"fp_{now}") is not None
+
+    assert reports == 9
+
+
+def test_a_change_that_had_to_wait_is_reported_later():
+    now = 0
+    watched = Claims(lambda: now)
+    assert [bool(watched.notice(name, None)) for name in "abcde"] == [False, True, True, True, False]
+
+    now += claims.SECONDS_A_REPORT
+
+    assert watched.notice("e", None) == "model is now 'e'"
+
+
+@pytest.mark.parametrize(
+    "header", ["Authorization: Bearer {}", "x-api-key: {}", "api-key: {}", "X-Gateway: {}"]
+)
+async def test_another_key_than_the_probes_is_warned_of_once_and_not_kept(rig, header):
+    await rig.start(api_key_header="X-Gateway")
+
+    def ask(key):
+        return samples.ask("chat", MODEL, header.format(key).encode())
+
+    await rig.exchange(ask(PROBE_KEY))
+    await rig.exchange(ask("sk-refused"), reply(status="401 Unauthorized"))
+    assert rig.ledger.foreign_key_upstreams() == []
+
+    with capture_logs() as logs:
+        await rig.exchange(ask("sk-other"))
+        await rig.exchange(ask("sk-other"))
+
+    assert rig.ledger.foreign_key_upstreams() == ["main"]
+    assert len(logs) == 1
+    assert "sk-other" not in str(logs) + str(vars(rig.ledger))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (Rig, "standing"),
+        (Rig, "on_claim_change"),
+        (Rig, "is_probe_key"),
+        (Chat, "read_event"),
+        (Chat, "read_reply"),
+        (Ledger, "tally"),
+        (body, "_model_in"),
+    ],
+)
+async def test_a_fault_in_anything_that_watches_never_touches_a_request(
+    rig, monkeypatch, logged_faults, owner, name
+):
+    def fail(*arguments, **keywords):
+        raise ValueError("sk-marked-key")
+
+    await rig.start(on_mismatch="block")
+    monkeypatch.setattr(owner, name, fail)
+    ask = samples.ask("chat", MODEL, b"x-api-key: any")
+
+    _, streamed = await rig.exchange(ask, samples.streamed_reply(samples.events("chat")))
+    forwarded, whole = await rig.exchange(ask, samples.whole_reply(samples.document(model="v2")))
+
+    assert ask.endswith(b"\r\n\r\n" + forwarded.body)
+    assert (streamed.body, whole.body) == (samples.events("chat"), samples.document(model="v2"))
+    assert logged_faults
+    assert "sk-marked-key" not in str(logged_faults)
+    logged_faults.clear()

@@ -1,0 +1,132 @@
+import asyncio
+import base64
+import ssl
+
+import pytest
+import trustme
+
+from servedby.errors import UserError
+from servedby.secret import Secret
+from tests.traffic.rig import upstream_at
+from tests.traffic.sockets import OK, STREAM_HEAD, chunk, request
+
+CREDENTIALS = "Basic " + base64.b64encode(b"user:p@ss").decode()
+
+
+@pytest.fixture(scope="module")
+def private_ca(tmp_path_factory):
+    authority, file = trustme.CA(), tmp_path_factory.mktemp("ca") / "ca.pem"
+    authority.cert_pem.write_to_path(file)
+
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    return file, tls
+
+
+def through(proxy):
+    return Secret(f"http://user:p%40ss@127.0.0.1:{proxy.port}")
+
+
+async def copy(reader, writer):
+    while data := await reader.read(65536):
+        writer.write(data)
+
+
+async def test_an_upstream_with_a_private_ca_is_trusted_once_the_ca_is_configured(rig, private_ca):
+    file, tls = private_ca
+    await rig.start(tls=tls, ca_file=file)
+
+    _, answer = await rig.exchange(request())
+
+    assert answer.body == b"ok"
+
+
+async def test_a_break_under_tls_is_a_break(rig, private_ca):
+    file, tls = private_ca
+    await rig.start(tls=tls, ca_file=file)
+    app, upstream = await rig.open()
+    upstream.send(STREAM_HEAD + chunk(b"part"))
+    await app.reader.readuntil(b"part\r\n")
+
+    upstream.reset()
+
+    assert await app.read_to_end() == b""
+    assert await rig.outcome() == "broken"
+
+
+async def test_an_unknown_ca_is_refused_with_the_reason(rig, private_ca):
+    await rig.start(tls=private_ca[1])
+
+    answer = await rig.refusal(request())
+
+    assert answer.status == 502
+    assert b"certificate is not trusted" in answer.body
+
+
+@pytest.mark.parametrize("content", [None, "not a certificate"])
+async def test_an_unusable_ca_file_is_named_before_anything_is_served(rig, tmp_path, content):
+    file = tmp_path / "ca.pem"
+    if content:
+        file.write_text(content)
+
+    with pytest.raises(UserError, match=r"upstreams\.main\.ca_file: .*ca\.pem"):
+        await rig.start(ca_file=file)
+
+
+async def test_plain_http_is_addressed_to_the_outbound_proxy(rig):
+    proxy, upstream = await rig.server(), await rig.server()
+    await rig.serve({"main": upstream_at(upstream.url, proxy=through(proxy))})
+
+    received, _ = await rig.exchange(
+        request("//v1/a%2Fb", b"", b"Proxy-Authorization: the app's"), server=proxy
+    )
+
+    assert received.first_line == f"POST {upstream.url}//v1/a%2Fb HTTP/1.1"
+    assert received.lines[1:] == [f"Proxy-Authorization: {CREDENTIALS}".encode()]
+    assert upstream.peers == []
+
+
+async def test_tls_is_tunnelled_and_neither_side_sees_the_others_secret(rig, private_ca):
+    file, tls = private_ca
+    proxy = await rig.server()
+    await rig.start(tls=tls, ca_file=file, proxy=through(proxy))
+    app = await rig.app(request("/v1/models", b"", b"Authorization: Bearer key"))
+
+    tunnel = await proxy.accept()
+    connect = await tunnel.read_head()
+    assert connect.first_line == f"CONNECT 127.0.0.1:{rig.upstream.port} HTTP/1.1"
+    assert (connect.header("Proxy-Authorization"), connect.header("Authorization")) == (CREDENTIALS, None)
+
+    reader, writer = await asyncio.open_connection("127.0.0.1", rig.upstream.port)
+    tunnel.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
+    copies = [asyncio.create_task(copy(*ends)) for ends in ((tunnel.reader, writer), (reader, tunnel.writer))]
+
+    upstream = await rig.upstream.accept()
+    assert (await upstream.read_message()).lines[1:] == [b"Authorization: Bearer key"]
+    upstream.send(OK)
+    assert (await app.read_message()).body == b"ok"
+
+    for task in copies:
+        task.cancel()
+    writer.close()
+
+
+async def test_an_outbound_proxys_refusal_is_a_502_without_its_password(rig, private_ca):
+    proxy = await rig.server()
+    await rig.start(tls=private_ca[1], proxy=through(proxy))
+
+    _, answer = await rig.exchange(request(), b"HTTP/1.1 407 No\r\nContent-Length: 0\r\n\r\n", server=proxy)
+
+    assert answer.status == 502
+    assert b"outbound proxy answered 407" in answer.body
+    assert b"p%40ss" not in answer.body
+
+
+async def test_a_proxy_in_the_environment_is_ignored(rig, monkeypatch):
+    proxy = await rig.server()
+    monkeypatch.setenv("http_proxy", proxy.url)
+    await rig.start()
+
+    await rig.exchange(request())
+
+    assert proxy.peers == []
