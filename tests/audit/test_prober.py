@@ -14,7 +14,8 @@ from servedby.fingerprint.numbers import read_answer
 from servedby.secret import Secret
 from servedby.simulator.provider import Provider
 from servedby.simulator.switches import Fault
-from tests.support.probing import CHALLENGE, KEY, MODEL, probe, prober_for, until
+from tests.support.probing import CHALLENGE, KEY, MODEL, probe, prober_for
+from tests.support.waiting import eventually
 
 every_api = pytest.mark.parametrize("api", Api)
 both_forms = pytest.mark.parametrize("stream", [True, False])
@@ -71,7 +72,7 @@ async def test_a_list_that_never_ends_is_stopped_and_its_cost_estimated(provider
 
     assert result.accepted and result.stopped_early and len(result.numbers) == 300
     assert result.usage.output_tokens is None and result.billed_tokens[1] > 600
-    await until(lambda: provider.in_flight == 0)
+    await eventually(lambda: provider.in_flight == 0)
 
 
 async def test_a_list_that_runs_a_little_long_still_brings_its_usage(provider):
@@ -99,7 +100,7 @@ async def test_endless_output_meets_the_cap_and_little_of_it_is_kept(provider, f
 async def test_the_deadline_holds(provider, fault):
     provider.fault(fault)
     assert (await probe(provider.url, deadline=0.3)).outcome is Outcome.TIMEOUT
-    await until(lambda: provider.in_flight == 0)
+    await eventually(lambda: provider.in_flight == 0)
 
 
 async def test_the_first_byte_limit_ends_with_the_first_byte(provider):
@@ -148,12 +149,12 @@ async def test_cancelling_closes_what_runs_and_sends_nothing_more(provider, para
         running = asyncio.create_task(
             prober.round([CHALLENGE] * 3, on_progress=lambda index, now: stages.update({index: now.stage}))
         )
-        await until(lambda: provider.in_flight == parallel)
+        await eventually(lambda: provider.in_flight == parallel)
         running.cancel()
 
         with pytest.raises(asyncio.CancelledError):
             await running
-        await until(lambda: provider.in_flight == 0)
+        await eventually(lambda: provider.in_flight == 0)
 
     assert list(stages.values()) == [Stage.CANCELLED] * parallel
     assert provider.probes == parallel

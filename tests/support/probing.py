@@ -1,7 +1,5 @@
 """Probing a server that a test has set up."""
 
-import asyncio
-
 from servedby.audit.endpoint import Endpoint
 from servedby.audit.probe import Limits
 from servedby.audit.prober import Prober
@@ -23,9 +21,3 @@ async def probe(url, **options):
     async with prober_for(url, **options) as prober:
         [result] = await prober.round([CHALLENGE])
     return result
-
-
-async def until(condition, timeout=60):
-    async with asyncio.timeout(timeout):
-        while not condition():
-            await asyncio.sleep(0.01)

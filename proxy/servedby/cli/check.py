@@ -25,6 +25,7 @@ from servedby.cli.check_connection import ConnectionFlags, choose_target, connec
 from servedby.cli.check_progress import exit_code_for, until_cancelled, watch
 from servedby.cli.check_view import Outlet
 from servedby.cli.options import JsonOption
+from servedby.cli.terminal import err, printable
 from servedby.config import PROBES_PER_ROUND
 from servedby.config_file import load_config
 from servedby.errors import UserError
@@ -116,6 +117,7 @@ def check(
     judge = Judge(bank, plan.describe(), repeat)
     outlet = Outlet(judge, output, as_json=as_json)
 
+    err.print(f"Checking {settings.model} at {printable(judge.request.base_url or '')}", soft_wrap=True)
     probe = TokenizerProbe(tokenizers, settings.model) if tokenizers else None
     running = run_check(
         plan, judge, tokenizer=probe, max_probes=max_probes, watch=watch, on_round=outlet.keep

@@ -51,7 +51,7 @@ class Outlet:
                 warn("there is no tokenizer bank; give one with --tokenizer-bank FILE")
         else:
             for view in _summary(report, self._judge):
-                out.print(view, soft_wrap=True)
+                out.print(view, soft_wrap=not out.is_terminal)
             if with_tokenizer and (report.tokenizer or not report.cancelled):
                 out.print()
                 print_tokenizer(report.tokenizer_result, tokenizer_error)

@@ -95,6 +95,9 @@ class Provider:
     async def __aexit__(self, *_: object) -> None:
         await self.stop()
 
+    def switches(self, model: str = EVERY_MODEL) -> Switches:
+        return self._switches.get(model, self._switches[EVERY_MODEL])
+
     def switch(self, model: str = EVERY_MODEL, /, **changes: object) -> None:
         """Change fields of ``Switches``, for one model name or for all. Raises ValueError."""
         self._switches.setdefault(model, self._switches[EVERY_MODEL])

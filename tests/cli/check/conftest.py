@@ -1,0 +1,62 @@
+"""Fixtures that run ``servedby check`` against the simulated provider."""
+
+import asyncio
+import json
+import signal
+import threading
+
+import pytest
+from typer.testing import CliRunner
+
+from servedby.cli.main import app
+from servedby.errors import UserError
+from servedby.simulator.provider import Provider
+from tests.support.probing import KEY, MODEL
+from tests.support.small_bank import REFERENCE, reference
+
+
+@pytest.fixture(scope="session")
+def bank_flags(tmp_path_factory):
+    """One bank and one cache, so that it is fitted once."""
+    folder = tmp_path_factory.getbasetemp() / "check-bank"
+    folder.mkdir(exist_ok=True)
+    (folder / REFERENCE).write_bytes(reference())
+    return ["--bank", str(folder), "--data-dir", str(folder)]
+
+
+@pytest.fixture
+def provider():
+    """On a thread of its own, because the command runs its own event loop."""
+    loop = asyncio.new_event_loop()
+    provider = loop.run_until_complete(Provider(key=KEY).start())
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+
+    yield provider
+
+    asyncio.run_coroutine_threadsafe(provider.stop(), loop).result()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@pytest.fixture
+def check(provider, bank_flags, tmp_path, monkeypatch):
+    """Run the command in this process, in a folder of its own. lmfpd's variables give the connection."""
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"BASE_URL": provider.origin, "API_KEY": KEY, "MODEL": MODEL, "no_proxy": "*"}.items():
+        monkeypatch.setenv(name, value)
+
+    def check(*flags):
+        result = CliRunner().invoke(app, ["check", *bank_flags, *flags])
+        if isinstance(result.exception, UserError):
+            result.error = str(result.exception)
+        elif not isinstance(result.exception, SystemExit | None):
+            raise result.exception
+        elif "--json" in flags:
+            result.report = json.loads(result.stdout)
+        return result
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield check
+    signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,71 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.probing import MODEL
+from tests.support.small_bank import batches, outputs
+
+
+def save(document):
+    Path("saved.json").write_text(json.dumps(document, indent=1), encoding="utf-8-sig", newline="\r\n")
+    return "saved.json"
+
+
+@pytest.mark.parametrize("flags", [[], ["-s"], ["--mode", "both", "--system-prompt-file", "prompt.txt"]])
+def test_a_report_recomputes_to_itself_with_no_request(check, provider, flags):
+    Path("prompt.txt").write_text("Be brief.")
+    provider.fault("cut_off", times=1)
+    first = check("-n", "2", "--output", "report.json", "--json", *flags)
+    sent = provider.requests
+
+    again = check("--input", "report.json", "--json")
+    assert again.report | {"created_at": ""} == first.report | {"created_at": ""}
+    assert (again.exit_code, provider.requests) == (first.exit_code, sent)
+
+
+@pytest.mark.parametrize(
+    "document",
+    [outputs(MODEL), {"outputs": outputs(MODEL)}, {"rounds": [outputs(MODEL)]}, batches(seed=5)[0]],
+    ids=["array", "outputs", "report", "batch"],
+)
+def test_every_form_of_saved_answers_is_ranked(check, document):
+    result = check("--input", save(document), "--json")
+    assert (result.exit_code, result.report["most_frequent"]["models"]) == (0, [MODEL])
+
+
+def test_strict_mode_takes_only_complete_answers(check):
+    samples = [{"state": state} for state in ("complete", "truncated", "complete")]
+    report = save({"rounds": [{"outputs": outputs(MODEL), "samples": samples}]})
+    assert [check("--input", report, *flags).exit_code for flags in ([], ["-s"])] == [0, 1]
+
+    batch = batches(seed=5)[0]
+    batch["samples"][0]["completion"] = "truncated"
+    assert check("--input", save(batch), "-s", "--json").report["scored_rounds"] == 4
+
+
+@pytest.mark.parametrize(
+    ("raw", "app", "said", "unsaid"),
+    [
+        (outputs(MODEL), outputs(MODEL, seed=1), "The two agree.", "ambiguous"),
+        (outputs(MODEL), outputs("sim-dune-max"), "Trust the raw one", "ambiguous"),
+        (outputs(MODEL, 1), outputs("sim-dune-max"), "This sample is ambiguous", "agree.\n"),
+        (outputs(MODEL), [], "can't be compared", "Trust"),
+    ],
+)
+def test_the_two_modes_are_compared_in_words(check, raw, app, said, unsaid):
+    printed = check("--input", save({"rounds": [{"outputs": raw, "app": {"outputs": app}}]})).stdout
+    assert said in printed and unsaid not in printed
+
+
+def test_a_model_that_the_bank_lacks_gets_no_verdict(check):
+    assert (
+        "The bank lacks private-1" in check("--input", save(outputs(MODEL)), "--expect", "private-1").stdout
+    )
+
+
+@pytest.mark.parametrize(
+    "document", [{"rounds": [{"outputs": [{"text": 5}]}]}, {"rounds": [outputs(MODEL)], "tokenizer": 7}, 3]
+)
+def test_a_malformed_report_is_refused_by_name(check, document):
+    assert check("--input", save(document)).error.startswith("saved.json: ")

@@ -1,0 +1,218 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from servedby.simulator.question import count_tokens
+from tests.support.probing import KEY, MODEL
+from tests.support.small_bank import outputs
+from tests.support.tokenizer_bank import TOY_COUNTERS, tokenizer_bank
+
+OTHER = "sim-dune-max"
+
+
+def texts(model, count=3, seed=99):
+    return [output["text"] for output in outputs(model, count, seed)]
+
+
+def write_challenges(count=3):
+    challenges = [
+        {"id": f"c{n}", "prompt": f"List {n}: 300 numbers, 1 to 355.", "expected_count": 300}
+        for n in range(count)
+    ]
+    Path("challenges.json").write_text(json.dumps(challenges))
+    return challenges
+
+
+def test_by_default_one_round_streams_from_responses_into_lmfpds_report(check, provider):
+    result = check("--json", "--output", "report.json", "--no-update-check")
+    report = result.report
+    [entry] = report["rounds"]
+
+    assert result.exit_code == 0
+    assert [(r.path, r.body["stream"]) for r in provider.received] == [("/v1/responses", True)] * 3
+    assert (report["schema"], report["cancelled"], report["bank"]["models"]) == ("fpd-detection-v1", False, 4)
+    assert [report[f"{kind}_rounds"] for kind in ("requested", "completed", "scored")] == [1, 1, 1]
+    assert (entry["index"], entry["analysis"]["prediction"], report["identity"]["state"]) == (
+        1,
+        MODEL,
+        "match",
+    )
+    assert 1e12 < entry["startedAt"] <= entry["finishedAt"] and "error" not in entry
+
+    for challenge, output, sample in zip(
+        entry["challenges"], entry["outputs"], entry["samples"], strict=True
+    ):
+        assert challenge.keys() == {"id", "prompt", "expected_count"}
+        assert (
+            challenge["expected_count"]
+            == output["expected_count"]
+            == sample["expectedCount"]
+            == sample["count"]
+        )
+        assert output["text"] == sample["text"] == sample["rawText"]
+        assert (sample["state"], sample["responseModel"]) == ("complete", MODEL)
+
+    assert json.loads(Path("report.json").read_text()) == report
+    assert Path("report.json").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    ("api", "path"),
+    [("cc", "chat/completions"), ("chat", "chat/completions"), ("m", "messages"), ("resp", "responses")],
+)
+def test_flags_win_over_the_variables(check, provider, api, path):
+    connection = ["--baseurl", f"{provider.origin}/api/{path}/", "--apikey", KEY, "-m", OTHER, "-a", api]
+    result = check(*connection, "-ns", "-e", "high", "-t", "fast", "--count", "1", "--json")
+    [request] = provider.received
+
+    assert (request.path, request.body["model"], request.body["stream"]) == (f"/api/{path}", OTHER, False)
+    assert "high" in str(request.body) and "fast" in request.body.values()
+    assert (result.exit_code, result.report["rounds"][0]["analysis"]["decision"]) == (0, "partial")
+
+
+def test_a_person_sees_the_ranking_the_most_frequent_model_and_the_verdict(check, provider):
+    provider.swap(OTHER)
+    result = check("-n", "2")
+
+    assert result.exit_code == 0
+    for words in (f"Round 2: {OTHER}", "Similarity", "Families", "calibrated", "Identity: mismatch"):
+        assert words in result.stdout
+    assert f"Most frequent: {OTHER} (2 of 2" in result.stdout
+    assert "Round 2, probe 3" in result.stderr and "probe 3" not in result.stdout
+
+
+@pytest.mark.parametrize("fault", ["reset", "unauthorized"])
+def test_a_failed_round_is_not_retried_and_does_not_stop_the_next(check, provider, fault):
+    provider.fault(fault, times=3)
+    result = check("-n", "2", "--json")
+    failed, scored = result.report["rounds"]
+
+    assert (result.exit_code, provider.probes, result.report["scored_rounds"]) == (1, 6, 1)
+    assert failed["error"] and "analysis" not in failed and scored["analysis"]["prediction"] == MODEL
+    assert {output["text"] for output in failed["outputs"]} == {""}
+    assert all(sample["state"] == "failed" and sample["error"] for sample in failed["samples"])
+    assert KEY not in result.output
+
+
+def test_the_timeout_is_on_the_first_byte(check, provider):
+    provider.fault("silence")
+    [entry] = check("--timeout", "0.2", "--json").report["rounds"]
+
+    assert "timed out after 0.2 s" in entry["samples"][0]["error"]
+    provider.reset()
+    assert check("--timeout", "0").exit_code == 0
+
+
+def test_strict_mode_cuts_nothing_and_needs_three_answers(check, provider):
+    challenges = write_challenges()
+    long = [text * 2 for text in texts(MODEL)]
+    provider.replay([*long, *long, *long[:2], "No."])
+
+    def first_round(*flags):
+        return check("--challenges", "challenges.json", "--json", *flags).report["rounds"][0]
+
+    relaxed, strict, short = first_round(), first_round("-s"), first_round("-s")
+    assert relaxed["challenges"] == challenges
+    assert {(sample["state"], sample["count"]) for sample in relaxed["samples"]} == {("truncated", 300)}
+    assert {(sample["state"], sample["count"]) for sample in strict["samples"]} == {("complete", 600)}
+    assert "needs 3 complete answers, and got 2" in short["error"]
+
+
+def test_lists_that_no_model_wrote_leave_a_round_unscored(check, provider):
+    provider.replay(str(list(range(start, 350))) for start in (1, 2, 3))
+    result = check("--json")
+
+    assert (result.exit_code, result.report["rounds"][0]["analysis"]["decision"]) == (1, "not_model")
+
+
+def test_a_target_gives_the_connection_and_the_variables_are_ignored(check, provider, monkeypatch):
+    monkeypatch.setenv("BASE_URL", f"{provider.origin}/elsewhere")
+    Path("key").write_text(KEY)
+    upstream = {"url": f"{provider.url}?code=marked-query-secret", "api_key_file": "key"}
+    target = {"name": "t", "model": OTHER, "expect": MODEL, "headers": {"X-Team": "marked-header"}}
+    Path("c.yaml").write_text(
+        json.dumps({"upstreams": {"u": upstream}, "targets": [{"model": MODEL}, target]})
+    )
+
+    result = check("--config", "c.yaml", "--target", "t", "--json")
+
+    assert {(r.path, r.body["model"], r.headers["X-Team"]) for r in provider.received} == {
+        ("/v1/chat/completions?code=marked-query-secret", OTHER, "marked-header")
+    }
+    assert result.report["identity"]["state"] == "mismatch" and "marked" not in result.output
+    assert f"has u/{MODEL}, t" in check("--config", "c.yaml").error
+
+
+def test_both_modes_get_the_same_challenges_and_the_prompt_is_not_kept(check, provider):
+    Path("prompt.txt").write_text("Our marked\nprompt.\n", encoding="utf-8-sig", newline="\r\n")
+    provider.replay(f"Our marked prompt says {text}" for text in texts(MODEL, 6))
+    write_challenges()
+    flags = ["--mode", "both", "--system-prompt-file", "prompt.txt", "--challenges", "challenges.json"]
+    [entry] = check(*flags, "--json").report["rounds"]
+
+    sent = sorted((r.body.get("instructions", ""), r.body["input"][0]["content"]) for r in provider.received)
+    assert sent == [
+        (system, c["prompt"]) for system in ("", "Our marked\nprompt.") for c in entry["challenges"]
+    ]
+    assert entry["comparison"] == {"agree": True, "ambiguous": False, "prompt_tokens": 10}
+    assert "marked" not in str(entry["app"])
+
+
+def test_app_mode_sends_nothing_raw_and_says_what_it_is_worth(check, provider):
+    Path("prompt.txt").write_text("Be brief.")
+    result = check("--mode", "app", "--system-prompt-file", "prompt.txt", "-a", "message")
+
+    assert [request.body["system"] for request in provider.received] == ["Be brief."] * 3
+    assert "Confirm with --mode both" in result.stdout
+
+
+def test_the_tokenizer_stands_apart_and_is_saved(check, provider):
+    Path("t.json").write_text(json.dumps(tokenizer_bank(TOY_COUNTERS | {"toy": count_tokens})))
+    provider.switch(hidden_tokens=500)
+    result = check("--tokenizer-bank", "t.json", "--max-probes", "6", "--output", "report.json")
+    report = json.loads(Path("report.json").read_text())
+
+    assert "Matches toy" in result.stdout and "Hidden input: about" in result.stdout
+    assert (provider.requests, len(report["tokenizer"]["observations"])) == (9, 6)
+    assert check("--input", "report.json", "--tokenizer-bank", "t.json").stdout == result.stdout
+    assert provider.requests == 9
+
+    lacking = check("--tokenizer")
+    assert "no tokenizer bank" in lacking.stdout and lacking.exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["-a", "x"], "--api: 'x' is not"),
+        (["-b", "localhost"], "--base-url: not a URL"),
+        (["-b", "http://127.0.0.1:1/v1/messages", "-a", "cc"], "does not match --api"),
+        (["-k", "a\nb"], "--api-key: holds a line break"),
+        (["-m", " "], "give the model"),
+        (["--timeout", "nan"], "--timeout"),
+        (["-s", "--count", "2"], "--strict needs --count 3"),
+        (["--mode", "both"], "needs --system-prompt-file"),
+        (["--mode", "app", "--system-prompt-file", "absent"], "absent: No such file"),
+        (["--target", "t"], "--target needs --config"),
+        (["--challenges", "challenges.json"], "holds 2 challenges, but --count is 3"),
+        (["--tokenizer-bank", "challenges.json"], "challenges.json"),
+        (["--bank", "absent"], "absent"),
+        (["--output", "."], "is not a file"),
+        (["--output", "challenges.json/report"], "cannot write in"),
+        (["--input", "challenges.json", "--output", "./challenges.json"], "would be overwritten"),
+    ],
+)
+def test_bad_input_is_refused_before_any_request(check, provider, flags, cause):
+    write_challenges(2)
+    result = check(*flags)
+
+    assert cause in result.error
+    assert provider.requests == 0
+
+
+@pytest.mark.parametrize(
+    "flags", [["--what"], ["--count", "4"], ["-t", "slow"], ["--max-probes", "3"], ["-m"]]
+)
+def test_a_wrong_flag_exits_1_as_in_lmfpd(check, flags):
+    assert check(*flags).exit_code == 1
