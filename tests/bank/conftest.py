@@ -1,5 +1,6 @@
 import pytest
 
+from servedby.bank.fit import fit_snapshot
 from tests.support.site import Site
 from tests.support.small_bank import REFERENCE, reference
 
@@ -12,9 +13,7 @@ def site():
 
 @pytest.fixture
 def fits(monkeypatch):
-    """Fit in this process, which saves starting one for each bank, and list the snapshots that were fitted."""
-    from servedby.bank.fit import fit_snapshot
-
+    """Fit in this process, which saves starting one for each bank, and list what was fitted."""
     fitted = []
 
     async def fit_here(snapshot):

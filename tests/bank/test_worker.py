@@ -64,7 +64,8 @@ def test_the_child_ends_when_its_parent_is_killed():
     # The child's input stays open, so only the loss of its parent can end it.
     script = (
         "import os, subprocess, sys, time\n"
-        "print(subprocess.Popen([sys.executable, '-m', 'servedby.bank.worker', str(os.getpid())]).pid, flush=True)\n"
+        "subprocess.Popen([sys.executable, '-m', 'servedby.bank.worker', str(os.getpid())])\n"
+        "print('started', flush=True)\n"
         "time.sleep(60)"
     )
     with subprocess.Popen(

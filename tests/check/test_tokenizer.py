@@ -1,4 +1,4 @@
-"""The published tokenizer bank is not at hand, so these banks are built here, from real and toy tokenizers."""
+"""The published tokenizer bank is not at hand. These banks are built from real and toy tokenizers."""
 
 import asyncio
 import itertools
@@ -33,7 +33,7 @@ def real():
     except Exception as error:
         pytest.skip(f"the real tokenizers can't be downloaded: {type(error).__name__}")
 
-    tokenizers = {name: Tokenizer.from_file(path) for name, path in paths.items()}
+    tokenizers = {name: Tokenizer.from_file(path).compile() for name, path in paths.items()}
     return {name: lambda text, t=tokenizer: len(t.encode(text).ids) for name, tokenizer in tokenizers.items()}
 
 

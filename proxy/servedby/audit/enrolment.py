@@ -21,6 +21,8 @@ from servedby.config import PROBES_PER_ROUND
 from servedby.dialects.base import Api
 from servedby.errors import UserError
 from servedby.fingerprint.challenges import BUILT_IN_WORDINGS, COUNTS, Challenge, Wording
+from servedby.fingerprint.numbers import is_skewed
+from servedby.fingerprint.sifting import sift
 
 # The published format's environments that have no system prompt and no prefix.
 ENVIRONMENTS = tuple(f"environment-{number:02}" for number in (1, 2, 4, 5, 6))
@@ -120,8 +122,12 @@ class Enrolment:
         """Add an answer to the batch, or say why not."""
         if not result.accepted:
             return result.detail or result.outcome
-        if any(answer.numbers == result.numbers for answer in reference_answers([self._batch])):
+
+        earlier = [answer.numbers for answer in reference_answers([self._batch])]
+        if len(earlier) in sift([*earlier, result.numbers], b"").repeated:
             return "the same list again, which is a sign of caching"
+        if is_skewed(result.numbers):
+            return "only high numbers, which is a sign of a hidden prompt"
 
         samples = (*self._batch.samples, _sample(self._batch, environment, result))
         reported = sorted({sample.response_model for sample in samples if sample.response_model})
@@ -136,7 +142,7 @@ class Enrolment:
     def _stopped(self, results: Sequence[ProbeResult]) -> UserError:
         cause = next((result.detail for result in results if result.detail), "too many answers were unusable")
         return UserError(
-            f"stopped with {self.collected} of {self._size} answers: {cause}. Run the same command to carry on"
+            f"stopped with {self.collected} of {self._size} answers: {cause}. Run this again to carry on"
         )
 
 

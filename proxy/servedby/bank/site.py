@@ -140,7 +140,7 @@ class _Fetch:
         digest = _stated_digest(kind, entry, self._name + MANIFEST)
 
         known = self._known.get(kind)
-        if known and await asyncio.to_thread(_has_digest, known.stream, digest):
+        if known is not None and await asyncio.to_thread(_has_digest, known.stream, digest):
             self._advance(len(known.stream))
             return known
 

@@ -62,7 +62,7 @@ def choose_bank(
 
     settings = config.bank if config else BankSettings()
     if source is not None:
-        settings = replace(settings, source=source, sha256=None)  # The pin was for the other source.
+        settings = replace(settings, source=source)
     if scorer is not None:
         settings = replace(settings, scorer=scorer.value)
 

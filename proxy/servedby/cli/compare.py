@@ -19,6 +19,7 @@ from servedby.fingerprint.drift import (
     compare_answers,
 )
 from servedby.fingerprint.numbers import Numbers
+from servedby.fingerprint.sifting import sift
 
 # With no schedule to go by, allow one false alarm in a year of hourly rounds.
 FALSE_ALARM_RATE = 1 / ROUNDS_IN_A_YEAR
@@ -34,7 +35,7 @@ def compare(
 ) -> None:
     """Test two files of saved answers for drift. Needs no bank."""
     before, after = _valid_answers(baseline), _valid_answers(later)
-    if duplicates := len(before + after) - len(set(before + after)):
+    if duplicates := len(sift(before + after, b"").repeated):
         warn(duplicates_note(duplicates))
 
     comparison = compare_answers(before, after, FALSE_ALARM_RATE)
@@ -56,11 +57,11 @@ def _explain(comparison: Comparison, before: list[Numbers], after: list[Numbers]
     return {
         DriftState.LEARNING: (
             f"too few answers to tell. It takes {baseline_needed(FALSE_ALARM_RATE)} distinct, usable answers "
-            f"in the baseline and {SHORTEST} later ones; the files hold {len(before)} and {len(after)} in all."
+            f"in the baseline and {SHORTEST} later ones; the files hold {len(before)} and {len(after)}."
         ),
         DriftState.STABLE: f"the later answers ({len(after)}) fit the baseline ({len(before)}).",
-        DriftState.SUSPECT: "the latest answers are unusual, but not enough for an alarm. More may settle it.",
+        DriftState.SUSPECT: "the latest answers are unusual, but short of an alarm. More may settle it.",
         DriftState.CHANGED: (
-            f"the answers differ from the baseline. The alarm came after {comparison.answers_to_alarm} of them."
+            f"the answers differ from the baseline; the alarm came after {comparison.answers_to_alarm}."
         ),
     }[comparison.state]

@@ -1,5 +1,6 @@
 """``servedby score``: attribute saved answers."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -23,6 +24,7 @@ from servedby.cli.terminal import out, print_json
 from servedby.fingerprint.drift import ROUNDS_IN_A_YEAR
 from servedby.fingerprint.identity import Identity, update_identity
 from servedby.fingerprint.numbers import Numbers
+from servedby.fingerprint.sifting import sift
 
 app = typer.Typer()
 
@@ -45,9 +47,10 @@ def score(
     rounds = load_saved(file).valid_answers()
     bank = open_bank(*choose_bank(config, source, data_dir, scorer))
 
-    identity = None if expect is None else _identity(rounds, bank, expected_model(bank, expect))
+    distinct = _without_repeats(rounds)
+    identity = None if expect is None else _identity(distinct, bank, expected_model(bank, expect))
     analyses = [bank.scorer.analyse(answers) for answers in rounds]
-    duplicates = sum(map(len, rounds)) - len({answer for answers in rounds for answer in answers})
+    duplicates = sum(map(len, rounds)) - sum(map(len, distinct))
 
     if as_json:
         document = {
@@ -66,11 +69,15 @@ def score(
         out.print(identity_view(identity))
 
 
+def _without_repeats(rounds: Sequence[Sequence[Numbers]]) -> list[list[Numbers]]:
+    repeated = set(sift([answer for answers in rounds for answer in answers], b"").repeated)
+    position = itertools.count()
+    return [[answer for answer in answers if next(position) not in repeated] for answers in rounds]
+
+
 def _identity(rounds: Sequence[Sequence[Numbers]], bank: Bank, expect: str) -> Identity:
     """With no schedule to go by, allow one false alarm in a year of hourly rounds."""
-    identity, seen = Identity(), set[Numbers]()
+    identity = Identity()
     for answers in rounds:
-        fresh = [answer for answer in answers if answer not in seen]
-        seen.update(fresh)
-        identity = update_identity(identity, fresh, bank.scorer, expect, 1 / ROUNDS_IN_A_YEAR)
+        identity = update_identity(identity, answers, bank.scorer, expect, 1 / ROUNDS_IN_A_YEAR)
     return identity

@@ -12,7 +12,7 @@ _CAVEAT = "A relay that estimates usage shows its own tokenizer, so this never c
 
 _NO_RESULT = {
     Finding.NO_USAGE: "The endpoint reports no usage (input tokens), so its tokenizer can't be identified.",
-    Finding.CONSTANT_USAGE: "The endpoint reports the same input tokens for every text, so its usage is made up.",
+    Finding.CONSTANT_USAGE: "The endpoint counts the same for every text, so its usage is made up.",
     Finding.INCOMPLETE: "No probe of this tokenizer bank was counted, so there is nothing to go by.",
 }
 
@@ -58,7 +58,7 @@ def _claim(result: TokenizerResult) -> str:
         Claim.CONSISTENT: "That is the tokenizer that this model should have.",
         Claim.INCONSISTENT: f"That is not the tokenizer that this model should have, which is {claimed}.",
         Claim.UNDECIDED: f"This model should have {claimed}; these counts neither confirm nor rule that out.",
-        Claim.UNPUBLISHED: "This model's own tokenizer is not published, so there is nothing to compare with.",
+        Claim.UNPUBLISHED: "This model's own tokenizer is not published, so it can't be checked.",
         Claim.UNLISTED: "The tokenizer bank does not list this model's name.",
     }[result.claim]
 

@@ -1,0 +1,34 @@
+import json
+
+import pytest
+
+from tests.support.cli import run
+from tests.support.small_bank import outputs
+
+BASELINE = outputs("sim-aurora-pro", 12)
+
+
+@pytest.fixture
+def compare(tmp_path):
+    def compare(baseline, later, *options):
+        (tmp_path / "baseline.json").write_text(json.dumps(baseline))
+        (tmp_path / "later.json").write_text(json.dumps(later))
+        return run("compare", tmp_path / "baseline.json", tmp_path / "later.json", *options)
+
+    return compare
+
+
+@pytest.mark.parametrize(
+    ("model", "state", "count"), [("sim-aurora-pro", "stable", None), ("sim-dune-max", "changed", 6)]
+)
+def test_a_swap_is_a_change_and_the_same_model_is_not(compare, model, state, count):
+    result = compare(BASELINE, outputs(model, 12, seed=1), "--json")
+    assert json.loads(result.stdout) == {"state": state, "answers_to_alarm": count}
+
+
+def test_a_baseline_of_copies_is_too_small_and_says_why(compare):
+    result = compare(BASELINE[:3] * 4, outputs("sim-dune-max", 12))
+
+    assert result.stdout.startswith("learning: too few answers")
+    assert "9 answers repeated an earlier one" in result.stderr
+    assert result.returncode == 0
