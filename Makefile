@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint clean
+.PHONY: demo test faults lint clean
 
 demo: .venv/product
 	$(BIN)/servedby demo
@@ -9,6 +9,10 @@ demo: .venv/product
 # More workers than cores, because most tests wait on other processes.
 test: .venv/development
 	$(BIN)/pytest -n 4 --dist worksteal
+
+# The long forms: 50 kills and a 15-minute soak.
+faults: .venv/development
+	SERVEDBY_LONG_FAULTS=1 $(BIN)/pytest --capture=no tests/e2e
 
 lint: .venv/development
 	$(BIN)/ruff check .

@@ -38,3 +38,12 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"skipped in CI: {report.longrepr[2]}"
     return report
+
+
+@pytest.fixture
+async def provider():
+    """The simulated provider, on loopback."""
+    from servedby.simulator.provider import Provider  # Loads numpy.
+
+    async with Provider() as running:
+        yield running

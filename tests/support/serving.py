@@ -150,7 +150,7 @@ class Served(Client):
         assert self.process.poll() is None, self.log_file.read_text()
 
         line = self.logged("listening")[-1]
-        self.url, self.admin = line["traffic"], line["admin"].replace("0.0.0.0", "127.0.0.1")
+        self.url, self.admin = line["traffic"], line["admin"]
         return self
 
     async def stop(self, how=signal.SIGTERM):

@@ -55,9 +55,8 @@ class Schedule(msgspec.Struct, frozen=True):
 
     def trigger(self, interval: float, now: float) -> Trigger:
         """Why a round that is due runs. The schedule's own round answers any request as well."""
-        if self.request is None or now >= self.anchor + self.stretch * interval:
-            return Trigger.SCHEDULE
-        return self.request.trigger
+        is_early = self.anchor - CLOCK_TOLERANCE <= now < self.anchor + self.stretch * interval
+        return self.request.trigger if self.request is not None and is_early else Trigger.SCHEDULE
 
     def asking(self, trigger: Trigger, now: float) -> "Schedule":
         if self.request is not None and trigger is not Trigger.OPERATOR:

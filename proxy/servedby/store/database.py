@@ -1,6 +1,7 @@
 """Runs transactions off the event loop, and comes back by itself from a database that was away."""
 
 import asyncio
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -78,17 +79,20 @@ class Database:
                 return work(connection)
         except (SQLAlchemyError, OSError) as error:
             cause = error.orig if isinstance(error, DBAPIError) else error
-            if is_corruption(cause):
-                self._replace_corrupt_file()
-            raise StoreError(f"the database failed: {str(cause).partition(chr(10))[0]}") from error
+            self._start_afresh(is_corrupt=is_corruption(cause))
+            first_line = str(cause).partition("\n")[0]
+            raise StoreError(f"the database failed: {first_line}") from error
 
     def _open(self) -> Engine:
         with self._opening:
             if self._engine is None:
                 engine = self._backend.connect()
                 try:
-                    with engine.execution_options(writes=True).begin() as connection:
-                        schema.upgrade(connection)
+                    with engine.begin() as connection:
+                        is_current = schema.is_current(connection)
+                    if not is_current:
+                        with engine.execution_options(writes=True).begin() as connection:
+                            schema.upgrade(connection)
                 except UserError as error:
                     raise StoreError(str(error)) from error
                 finally:
@@ -97,15 +101,14 @@ class Database:
                 self.count_corrupt_copies()
             return self._engine
 
-    def _replace_corrupt_file(self) -> None:
-        assert isinstance(self._backend, SqliteFile)
+    def _start_afresh(self, *, is_corrupt: bool) -> None:
+        """A connection remembers a file as read-only, or holds one that was replaced, so keep none."""
         with self._opening:
             self._disconnect()
-            try:
-                self._backend.set_aside()
-            except OSError as error:
-                raise StoreError(f"the database is corrupt and can't be moved: {error.strerror}") from error
-        log.error("the database is corrupt; kept it and starting a new one", path=str(self._backend.path))
+            if is_corrupt and isinstance(self._backend, SqliteFile):
+                with contextlib.suppress(OSError):  # It then stays in place, and goes on failing.
+                    self._backend.set_aside()
+                    log.error("the database is corrupt; kept it, starting anew", path=str(self._backend.path))
 
     def _disconnect(self) -> None:
         if self._engine is not None:

@@ -75,7 +75,7 @@ def latest_events(
     query = select(events.c.id, events.c.position, events.c.document).where(events.c.target == target)
     if before is not None:
         query = query.where(events.c.id < before)
-    return list(connection.execute(query.order_by(events.c.id.desc()).limit(limit)).tuples())
+    return [tuple(row) for row in connection.execute(query.order_by(events.c.id.desc()).limit(limit))]
 
 
 def first_position(connection: Connection, target: str, since: float) -> int | None:

@@ -7,7 +7,7 @@ from servedby.store.tables import incidents, notices
 
 
 def open_incidents(connection: Connection) -> dict[str, str]:
-    return dict(connection.execute(select(incidents.c.key, incidents.c.document)).tuples().all())
+    return dict(connection.execute(select(incidents.c.key, incidents.c.document)).all())
 
 
 def open_incident(connection: Connection, key: str, incident: object) -> None:
@@ -25,7 +25,7 @@ def enqueue(connection: Connection, notifier: str, at: float, notice: object) ->
 def waiting(connection: Connection) -> list[tuple[int, str, str]]:
     """The id, notifier and document of every undelivered notice, oldest first."""
     query = select(notices.c.id, notices.c.notifier, notices.c.document).order_by(notices.c.id)
-    return list(connection.execute(query).tuples())
+    return [tuple(row) for row in connection.execute(query)]
 
 
 def mark_delivered(connection: Connection, notice_id: int) -> None:

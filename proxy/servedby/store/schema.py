@@ -18,16 +18,18 @@ def refuse_newer(revision: str | None, name: str) -> None:
         )
 
 
+def is_current(connection: Connection) -> bool:
+    if not inspect(connection).has_table("alembic_version"):
+        return False
+
+    revision: str | None = connection.scalar(text("SELECT version_num FROM alembic_version"))
+    refuse_newer(revision, "the database")
+    return revision == _revisions()[-1]
+
+
 def upgrade(connection: Connection) -> None:
     """Migrate inside the caller's transaction, so that a crash leaves the old schema or the new."""
     serialise(connection, "schema")
-
-    revision = None
-    if inspect(connection).has_table("alembic_version"):
-        revision = connection.scalar(text("SELECT version_num FROM alembic_version"))
-    refuse_newer(revision, "the database")
-    if revision == _revisions()[-1]:
-        return
 
     # Alembic takes time and memory to import, and most starts have nothing to migrate.
     from alembic import command, config

@@ -1,0 +1,131 @@
+import base64
+from urllib.parse import quote
+
+import pytest
+
+from tests.support.rig import Rig, hourly
+from tests.support.serving import IMPOSTOR, MODEL
+
+FLAGSHIP = "/api/v1/targets/flagship"
+OPERATOR_CALLS = [
+    ("POST", f"{FLAGSHIP}/probe"),
+    ("POST", f"{FLAGSHIP}/accept"),
+    ("POST", f"{FLAGSHIP}/suspension"),
+    ("DELETE", f"{FLAGSHIP}/suspension"),
+    ("POST", "/api/v1/reload"),
+    ("GET", f"{FLAGSHIP}/rounds"),
+]
+OPEN_PATHS = ["/metrics", "/healthz", "/readyz", "/api/v1/status", "/api/v1/targets", FLAGSHIP]
+
+
+@pytest.fixture
+async def rig(tmp_path, provider):
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as running:
+        await running.idle()
+        yield running
+
+
+async def statuses(rig, **headers):
+    return {(await rig.call(method, path, headers=headers))[0] for method, path in OPERATOR_CALLS}
+
+
+async def test_on_loopback_only_another_sites_page_is_refused(rig):
+    assert await statuses(rig, Origin="https://evil.example") == {403}
+    assert await statuses(rig, Origin="null") == {403}
+    assert await statuses(rig, **{"Sec-Fetch-Site": "same-site"}) == {403}
+    assert await statuses(rig, Host="rebound.example") == {403}
+    assert not await statuses(rig, Origin=rig.admin) & {401, 403}
+
+
+async def test_away_from_loopback_operator_calls_are_refused_until_there_is_a_token(tmp_path, provider):
+    # Short for 127.0.0.1, so the test stays on loopback, but not a spelling that the proxy takes on trust.
+    config = hourly(tmp_path, provider.url, admin={"listen": "127.1:0"})
+    async with Rig(tmp_path, config) as rig:
+        assert await statuses(rig) == {403}
+
+        (tmp_path / "token").write_text("s3cret\n")
+        rig.write(config | {"admin": {"listen": "127.1:0", "token_file": "token"}})
+        await rig.app.reload()
+
+        assert await statuses(rig) == await statuses(rig, Authorization="Bearer wrong") == {401}
+        assert await statuses(rig, Authorization="Basic ???") == {401}
+        assert {(await rig.call("GET", path))[0] for path in OPEN_PATHS} == {200}
+        for credentials in ("Bearer s3cret", f"Basic {base64.b64encode(b'me:s3cret').decode()}"):
+            assert not await statuses(rig, Authorization=credentials) & {401, 403}
+
+
+async def test_history_comes_in_pages_that_neither_skip_nor_repeat(rig):
+    for _ in range(3):
+        total = (await rig.next_round())["counters"]["rounds"]
+
+    positions, query = [], ""
+    while query is not None:
+        page = await rig.get(f"{FLAGSHIP}/rounds?limit=2{query}")
+        positions += [each["position"] for each in page["items"]]
+        query = None if page["next"] is None else f"&cursor={page['next']}"
+
+    assert positions == list(reversed(range(total)))
+    assert len(await rig.get(f"{FLAGSHIP}/timeline?since=1d")) == total
+    assert sum((await rig.get(f"{FLAGSHIP}/fingerprint"))["observed"]) == pytest.approx(1)
+
+
+async def test_bad_requests_get_a_json_error_that_names_the_cause(rig):
+    for method, path, body, status, cause in [
+        ("GET", "/api/v1/targets/flagshp", None, 404, "did you mean 'flagship'?"),
+        ("GET", f"{FLAGSHIP}/events?limit=0", None, 400, "limit: "),
+        ("GET", f"{FLAGSHIP}/events?cursor={'9' * 30}", None, 400, "cursor: "),
+        ("GET", f"{FLAGSHIP}/timeline?since=soon", None, 400, "since: "),
+        ("POST", f"{FLAGSHIP}/accept", '{"reason": " "}', 400, "reason"),
+        ("POST", f"{FLAGSHIP}/accept", "[" * 50_000, 400, "the request body"),
+        ("POST", f"{FLAGSHIP}/accept", " " * 100_000, 413, "size"),
+        ("POST", f"{FLAGSHIP}/suspension", '{"duration": "for ever"}', 400, "duration: "),
+    ]:
+        got, reply = await rig.call(method, path, data=body)
+        assert (got, cause in reply["error"]) == (status, True), reply
+
+
+async def test_a_name_may_hold_slashes_and_quotes(tmp_path, provider):
+    name = 'main/vendor/"{m}" 100%/events'
+    async with Rig(tmp_path, hourly(tmp_path, provider.url, target={"name": name})) as rig:
+        assert (await rig.idle(quote(name, safe="")))["name"] == name
+        assert (await rig.metrics()).total("servedby_attributed_model_info", target=name) == 1
+
+
+async def test_a_bad_reload_keeps_the_old_configuration_and_shows_in_a_metric(rig):
+    good = rig.config
+    for change, cause in (({"retentoin": "1d"}, "retention"), ({"listen": "127.0.0.1:1"}, "needs a restart")):
+        rig.write(good | change)
+        status, reply = await rig.call("POST", "/api/v1/reload")
+        assert (status, cause in reply["error"], (await rig.chat())[0]) == (400, True, 200)
+        assert (await rig.metrics()).total("servedby_config_last_reload_successful") == 0
+
+    rig.write(good | {"targets": []})
+    assert (await rig.call("POST", "/api/v1/reload"))[0] == 200
+    metrics = await rig.metrics()
+    assert metrics.total("servedby_config_last_reload_successful") == 1
+    assert metrics.series("servedby_identity_state") == []
+
+
+async def test_metrics_follow_a_swap_and_drop_the_series_that_no_longer_hold(rig, provider):
+    provider.swap(IMPOSTOR)
+    await rig.next_round()
+    metrics = await rig.metrics()
+
+    assert [each.labels["model"] for each in metrics.series("servedby_attributed_model_info")] == [IMPOSTOR]
+    assert len(metrics.series("servedby_attribution_probability")) == 5
+    assert metrics.total("servedby_family_probability", family="sim-basalt") > 0.9
+    assert (
+        metrics.total("servedby_identity_state")
+        == metrics.total("servedby_identity_state", state="mismatch")
+        == 1
+    )
+    assert metrics.series("servedby_alarm", severity="page", **{"from": MODEL, "to": IMPOSTOR})
+    assert metrics.series("servedby_probes_total", outcome="timeout")[0].value == 0
+
+
+async def test_the_status_lists_unaudited_models_and_other_keys(rig):
+    await rig.chat(model="sim-dune-max")
+    status = await rig.get("/api/v1/status")
+
+    assert "model: sim-dune-max" in status["unaudited"][0]["configuration"]
+    assert status["upstreams_with_other_keys"] == ["main"]

@@ -1,0 +1,21 @@
+"""What every fault test expects once its fault is over."""
+
+import os
+
+# `make faults` runs the long forms.
+IS_LONG = bool(os.environ.get("SERVEDBY_LONG_FAULTS"))
+
+
+async def more_answers(proxy, name="flagship"):
+    """Wait for two further rounds that brought answers, and return the target's document."""
+    accepted = (await proxy.until(bool, name))["counters"]["probes"].get("accepted", 0)
+    return await proxy.until(
+        lambda target: target["counters"]["probes"].get("accepted", 0) >= accepted + 6, name
+    )
+
+
+async def assert_recovers_with_no_false_verdict(proxy):
+    await more_answers(proxy)
+    verdict = (await proxy.until_verdict(identity="match"))["verdict"]
+
+    assert (verdict["alarms"], verdict["attribution_changes"]) == ([], 0)

@@ -1,0 +1,25 @@
+import psycopg
+import pytest
+
+from servedby.secret import Secret
+from servedby.store.database import Database
+from tests.support.postgres import Postgres
+
+
+@pytest.fixture(scope="package")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+async def database(request, tmp_path):
+    url = None
+    if request.param == "postgresql":
+        url = Secret(request.getfixturevalue("postgres").url)
+        with psycopg.connect(url.reveal()) as connection:
+            connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+
+    database = Database(url, tmp_path)
+    yield database
+    await database.close()

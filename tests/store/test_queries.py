@@ -1,0 +1,94 @@
+import asyncio
+
+from sqlalchemy import select
+
+from servedby.store import journal, leases, retention, spending, tables, targets, traffic
+from servedby.store.journal import SEGMENT_LENGTH, Point
+from servedby.store.spending import DaySpend, Spend
+from servedby.store.traffic import TrafficTotal
+
+NOW = 1_800_000_000.0
+HOUR = 3600
+DAY = 24 * HOUR
+
+
+async def test_of_many_who_ask_at_once_one_gets_the_lease(database):
+    granted = await asyncio.gather(*(database.write(leases.acquire, "job", f"r{n}", NOW) for n in range(9)))
+
+    assert sum(granted) == 1
+
+
+async def test_a_lease_passes_on_when_it_expires_and_the_old_holder_finds_out(database):
+    await database.write(leases.acquire, "job", "first", NOW)
+    await database.write(leases.renew, ["first"], NOW + 8)
+
+    assert not await database.write(leases.acquire, "job", "second", NOW + 12)
+    assert await database.write(leases.acquire, "job", "second", NOW + 19)
+    assert not await database.write(leases.release, "first")
+
+
+async def test_a_lease_from_before_the_clock_was_set_back_holds_nobody_up(database):
+    await database.write(leases.acquire, "job", "first", NOW)
+
+    assert await database.write(leases.acquire, "job", "second", NOW - DAY)
+
+
+async def test_spending_counts_for_24_hours_and_estimates_can_be_corrected(database):
+    await database.write(spending.charge, "a", NOW, Spend(3, 4500, 0.5), extra=False)
+    await database.write(spending.charge, "a", NOW, Spend(0, -1500, -0.25), extra=False)
+    await database.write(spending.charge, "a", NOW + HOUR, Spend(3, 100, 0), extra=True)
+
+    assert await database.read(spending.last_day, NOW + DAY, None) == {
+        "a": DaySpend(Spend(6, 3100, 0.25), Spend(3, 100, 0))
+    }
+    assert (await database.read(spending.last_day, NOW + DAY + 60, ["a"]))["a"].total.probes == 3
+
+
+async def test_traffic_totals_add_up(database):
+    for at in (NOW - DAY, NOW, NOW + 1):
+        await database.write(traffic.add, at, {("main", "m'; --"): TrafficTotal(1, 10, 2**33)})
+
+    assert await database.read(traffic.total_since, "main", "m'; --", NOW) == TrafficTotal(2, 20, 2**34)
+
+
+async def test_only_changed_statuses_are_read_again(database):
+    for name in ("a", "b", "b"):
+        await database.write(targets.save, name, {"of": name})
+
+    changed = await database.read(targets.changed_since, {"a": 1, "b": 1, "new": 0, "lost": 4})
+
+    assert changed == {"b": (2, '{"of":"b"}'), "lost": (0, None)}
+
+
+def write_hourly_history(connection, segments, event_at):
+    targets.save(connection, "a", {})
+    for position in range(segments * SEGMENT_LENGTH):
+        bank = f"bank-{position // SEGMENT_LENGTH}"
+        point = Point(
+            position, NOW + position * HOUR, "round", bank, None, None, None, None, "match", "stable", 0
+        )
+        journal.keep_bank(connection, bank, lambda: b"snapshot")
+        journal.append(connection, "a", point, {"position": position}, {"before": position})
+    journal.add_event(connection, "a", event_at, NOW, {})
+
+
+async def test_pruning_keeps_what_an_event_rests_on_and_what_is_recent(database):
+    await database.write(write_hourly_history, 7, event_at=2 * SEGMENT_LENGTH)
+    now = NOW + 7 * SEGMENT_LENGTH * HOUR
+
+    await retention.prune(database, now, retention=1.5 * SEGMENT_LENGTH * HOUR)
+
+    kept = await database.read(lambda connection: list(journal.segments(connection, "a", 0)))
+    assert [state for state, _ in kept] == [f'{{"before":{n * SEGMENT_LENGTH}}}' for n in (1, 2, 5, 6)]
+    assert all(len(entries) == SEGMENT_LENGTH for _, entries in kept)
+
+    banks = await database.read(lambda connection: connection.scalars(select(tables.banks.c.digest)).all())
+    assert sorted(banks) == ["bank-1", "bank-2", "bank-5", "bank-6"]
+
+
+async def test_a_long_timeline_is_thinned_and_ends_with_the_newest_entry(database):
+    await database.write(write_hourly_history, 2, event_at=0)
+
+    points = await database.read(journal.timeline, "a", NOW + 10 * HOUR, 20)
+
+    assert [point.position for point in points] == list(range(10, 96, 5))

@@ -1,0 +1,78 @@
+"""The whole proxy inside the test's own process, on a clock that the test moves."""
+
+import asyncio
+
+import pytest
+import yaml
+
+from servedby import preflight
+from servedby.app import App
+from servedby.audit import announcer, auditor
+from servedby.audit.clock import Clock
+from servedby.config_file import load_config
+from tests.support.serving import PROBE_KEY, Client, settings
+
+HOUR = 3600
+DAY = 24 * HOUR
+
+
+class MovableClock(Clock):
+    def __init__(self):
+        super().__init__()
+        self.passed = 0.0
+        self.jumped = 0.0  # The wall clock's error.
+
+    def now(self):
+        return super().now() + self.passed + self.jumped
+
+    def steady(self):
+        return super().steady() + self.passed
+
+
+def hourly(folder, upstream_url, *, target=None, **top):
+    """Like ``settings``, with the default interval, budget and false alarms."""
+    target = {"interval": "1h", "budget": {}, **(target or {})}
+    return settings(folder, upstream_url, target=target, **{"false_alarms_per_year": 1, **top})
+
+
+class Rig(Client):
+    def __init__(self, folder, config, clock=None):
+        self.clock = clock or MovableClock()
+        self.config_file = folder / "servedby.yaml"
+        self.write(config)
+
+    def write(self, config):
+        self.config = config
+        self.config_file.write_text(yaml.safe_dump(config))
+
+    async def idle(self, name="flagship"):
+        """Wait until no round is due, and return the target's document."""
+        return await self.until(lambda target: target["next_round_at"] > self.clock.now(), name)
+
+    async def next_round(self, name="flagship"):
+        """Move on to the next scheduled round, and wait for it and for its confirmations."""
+        self.clock.passed += (await self.idle(name))["next_round_at"] - self.clock.now() + 1
+        return await self.idle(name)
+
+    async def settle(self):
+        """Give the background loops some turns, before asserting that nothing happened."""
+        await asyncio.sleep(0.4)
+
+    def _load(self):
+        config = load_config(self.config_file)
+        preflight.check(config, str(self.config_file))
+        return config
+
+    async def __aenter__(self):
+        self._patch = pytest.MonkeyPatch()
+        self._patch.setenv("PROBE_KEY", PROBE_KEY)
+        self._patch.setattr(auditor, "POLL_SECONDS", 0.05)
+        self._patch.setattr(announcer, "TICK_SECONDS", 0.05)
+
+        self.app = await App(self._load(), self._load, self.clock).__aenter__()
+        self.url, self.admin = f"http://{self.app.address}", f"http://127.0.0.1:{self.app.admin_address.port}"
+        return self
+
+    async def __aexit__(self, *_):
+        await self.app.__aexit__()
+        self._patch.undo()

@@ -1,0 +1,174 @@
+import re
+
+import pytest
+
+from servedby import preflight
+from servedby.config_file import load_config
+from servedby.errors import UserError
+from servedby.values import Address, Duration
+from tests.conftest import ROOT
+
+UPSTREAM = "upstreams:\n  main:\n    url: https://api.example.com/v1\n"
+TWO_UPSTREAMS = UPSTREAM + "  other: {url: 'https://other.example', prefix: /other}\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        path = tmp_path / "servedby.yaml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        config = load_config(path)
+        preflight.check(config, str(path))
+        return config
+
+    return load
+
+
+def target(fields):
+    return UPSTREAM + f"targets:\n  - {{model: m, {fields}}}\n"
+
+
+def test_a_target_needs_only_its_model(load):
+    (only,) = load(target("")).targets
+
+    assert (only.name, only.upstream, only.interval) == ("main/m", "main", 3600)
+    assert (only.budget.probes_per_day, only.budget.tokens_per_day) == (120, 1_000_000)
+
+
+@pytest.mark.parametrize("name", ["minimal", "full"])
+def test_the_shipped_examples_are_valid(name, monkeypatch):
+    for variable in ("OPENAI_API_KEY", "RESELLER_API_KEY", "VENDOR_API_KEY", "SERVEDBY_ADMIN_TOKEN"):
+        monkeypatch.setenv(variable, "key")
+
+    config = load_config(ROOT / "config" / f"{name}.yaml")
+    preflight.check(config, name)
+
+    assert config.targets[0].model == "gpt-6-sol"
+
+
+@pytest.mark.parametrize("name", ["4.10", "0123", "1e3", "no", "2026-01-01", "1_000", "0x1F", "12:30"])
+def test_a_model_name_that_yaml_would_read_as_something_else_stays_as_typed(load, name):
+    assert load(UPSTREAM + f"targets:\n  - model: {name}\n").targets[0].model == name
+
+
+def test_a_file_saved_on_windows_reads_as_a_clean_one(load):
+    text = target("interval: 90m")
+
+    assert load(b"\xef\xbb\xbf\r\n" + text.replace("\n", "  \r\n\r\n").encode()) == load(text)
+
+
+@pytest.mark.parametrize("number", ["2000000", "2_000_000", "2e6", "'2000000'", "2000000.0"])
+def test_numbers_may_be_spelled_in_the_usual_ways(load, number):
+    assert load(target(f"budget: {{tokens_per_day: {number}}}")).targets[0].budget.tokens_per_day == 2_000_000
+
+
+def test_extra_body_fields_keep_their_json_types(load):
+    body = load(target("body: {a: [1, 2.5, true, null, '3'], day: 2026-01-01}")).targets[0].body
+
+    assert body == {"a": [1, 2.5, True, None, "3"], "day": "2026-01-01"}
+
+
+def test_anchors_share_settings_between_targets(load):
+    config = load(UPSTREAM + "targets:\n  - &base {model: a, interval: 2h}\n  - {<<: *base, model: b}\n")
+
+    assert [(each.model, each.interval) for each in config.targets] == [("a", 7200), ("b", 7200)]
+
+
+def test_a_trailing_slash_and_an_empty_section_change_nothing(load):
+    assert load(UPSTREAM.replace("/v1", "/v1/") + "targets:\nadmin:\n") == load(UPSTREAM)
+
+
+def test_paths_start_from_the_files_folder_and_a_key_file_may_end_in_a_newline(load, tmp_path):
+    (tmp_path / "key").write_bytes(b"\xef\xbb\xbfsk-123\r\n")
+    config = load(UPSTREAM + "    api_key_file: key\ndata_dir: data\ntargets: [{model: m}]")
+
+    assert config.upstreams["main"].key.read().reveal() == "sk-123"
+    assert config.data_dir == tmp_path / "data"
+
+
+ALIAS_BOMB = "a0: &a0 [x, x, x, x, x, x, x, x], " + ", ".join(
+    f"a{level}: &a{level} [{', '.join([f'*a{level - 1}'] * 8)}]" for level in range(1, 12)
+)
+
+MISTAKES = [
+    ("", "the file is empty"),
+    ("upstreams: [", "line 1: not valid YAML"),
+    (UPSTREAM.encode("utf-16"), "not UTF-8"),
+    ("listen: 127.0.0.1:1", "upstreams: this key is required"),
+    (UPSTREAM + "lisen: x", "line 4: lisen: unknown key; did you mean 'listen'?"),
+    (UPSTREAM + "retention: 1d\nretention: 2d", "line 5: retention: this key is given twice"),
+    (UPSTREAM + "listen: 8080", "listen: '8080' is not HOST:PORT"),
+    (UPSTREAM + "listen: 127.0.0.1:9780", "admin.listen: 127.0.0.1:9780 is the traffic port too"),
+    (UPSTREAM + "targets: {model: m}", "targets: expected a list"),
+    (UPSTREAM + "false_alarms_per_year: 0", "false_alarms_per_year: expected `float` > 0"),
+    (UPSTREAM + "false_alarms_per_year: nan", "false_alarms_per_year: expected `float` > 0"),
+    (UPSTREAM + "database: mysql://user:hunter2@host/db", "database: not a URL such as postgresql://"),
+    (UPSTREAM + "notify: [{url: 'nosuch://hunter2'}]", "notify[0]: not a URL that apprise knows"),
+    (UPSTREAM + "notify: [{min_severity: page}]", "notify[0]: give one of url"),
+    (UPSTREAM + "heartbeat_url: hunter2", "heartbeat_url: not an http"),
+    (UPSTREAM + "bank: {source: missing.jsonl}", "bank.source: "),
+    (UPSTREAM + "bank: {sha256: abc}", "bank: sha256 must be"),
+    (UPSTREAM + "    ca_file: servedby.yaml", "upstreams.main.ca_file: "),
+    (UPSTREAM + "    api_key_env: A\n    api_key_file: b", "give only one of api_key_env and api_key_file"),
+    (
+        UPSTREAM + "    api_key_env: NO_SUCH\ntargets: [{model: m}]",
+        "api_key_env: the environment variable NO_SUCH",
+    ),
+    (UPSTREAM + "    api_key_env: sk-hunter2\ntargets: [{model: m}]", "not the secret itself"),
+    (UPSTREAM + "    api_key: hunter2", "did you mean 'api_key_env'?"),
+    (UPSTREAM + "  other: {url: 'https://b.example'}", "upstreams.other.prefix: 'main' already takes"),
+    (UPSTREAM.replace("https://", ""), "upstreams.main.url: not a URL"),
+    (UPSTREAM.replace("https://", "https://me:hunter2@"), "must not hold a user name"),
+    (UPSTREAM + "targets: [{model: m}, {model: m}]", "targets[1].name: 'main/m' is used twice"),
+    (UPSTREAM + "targets: [{model: }]", "targets[0].model: a value is missing"),
+    (TWO_UPSTREAMS + "targets: [{model: m}]", "targets[0].upstream: required with several upstreams"),
+    (target("upstream: mian"), "no upstream 'mian'; did you mean 'main'?"),
+    (target("intervall: 1h"), "line 5: targets[0].intervall: unknown key; did you mean 'interval'?"),
+    (target("interval: 60"), "targets[0].interval: '60' is not a duration; give a unit"),
+    (target("interval: 0.5s"), "not between 1 second"),
+    (target("api: response"), "did you mean 'responses'?"),
+    (target("stream: maybe"), "expected true or false"),
+    (target("parallel: 4"), "targets[0].parallel: expected `int` <= 3"),
+    (target("budget: {tokens_per_day: '1,000'}"), "expected a number such as"),
+    (target("budget: {cost_per_day: 1}"), "targets[0].price: required"),
+    (target("reference: main/m"), "has a reference itself"),
+    (target("body: {temperature: 1}"), "targets[0].body: `temperature`"),
+    (target("headers: {'a b': hunter2}"), "targets[0].headers: 'a b'"),
+    (target("challenges: missing.json"), "targets[0].challenges: "),
+    (target("") + "blind: {pool: [main/m]}", "blind.token_env: required"),
+    (target(f"body: {{{ALIAS_BOMB}}}"), "once aliases are expanded"),
+    (target("body: &loop {again: *loop}"), "levels deep"),
+    (target("body: " + "[" * 5000), "levels deep"),
+    ("#" * 3_000_000, "larger than the limit of 2 MiB"),
+]
+
+
+@pytest.mark.parametrize(("text", "message"), MISTAKES, ids=[message for _, message in MISTAKES])
+def test_a_mistake_names_the_file_the_key_and_the_cause_but_no_secret(load, text, message):
+    with pytest.raises(UserError, match=re.escape(message)) as refusal:
+        load(text)
+
+    assert "servedby.yaml" in str(refusal.value)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_configuration_prints_none_of_its_secrets(load):
+    config = load(target("headers: {X-Key: hunter2}") + "notify: [{url: 'json://host.example/hunter2'}]")
+
+    assert "hunter2" not in repr(config)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds", "shown"),
+    [("1s", 1, "1s"), ("1h 30m", 5400, "1h30m"), ("1.5d", 129_600, "1d12h"), ("2w", 1_209_600, "14d")],
+)
+def test_durations(text, seconds, shown):
+    assert (Duration.parse(text), str(Duration.parse(text))) == (seconds, shown)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_loopback"),
+    [("127.0.0.1:1", True), ("[::1]:1", True), ("localhost:1", True), (":1", False), ("0.0.0.0:1", False)],
+)
+def test_only_loopback_addresses_count_as_loopback(text, is_loopback):
+    assert Address.parse(text).is_loopback is is_loopback
