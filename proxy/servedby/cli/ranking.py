@@ -90,7 +90,7 @@ def _notes(analysis: Analysis) -> Iterator[str]:
         yield "Families: " + ", ".join(f"{family} {percent(share)}" for family, share in families)
 
         label = "calibrated" if analysis.calibrated else "not calibrated"
-        yield f"Probabilities are {label} ({analysis.scorer}), and assume that the model is in the bank."
+        yield f"Probabilities are {label} ({analysis.scorer}), among the bank's models."
 
     if analysis.decision is Decision.UNSCORABLE:
         yield "Every answer failed, or had too few numbers."
