@@ -1,0 +1,4 @@
+"""The data plane beside nginx and the barest aiohttp proxy: ``python -m benchmarks.forwarding``.
+
+``upstream`` and ``bare`` are processes of their own, ``processes`` starts them, and ``loads`` measures.
+"""
