@@ -13,11 +13,11 @@ from servedby.cli.bank_options import (
     BankOption,
     ConfigOption,
     DataDirOption,
-    JsonOption,
     ScorerChoice,
     choose_bank,
     open_bank,
 )
+from servedby.cli.options import JsonOption
 from servedby.cli.terminal import err, out, print_json, printable
 from servedby.errors import UserError
 from servedby.fingerprint import evaluation
@@ -73,8 +73,8 @@ def _print_report(result: Evaluation) -> None:
 
     absent = result.absent
     out.print(
-        f"\nWith the model left out of the bank, rounds called unknown: {_share(absent.unknown, absent.rounds)}; "
-        f"taken for its twin: {_share(absent.called_twin, absent.rounds)}."
+        f"\nWith the model left out of the bank, rounds called unknown: "
+        f"{_share(absent.unknown, absent.rounds)}; taken for its twin: {_share(absent.called_twin, absent.rounds)}."
     )
 
     confusions = result.confusions[:SHOWN_CONFUSIONS]

@@ -29,7 +29,7 @@ SHARPNESSES = np.geomspace(1 / 256, 4, 41)
 UNCALIBRATED_SHARPNESS = 0.05
 
 # The share of a known model's rounds that may be called unknown.
-UNKNOWN_RATE = 0.015
+UNKNOWN_RATE = 0.02
 # However alike a bank's answers are, a live endpoint may sit this far from its entry.
 HIGHEST_UNKNOWN_LINE = 0.75
 UNCALIBRATED_UNKNOWN_LINE = 0.25

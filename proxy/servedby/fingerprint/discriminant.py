@@ -16,7 +16,7 @@ from servedby.fingerprint.scoring import MECHANICAL, ROUND_SIZE, STRONGEST_ODDS,
 from servedby.fingerprint.screen import follows_rule, is_mechanical
 
 # Raise this with any change to the features, the fit or the calibration: cached fits are keyed by it.
-FIT_VERSION = 2
+FIT_VERSION = 3
 
 # Halfway from the bank's average to a model.
 PLAIN_LIKENESS = 0.5

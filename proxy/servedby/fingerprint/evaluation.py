@@ -26,7 +26,7 @@ CALIBRATION_BINS = 10
 
 
 class Accuracy(msgspec.Struct, frozen=True):
-    """Held-out trials with a given number of answers each. The leading candidate is judged, even if unknown."""
+    """Held-out trials of so many answers each. The leading candidate is judged, even if unknown."""
 
     answers: int
     trials: int
@@ -116,7 +116,7 @@ def evaluate(
     absent_groups: int = FOLDS,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Evaluation:
-    """Models are left out of the bank in ``absent_groups`` turns; as many as models leaves out one at a time."""
+    """To measure ``unknown``, models are dealt into ``absent_groups``, which leave the bank in turn."""
     answers = distinct_answers(reference)
     whole = fit(answers)
     ids = [model.id for model in whole.models]

@@ -176,7 +176,8 @@ def with_block_mean(variance: Rows) -> Rows:
 
 def scale_of(variance: Rows) -> Rows:
     """What to divide features by. The block's part in it stops rare features from blowing up."""
-    return np.sqrt(with_block_mean(variance) + np.float32(1e-12))
+    scale: Rows = np.sqrt(with_block_mean(variance) + np.float32(1e-12))
+    return scale
 
 
 def standardise(rows: Rows, mean: Rows, scale: Rows) -> Rows:
