@@ -186,8 +186,8 @@ def test_the_tokenizer_stands_apart_and_is_saved(check, provider):
     ("flags", "cause"),
     [
         (["-a", "x"], "--api: 'x' is not"),
-        (["-b", "localhost"], "--base-url: not a URL"),
-        (["-b", "http://127.0.0.1:1/v1/messages", "-a", "cc"], "does not match --api"),
+        (["-b", "no-scheme"], "--base-url: not a URL"),
+        (["-b", "{url}/messages", "-a", "cc"], "does not match --api"),
         (["-k", "a\nb"], "--api-key: holds a line break"),
         (["-m", " "], "give the model"),
         (["--timeout", "nan"], "--timeout"),
@@ -205,7 +205,7 @@ def test_the_tokenizer_stands_apart_and_is_saved(check, provider):
 )
 def test_bad_input_is_refused_before_any_request(check, provider, flags, cause):
     write_challenges(2)
-    result = check(*flags)
+    result = check(*(flag.format(url=provider.url) for flag in flags))
 
     assert cause in result.error
     assert provider.requests == 0
