@@ -127,3 +127,10 @@ async def test_an_app_that_waits_for_continue_is_asked_for_its_body(blocking):
     assert (await app.read_head()).status == 100
     app.send(naming())
     assert (await app.read_message()).status == 403
+
+
+async def test_a_deployment_in_the_upstreams_own_url_names_the_model_of_a_request_that_names_none(rig):
+    rig.standings["flagship"] = MISMATCH
+    await rig.start(f"/openai/deployments/{MODEL}?api-version=1", on_mismatch="block")
+
+    assert (await rig.refusal(request(CHAT, b"{}"))).status == 403

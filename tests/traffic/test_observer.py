@@ -159,3 +159,9 @@ def test_the_number_of_events_parsed_does_not_grow_with_the_stream(monkeypatch, 
 
     assert observer.usage == Usage(11, 7)
     assert len(parsed) < observer_module.MOST_LINES_AT_START
+
+
+def test_what_follows_the_end_of_a_gzip_stream_is_neither_kept_nor_taken_for_a_cut():
+    observer = observe("chat", map(COMPRESSORS["gzip"], (token("chat"), ending("chat"))), "gzip")
+
+    assert (observer.gave_up, observer.judge(Outcome.OK)) == (True, Outcome.OK)

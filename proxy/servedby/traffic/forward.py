@@ -1,5 +1,6 @@
 """The life of one request: route it, ask the guard, send it, and relay the reply."""
 
+import contextlib
 import time
 
 import msgspec
@@ -16,9 +17,7 @@ from servedby.traffic.watcher import Passage, Watcher
 from servedby.traffic.wire.downstream import Reply
 from servedby.traffic.wire.pool import Link, Pool
 from servedby.traffic.wire.tunnel import splice
-from servedby.traffic.wire.upstream import Exchange, ReplyHead
-
-SWITCHING_PROTOCOLS = 101
+from servedby.traffic.wire.upstream import SWITCHING_PROTOCOLS, Exchange, ReplyHead
 
 # Without it, an nginx in front holds a stream back until its buffer is full.
 _NO_BUFFERING = b"X-Accel-Buffering: no\r\n"
@@ -64,38 +63,33 @@ class Forwarder:
 
     async def _forward(self, plan: Plan, request: web.BaseRequest, reply: Reply, passage: Passage) -> None:
         destination = plan.router.locate(request.method, request.raw_path)
-        upstream = passage.upstream = destination.upstream
-        passage.route, passage.model = destination.route, destination.deployment
-
+        upstream, body = destination.upstream, RequestBody.of(request)
         upgrade = wants_websocket(request.headers)
-        if upgrade:
-            passage.route, passage.model = Route.WEBSOCKET, passage.model or request.query.get("model", "")
 
-        if plan.guard.may_block(upstream):
-            passage.model = passage.model or await RequestBody.peek_model(request)
-            plan.guard.check(upstream, passage.model)
+        def model() -> str:
+            """As far as we know by now. A long body may name it late."""
+            return destination.model(request.query.get("model", "") if upgrade else body.model)
 
-        body, link = RequestBody.of(request), plan.links[upstream]
-        passage.model = passage.model or body.model
-        exchange = Exchange(link, await self._pool.connect(link))
+        passage.upstream, passage.route = upstream, Route.WEBSOCKET if upgrade else destination.route
         try:
-            exchange.send(request, destination.target, body, upgrade=upgrade)
-            head = await _final_head(exchange, reply)
+            if plan.guard.may_block(upstream):
+                await RequestBody.peek_model(request)
+                plan.guard.check(upstream, model())
 
-            own_lines = plan.guard.header(upstream, passage.model or body.model)
-            if head.code != SWITCHING_PROTOCOLS:
-                await self._relay(exchange, head, own_lines, reply, passage)
-            elif upgrade and head.upgrade:
-                passage.accepted, passage.outcome = True, Outcome.OK
-                reply.upgrade(head, own_lines)
-                await splice(request, exchange)
-            else:
-                raise Failure(
-                    Outcome.BROKEN, 502, "upstream_broken", f"upstream {upstream} switched protocols"
-                )
+            link = plan.links[upstream]
+            with contextlib.closing(Exchange(link, await self._pool.connect(link))) as exchange:
+                exchange.send(request, destination.target, body, upgrade=upgrade)
+                head = await _final_head(exchange, reply)
+
+                own_lines = plan.guard.header(upstream, model())
+                if head.code == SWITCHING_PROTOCOLS:
+                    passage.accepted, passage.outcome = True, Outcome.OK
+                    reply.upgrade(head, own_lines)
+                    await splice(request, exchange)
+                else:
+                    await self._relay(exchange, head, own_lines, reply, passage)
         finally:
-            passage.model = passage.model or body.model
-            exchange.close()
+            passage.model = model()
 
     async def _relay(
         self, exchange: Exchange, head: ReplyHead, own_lines: bytes, reply: Reply, passage: Passage

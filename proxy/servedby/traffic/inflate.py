@@ -24,7 +24,7 @@ def inflater(content_encoding: str) -> Inflate | None:
         case "" | "identity":
             return _unchanged
         case "gzip" | "x-gzip" | "deflate":
-            return zlib.decompressobj(_GZIP_OR_ZLIB).decompress
+            return _Gzip().inflate
         case "br":
             decompressor = brotli.Decompressor()
             return lambda data, room: decompressor.process(data, output_buffer_limit=room)
@@ -35,6 +35,17 @@ def inflater(content_encoding: str) -> Inflate | None:
 
 def _unchanged(data: bytes, room: int) -> bytes:
     return data
+
+
+class _Gzip:
+    def __init__(self) -> None:
+        self._decompressor = zlib.decompressobj(_GZIP_OR_ZLIB)
+
+    def inflate(self, data: bytes, room: int) -> bytes:
+        inflated = self._decompressor.decompress(data, room)
+        if self._decompressor.unused_data:  # zlib would keep all that follows, without limit.
+            raise zlib.error("more data after the end")
+        return inflated
 
 
 class _Zstd:

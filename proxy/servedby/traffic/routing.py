@@ -28,7 +28,12 @@ class Destination(msgspec.Struct, frozen=True, gc=False):
     upstream: str
     target: str  # The path and query to ask the upstream for.
     route: Route
-    deployment: str  # The model that an Azure path names, if any.
+    deployment: str  # What the app's path names, at Azure.
+    default_deployment: str  # What the upstream's URL names.
+
+    def model(self, named: str) -> str:
+        """The model that is asked for, given the one that the request names. Azure goes by the path."""
+        return self.deployment or named or self.default_deployment
 
 
 class _Mount(msgspec.Struct, frozen=True):
@@ -36,6 +41,7 @@ class _Mount(msgspec.Struct, frozen=True):
     prefix: str
     path: str
     query: str
+    deployment: str
 
 
 class Router:
@@ -43,7 +49,10 @@ class Router:
         mounts = []
         for name, upstream in upstreams.items():
             url = URL(upstream.url)
-            mounts.append(_Mount(name, upstream.prefix, url.raw_path.rstrip("/"), url.raw_query_string))
+            path = url.raw_path.rstrip("/")
+            mounts.append(
+                _Mount(name, upstream.prefix, path, url.raw_query_string, _deployment_in(path + "/"))
+            )
         self._mounts = sorted(mounts, key=lambda mount: len(mount.prefix), reverse=True)
 
     def locate(self, method: str, target: str) -> Destination:
@@ -57,7 +66,7 @@ class Router:
         mount = self._mount_of(path)
         path = path.removeprefix(mount.prefix)
         route = _route_of(path) if method == "POST" else Route.OTHER
-        deployment = _AZURE_DEPLOYMENT.search(path)
+        deployment = _deployment_in(path)
 
         if mount.path:
             path = _below(mount.path, path)
@@ -65,7 +74,7 @@ class Router:
             mark, query = "?", _with_defaults(query, mount.query)
 
         target = (path or "/") + mark + query
-        return Destination(mount.upstream, target, route, unquote(deployment[1]) if deployment else "")
+        return Destination(mount.upstream, target, route, deployment, mount.deployment)
 
     def _mount_of(self, path: str) -> _Mount:
         for mount in self._mounts:
@@ -85,6 +94,11 @@ def _route_of(path: str) -> Route:
         if path.endswith(ending):
             return route
     return Route.OTHER
+
+
+def _deployment_in(path: str) -> str:
+    match = _AZURE_DEPLOYMENT.search(path)
+    return unquote(match[1]) if match else ""
 
 
 def _below(base: str, path: str) -> str:

@@ -194,3 +194,17 @@ async def test_there_is_no_cap_on_open_requests(rig):
         upstream.send(OK)
 
     assert {(await app.read_message()).status for app in apps} == {200}
+
+
+async def test_trailers_are_dropped_and_do_not_turn_up_in_the_next_message(rig):
+    await rig.start()
+    with_trailer = chunk(b"body") + b"0\r\nX-Sum: 1\r\n\r\n"
+    app, upstream = await rig.open(request("/", b"", b"Transfer-Encoding: chunked") + with_trailer)
+    upstream.send(STREAM_HEAD + with_trailer)
+    answer = await app.read_message()
+    assert (answer.body, answer.header("Connection")) == (b"body", "close")
+
+    app = await rig.app(request())
+    assert (await upstream.read_message()).header("X-Sum") is None
+    upstream.send(OK)
+    assert await app.read(len(OK)) == OK

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 import logging
 import socket
@@ -216,3 +217,24 @@ async def test_a_malformed_request_is_quoted_neither_in_the_reply_nor_in_a_log(r
 
     assert (answer.status, json.loads(answer.body)["error"]["code"]) == (400, "invalid_request")
     assert KEY.decode() not in answer.body.decode() + caplog.text
+
+
+@pytest.mark.parametrize("second", [b"Transfer-Encoding: chunked", b"Content-Length: 5"])
+async def test_a_message_with_two_lengths_is_passed_on_in_neither_direction(rig, second):
+    await rig.start()
+    assert (await rig.refusal(request("/", LAST_CHUNK + b"more", second))).status == 400
+
+    for lines in itertools.permutations([b"Content-Length: 9", second]):
+        answer = b"\r\n".join([b"HTTP/1.1 200 OK", *lines, b"", LAST_CHUNK])
+        assert (await rig.exchange(request(), answer))[1].status == 502
+
+
+async def test_an_upload_that_turns_into_garbage_ends_on_both_sides(rig):
+    await rig.start()
+    app = await rig.app(request("/v1/files", b"", b"Transfer-Encoding: chunked") + chunk(b"half"))
+    upstream = await rig.upstream.accept()
+
+    app.send(b"not a chunk\r\n")
+
+    assert await app.is_hung_up()
+    assert await upstream.is_hung_up()

@@ -5,5 +5,5 @@ aiohttp parses HTTP, pools connections, and speaks TLS and CONNECT for us. Its `
 are not UTF-8, send some requests twice, and can take a reset for a clean end. So a forwarded message is
 written straight to the transport. Each use of an internal is pinned by a test over real sockets.
 
-This package may import the configuration and ``traffic``'s ``outcomes``, ``faults`` and ``heads``.
+This package may import the configuration and ``traffic``'s ``body``, ``heads``, ``outcomes`` and ``faults``.
 """

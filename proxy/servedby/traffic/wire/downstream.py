@@ -45,9 +45,7 @@ class Reply(web.StreamResponse):
             if self._in_chunks:
                 own_lines += b"Transfer-Encoding: chunked\r\n"
 
-        # After an early reply, nobody knows whether the rest of the request is still coming.
-        close = close or self._ends_with_connection or not request.content.is_eof()
-        self._reusable = request.keep_alive and not close
+        self._reusable = _may_be_followed(request) and not (close or self._ends_with_connection)
         if not self._reusable:
             own_lines += b"Connection: close\r\n"
         elif not is_modern:
@@ -91,6 +89,15 @@ def reset(transport: asyncio.Transport) -> None:
     if not transport.is_closing():
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
     transport.abort()
+
+
+def _may_be_followed(request: web.BaseRequest) -> bool:
+    """Whether another request could be read safely from the same connection.
+
+    After an early reply, nobody knows whether the rest of the body is still coming. After a chunked body,
+    aiohttp's parser would give its last trailer to the next request as a header.
+    """
+    return request.keep_alive and request.content.is_eof() and "Transfer-Encoding" not in request.headers
 
 
 def _encode(head: ReplyHead, own_lines: bytes) -> bytes:

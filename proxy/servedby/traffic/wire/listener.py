@@ -20,12 +20,17 @@ _DRAIN_POLL_SECONDS = 0.05
 
 
 class _Connection(web.RequestHandler):
-    """aiohttp's own error pages and logs quote the offending line, which may be the one with the key."""
-
     @property
     def is_busy(self) -> bool:
         unsent = self.transport.get_write_buffer_size() if self.transport else 0
         return bool(self._request_in_progress or self._messages or unsent)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+
+        # aiohttp queues a malformed chunk as if it were the next request, and leaves this one waiting.
+        if self._messages and self._current_request and not self._current_request.content.is_eof():
+            self.force_close()
 
     def handle_error(
         self,
@@ -34,6 +39,7 @@ class _Connection(web.RequestHandler):
         exc: BaseException | None = None,
         message: str | None = None,
     ) -> web.StreamResponse:
+        """aiohttp's own error pages and logs quote the offending line, which may be the one with the key."""
         if status < 500:
             problem = "the request is not valid HTTP/1.1, or its headers are too large"
             return Failure(Outcome.REJECTED, status, "invalid_request", problem).reply(request)

@@ -1,7 +1,7 @@
 """One request and its reply, on a connection to an upstream."""
 
 import asyncio
-from typing import Protocol, cast
+from typing import cast
 
 from aiohttp import ClientError, EofStream, web
 from aiohttp.connector import Connection
@@ -9,20 +9,16 @@ from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from servedby.traffic import heads
+from servedby.traffic.body import RequestBody
 from servedby.traffic.outcomes import Failure, Outcome
 from servedby.traffic.wire.framing import LONGEST_LINE, MOST_HEADERS, READ_BUFFER, as_chunk
 from servedby.traffic.wire.pool import Link, UpstreamProtocol
 
 ReplyHead = RawResponseMessage
 
+SWITCHING_PROTOCOLS = 101
+
 _LOST = (ClientError, HttpProcessingError, EofStream, OSError)
-
-
-class Body(Protocol):
-    @property
-    def exhausted(self) -> bool: ...
-    def read_nowait(self) -> bytes: ...
-    async def read(self) -> bytes: ...
 
 
 class Exchange:
@@ -37,10 +33,11 @@ class Exchange:
         self._reply: StreamReader = EMPTY_PAYLOAD
         self._upload: asyncio.Task[None] | None = None
         self._chunked = False
+        self._may_upgrade = False
         self._sent = False
         self._answered = False
 
-    def send(self, request: web.BaseRequest, target: str, body: Body, *, upgrade: bool) -> None:
+    def send(self, request: web.BaseRequest, target: str, body: RequestBody, *, upgrade: bool) -> None:
         """Write what is here, which is usually everything. The rest follows while we wait for the reply."""
         self.protocol.set_response_params(
             skip_payload=request.method == "HEAD",
@@ -55,6 +52,7 @@ class Exchange:
         own_lines = self._link.own_lines + heads.UPGRADE if upgrade else self._link.own_lines
         head = heads.request_head(request, self._link.target_prefix + target, own_lines)
 
+        self._may_upgrade = upgrade
         self._chunked = "Transfer-Encoding" in request.headers
         self._write(head, body.read_nowait(), last=body.exhausted)
         if not self._sent:
@@ -66,6 +64,9 @@ class Exchange:
             head, self._reply = await self.protocol.read()
         except _LOST as error:
             raise self._failure(error) from None
+
+        if head.code == SWITCHING_PROTOCOLS and not (self._may_upgrade and head.upgrade):
+            raise self._failure(HttpProcessingError())
 
         self._answered = head.code >= 200
         if not self._answered and self.protocol.connected:
@@ -113,7 +114,7 @@ class Exchange:
         if not self._answered:
             self.protocol.start_timeout()
 
-    async def _send_rest(self, body: Body) -> None:
+    async def _send_rest(self, body: RequestBody) -> None:
         writer = StreamWriter(self.protocol, asyncio.get_running_loop())
         try:
             while not self._sent:
