@@ -4,12 +4,14 @@ import hashlib
 import json
 import os
 import shutil
+from pathlib import Path
 
 import msgspec
 import pytest
 
 from servedby.bank import cache
 from servedby.bank.bank import bank_from_snapshot
+from servedby.bank.fit import Entry
 from servedby.bank.loader import Loader, check_source, load_bank
 from servedby.bank.snapshot import Snapshot
 from servedby.config import BankSettings
@@ -52,6 +54,14 @@ async def test_a_new_fit_version_is_fitted_again(site, tmp_path, fits, monkeypat
     monkeypatch.setattr(cache, "FIT_VERSION", "next")
     await load_bank(settings(site), tmp_path)
 
+    assert len(fits) == 2
+
+
+async def test_a_cached_fit_that_the_scorer_cannot_read_is_made_again(site, tmp_path, fits):
+    digest, store = (await load_bank(settings(site), tmp_path)).digest, cache.Cache(tmp_path)
+    store.store_fit(digest, msgspec.structs.replace(store.fit(digest), parameters=b"another shape"))
+
+    assert (await load_bank(settings(site), tmp_path)).digest == digest
     assert len(fits) == 2
 
 
@@ -171,6 +181,13 @@ async def test_enrolled_batches_are_laid_over_every_revision(site, tmp_path):
         **dict.fromkeys(LISTED, False),
         UNLISTED: True,
     }
+
+
+async def test_a_batch_enrolled_by_the_first_release_still_opens(site, tmp_path):
+    shutil.copytree(Path(__file__).parent / "stored", tmp_path / "enrolled")
+    bank = await load_bank(settings(site), tmp_path)
+
+    assert bank.entries[UNLISTED] == Entry(answers=12, api_names=(UNLISTED,), enrolled=True)
 
 
 async def test_a_snapshot_gives_the_same_bank_with_nothing_else(site, tmp_path):

@@ -1,5 +1,6 @@
 """From a source to a bank, by way of the cache. Whatever touches the disk or hashes runs in a thread."""
 
+import contextlib
 import time
 from asyncio import to_thread
 from collections.abc import Callable
@@ -139,14 +140,15 @@ class Loader:
         if enrolled and not snapshot.enrolled:
             self.warn(f"enrolled batches are left out: the {snapshot.scorer} scorer can't take more answers")
 
-        fit = await to_thread(self._cache.fit, snapshot.digest)
-        if fit is None:
-            fit = await fit_in_child(snapshot)
-            try:
-                await to_thread(self._cache.store_fit, snapshot.digest, fit)
-            except UserError as error:
-                self.warn(f"the bank will be fitted again next time: {error}")
+        if fit := await to_thread(self._cache.fit, snapshot.digest):
+            with contextlib.suppress(ValueError):  # A fit that the scorer can't read is made again.
+                return await to_thread(Bank, snapshot, fit, self._cache.folder)
 
+        fit = await fit_in_child(snapshot)
+        try:
+            await to_thread(self._cache.store_fit, snapshot.digest, fit)
+        except UserError as error:
+            self.warn(f"the bank will be fitted again next time: {error}")
         return await to_thread(Bank, snapshot, fit, self._cache.folder)
 
 

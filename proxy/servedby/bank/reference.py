@@ -1,6 +1,7 @@
 """The published format of reference answers, ``unified_reference.jsonl``: one batch a line."""
 
 import io
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import IO, Annotated, Any
 
@@ -17,8 +18,7 @@ SCHEMA_VERSION = 1
 REFERENCE_PURPOSE = "reference"
 BATCH_LIMIT = 32 * MIB  # A published batch is about a quarter of a MiB.
 
-# Names reach terminals, logs and metric labels, so they are short and free of control characters.
-Label = Annotated[str, Meta(max_length=200, pattern=r"\A[^\x00-\x1f\x7f-\x9f]*\Z")]
+Label = Annotated[str, Meta(max_length=200)]
 ExpectedCount = Annotated[int, Meta(gt=0, le=100_000)]
 
 
@@ -27,6 +27,12 @@ class BatchModel(msgspec.Struct, frozen=True, omit_defaults=True):
     family: Label | None = None
     family_name: Label | None = None
     display_name: Label | None = None
+
+    def __post_init__(self) -> None:
+        # Names reach terminals, logs and metric labels.
+        for name in filter(None, msgspec.structs.astuple(self)):
+            if any(unicodedata.category(character) == "Cc" for character in name):
+                raise ValueError(f"the name {name!r} holds a control character")
 
     def as_model(self) -> Model:
         """A model of no stated family is a family of its own."""

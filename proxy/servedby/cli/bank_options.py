@@ -14,7 +14,6 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, Trans
 from servedby.bank.bank import Bank
 from servedby.bank.loader import load_bank
 from servedby.bank.site import OnProgress
-from servedby.cli.options import JsonOption as JsonOption
 from servedby.cli.terminal import err, printable
 from servedby.config import BankSettings, Config, default_data_dir
 from servedby.config_file import load_config
