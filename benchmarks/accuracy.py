@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks import attribution_figures, identity_figures
+from benchmarks import attribution_figures, drift_figures, identity_figures
 from benchmarks.figure import Figure
 from servedby.bank.reference import read_batch, read_reference, reference_answers
 from servedby.fingerprint.discriminant import ReferenceAnswer, fit
@@ -40,6 +40,11 @@ def figures(corpus: Path) -> Iterator[Figure]:
     yield from identity_figures.honest_figures(held_out, whole, repeated)
     yield from identity_figures.swap_figures(held_out)
     yield identity_figures.resampled_year_figure(held_out)
+
+    yield from drift_figures.drift_figures(answers, repeated)
+    yield from drift_figures.monitor_figures(answers)
+    yield drift_figures.absent_model_figure(answers)
+
     yield from identity_figures.simulated_figures()
 
 

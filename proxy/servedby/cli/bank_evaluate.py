@@ -72,10 +72,9 @@ def _print_report(result: Evaluation) -> None:
     out.print(_accuracy_table(result))
 
     absent = result.absent
-    out.print(
-        f"\nWith the model left out of the bank, rounds called unknown: "
-        f"{_share(absent.unknown, absent.rounds)}; taken for its twin: {_share(absent.called_twin, absent.rounds)}."
-    )
+    outcomes = {"called unknown": absent.unknown, "taken for its twin": absent.called_twin}
+    lines = [f"{outcome}: {_share(count, absent.rounds)}" for outcome, count in outcomes.items()]
+    _print_list("Rounds of a model that is left out of the bank", lines)
 
     confusions = result.confusions[:SHOWN_CONFUSIONS]
     _print_list("Twins", [" and ".join(pair) for pair in result.twins] or ["none"])

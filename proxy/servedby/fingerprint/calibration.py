@@ -26,13 +26,14 @@ MOST_CALIBRATION_ROUNDS = 2500
 
 SHARPNESSES = np.geomspace(1 / 256, 4, 41)
 # Scores treat two thousand features as independent, so they need about this much tempering.
-UNCALIBRATED_SHARPNESS = 0.05
+UNCALIBRATED_SHARPNESS = 0.03
 
 # The share of a known model's rounds that may be called unknown.
 UNKNOWN_RATE = 0.02
 # However alike a bank's answers are, a live endpoint may sit this far from its entry.
 HIGHEST_UNKNOWN_LINE = 0.75
-UNCALIBRATED_UNKNOWN_LINE = 0.25
+# And one stray round in a small bank must not make every stranger look known.
+LOWEST_UNKNOWN_LINE = 0.35
 
 # Twins are mistaken for each other in this share of single answers. A swap between twins goes unseen,
 # so between families it takes much more.
@@ -73,7 +74,7 @@ def calibrate(held_out: HeldOut, models: Sequence[Model], dealt: frozenset[int])
     if len(tested) < 2:
         profiles = tuple(Profile(own_twins, False, None) for own_twins in twins)
         return Calibration(
-            (UNCALIBRATED_SHARPNESS,) * ROUND_SIZE, (UNCALIBRATED_UNKNOWN_LINE,) * ROUND_SIZE, profiles
+            (UNCALIBRATED_SHARPNESS,) * ROUND_SIZE, (LOWEST_UNKNOWN_LINE,) * ROUND_SIZE, profiles
         )
 
     sizes = range(1, ROUND_SIZE + 1)
@@ -104,8 +105,13 @@ def _rounds(table: Rows, rows: Integers, size: int) -> Floats:
 
 
 def _low_line(values: Floats, rate: float) -> float:
-    """A line that a share ``rate`` of values fall below. The normal curve guards small samples."""
-    by_curve = values.mean() + NormalDist().inv_cdf(rate) * values.std(ddof=1)
+    """A line that a share ``rate`` of values fall below. A normal curve guards small samples.
+
+    The curve is fitted to the lower half alone, as high values say nothing about low ones.
+    """
+    middle = np.median(values)
+    lower_spread = math.sqrt(2 * np.mean(np.minimum(values - middle, 0) ** 2))
+    by_curve = middle + NormalDist().inv_cdf(rate) * lower_spread
     return float(min(np.quantile(values, rate, method="weibull"), by_curve))
 
 
@@ -134,7 +140,8 @@ def _fit_unknown_line(held_out: HeldOut, tested: dict[int, Integers], size: int)
         best = _rounds(held_out.scores, rows, size).argmax(axis=1)
         likeness.append(_rounds(held_out.likeness, rows, size)[np.arange(len(rows)), best])
 
-    return min(_low_line(np.concatenate(likeness), UNKNOWN_RATE), HIGHEST_UNKNOWN_LINE)
+    line = _low_line(np.concatenate(likeness), UNKNOWN_RATE)
+    return min(max(line, LOWEST_UNKNOWN_LINE), HIGHEST_UNKNOWN_LINE)
 
 
 def _find_twins(

@@ -8,18 +8,19 @@ import numpy as np
 
 from servedby.fingerprint import features
 from servedby.fingerprint.calibration import Calibration, calibrate, split_scores
+from servedby.fingerprint.challenges import COUNTS
 from servedby.fingerprint.features import Integers, Rows
 from servedby.fingerprint.fitting import Linear, assign_folds, fit_linear, hold_out, likeness_of
 from servedby.fingerprint.numbers import LARGEST, Numbers
 from servedby.fingerprint.ranking import Ranking, analyse_round, smoothed_shares
 from servedby.fingerprint.scoring import MECHANICAL, ROUND_SIZE, STRONGEST_ODDS, Analysis, Evidence, Model
-from servedby.fingerprint.screen import follows_rule, is_mechanical
+from servedby.fingerprint.screen import ONE_IN_A_MILLION, follows_rule, is_mechanical
 
 # Raise this with any change to the features, the fit or the calibration: cached fits are keyed by it.
-FIT_VERSION = 3
+FIT_VERSION = 5
 
 # Halfway from the bank's average to a model.
-PLAIN_LIKENESS = 0.5
+LOWEST_PLAIN_LINE = 0.5
 
 _STORED_NUMBER = np.dtype("<f4")
 
@@ -34,7 +35,7 @@ class _Stored(msgspec.Struct, frozen=True):
     version: int
     models: tuple[Model, ...]
     calibration: Calibration
-    plain: list[int]
+    plain: dict[int, float]
     counts: bytes
     mean: bytes
     scale: bytes
@@ -51,9 +52,9 @@ class Discriminant:
         counts: Rows,
         linear: Linear,
         calibration: Calibration,
-        plain: list[int],
+        plain: dict[int, float],
     ) -> None:
-        """``plain`` lists the models that write lists that pass for a generator's."""
+        """``plain`` has the models whose lists can pass for a generator's, and the likeness that clears one."""
         self._plain = plain
         self.models = tuple(models)
         self.calibration = calibration
@@ -103,7 +104,7 @@ class Discriminant:
             return True
 
         likeness = likeness_of(self._linear.score(features.describe([answer])), self._linear.lengths)
-        return bool(likeness[0, self._plain].max() < PLAIN_LIKENESS)
+        return all(likeness[0, model] < line for model, line in self._plain.items())
 
     def _rank(self, answers: Sequence[Numbers]) -> Ranking:
         scores = self._linear.score(features.describe(answers)).mean(axis=0)
@@ -165,12 +166,27 @@ def fit(answers: Iterable[ReferenceAnswer]) -> Discriminant:
     for label, answer in zip(labels, kept, strict=True):
         counts[label] += features.value_counts(answer.numbers)
 
-    seems_random = [is_mechanical(answer.numbers) and not follows_rule(answer.numbers) for answer in kept]
-    plain = np.flatnonzero(np.bincount(labels, weights=seems_random) > 0).tolist()
-
     rows = features.describe([answer.numbers for answer in kept])
     calibration = calibrate(hold_out(rows, labels, folds, len(models)), models, dealt)
-    return Discriminant(models, counts, fit_linear(rows, labels, len(models)), calibration, plain)
+    linear = fit_linear(rows, labels, len(models))
+
+    seems_random = [is_mechanical(answer.numbers) and not follows_rule(answer.numbers) for answer in kept]
+    plain = _plain_lines(linear, np.unique(labels[seems_random]).tolist())
+    return Discriminant(models, counts, linear, calibration, plain)
+
+
+def _plain_lines(linear: Linear, plain: Sequence[int]) -> dict[int, float]:
+    """For each of these models, a likeness that no generator and no shuffle reaches."""
+    if not plain:
+        return {}
+
+    rng = np.random.default_rng(0)
+    lines = np.full(len(linear.lengths), LOWEST_PLAIN_LINE)
+    for replace in (True, False):
+        lists = [tuple(rng.choice(LARGEST, count, replace=replace) + 1) for count in COUNTS]
+        likeness = likeness_of(linear.score(features.describe(lists)), linear.lengths)
+        lines = np.maximum(lines, likeness.mean(axis=0) + ONE_IN_A_MILLION * likeness.std(axis=0))
+    return {model: float(lines[model]) for model in plain}
 
 
 def distinct_answers(answers: Iterable[ReferenceAnswer]) -> list[ReferenceAnswer]:

@@ -181,12 +181,12 @@ def scale_of(variance: Rows) -> Rows:
 
 
 def standardise(rows: Rows, mean: Rows, scale: Rows) -> Rows:
-    """Standardise each feature, then give each block a fixed length, so that no odd one can dominate.
+    """In place, standardise each feature, then give each block a fixed length so that none can dominate.
 
     The length is the fourth root of the block's size: midway between equal blocks and equal features.
     """
-    standard: Rows = rows - mean
-    standard /= scale
-    for block in np.split(standard, _BLOCK_STARTS, axis=1):
+    rows -= mean
+    rows /= scale
+    for block in np.split(rows, _BLOCK_STARTS, axis=1):
         block *= block.shape[1] ** 0.25 / np.maximum(np.linalg.norm(block, axis=1, keepdims=True), 1e-6)
-    return standard
+    return rows

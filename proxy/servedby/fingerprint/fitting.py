@@ -29,7 +29,7 @@ class Linear:
 
     def score(self, rows: Rows) -> Rows:
         """Nominal log-likelihoods, answers by models, relative to the bank's average answer."""
-        return features.standardise(rows, self.mean, self.scale) @ self.weights.T - self.lengths / 2
+        return features.standardise(rows.copy(), self.mean, self.scale) @ self.weights.T - self.lengths / 2
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ def likeness_of(scores: Rows, lengths: Rows) -> Rows:
 
 
 def fit_linear(rows: Rows, labels: Integers, model_count: int) -> Linear:
+    """Overwrites ``rows``, which are most of the memory that a fit takes."""
     counts = np.bincount(labels, minlength=model_count)
     mean = rows.mean(axis=0)
     scale = features.scale_of(_within_variance(rows, labels, counts))
@@ -72,12 +73,13 @@ def fit_linear(rows: Rows, labels: Integers, model_count: int) -> Linear:
 
 
 def _within_variance(rows: Rows, labels: Integers, counts: Integers) -> Rows:
-    residuals = rows.copy()
-    _centre_by_model(residuals, labels, counts)
+    scatter: Rows = np.zeros(rows.shape[1], dtype=np.float32)
+    for model in np.flatnonzero(counts):
+        scatter += rows[labels == model].var(axis=0) * int(counts[model])
 
-    # A little of the total variance stands in where there is one answer a model.
-    variance: Rows = np.einsum("af,af->f", residuals, residuals) / len(rows) + rows.var(axis=0) / len(rows)
-    return variance
+    # One answer's worth of the total variance stands in where there is one answer a model.
+    scatter += rows.var(axis=0)
+    return scatter / len(rows)
 
 
 def _centre_by_model(rows: Rows, labels: Integers, counts: Integers) -> Rows:

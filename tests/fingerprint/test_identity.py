@@ -1,0 +1,164 @@
+import random
+
+import msgspec
+import numpy as np
+import pytest
+
+from benchmarks.attribution_figures import mechanical_list
+from servedby.fingerprint.discriminant import fit
+from servedby.fingerprint.identity import Identity, IdentityState, advance, alarm_line, update_identity
+from servedby.fingerprint.scoring import STRONGEST_ODDS, Evidence
+from servedby.simulator.models import MODELS, TWINS, make_models
+from tests.support.answers import reference, write
+
+MATCH, MISMATCH, UNDECIDED = IdentityState.MATCH, IdentityState.MISMATCH, IdentityState.UNDECIDED
+PRO, LARGE = MODELS["sim-aurora-pro"], MODELS["sim-basalt-large"]
+RATE = 1 / 8760
+
+HONEST = Evidence(odds=0.001, rival="other", is_unlike=False, fits=True)
+FOREIGN = Evidence(odds=STRONGEST_ODDS, rival="other", is_unlike=True, fits=False)
+
+
+@pytest.fixture(scope="module")
+def scorer():
+    return fit(reference(MODELS.values(), 30))
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(2)
+
+
+def follow(scorer, rounds, expect=PRO.id):
+    history = [Identity()]
+    for answers in rounds:
+        history.append(update_identity(history[-1], answers, scorer, expect, RATE))
+    return history[1:]
+
+
+def follow_evidence(rounds, rate=RATE, relatives=()):
+    history = [Identity()]
+    for round_ in rounds:
+        history.append(advance(history[-1], round_, set(relatives), alarm_line(rate)))
+    return history[1:]
+
+
+def states(history):
+    return [identity.state for identity in history]
+
+
+def test_long_honesty_does_not_hide_a_swap_and_match_returns_with_the_model(scorer, rng):
+    history = follow(scorer, [write(model, rng) for model in [PRO] * 40 + [LARGE] * 10 + [PRO] * 4])
+
+    assert history[0].state is MATCH
+    assert MISMATCH not in states(history[:40])
+    assert set(states(history[41:51])) == {MISMATCH}
+    assert (history[49].suspect, history[49].is_clear) == (LARGE.id, True)
+    assert (history[-1].state, history[-1].foreign_share) == (MATCH, None)
+
+
+def test_the_state_stops_growing_and_survives_storage(scorer, rng):
+    history = follow(scorer, [write(PRO, rng) for _ in range(30)])
+    early, late = (msgspec.json.encode(history[index]) for index in (10, -1))
+
+    assert len(late) < 1.3 * len(early)
+    assert msgspec.json.decode(late, type=Identity) == history[-1]
+
+
+def test_a_mixed_pool_is_caught_and_its_share_estimated(scorer, rng):
+    last = follow(scorer, [write(PRO, rng, 2) + write(LARGE, rng, 1) for _ in range(15)])[-1]
+
+    assert last.state is MISMATCH
+    assert 0.15 < last.foreign_share.low < 1 / 3 < last.foreign_share.high < 0.6
+
+
+def test_a_twin_is_no_mismatch(scorer, rng):
+    history = follow(scorer, [write(MODELS[TWINS[1]], rng) for _ in range(30)], expect=TWINS[0])
+
+    assert MISMATCH not in states(history)
+    assert states(history).count(MATCH) > 25
+
+
+def test_a_substitute_from_outside_the_bank_does_not_stay_a_match(scorer, rng):
+    for stranger in make_models(20, seed=5)[::4]:
+        history = follow(scorer, [write(model, rng) for model in [PRO] * 2 + [stranger] * 4])
+        assert MATCH not in states(history[3:])
+
+
+def test_a_generator_becomes_a_mismatch_with_no_suspect(scorer, rng):
+    lists = [[mechanical_list("generator", rng) for _ in range(3)] for _ in range(3)]
+
+    history = follow(scorer, [write(PRO, rng), *lists])
+
+    assert states(history) == [MATCH, UNDECIDED, UNDECIDED, MISMATCH]
+    assert (history[-1].suspect, history[-1].is_clear) == (None, True)
+
+
+def test_a_model_that_slips_into_counting_is_not_accused(scorer, rng):
+    rounds = [[tuple(range(1, 290 + index)), *write(PRO, rng, 2)] for index in range(30)]
+
+    assert MISMATCH not in states(follow(scorer, rounds))
+
+
+def test_a_cached_answer_counts_once(scorer, rng):
+    assert set(states(follow(scorer, [write(LARGE, rng, 1) * 3] * 10))) == {UNDECIDED}
+    assert set(states(follow(scorer, [write(PRO, rng, 1) * 3] * 10))) == {UNDECIDED}
+
+
+def test_an_empty_round_changes_nothing(scorer, rng):
+    before, after = follow(scorer, [write(PRO, rng), []])
+
+    assert after == before
+
+
+@pytest.mark.parametrize("expect", [None, "private-model"])
+def test_a_model_that_the_bank_lacks_is_unlisted(scorer, rng, expect):
+    assert states(follow(scorer, [write(PRO, rng)], expect)) == [IdentityState.UNLISTED]
+
+
+def test_evidence_about_one_expected_model_is_not_held_against_another(scorer, rng):
+    accused = follow(scorer, [write(LARGE, rng) for _ in range(3)])[-1]
+
+    assert accused.state is MISMATCH
+    assert update_identity(accused, write(LARGE, rng), scorer, LARGE.id, RATE).state is MATCH
+
+
+def test_a_model_with_three_reference_answers_stays_undecided(rng):
+    thin = fit([*reference([PRO], 3), *reference(list(MODELS.values())[2:6], 12)])
+
+    assert set(states(follow(thin, [write(model, rng) for model in [PRO] * 3 + [LARGE] * 3]))) == {UNDECIDED}
+
+
+@pytest.mark.parametrize("rate", [1, RATE])
+def test_two_odd_answers_make_no_mismatch_at_any_rate(rate):
+    assert MISMATCH not in states(follow_evidence([[FOREIGN, FOREIGN]], rate))
+
+
+@pytest.mark.parametrize(("rate", "rounds"), [(RATE, 1), (1e-8, 2)])
+def test_a_stricter_rate_asks_for_more_evidence(rate, rounds):
+    assert states(follow_evidence([[FOREIGN] * 3] * 3, rate)).index(MISMATCH) + 1 == rounds
+
+
+def test_a_thin_pool_stays_a_mismatch_through_its_clean_rounds():
+    history = follow_evidence(([[FOREIGN, HONEST, HONEST]] + [[HONEST] * 3] * 2) * 30)
+
+    assert set(states(history[30:])) == {MISMATCH}
+
+
+def test_a_relative_that_is_much_like_the_model_is_no_clear_mismatch():
+    relative = Evidence(odds=30, rival="relative", is_unlike=False, fits=False)
+
+    last = follow_evidence([[relative] * 3] * 3, relatives={"relative"})[-1]
+
+    assert (last.state, last.is_clear) == (MISMATCH, False)
+
+
+def test_an_entry_that_is_slightly_off_does_not_add_up_to_a_mismatch():
+    """A rival explains one answer in five better, and one in ten is unlike the model: far worse than real."""
+    rng = random.Random(0)
+
+    def answer():
+        odds = min(rng.lognormvariate(-4, 2.4), STRONGEST_ODDS)
+        return Evidence(odds, "other", is_unlike=rng.random() < 0.1, fits=True)
+
+    assert MISMATCH not in states(follow_evidence([answer(), answer(), answer()] for _ in range(5000)))
