@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from servedby.audit import tracking
 from servedby.audit.alarms import reference_left, renaming_alarm, standing_alarms
 from servedby.audit.claim import Claim, Pardon, rescore_claim, restart_claim, update_claim
+from servedby.audit.departure import Judge
 from servedby.audit.monitor_state import FULL_CREDIT, ROUND_COST
 from servedby.audit.monitor_state import MonitorState as MonitorState
 from servedby.audit.readings import reading_of
@@ -78,24 +79,25 @@ def observe(
         ),
     )
 
-    packed = tuple(pack(answer.numbers) for answer in usable)
-    if usable and scorer:
-        numbers = [answer.numbers for answer in usable]
-        scored = analysis if analysis and len(usable) == len(answers) else scorer.analyse(numbers)
-        latest = Round(packed, reading_of(scored, scorer).label)
+    numbers = [answer.numbers for answer in usable]
+    judge = Judge(scorer, policy.share, seed) if scorer else None
+    if usable and judge:
+        scored = analysis if analysis and len(usable) == len(answers) else judge.scorer.analyse(numbers)
+        latest = Round(tuple(map(pack, numbers)), reading_of(scored, judge.scorer).label)
         state = replace(
             state,
             has_had_bank=True,
-            track=tracking.update_track(state.track, latest, scorer, policy.share, seed),
-            claim=update_claim(state.claim, numbers, scorer, policy.share),
+            track=tracking.update_track(state.track, latest, judge),
+            claim=update_claim(state.claim, numbers, judge.scorer, policy.share),
         )
-        state, restarts = _follow_change(old, state, at, policy, scorer)
+        state, restarts = _follow_change(old, state, at, policy, judge.scorer)
         events += restarts
     elif usable and not state.track.settled:
-        state = replace(state, track=tracking.remember(state.track, Round(packed)))
+        # Kept for the first bank to read when it comes.
+        state = replace(state, track=tracking.remember(state.track, Round(tuple(map(pack, numbers)))))
 
     credit = min(state.credit + 1, FULL_CREDIT)
-    asks = bool(usable) and credit >= ROUND_COST and _is_in_doubt(old, state, scorer, seed)
+    asks = bool(usable) and credit >= ROUND_COST and _is_in_doubt(old, state, judge)
     state = _conclude(replace(state, credit=credit - ROUND_COST * asks), at, policy, scorer)
     return Step(state, analysis, events + events_between(old, state, at), asks)
 
@@ -106,8 +108,8 @@ def accept(state: MonitorState, *, at: float, reason: str) -> Step:
     alarmed = claim.is_mismatch or any(state.alarm(kind) for kind in PAGING_KINDS)
 
     # Identity or drift can be ahead of the attribution, which must not then report the same swap.
-    if alarmed and (run := tracking.dissent(track)):
-        track = replace(track, settled=(), recent=run)
+    if alarmed and track.dissent:
+        track = replace(track, settled=(), recent=track.dissent)
 
     accepted = replace(
         state,
@@ -131,7 +133,7 @@ def change_bank(state: MonitorState, *, at: float, policy: Policy, scorer: Score
     """Read the remembered rounds with a new bank. What only the bank changed is a ticket."""
     old = state
     track = tracking.rescore(state.track, scorer)
-    latest = (track.settled + answers_of(track.recent))[-ROUND_SIZE:]
+    latest = track.answers[-ROUND_SIZE:]
     analysis = scorer.analyse([unpack(answer) for answer in latest]) if latest else None
 
     if state.has_had_bank:
@@ -215,7 +217,7 @@ def _follow_change(
     drifted = yardstick.drift.clear and not old.yardstick.drift.clear
 
     if state.claim.pardon and (changed or drifted):
-        latest = (track.settled + answers_of(track.recent))[-SHORTEST:]
+        latest = track.answers[-SHORTEST:]
         state = replace(state, claim=restart_claim(state.claim, latest, scorer, policy.share))
 
     if not changed or yardstick.follows_reference:
@@ -239,12 +241,12 @@ def _conclude(state: MonitorState, at: float, policy: Policy, scorer: Scorer | N
     return replace(state, alarms=standing_alarms(state, at, scorer, policy.share))
 
 
-def _is_in_doubt(old: MonitorState, state: MonitorState, scorer: Scorer | None, seed: int) -> bool:
+def _is_in_doubt(old: MonitorState, state: MonitorState, judge: Judge | None) -> bool:
     claim = state.claim
     return (
         state.yardstick.drift.state is DriftState.SUSPECT
         or (claim.is_mismatch and not claim.confirmed and not old.claim.is_mismatch)
-        or (scorer is not None and tracking.wants_confirmation(state.track, seed))
+        or (judge is not None and tracking.wants_confirmation(state.track, judge))
     )
 
 

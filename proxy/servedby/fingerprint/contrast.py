@@ -1,7 +1,7 @@
 """How far one group of answers stands from another, with no bank.
 
-A discriminant learns which features matter; a permutation test can't, so it has blocks of its own. They
-are few, and weighted towards the long ones, whose noise averages out and which no single odd answer sways.
+A discriminant learns which features matter; a permutation test can't, so its blocks have fixed
+weights. These favour the long blocks, whose noise averages out and which no single odd answer sways.
 """
 
 from collections.abc import Sequence
@@ -12,18 +12,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from servedby.fingerprint.numbers import LARGEST
-from servedby.fingerprint.packing import Packed, unpack_array
+from servedby.fingerprint.packing import LONGEST, Packed, unpack_array
 from servedby.fingerprint.permutation import Gram, p_value
 
 # Each block's length and weight, in the order of `_habits`.
 BLOCKS = (
     (LARGEST, 2.0),  # how early each value first appears
-    (LARGEST, 1.0),  # how often each value appears
+    (LARGEST, 0.5),  # how often each value appears
     (100, 0.4),  # last two digits
-    (4 * 16, 0.25),  # sixteenths of the range, by quarter of the list
+    (3 * 36, 0.45),  # tens, by third of the list
     (4 * 10, 0.25),  # last digits, by quarter of the list
-    (48, 0.2),  # step sizes
+    (10 * 10, 0.3),  # which last digit follows which
     (8 * 8, 0.2),  # which eighth of the range follows which
+    (8 * 8, 0.3),  # the eighths in which the first eight numbers lie
+    (48, 0.2),  # step sizes
+    (6 * 2, 0.1),  # repeats, by sixth of the list
 )
 _SIZES = [size for size, _ in BLOCKS]
 _STARTS = np.cumsum([0, *_SIZES[:-1]])
@@ -53,7 +56,9 @@ def likeness(answers: Sequence[Packed]) -> Gram:
     """Inner products of the answers' habits, standardised among them all and so blind to their order."""
     rows = np.array([_habits(answer) for answer in answers], dtype=np.float64)
     rows -= rows.mean(axis=0)
-    rows /= np.sqrt(np.mean(rows**2, axis=0)) + FLAT
+
+    # So few answers give only a rough idea of a feature's spread, so it is evened out half way.
+    rows /= np.sqrt(np.sqrt(np.mean(rows**2, axis=0)) + FLAT)
 
     lengths = np.add.reduceat(rows**2, _STARTS, axis=1) + FLAT
     rows *= np.repeat(np.sqrt(_SHARES / lengths), _SIZES, axis=1)
@@ -75,25 +80,28 @@ def contrast(gram: Gram, earlier: range, later: range, level: float, rng: np.ran
     return Contrast(p_value(part, len(later), level, rng), effect=float(scale * (between / within - 1)))
 
 
-# Every round tests against the same baseline. At 4 KB a row, this holds a few dozen targets' worth.
+# Every round tests against the same baseline. At 5 KB a row, this holds a few dozen targets' worth.
 @lru_cache(maxsize=1024)
 def _habits(answer: Packed) -> NDArray[np.float32]:
     values = unpack_array(answer)
     places = np.arange(len(values))
-    quarter = places * 4 // len(values)
-    sixteenth = (values - 1) * 16 // LARGEST
-    eighth = sixteenth // 2
+    progress = places / len(values)
+    eighth, digit = (values - 1) * 8 // LARGEST, values % 10
 
-    earliness = np.zeros(LARGEST)
-    np.maximum.at(earliness, values - 1, 1 - places / HORIZON)
+    first_place = np.full(LARGEST, LONGEST)
+    np.minimum.at(first_place, values - 1, places)
+    earliness = np.maximum(1 - first_place / HORIZON, 0)
 
     labels = (
         values - 1,
         values % 100,
-        quarter * 16 + sixteenth,
-        quarter * 10 + values % 10,
-        (np.diff(values) + LARGEST) * 48 // (2 * LARGEST),
+        (progress * 3).astype(int) * 36 + values // 10,
+        (progress * 4).astype(int) * 10 + digit,
+        digit[:-1] * 10 + digit[1:],
         eighth[:-1] * 8 + eighth[1:],
+        places[:8] * 8 + eighth[:8],
+        (np.diff(values) + LARGEST) * 48 // (2 * LARGEST),
+        (progress * 6).astype(int) * 2 + (places > first_place[values - 1]),
     )
     # Roots of smoothed shares, which evens out the variance of rare and common labels.
     shares = [

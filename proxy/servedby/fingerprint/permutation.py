@@ -22,7 +22,7 @@ Splits = NDArray[np.intp]
 MOST_LISTED = 20_000
 
 # Sampling stops early only to accept the answers as alike, which can't add a false alarm.
-PLAIN_DRAWS = (128, 2048)
+PLAIN_DRAWS = (64, 1024)
 ENOUGH_HITS = 8
 ROUGH_DRAWS = 512
 CLEARLY_ABOVE = 300

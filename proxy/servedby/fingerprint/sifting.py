@@ -7,7 +7,7 @@ import msgspec
 
 from servedby.fingerprint.numbers import Numbers, is_skewed
 from servedby.fingerprint.packing import pack
-from servedby.fingerprint.screen import is_mechanical
+from servedby.fingerprint.screen import follows_rule
 
 # A cached list is cut to each challenge's count, so only its start is compared. A model that writes
 # afresh strays from its stock opening within a dozen numbers.
@@ -34,9 +34,9 @@ def sift(answers: Sequence[Numbers], seen: bytes) -> Sifted:
 
     for index, answer in enumerate(answers):
         digest = hashlib.blake2b(pack(answer[:COMPARED]), digest_size=DIGEST_SIZE).digest()
-        if digest in digests and not is_mechanical(answer):
+        if digest in digests and not follows_rule(answer):
             repeated.append(index)
-        elif is_skewed(answer) and not is_mechanical(answer):
+        elif is_skewed(answer) and not follows_rule(answer):
             skewed.append(index)
         else:
             usable.append(index)

@@ -1,0 +1,111 @@
+"""Has an endpoint stopped writing like itself, is that worth a page, and is it back?
+
+All three are permutation tests of later answers against earlier ones, so they hold for any exchangeable
+endpoint, however badly the bank reads it. The bank only sharpens them.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from servedby.audit.readings import Reading, identity_of, same_model
+from servedby.audit.verdicts import NOT_MODEL
+from servedby.fingerprint.contrast import Contrast, contrast, likeness
+from servedby.fingerprint.drift import ORDINARY_LEVEL, SUSPECT_LEVEL
+from servedby.fingerprint.identity import IdentityState
+from servedby.fingerprint.packing import Packed, unpack
+from servedby.fingerprint.permutation import ROUGHLY, Gram, smallest_level
+from servedby.fingerprint.scoring import Scorer
+
+# The line for a change: the least that six answers can show against a full set of settled ones.
+SETTLED_ANSWERS = 18
+CHANGE_LEVEL = smallest_level(SETTLED_ANSWERS + 6, 6)
+
+# Against fewer, in an attribution's first rounds, it is enough to rank among the most extreme splits.
+MOST_EXTREME_SPLITS = 10
+
+# Being read as the same model adds as much to two answers' likeness as sharing a family typically does.
+BANK_WEIGHT = 0.2
+
+# Reading every answer singly takes tens of milliseconds, which answers this ordinary are spared.
+PLAINLY_ALIKE = 0.3
+
+# A round is tested in up to three runs of rounds, each by permutation and by the identity test both ways.
+TESTS_A_ROUND = 9
+
+
+class Departure(Struct, frozen=True):
+    """The model that the endpoint left, kept until it is back or the change is accepted."""
+
+    before: Reading
+    answers: tuple[Packed, ...]
+    # The new model is of another family, on evidence that fits the false-alarm rate.
+    grave: bool = False
+
+
+class Judge:
+    """One round's tests. The rate is the chance that the round may have of a false grave departure."""
+
+    def __init__(self, scorer: Scorer, rate: float, seed: int) -> None:
+        self.scorer = scorer
+        self._page_level = rate / TESTS_A_ROUND
+        self._rng = np.random.default_rng(abs(seed))
+
+    def seem_alike(self, earlier: Sequence[Packed], later: Sequence[Packed]) -> bool:
+        return self._test(earlier, later, ROUGHLY).p_value > ORDINARY_LEVEL
+
+    def has_changed(self, earlier: Sequence[Packed], later: Sequence[Packed]) -> bool:
+        level = CHANGE_LEVEL
+        if len(earlier) < SETTLED_ANSWERS:
+            extreme = MOST_EXTREME_SPLITS * smallest_level(len(earlier) + len(later), len(later))
+            level = min(max(level, extreme), SUSPECT_LEVEL)
+
+        return self._test(earlier, later, level).p_value <= level
+
+    def is_back(self, departure: Departure, new: Reading, answers: Sequence[Packed]) -> bool:
+        """By name, or else by habits: `unknown` names no model, and a new bank may rename the old one."""
+        if new.family and same_model(departure.before.label, new.label, self.scorer):
+            return True
+
+        alike = SUSPECT_LEVEL if new.label == departure.before.label else ORDINARY_LEVEL
+        return self._test(departure.answers, answers, ROUGHLY).p_value > alike
+
+    def is_grave(self, departure: Departure, new: Reading, answers: Sequence[Packed]) -> bool:
+        found = self._test(departure.answers, answers, self._page_level)
+        if found.p_value <= self._page_level:
+            return found.clear or bool(new.family and departure.before.family)
+
+        # Too few answers for a permutation test to reach the line. The identity test's rate stands in, but
+        # it is void for a model that the bank lacks, so the difference must also be plain to see.
+        return found.clear and (
+            new.label == NOT_MODEL
+            or self._tells_apart(departure.before.label, departure.answers, answers)
+            or self._tells_apart(new.label, answers, departure.answers)
+        )
+
+    def _tells_apart(self, model: str, own: Sequence[Packed], other: Sequence[Packed]) -> bool:
+        states = [identity_of(each, model, self.scorer, self._page_level).state for each in (own, other)]
+        return states == [IdentityState.MATCH, IdentityState.MISMATCH]
+
+    def _test(self, earlier: Sequence[Packed], later: Sequence[Packed], level: float) -> Contrast:
+        answers = [*earlier, *later]
+        groups = range(len(earlier)), range(len(earlier), len(answers))
+        habits = likeness(answers)
+
+        unaided = contrast(habits, *groups, ROUGHLY, self._rng)
+        if unaided.p_value > PLAINLY_ALIKE:
+            return unaided
+
+        aided = contrast(habits + BANK_WEIGHT * self._read_alike(answers), *groups, level, self._rng)
+        return replace(unaided, p_value=aided.p_value)
+
+    def _read_alike(self, answers: Sequence[Packed]) -> Gram:
+        """The overlap (Bhattacharyya) of each two answers' probabilities, which is blind to the groups."""
+        places = {model.id: index for index, model in enumerate(self.scorer.models)}
+        roots = np.zeros((len(answers), len(places)))
+        for row, answer in zip(roots, answers, strict=True):
+            for result in self.scorer.analyse([unpack(answer)]).results:
+                row[places[result.model]] = result.probability**0.5
+        return roots @ roots.T

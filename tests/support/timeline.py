@@ -1,0 +1,126 @@
+"""One target's monitor, fed with simulated rounds an hour apart."""
+
+import functools
+
+import msgspec
+import numpy as np
+
+from servedby.audit import monitor
+from servedby.audit.monitor import Answer, MonitorState, Policy
+from servedby.bank.reference import read_reference, reference_answers
+from servedby.fingerprint.discriminant import fit
+from servedby.simulator.bank import PROMPTS, reference_file
+from servedby.simulator.models import MODELS, TWINS, make_models
+
+PRO, MINI, BASALT, DUNE = "sim-aurora-pro", "sim-aurora-mini", "sim-basalt-large", "sim-dune-max"
+TWIN, OTHER_TWIN = TWINS
+
+# Models of families that no test bank holds.
+STRANGERS = {model.id: model for model in make_models(12, seed=7)[::4]}
+STRANGER, OTHER_STRANGER, _ = STRANGERS
+EVERY_MODEL = MODELS | STRANGERS
+
+RATE = 1 / 8760
+HOUR = 3600
+
+
+@functools.cache
+def bank(*, without=(), adding=(), exchanging=()):
+    """A scorer for the simulated models. `exchanging` names two whose answers it has the wrong way round."""
+    models = [EVERY_MODEL[name] for name in (*MODELS, *adding) if name not in without]
+    answers = reference_answers(read_reference(reference_file(models), "simulated"))
+
+    named = {answer.model.id: answer.model for answer in answers}
+    exchanged = dict(zip(exchanging, reversed(exchanging), strict=True))
+    return fit(
+        msgspec.structs.replace(answer, model=named[exchanged.get(answer.model.id, answer.model.id)])
+        for answer in answers
+    )
+
+
+def generator(count, rng):
+    return tuple(rng.integers(1, 356, count).tolist())
+
+
+def counting(count, rng):
+    return tuple(range(1, count + 1))
+
+
+def written_by(model, count, seed=0):
+    rng = np.random.default_rng(seed)
+    return [EVERY_MODEL[model].answer(310, rng) for _ in range(count)]
+
+
+class Timeline:
+    def __init__(self, expect=PRO, *, has_bank=True, seed=0, **policy):
+        self.policy = Policy(expect, **{"false_alarm_rate": RATE, "setup": "first", **policy})
+        self.scorer = bank() if has_bank else None
+        self.rng = np.random.default_rng(seed)
+        self.state = MonitorState()
+        self.now = 0
+        self.steps = []
+
+    @property
+    def verdict(self):
+        return monitor.verdict(self.state)
+
+    @property
+    def alarms(self):
+        return {alarm.kind.value: alarm.severity.value for alarm in self.verdict.alarms}
+
+    @property
+    def wants_round(self):
+        return self.steps[-1].wants_round
+
+    @property
+    def ever_paged(self):
+        return any(monitor.verdict(step.state).severity == "page" for step in self.steps)
+
+    def events(self, kind):
+        return [event for step in self.steps for event in step.events if event.kind == kind]
+
+    def serve(self, writers, rounds=1, *, reference=None, **claims):
+        """`writers` is a model's id, a function like `counting`, or a list with one for each probe."""
+        for _ in range(rounds):
+            counts = self.rng.choice(range(292, 334), 3, replace=False)
+            challenges = [(str(self.rng.choice(list(PROMPTS))), int(count)) for count in counts]
+            trusted = self._answers(reference, challenges, {}) if reference else []
+            self.observe(self._answers(writers, challenges, claims), trusted)
+        return self
+
+    def observe(self, answers, reference=()):
+        self.now += HOUR
+        seed = len(self.steps)
+        given = {"at": self.now, "seed": seed, "policy": self.policy, "scorer": self.scorer}
+        return self._take(monitor.observe(self.state, answers, reference=reference, **given))
+
+    def accept(self, reason="planned"):
+        return self._take(monitor.accept(self.state, at=self.now, reason=reason))
+
+    def change_bank(self, scorer, **policy):
+        self.scorer = scorer
+        self.configure(**policy)
+        return self._take(monitor.change_bank(self.state, at=self.now, policy=self.policy, scorer=scorer))
+
+    def configure(self, **policy):
+        self.policy = msgspec.structs.replace(self.policy, **policy)
+        return self
+
+    def _take(self, step):
+        # Through JSON at every step, as in the proxy.
+        self.state = msgspec.json.decode(msgspec.json.encode(step.state), type=MonitorState)
+        assert self.state == step.state
+        self.steps.append(step)
+        return self
+
+    def _answers(self, writers, challenges, claims):
+        writers = writers if isinstance(writers, list) else [writers] * len(challenges)
+        return [
+            Answer(self._write(writer, wording, count), wording, count, **claims)
+            for writer, (wording, count) in zip(writers, challenges, strict=False)
+        ]
+
+    def _write(self, writer, wording, count):
+        if callable(writer):
+            return writer(count, self.rng)
+        return EVERY_MODEL[writer].answer(count, self.rng, PROMPTS[wording].format(count=count))
