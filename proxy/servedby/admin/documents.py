@@ -4,6 +4,7 @@ from typing import Annotated, Generic, TypeVar
 
 import msgspec
 
+from servedby.admin.triage import Advice, Condition
 from servedby.audit.health import BankHealth
 from servedby.audit.status import Counters, Problem
 from servedby.audit.verdicts import Verdict
@@ -40,7 +41,9 @@ class TargetDocument(msgspec.Struct, frozen=True):
     reference: str | None
     interval_seconds: float
 
+    condition: Condition
     summary: str
+    advice: list[Advice]  # What to do about the standing alarms and the problem.
     verdict: Verdict
     analysis: Analysis | None
     fresh: bool
@@ -56,15 +59,6 @@ class TargetDocument(msgspec.Struct, frozen=True):
     budget: list[Allowance]
     counters: Counters
     journal_length: int
-
-
-class Fingerprint(msgspec.Struct, frozen=True):
-    """The share of each value from 1 to 355."""
-
-    answers: int
-    observed: list[float]
-    expected_model: str | None
-    expected: list[float] | None
 
 
 class FaultDocument(msgspec.Struct, frozen=True):
@@ -85,6 +79,7 @@ class StatusDocument(msgspec.Struct, frozen=True):
     ready: bool
     bank: BankHealth | None
     faults: list[FaultDocument]
+    conditions: dict[Condition, int]  # How many targets are in each.
     budget: list[Allowance]  # Of all targets together.
     unaudited: list[UnauditedModel]
     upstreams_with_other_keys: list[str]

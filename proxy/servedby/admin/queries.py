@@ -1,12 +1,14 @@
 """Builds the API's documents from the running proxy."""
 
+import asyncio
+from collections import Counter
+
 from servedby import __version__
-from servedby.admin import sentences
+from servedby.admin import sentences, triage
 from servedby.admin.context import Proxy
 from servedby.admin.documents import (
     Allowance,
     FaultDocument,
-    Fingerprint,
     Guard,
     Page,
     StatusDocument,
@@ -15,15 +17,13 @@ from servedby.admin.documents import (
 )
 from servedby.audit import history
 from servedby.audit.entries import Entry
-from servedby.audit.history import RecordedEvent
+from servedby.audit.history import Fingerprint, RecordedEvent
 from servedby.audit.incidents import describe_problem
 from servedby.audit.status import TargetView
 from servedby.config import Budget, OnMismatch
 from servedby.store import journal
 from servedby.store.journal import Point
 from servedby.store.spending import Spend
-
-TIMELINE_POINTS = 750  # A month of hourly rounds. Longer periods are thinned evenly.
 
 
 def status(proxy: Proxy) -> StatusDocument:
@@ -32,13 +32,15 @@ def status(proxy: Proxy) -> StatusDocument:
     if health.database_error is not None:
         faults.append(FaultDocument("database_down", f"Nothing is audited: {health.database_error}"))
 
-    spent = sum((view.spent.total for view in proxy.board.views()), Spend())
+    views = proxy.board.views() if proxy.board.loaded.is_set() else []
+    spent = sum((view.spent.total for view in views), Spend())
     return StatusDocument(
         version=__version__,
         now=health.now,
         ready=proxy.plane.ready,
         bank=health.bank,
         faults=faults,
+        conditions=dict(Counter(map(triage.condition, views))),
         budget=allowances(proxy.config.budget, spent),
         unaudited=[
             UnauditedModel(each.upstream, each.model, each.requests, each.configuration)
@@ -48,8 +50,13 @@ def status(proxy: Proxy) -> StatusDocument:
     )
 
 
-def targets(proxy: Proxy, limit: int, cursor: int | None) -> Page[TargetDocument]:
+def targets(
+    proxy: Proxy, limit: int, cursor: int | None, *, urgent_first: bool = False
+) -> Page[TargetDocument]:
     views, start = proxy.board.views(), cursor or 0
+    if urgent_first:
+        views.sort(key=lambda view: triage.URGENCY[triage.condition(view)])
+
     end = start + limit
     return Page([target(proxy, view) for view in views[start:end]], end if end < len(views) else None)
 
@@ -67,7 +74,9 @@ def target(proxy: Proxy, view: TargetView) -> TargetDocument:
         model=settings.model,
         reference=settings.reference,
         interval_seconds=float(settings.interval),
+        condition=triage.condition(view),
         summary=sentences.summary(view, proxy.keeper.bank),
+        advice=triage.advice(view),
         verdict=stored.verdict,
         analysis=stored.analysis,
         fresh=view.is_fresh,
@@ -97,7 +106,7 @@ def allowances(budget: Budget, spent: Spend) -> list[Allowance]:
 
 
 async def timeline(proxy: Proxy, view: TargetView, period: float) -> list[Point]:
-    return await proxy.database.read(journal.timeline, view.target.name, view.now - period, TIMELINE_POINTS)
+    return await proxy.database.read(journal.timeline, view.target.name, view.now - period)
 
 
 async def events(proxy: Proxy, view: TargetView, limit: int, cursor: int | None) -> Page[RecordedEvent]:
@@ -112,9 +121,6 @@ async def rounds(proxy: Proxy, view: TargetView, limit: int, cursor: int | None)
 
 
 async def fingerprint(proxy: Proxy, view: TargetView) -> Fingerprint:
-    count, observed = await proxy.database.read(history.observed_frequencies, view.target.name)
-
     bank, expected = proxy.keeper.bank, view.status.verdict.expected
-    if bank is None or expected is None or all(model.id != expected for model in bank.scorer.models):
-        return Fingerprint(count, observed, None, None)
-    return Fingerprint(count, observed, expected, list(bank.scorer.frequencies(expected)))
+    latest = await proxy.database.read(history.rounds, view.target.name, history.FINGERPRINT_ROUNDS, None)
+    return await asyncio.to_thread(history.fingerprint, latest, bank, expected)

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, PROCESS_COLLECTOR, Metric, generate_latest
 
-from servedby.admin import api
+from servedby.admin import api, evidence_api, pages
 from servedby.admin.context import PROXY, Proxy
 from servedby.admin.documents import ErrorDocument
 from servedby.admin.exchange import reply
@@ -33,12 +33,13 @@ _SAFETY_HEADERS = {
 def admin_application(proxy: Proxy) -> web.Application:
     application = web.Application(middlewares=[_explain_errors], client_max_size=MAX_REQUEST_BYTES)
     application[PROXY] = proxy
+    application[evidence_api.EXPORTING] = asyncio.Lock()
     application.on_response_prepare.append(_add_safety_headers)
 
     application.add_routes(
         [web.get("/healthz", _alive), web.get("/readyz", _ready), web.get("/metrics", _scrape)]
     )
-    application.add_routes(api.routes)
+    application.add_routes([*evidence_api.routes, *api.routes, *pages.routes])
     return application
 
 
@@ -99,8 +100,10 @@ async def _explain_errors(request: web.Request, handler: Handler) -> web.StreamR
     except UserError as error:
         status, message = 400, str(error)
 
-    is_api = request.path.startswith("/api/")
-    response = reply(ErrorDocument(message), status) if is_api else web.Response(text=message, status=status)
+    if request.path.startswith("/api/"):
+        response = reply(ErrorDocument(message), status)
+    else:
+        response = await pages.error_page(request, status, message)
     response.headers.update(headers)
     return response
 

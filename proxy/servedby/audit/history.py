@@ -1,10 +1,13 @@
 """Reads a target's journal back, for pages, the API and evidence."""
 
+from collections.abc import Iterable
+
 import msgspec
 from sqlalchemy import Connection
 
 from servedby.audit.entries import Entry, Round, answers, decode_entry
 from servedby.audit.verdicts import Event
+from servedby.bank.bank import Bank
 from servedby.fingerprint.numbers import LARGEST
 from servedby.store import journal
 
@@ -15,6 +18,15 @@ class RecordedEvent(msgspec.Struct, frozen=True):
     id: int
     position: int
     event: Event
+
+
+class Fingerprint(msgspec.Struct, frozen=True):
+    """The share of each value from 1 to 355."""
+
+    answers: int
+    observed: list[float]
+    expected_model: str | None
+    expected: list[float] | None
 
 
 def rounds(connection: Connection, target: str, limit: int, before: int | None) -> list[Entry]:
@@ -28,9 +40,9 @@ def events(connection: Connection, target: str, limit: int, before: int | None) 
     ]
 
 
-def observed_frequencies(connection: Connection, target: str) -> tuple[int, list[float]]:
-    """How many recent answers there are, and each value's share in them."""
-    causes = [entry.cause for entry in rounds(connection, target, FINGERPRINT_ROUNDS, None)]
+def fingerprint(entries: Iterable[Entry], bank: Bank | None, expected: str | None) -> Fingerprint:
+    """The habits in these entries' answers, beside the expected model's if the bank has it."""
+    causes = [entry.cause for entry in entries]
     recent = [answer for cause in causes if isinstance(cause, Round) for answer in answers(cause.probes)]
 
     counts = [0] * LARGEST
@@ -38,4 +50,8 @@ def observed_frequencies(connection: Connection, target: str) -> tuple[int, list
         for value in answer.numbers:
             counts[value - 1] += 1
     total = sum(counts) or 1
-    return len(recent), [count / total for count in counts]
+    observed = [count / total for count in counts]
+
+    if bank is None or expected is None or expected not in bank.entries:
+        return Fingerprint(len(recent), observed, None, None)
+    return Fingerprint(len(recent), observed, expected, list(bank.scorer.frequencies(expected)))

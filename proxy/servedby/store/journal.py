@@ -12,6 +12,8 @@ from servedby.store.tables import banks, checkpoints, events, journal
 SEGMENT_LENGTH = 48
 ROUND = "round"
 
+TIMELINE_POINTS = 750  # A month of hourly rounds. Longer periods are thinned.
+
 
 class Point(msgspec.Struct, frozen=True):
     """The part of an entry that lists and plots need."""
@@ -87,13 +89,20 @@ def last_position(connection: Connection, target: str) -> int | None:
     return connection.scalars(select(func.max(journal.c.position)).where(journal.c.target == target)).first()
 
 
-def timeline(connection: Connection, target: str, since: float, limit: int) -> list[Point]:
-    """At most about ``limit`` evenly spaced entries, oldest first and ending with the newest."""
+def timeline(connection: Connection, target: str, since: float, limit: int = TIMELINE_POINTS) -> list[Point]:
+    """About ``limit`` evenly spaced entries, oldest first and ending with the newest.
+
+    Entries with events come on top of those, so that thinning hides no short incident.
+    """
     first, last = first_position(connection, target, since), last_position(connection, target)
     if first is None or last is None:
         return []
 
-    positions = range(last, first - 1, -((last - first) // limit + 1))
+    eventful = select(events.c.position).where(events.c.target == target, events.c.position >= first)
+    positions = {
+        *range(last, first - 1, -((last - first) // limit + 1)),
+        *connection.scalars(eventful.order_by(events.c.id.desc()).limit(limit)),
+    }
     query = _POINT.where(journal.c.target == target, journal.c.position.in_(positions))
     return [Point(*row) for row in connection.execute(query.order_by(journal.c.position))]
 

@@ -1,0 +1,126 @@
+"""The status page. It presents the documents of ``queries``, as the JSON API does, and changes nothing."""
+
+import asyncio
+from urllib.parse import quote
+
+import msgspec
+from aiohttp import web
+
+from servedby.admin import queries
+from servedby.admin.access import is_operator, require_operator
+from servedby.admin.context import PROXY, TARGET, target_of
+from servedby.admin.documents import Page
+from servedby.admin.exchange import paging, period
+from servedby.audit.entries import Entry
+from servedby.audit.history import Fingerprint, RecordedEvent
+from servedby.audit.status import TargetView
+from servedby.display.habits import Histogram, habits
+from servedby.display.markup import render, stylesheet
+from servedby.display.timeline import Timeline, timeline
+from servedby.store.database import StoreError
+
+PERIODS = {"24h": "24h", "7d": "7d", "30d": "30d", "1y": "365d"}
+DEFAULT_PERIOD = "7d"
+EVENTS_A_PAGE = 15
+ROUNDS_A_PAGE = 10
+
+routes = web.RouteTableDef()
+
+
+class _Past(msgspec.Struct, frozen=True):
+    """The part of a target's page that comes from the database."""
+
+    timeline: Timeline | None
+    fingerprint: Fingerprint
+    habits: list[Histogram]
+    events: Page[RecordedEvent]
+    rounds: Page[Entry] | None  # None for a visitor who may not read answers.
+
+
+@routes.get("/")
+async def overview(request: web.Request) -> web.StreamResponse:
+    proxy = request.app[PROXY]
+    limit, cursor = paging(request)
+    return await _page(
+        request,
+        "overview.html",
+        status=queries.status(proxy),
+        targets=queries.targets(proxy, limit, cursor, urgent_first=True)
+        if proxy.board.loaded.is_set()
+        else None,
+        start=cursor or 0,
+        limit=limit,
+    )
+
+
+@routes.get(f"/targets/{TARGET}")
+async def target(request: web.Request) -> web.StreamResponse:
+    proxy, view = request.app[PROXY], target_of(request)
+    past, failure = None, None
+    try:
+        past = await _past(request, view)
+    except StoreError as error:
+        failure = str(error)  # The verdict is in memory, and is still worth showing.
+
+    return await _page(
+        request,
+        "target.html",
+        status=queries.status(proxy),
+        target=queries.target(proxy, view),
+        past=past,
+        failure=failure,
+        periods=PERIODS,
+        since=request.query.get("since", DEFAULT_PERIOD),
+        older=request.query.get("older"),
+    )
+
+
+@routes.get("/sign-in")
+async def sign_in(request: web.Request) -> web.StreamResponse:
+    """At the top of the site, so that a browser goes on to send the token with every page."""
+    require_operator(request)
+    name = request.query.get("target")
+    raise web.HTTPSeeOther(f"{_target_path(name)}#rounds" if name else "./")
+
+
+@routes.get("/style.css")
+async def style(_request: web.Request) -> web.StreamResponse:
+    return web.Response(text=stylesheet(), content_type="text/css")
+
+
+@routes.get("/icon.svg")
+async def icon(_request: web.Request) -> web.StreamResponse:
+    return web.Response(text=render(__package__, "icon.svg"), content_type="image/svg+xml")
+
+
+async def error_page(request: web.Request, status: int, message: str) -> web.Response:
+    response = await _page(request, "error.html", status=None, code=status, message=message)
+    response.set_status(status)
+    return response
+
+
+async def _past(request: web.Request, view: TargetView) -> _Past:
+    """The cursor belongs to the list that ``older`` names. The other list shows its newest page."""
+    proxy = request.app[PROXY]
+    cursors = {request.query.get("older"): paging(request)[1]}
+
+    points = await queries.timeline(proxy, view, period(request, DEFAULT_PERIOD))
+    fingerprint = await queries.fingerprint(proxy, view)
+    events = await queries.events(proxy, view, EVENTS_A_PAGE, cursors.get("events"))
+    rounds = None
+    if is_operator(request):
+        rounds = await queries.rounds(proxy, view, ROUNDS_A_PAGE, cursors.get("rounds"))
+
+    plot = await asyncio.to_thread(timeline, points, view.now, view.fresh_for, view.status.verdict.expected)
+    return _Past(plot, fingerprint, habits(fingerprint.observed, fingerprint.expected), events, rounds)
+
+
+async def _page(request: web.Request, template: str, **values: object) -> web.Response:
+    # Links are relative, so that the page also works below a path of an ingress.
+    root = "../" * (request.rel_url.raw_path.count("/") - 1) or "./"
+    text = await asyncio.to_thread(render, __package__, template, root=root, path_of=_target_path, **values)
+    return web.Response(text=text, content_type="text/html")
+
+
+def _target_path(name: str) -> str:
+    return f"targets/{quote(name, safe='', errors='replace')}"

@@ -1,0 +1,127 @@
+"""``servedby evidence``"""
+
+import hashlib
+import shlex
+import time
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlencode
+
+import typer
+
+from servedby.cli.client import AdminClient, target_path
+from servedby.cli.options import AdminOption, ProxyConfigOption, parsed
+from servedby.cli.terminal import err, out, printable
+from servedby.display.markup import counted, moment
+from servedby.errors import UserError
+from servedby.evidence.archive import file_name
+from servedby.evidence.contents import METHODS
+from servedby.evidence.report import CANNOT_SHOW
+from servedby.evidence.verify import Replay, Verification, verify
+from servedby.files import MIB, write_atomically
+from servedby.values import Duration
+
+DEFAULT_PERIOD = "7d"
+EXPORT_SECONDS = 600
+NOT_RECOMPUTED = 4  # As `gate` says that it can't tell.
+
+app = typer.Typer()
+
+
+@app.command()
+def evidence(
+    target: Annotated[str, typer.Argument(metavar="TARGET|verify", help="A target's name, or `verify`.")],
+    file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="The archive to verify.")] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="How far back to go.", show_default=DEFAULT_PERIOD)
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", show_default="evidence-TARGET-TIME.zip"),
+    ] = None,
+    admin: AdminOption = None,
+    config: ProxyConfigOption = None,
+) -> None:
+    """Export a target's evidence from a running proxy, or check an archive offline with `verify FILE`.
+
+    `verify` exits 0 if every verdict recomputes, 1 if not, and 4 if another method made the verdicts.
+    """
+    # The options tell a target named `verify` from the word.
+    if target == "verify" and since is None and output is None:
+        if file is None:
+            raise UserError("verify: give the archive, as in `servedby evidence verify FILE`")
+        _verify(file)
+    elif file is None:
+        _export(AdminClient(admin, config), target, since or DEFAULT_PERIOD, output)
+    else:
+        raise UserError("give either `TARGET [--since DURATION] [--output FILE]` or `verify FILE`")
+
+
+def _export(client: AdminClient, target: str, since: str, output: Path | None) -> None:
+    parsed("--since", Duration.parse, since)
+    path = output or Path()
+    if path.is_dir():
+        path /= file_name(target, time.time())
+
+    with err.status("Exporting"):
+        query = urlencode({"since": since})
+        data = client.fetch("GET", target_path(target, f"/evidence?{query}"), timeout=EXPORT_SECONDS)
+    if not data.startswith(b"PK"):
+        raise UserError(f"{client.url} sent no archive; is it the proxy's admin port?")
+    write_atomically(path, data)
+
+    _say(f"Wrote {path} ({len(data) / MIB:.1f} MiB). Start with the report.html in it.")
+    _say(f"SHA-256 {hashlib.sha256(data).hexdigest()}")
+    _say(f"Anyone can check it with: servedby evidence verify {shlex.quote(str(path))}")
+
+
+def _verify(path: Path) -> None:
+    with err.status("Checking the digests") as status:
+        try:
+            result = verify(
+                path, lambda done, total: status.update(f"Recomputing verdicts: {done / total:.0%}")
+            )
+        except UserError as error:
+            raise UserError(printable(str(error))) from error
+
+    summary, subject = result.summary, result.summary.subject
+    _say(f"{subject.target}: {subject.model} at {subject.host}", "bold")
+    _say(f"From {moment(summary.since)} to {moment(summary.until)} UTC.\n")
+    if result.replay is None:
+        _explain_other_method(result)
+        raise typer.Exit(NOT_RECOMPUTED)
+
+    _say(
+        f"Verified: all {len(result.manifest.sha256):,} digests match, and every verdict recomputes.", "green"
+    )
+    _describe(result.replay)
+    _say("\nThis does not prove:")
+    for limit in (*CANNOT_SHOW, "The report's wording and the token totals, beyond their digests."):
+        _say(f"- {limit}")
+
+
+def _explain_other_method(result: Verification) -> None:
+    manifest = result.manifest
+    _say(f"All {len(manifest.sha256):,} digests match, but no verdict was recomputed.", "yellow")
+    _say(
+        f"The verdicts were made by another method ({manifest.methods}) than this release's ({METHODS}). "
+        f"To recompute them, verify with servedby {manifest.servedby}. "
+        "Digests alone do not show an edit whose author also rewrote the manifest."
+    )
+
+
+def _describe(replay: Replay) -> None:
+    verdict = replay.last.verdict
+    _say(f"Replayed {counted(replay.entries, 'journal record')} with {counted(replay.banks, 'bank')}.")
+    _say(
+        f"The last verdict, of {moment(replay.last.at)} UTC: identity {verdict.identity}, "
+        f"drift {verdict.drift}, attribution {verdict.attribution or 'not confirmed'}, "
+        f"expected {verdict.expected or 'none'}."
+    )
+    if replay.trusted_states:
+        positions = ", ".join(map(str, replay.trusted_states))
+        _say(f"Rounds are absent before position {positions}, so the state there is taken on trust.")
+
+
+def _say(text: str, style: str | None = None) -> None:
+    out.print(printable(text), style=style, soft_wrap=True)

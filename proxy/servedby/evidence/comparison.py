@@ -1,0 +1,46 @@
+"""Compares a recorded result with a recomputed one, allowing for another machine's arithmetic."""
+
+import math
+from typing import Any
+
+import msgspec
+
+# The fit sums single-precision numbers in whatever order the processor prefers, and some recorded
+# figures are rounded to four places. Names, states and counts must agree exactly.
+RELATIVE_TOLERANCE = 1e-3
+ABSOLUTE_TOLERANCE = 1e-3
+
+_WORDING = "summary"  # Sentences only restate the other fields, and any release may reword them.
+_LONGEST_QUOTE = 60
+
+
+def first_difference(recorded: object, recomputed: object) -> str | None:
+    """Name the first field in which two values differ, and give both versions of it."""
+    return _difference(msgspec.to_builtins(recorded), msgspec.to_builtins(recomputed), "")
+
+
+def _difference(recorded: Any, recomputed: Any, path: str) -> str | None:
+    if isinstance(recorded, dict) and isinstance(recomputed, dict):
+        keys = (key for key in recorded | recomputed if key != _WORDING)
+        parts = ((recorded.get(key), recomputed.get(key), f"{path}.{key}") for key in keys)
+    elif isinstance(recorded, list | tuple) and isinstance(recomputed, list | tuple):
+        if len(recorded) != len(recomputed):
+            return _describe(path, f"{len(recorded)} long", f"{len(recomputed)} long")
+        parts = ((each, recomputed[index], f"{path}[{index}]") for index, each in enumerate(recorded))
+    elif _is_same(recorded, recomputed):
+        return None
+    else:
+        return _describe(path, repr(recorded), repr(recomputed))
+
+    return next(filter(None, (_difference(*part) for part in parts)), None)
+
+
+def _is_same(recorded: object, recomputed: object) -> bool:
+    if isinstance(recorded, float) and isinstance(recomputed, float):
+        return math.isclose(recorded, recomputed, rel_tol=RELATIVE_TOLERANCE, abs_tol=ABSOLUTE_TOLERANCE)
+    return recorded == recomputed
+
+
+def _describe(path: str, recorded: str, recomputed: str) -> str:
+    recorded, recomputed = recorded[:_LONGEST_QUOTE], recomputed[:_LONGEST_QUOTE]
+    return f"{path.lstrip('.')} is recorded as {recorded}, but comes out as {recomputed}"
