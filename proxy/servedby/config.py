@@ -101,6 +101,10 @@ class Budget(Section, frozen=True, kw_only=True):
     tokens_per_day: Count | None = None
     cost_per_day: Positive | None = None
 
+    @property
+    def is_set(self) -> bool:
+        return any(msgspec.structs.astuple(self))
+
 
 class TargetBudget(Budget, frozen=True, kw_only=True):
     probes_per_day: Annotated[int, Meta(ge=PROBES_PER_ROUND)] | None = 120

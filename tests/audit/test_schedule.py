@@ -9,7 +9,7 @@ HOUR = 3600
 
 
 def after_scheduled_round(pause=0):
-    return Schedule().after_round(Trigger.SCHEDULE, None, NOW, NOW + 30, pause)
+    return Schedule().after(Schedule().turn(HOUR, NOW), NOW + 30, pause)
 
 
 def test_a_new_target_is_due_at_once():
@@ -26,16 +26,17 @@ def test_gaps_vary_around_the_interval():
 def test_a_confirmation_runs_at_once_and_leaves_the_schedule_where_it_was():
     schedule = after_scheduled_round()
     asking = schedule.asking(Trigger.CONFIRMATION, NOW + 30)
-    done = asking.after_round(Trigger.CONFIRMATION, asking.request, NOW + 31, NOW + 60, 0)
+    turn = asking.turn(HOUR, NOW + 31)
+    done = asking.after(turn, NOW + 60, 0)
 
-    assert (asking.due_at(HOUR, NOW + 31), asking.trigger(HOUR, NOW + 31)) == (NOW + 31, Trigger.CONFIRMATION)
+    assert (asking.due_at(HOUR, NOW + 31), turn.trigger) == (NOW + 31, Trigger.CONFIRMATION)
     assert done.due_at(HOUR, NOW + 60) == schedule.due_at(HOUR, NOW + 60)
 
 
 def test_a_request_made_during_a_round_outlasts_it():
     asking = Schedule().asking(Trigger.CLAIM, NOW + 10)
 
-    assert asking.after_round(Trigger.SCHEDULE, None, NOW, NOW + 30, 0).request == asking.request
+    assert asking.after(Schedule().turn(HOUR, NOW), NOW + 30, 0).request == asking.request
 
 
 def test_only_an_operator_overrides_a_pause():
@@ -50,7 +51,7 @@ def test_a_clock_set_back_costs_one_early_round_not_a_long_silence():
     schedule = after_scheduled_round().asking(Trigger.CONFIRMATION, NOW)
     assert schedule.due_at(HOUR, then) == then
 
-    done = schedule.after_round(schedule.trigger(HOUR, then), schedule.request, then, then + 30, 0)
+    done = schedule.after(schedule.turn(HOUR, then), then + 30, 0)
     assert then + 0.8 * HOUR < done.due_at(HOUR, then + 30) < then + 1.2 * HOUR
 
 

@@ -13,7 +13,7 @@ from tests.support.serving import IMPOSTOR, MODEL, settings
 from tests.support.waiting import free_port
 from tests.support.webhook import Webhook
 
-NOWHERE = "http://127.0.0.1:9/v1"
+NOWHERE = f"http://127.0.0.1:{free_port()}/v1"
 
 
 async def test_an_operator_sees_probes_gates_and_accepts_a_swap(tmp_path, provider):

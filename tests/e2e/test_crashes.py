@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tests.e2e.recovery import IS_LONG, assert_recovers_with_no_false_verdict
-from tests.support.serving import IMPOSTOR, Served, settings, simulated_bank
+from tests.support.serving import IMPOSTOR, MODEL, Served, settings, simulated_bank
 from tests.support.site import Site
 from tests.support.traffic import SteadyTraffic
 from tests.support.waiting import eventually
@@ -53,7 +53,7 @@ async def test_random_kills_lose_no_round_no_spending_and_no_notice(tmp_path, pr
         proxy = Served(tmp_path, settings(tmp_path, provider.url, notify=notify))
 
         async with proxy, SteadyTraffic(proxy, proxy_may_die=True):
-            await proxy.until_verdict(identity="match")
+            await proxy.until_verdict(attribution=MODEL)
             for kill in range(KILLS):
                 if kill == KILLS // 2:
                     assert (webhook.notices, (await proxy.target())["verdict"]["alarms"]) == ([], [])

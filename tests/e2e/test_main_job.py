@@ -75,7 +75,8 @@ async def test_flags_alone_are_enough_and_apps_keep_their_own_key(tmp_path, prov
 
     assert reply.content[0].text == GREETING
     assert provider.received[0].headers["Authorization"] == f"Bearer {PROBE_KEY}"
-    assert [each.headers["x-api-key"] for each in provider.received if "messages" in each.path] == ["sk-app"]
+    (forwarded,) = (str(each.headers) for each in provider.received if "messages" in each.path)
+    assert ("sk-app" in forwarded, PROBE_KEY in forwarded) == (True, False)
     assert proxy.logged("Expected monthly cost: 2,160 probes")
     assert proxy.process.returncode == 0
 

@@ -4,7 +4,7 @@ import asyncio
 
 from tests.e2e.recovery import assert_recovers_with_no_false_verdict
 from tests.support.postgres import Postgres
-from tests.support.serving import IMPOSTOR, Served, settings
+from tests.support.serving import IMPOSTOR, MODEL, Served, settings
 from tests.support.traffic import SteadyTraffic
 from tests.support.waiting import eventually
 from tests.support.webhook import Webhook
@@ -22,7 +22,7 @@ async def test_when_the_holder_is_killed_the_other_takes_over_with_nothing_doubl
             replicas = {name: replica(tmp_path, provider, name, **shared) for name in ("one", "two")}
 
             async with replicas["one"] as one, replicas["two"] as two:
-                await one.until_verdict(identity="match")
+                await one.until_verdict(attribution=MODEL)
                 provider.swap(IMPOSTOR)
                 for each in (one, two):
                     await each.until_verdict(attribution=IMPOSTOR, attribution_changes=1)

@@ -177,6 +177,6 @@ class Served(Client):
         await self.stop()
         log = self.log_file.read_text()
         if failure:
-            print(log[-6000:])
+            print(log[-3000:])
         else:
             assert "Traceback" not in log, log

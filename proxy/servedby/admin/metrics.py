@@ -181,6 +181,8 @@ def proxy_metrics(config: Config, health: Health, tasks: int) -> Iterator[Metric
         ("database_up", "0 while the database fails and nothing is audited.", health.database_error is None),
         ("config_last_reload_successful", "0 after a refused reload.", health.reload_error is None),
         ("notices_undelivered", "Notices that wait for a notifier.", health.undelivered_notices),
+        ("targets", "Targets in the configuration.", len(config.targets)),
+        ("false_alarms_per_year", "False pages allowed, for all targets.", config.false_alarms_per_year),
         ("tasks", "Tasks on the event loop.", tasks),
     ):
         yield GaugeMetricFamily(f"servedby_{name}", help_text, value=value)

@@ -59,17 +59,15 @@ class Announcer:
     async def run(self) -> None:
         try:
             while True:
-                await self.tick()
+                await self._tick()
                 await asyncio.sleep(TICK_SECONDS)
         finally:
             for task in self._deliveries.values():
                 task.cancel()
             if self._config.notify:
-                with contextlib.suppress(StoreError, TimeoutError):
-                    async with asyncio.timeout(TICK_SECONDS):
-                        await self._database.write(leases.release, self._holder)
+                await leases.hand_back(self._database, self._holder)
 
-    async def tick(self) -> None:
+    async def _tick(self) -> None:
         if self._config.notify:
             with contextlib.suppress(StoreError):
                 await self._announce()
@@ -79,10 +77,6 @@ class Announcer:
 
     async def _announce(self) -> None:
         config, now = self._config, self._clock.now()
-        if not await self._database.write(leases.acquire, "announcer", self._holder, now):
-            self.undelivered = 0
-            return
-
         await self._board.refresh()
         current = [*self._faults(), *target_incidents(self._board.views(), config.admin.url)]
 

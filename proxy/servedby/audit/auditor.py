@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 import structlog
@@ -10,14 +10,14 @@ from sqlalchemy import Connection
 
 from servedby.audit import rounds
 from servedby.audit.board import Board
-from servedby.audit.budget import ProbeSize
 from servedby.audit.challenge_file import load_challenges
 from servedby.audit.clock import Clock
 from servedby.audit.dossier import Dossier
 from servedby.audit.entries import Acceptance, Entry, Round
 from servedby.audit.probe import ProbeResult
 from servedby.audit.prober import Prober
-from servedby.audit.rounds import Claim
+from servedby.audit.purse import Purse
+from servedby.audit.rounds import Permit
 from servedby.audit.schedule import Trigger
 from servedby.bank.bank import Bank
 from servedby.config import PROBES_PER_ROUND, Config, Target
@@ -30,6 +30,7 @@ log = structlog.get_logger()
 
 POLL_SECONDS = 1.0  # How soon a replica sees what another has written.
 ROUNDS_AT_ONCE = 32  # A fleet's first rounds all fall due together; this keeps them from crowding traffic.
+REST_PER_TARGET = 0.0002  # Each turn of the loop looks at every target, so a large fleet turns less often.
 REST_AFTER_FAULT = 30.0
 
 T = TypeVar("T")
@@ -73,10 +74,9 @@ class Auditor:
 
     async def request_round(self, target: Target) -> int:
         """Ask for a round now, from whichever replica is first. Returns the journal's length so far."""
-        steady, sizes = self._clock.steady(), self._sizes()
+        purse = self._purse(target, Trigger.OPERATOR)
 
         def request(dossier: Dossier) -> int:
-            purse = rounds.purse_for(dossier, Trigger.OPERATOR, steady, sizes)
             if reason := purse.refusal(dossier.connection, PROBES_PER_ROUND):
                 raise OverBudget(f"no round was sent: {reason}")
             dossier.ask_for_round(Trigger.OPERATOR)
@@ -101,6 +101,8 @@ class Auditor:
                 with contextlib.suppress(StoreError):
                     await self._board.refresh()
                     delay = self._start_due_work()
+
+                await asyncio.sleep(REST_PER_TARGET * len(self._config.targets))
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(delay):
                         await self._wake.wait()
@@ -166,29 +168,27 @@ class Auditor:
                 log.warning("round not sent", target=target.name, cause=reason)
                 await self._edit(target, lambda dossier: rounds.skip(dossier, reason))
                 return False
-            return await self._claim_and_send(target, prober, own_challenges)
 
-    async def _claim_and_send(
-        self, target: Target, prober: Prober, own_challenges: tuple[Challenge, ...]
-    ) -> bool:
-        steady, sizes = self._clock.steady(), self._sizes()
-        claim = await self._edit(
-            target, lambda dossier: rounds.begin(dossier, self._bank, own_challenges, steady, sizes)
-        )
-        if claim is None:
-            return False
+            purse = self._purse(target)
+            permit = await self._edit(
+                target, lambda dossier: rounds.begin(dossier, self._bank, own_challenges, purse)
+            )
+            if permit is not None:
+                async with self._holding(permit.holder):
+                    await self._record(permit, await self._send(prober, permit))
+            return permit is not None
 
-        self._holders.add(claim.holder)
+    @contextlib.asynccontextmanager
+    async def _holding(self, holder: str) -> AsyncIterator[None]:
+        """Keep a lease alive, and hand it back if its round is never going to be recorded."""
+        self._holders.add(holder)
         try:
-            await self._send(prober, claim)
+            yield
         except BaseException:
-            with contextlib.suppress(StoreError, TimeoutError):  # Otherwise it expires by itself.
-                async with asyncio.timeout(POLL_SECONDS):
-                    await self._database.write(leases.release, claim.holder)
+            await leases.hand_back(self._database, holder)
             raise
         finally:
-            self._holders.discard(claim.holder)
-        return True
+            self._holders.discard(holder)
 
     def _prepare(self, target: Target) -> tuple[Prober, tuple[Challenge, ...]]:
         """Read the key and the operator's challenges anew, so that both can change with no reload."""
@@ -196,23 +196,24 @@ class Auditor:
         own_challenges = load_challenges(source.challenges) if source.challenges else ()
         return Prober.for_target(self._config, target), own_challenges
 
-    async def _send(self, prober: Prober, claim: Claim) -> None:
+    async def _send(self, prober: Prober, permit: Permit) -> tuple[ProbeResult, ...]:
         async def may_retry() -> bool:
             with contextlib.suppress(StoreError):
-                return await self._database.write(claim.purse.charge, 1) is None
+                return await self._database.write(permit.purse.charge, 1) is None
             return False
 
-        await self._record(claim, await prober.round(claim.challenges, may_retry=may_retry))
+        return await prober.round(permit.questions.challenges, may_retry=may_retry)
 
-    async def _record(self, claim: Claim, probes: tuple[ProbeResult, ...]) -> None:
+    async def _record(self, permit: Permit, probes: tuple[ProbeResult, ...]) -> None:
         """The answers are paid for, so hold on to them until the database takes them."""
+
+        def finish(dossier: Dossier) -> None:
+            rounds.finish(dossier, self._bank, permit, probes)
+
         while True:
-            try:
-                return await self._edit(
-                    claim.purse.target, lambda dossier: rounds.finish(dossier, self._bank, claim, probes)
-                )
-            except StoreError:
-                await asyncio.sleep(POLL_SECONDS)
+            with contextlib.suppress(StoreError):
+                return await self._edit(permit.purse.target, finish)
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _edit(self, target: Target, change: Callable[[Dossier], T]) -> T:
         config = self._config
@@ -226,7 +227,7 @@ class Auditor:
             _log(target, entry)
 
         with contextlib.suppress(StoreError):  # The change is made, whether or not we can read it back.
-            await self._board.refresh()
+            await self._board.refresh(target.name)
         self._wake.set()
         return result
 
@@ -237,8 +238,10 @@ class Auditor:
                 with contextlib.suppress(StoreError):
                     await self._database.write(leases.renew, list(self._holders), self._clock.now())
 
-    def _sizes(self) -> dict[str, ProbeSize]:
-        return {view.target.name: view.status.probe_size for view in self._board.views()}
+    def _purse(self, target: Target, trigger: Trigger = Trigger.SCHEDULE) -> Purse:
+        sharing = self._config.targets if self._config.budget.is_set else (target,)
+        sizes = {each.name: self._board.status(each.name).probe_size for each in sharing}
+        return Purse(self._config, target, self._clock.steady(), sizes, trigger)
 
 
 def _log(target: Target, entry: Entry) -> None:

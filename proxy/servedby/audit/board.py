@@ -21,6 +21,9 @@ class _Row(msgspec.Struct, frozen=True):
     status: TargetStatus = msgspec.field(default_factory=TargetStatus)
 
 
+_BLANK = _Row()
+
+
 class Board:
     def __init__(self, config: Config, database: Database, clock: Clock) -> None:
         self._database = database
@@ -35,7 +38,7 @@ class Board:
 
     def reconfigure(self, config: Config) -> None:
         self._targets = {target.name: target for target in config.targets}
-        self._rows = {name: self._rows.get(name, _Row()) for name in self._targets}
+        self._rows = {name: self._rows.get(name, _BLANK) for name in self._targets}
 
     def view(self, name: str) -> TargetView | None:
         return self._view(name, self._clock.now()) if name in self._targets else None
@@ -44,10 +47,13 @@ class Board:
         now = self._clock.now()
         return [self._view(name, now) for name in self._targets]
 
-    async def refresh(self) -> None:
+    def status(self, name: str) -> TargetStatus:
+        return self._rows.get(name, _BLANK).status
+
+    async def refresh(self, only: str | None = None) -> None:
         async with self._refreshing:
             now = self._clock.steady()
-            known = {name: row.revision for name, row in self._rows.items()}
+            known = {name: self._rows.get(name, _BLANK).revision for name in ([only] if only else self._rows)}
             with_all_spending = now - self._spent_at > SPENDING_MAX_AGE
 
             rows, spent = await self._database.read(_read, known, now, with_all_spending)
@@ -56,7 +62,9 @@ class Board:
                 self._spent, self._spent_at = spent, now
             else:
                 self._spent.update(spent)
-            self.loaded.set()
+
+            if only is None:
+                self.loaded.set()
 
     def _view(self, name: str, now: float) -> TargetView:
         target = self._targets[name]

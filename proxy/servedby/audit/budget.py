@@ -102,7 +102,7 @@ def refusal(
 
     if reason := Account("the target's", target.budget, own, scheduled(target)).refusal(amount, trigger):
         return reason
-    if config.budget == Budget():
+    if not config.budget.is_set:
         return None
 
     everyone = sum(spent.values(), DaySpend()), sum(map(scheduled, config.targets), Spend())

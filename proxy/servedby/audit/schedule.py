@@ -30,6 +30,18 @@ class Request(msgspec.Struct, frozen=True):
     at: float
 
 
+class Turn(msgspec.Struct, frozen=True):
+    """A round as the schedule sees it: why it runs, and which request it answers."""
+
+    trigger: Trigger
+    started_at: float
+    request: Request | None
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self.trigger is Trigger.SCHEDULE
+
+
 class Schedule(msgspec.Struct, frozen=True):
     """The facts that the next round's time follows from, so that a changed interval applies at once."""
 
@@ -53,32 +65,33 @@ class Schedule(msgspec.Struct, frozen=True):
         gap = self.stretch + (REFERENCE_PATIENCE if awaits_reference else 0)
         return max(self.anchor + gap * interval, resumes_at)
 
-    def trigger(self, interval: float, now: float) -> Trigger:
-        """Why a round that is due runs. The schedule's own round answers any request as well."""
+    def turn(self, interval: float, now: float) -> Turn:
+        """The round that is due. The schedule's own answers any request as well."""
         is_early = self.anchor - CLOCK_TOLERANCE <= now < self.anchor + self.stretch * interval
-        return self.request.trigger if self.request is not None and is_early else Trigger.SCHEDULE
+        trigger = self.request.trigger if self.request is not None and is_early else Trigger.SCHEDULE
+        return Turn(trigger, now, self.request)
 
     def asking(self, trigger: Trigger, now: float) -> "Schedule":
         if self.request is not None and trigger is not Trigger.OPERATOR:
             return self
         return replace(self, request=Request(trigger, now))
 
-    def refused(self, trigger: Trigger, interval: float, now: float) -> "Schedule":
+    def refused(self, turn: Turn, interval: float) -> "Schedule":
         """After the budget said no: a wish is dropped, and the schedule asks again shortly."""
-        if trigger is not Trigger.SCHEDULE:
+        if not turn.is_scheduled:
             return replace(self, request=None)
-        pause = min(interval, BUDGET_RECHECK_SECONDS)
-        return replace(self, request=None, anchor=min(self.anchor, now), paused_at=now, pause=pause)
 
-    def after_round(
-        self, trigger: Trigger, served: Request | None, started_at: float, now: float, pause: float
-    ) -> "Schedule":
+        now, pause = turn.started_at, min(interval, BUDGET_RECHECK_SECONDS)
+        anchor = min(self.anchor, now - self.stretch * interval)  # It stays due if the clock was set back.
+        return replace(self, request=None, anchor=anchor, paused_at=now, pause=pause)
+
+    def after(self, turn: Turn, now: float, pause: float) -> "Schedule":
         """A request that arrived while the round ran is kept: the round may predate its cause."""
-        request = None if self.request == served else self.request
+        request = None if self.request == turn.request else self.request
         schedule = replace(self, request=request, paused_at=now, pause=pause)
-        if trigger is not Trigger.SCHEDULE:
+        if not turn.is_scheduled:
             return schedule
-        return replace(schedule, anchor=started_at, stretch=random.uniform(1 - JITTER, 1 + JITTER))
+        return replace(schedule, anchor=turn.started_at, stretch=random.uniform(1 - JITTER, 1 + JITTER))
 
 
 def backoff(interval: float, failed_rounds: int, retry_after: float | None) -> float:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import secrets
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +11,12 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 import structlog
-from sqlalchemy import Connection, Engine
+from sqlalchemy import Connection, Engine, delete, insert
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from servedby.errors import UserError
 from servedby.secret import Secret
-from servedby.store import schema
+from servedby.store import schema, tables
 from servedby.store.postgres import PostgresServer
 from servedby.store.sqlite import SqliteFile, is_corruption
 
@@ -76,6 +77,8 @@ class Database:
     def _transact(self, work: Callable[[Connection], T], writes: bool) -> T:
         try:
             with self._open().execution_options(writes=writes).begin() as connection:
+                if writes and self.error is not None:
+                    _write_something(connection)
                 return work(connection)
         except (SQLAlchemyError, OSError) as error:
             cause = error.orig if isinstance(error, DBAPIError) else error
@@ -119,3 +122,10 @@ class Database:
         self._readers.shutdown(cancel_futures=True)
         self._writers.shutdown(cancel_futures=True)
         self._disconnect()
+
+
+def _write_something(connection: Connection) -> None:
+    """A transaction that happens to change nothing succeeds on a full disk too, and would end the outage."""
+    name = secrets.token_hex(8)
+    connection.execute(insert(tables.leases).values(name=name, holder=name, until=0))
+    connection.execute(delete(tables.leases).filter_by(name=name))

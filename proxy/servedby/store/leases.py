@@ -1,9 +1,12 @@
 """Leases let exactly one replica do a job, and another take over when it dies."""
 
+import asyncio
+import contextlib
 from collections.abc import Collection
 
 from sqlalchemy import Connection, delete, or_, update
 
+from servedby.store.database import Database, StoreError
 from servedby.store.statements import insert_into
 from servedby.store.tables import leases
 
@@ -23,6 +26,12 @@ def acquire(connection: Connection, name: str, holder: str, now: float) -> bool:
 
 def renew(connection: Connection, holders: Collection[str], now: float) -> None:
     connection.execute(update(leases).where(leases.c.holder.in_(holders)).values(until=now + LEASE_SECONDS))
+
+
+async def hand_back(database: Database, holder: str) -> None:
+    """Spare the next holder the wait, but don't hold up a shutdown for it: the lease expires by itself."""
+    with contextlib.suppress(StoreError, TimeoutError):
+        await asyncio.wait_for(database.write(release, holder), RENEW_SECONDS)
 
 
 def release(connection: Connection, holder: str) -> bool:

@@ -26,4 +26,4 @@ def accumulate(connection: Connection, table: Table, **row: object) -> None:
 
 
 def encode(document: object) -> str:
-    return msgspec.json.encode(document).decode()
+    return msgspec.json.encode(document, enc_hook=float).decode()  # The hook is for a Duration.

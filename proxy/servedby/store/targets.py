@@ -31,7 +31,8 @@ def save(connection: Connection, name: str, status: object, memory: object | Non
 
 def changed_since(connection: Connection, known: Mapping[str, int]) -> dict[str, tuple[int, str | None]]:
     """The revision and status of each named target that is not at the given revision. 0 is no row."""
-    stored = dict(connection.execute(select(targets.c.name, targets.c.revision)).all())
+    revisions = select(targets.c.name, targets.c.revision).where(targets.c.name.in_(known))
+    stored = dict(connection.execute(revisions).all())
     changed: dict[str, tuple[int, str | None]] = {
         name: (0, None) for name, revision in known.items() if stored.get(name, 0) != revision
     }
