@@ -117,7 +117,11 @@ def _drift_alarm(state: MonitorState, at: float, scorer: Scorer | None) -> Alarm
     after = "clearly different" if clear else "slightly different"
     summary = f"The answers are {after} from those of the target's {before}."
 
-    pages = clear and not (scorer and _bank_explains_drift(state, scorer))
+    if scorer:
+        pages = clear and not _bank_explains_drift(state, scorer)
+    else:
+        # A bank that is briefly missing must not turn the ticket that it explained into a page.
+        pages = clear and not (state.has_had_bank and state.alarm(AlarmKind.DRIFT))
     return Alarm(AlarmKind.DRIFT, _severity(pages), at, before, after, summary=summary)
 
 

@@ -138,6 +138,8 @@ def change_bank(state: MonitorState, *, at: float, policy: Policy, scorer: Score
 
     if state.has_had_bank:
         claim = rescore_claim(state.claim, track, policy.expect, scorer, policy.share)
+        if state.alarm(AlarmKind.IDENTITY_MISMATCH):
+            claim = replace(claim, pardon=None)
     else:
         claim = restart_claim(Claim(policy.expect), answers_of(old.track.recent), scorer, policy.share)
     state = replace(state, has_had_bank=True, track=track, claim=claim)
