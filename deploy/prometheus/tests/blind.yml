@@ -1,0 +1,61 @@
+# A target that is not being audited is a ticket, after a wait, until the cause ends.
+rule_files: [../rules.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: Probes of flagship are failing
+    interval: 1m
+    input_series:
+      - &proxy {series: 'servedby_build_info{job="servedby", instance="a", url="http://admin"}', values: 1x60}
+      - &target {series: 'servedby_target_info{job="servedby", instance="a", target="flagship", upstream="main", url="http://admin/targets/flagship"}', values: 1x60}
+      - {series: 'servedby_target_problem{job="servedby", instance="a", target="flagship", problem="probes_failing"}', values: 1x39 0x20}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: ServedbyProbesFailing}
+      - eval_time: 10m
+        alertname: ServedbyProbesFailing
+        exp_alerts:
+          - exp_labels: {job: servedby, upstream: main, target: flagship, problem: probes_failing, severity: ticket}
+            exp_annotations:
+              summary: Probes of flagship are failing
+              description: Several rounds in a row brought no usable answer from main, so a swap would go unseen.
+              status_url: http://admin/targets/flagship
+              runbook_url: http://admin/runbooks#servedbyprobesfailing
+      - {eval_time: 40m, alertname: ServedbyProbesFailing}
+
+  - name: The probe budget of flagship is spent
+    interval: 1m
+    input_series:
+      - *proxy
+      - *target
+      - {series: 'servedby_target_problem{job="servedby", instance="a", target="flagship", problem="budget_spent"}', values: 1x39 0x20}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: ServedbyBudgetSpent}
+      - eval_time: 10m
+        alertname: ServedbyBudgetSpent
+        exp_alerts:
+          - exp_labels: {job: servedby, upstream: main, target: flagship, problem: budget_spent, severity: ticket}
+            exp_annotations:
+              summary: The probe budget of flagship is spent
+              description: Probing is paused until spending leaves the 24-hour window, so a swap would go unseen.
+              status_url: http://admin/targets/flagship
+              runbook_url: http://admin/runbooks#servedbybudgetspent
+      - {eval_time: 40m, alertname: ServedbyBudgetSpent}
+
+  - name: flagship has had no recent round
+    interval: 1m
+    input_series:
+      - *proxy
+      - *target
+      - {series: 'servedby_target_problem{job="servedby", instance="a", target="flagship", problem="no_recent_round"}', values: 1x39 0x20}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: ServedbyNoRecentRound}
+      - eval_time: 15m
+        alertname: ServedbyNoRecentRound
+        exp_alerts:
+          - exp_labels: {job: servedby, upstream: main, target: flagship, problem: no_recent_round, severity: ticket}
+            exp_annotations:
+              summary: flagship has had no recent round
+              description: No round has brought an answer for over three intervals, so the verdict is stale.
+              status_url: http://admin/targets/flagship
+              runbook_url: http://admin/runbooks#servedbynorecentround
+      - {eval_time: 40m, alertname: ServedbyNoRecentRound}

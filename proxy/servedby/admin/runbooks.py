@@ -1,0 +1,36 @@
+"""Serves the runbooks, so that the link in an alert works wherever the status page does.
+
+``runbooks.md`` here is a link to the manual's page. A wheel holds a copy.
+"""
+
+import asyncio
+import functools
+import re
+from importlib import resources
+
+from aiohttp import web
+from markdown_it import MarkdownIt
+
+from servedby.display.markup import render
+
+# The manual's other pages are not served, so a link to one becomes its file's name.
+_LINK_TO_MANUAL = re.compile(r"\[[^\]]+\]\(([\w-]+\.md)[^)]*\)")
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/runbooks")
+async def runbooks(_request: web.Request) -> web.StreamResponse:
+    return web.Response(text=await asyncio.to_thread(_page), content_type="text/html")
+
+
+@functools.cache
+def _page() -> str:
+    text = resources.files(__package__).joinpath("runbooks.md").read_text(encoding="utf-8")
+    markdown = MarkdownIt("commonmark", {"html": False}).enable("table")
+
+    sections = []
+    for section in re.split(r"^#+ ", _LINK_TO_MANUAL.sub(r"`docs/\1`", text), flags=re.MULTILINE)[1:]:
+        title, _, body = section.partition("\n")
+        sections.append((title, markdown.render(body)))
+    return render(__package__, "runbooks.html", root="./", status=None, sections=sections)
