@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
 
 import structlog
 from aiohttp import web
@@ -26,6 +27,9 @@ from servedby.store.database import Database, StoreError
 from servedby.traffic.guard import Standing
 from servedby.traffic.plane import DataPlane
 from servedby.values import Address
+
+if TYPE_CHECKING:
+    from servedby.blind.front import BlindTests
 
 log = structlog.get_logger()
 
@@ -57,11 +61,13 @@ class App:
         self.announcer = Announcer(
             config, self.database, self.board, self._clock, lambda: self.health().incidents()
         )
+        self.blind = self._blind_tests()
         self.plane = DataPlane(
             config,
             verdicts=self,
             on_claim_change=self.auditor.note_changed_claim,
             is_probe_key=self._probe_keys.matches,
+            wrap=self.blind.wrap if self.blind else None,
         )
 
         self._admin = web.AppRunner(admin_application(self), access_log=None, shutdown_timeout=1)
@@ -74,7 +80,7 @@ class App:
             self.address = Address(*traffic_socket.getsockname()[:2])
             self.admin_address = Address(*admin_socket.getsockname()[:2])
 
-            self._probe_keys.read(self.config)
+            self._read_secrets()
             await self.plane.start(traffic_socket)
             await self._admin.setup()
             await web.SockSite(self._admin, admin_socket).start()
@@ -122,7 +128,9 @@ class App:
             self.auditor.reconfigure(config)
             self.announcer.reconfigure(config)
             self.keeper.reconfigure(config.bank)
-            await asyncio.to_thread(self._probe_keys.read, config)
+            if self.blind:
+                self.blind.reconfigure(config)
+            await asyncio.to_thread(self._read_secrets)
 
         log.info("reloaded")
         _log_forecast(config)
@@ -151,6 +159,20 @@ class App:
             undelivered_notices=self.announcer.undelivered,
         )
 
+    def _blind_tests(self) -> "BlindTests | None":
+        if self.config.blind is None:
+            return None
+
+        from servedby.blind.front import BlindTests  # Only now, so that most proxies never load it.
+
+        return BlindTests(self.config, self.database, self.board, self._clock)
+
+    def _read_secrets(self) -> None:
+        """Those that requests are compared with. Their files may have been replaced."""
+        self._probe_keys.read(self.config)
+        if self.blind:
+            self.blind.read_token()
+
     async def _audit(self) -> None:
         with contextlib.suppress(StoreError):
             await self.board.refresh()
@@ -159,7 +181,7 @@ class App:
         await self.auditor.run()
 
     async def _do_chores(self) -> None:
-        await asyncio.to_thread(self._probe_keys.read, self.config)
+        await asyncio.to_thread(self._read_secrets)
         await asyncio.to_thread(self.database.count_corrupt_copies)
         await self._save_traffic_totals()
 

@@ -1,6 +1,6 @@
 """What the admin port needs of the running proxy."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from aiohttp import web
 
@@ -14,6 +14,9 @@ from servedby.store.database import Database
 from servedby.traffic.plane import DataPlane
 from servedby.typed_yaml import suggestion
 
+if TYPE_CHECKING:
+    from servedby.blind.front import BlindTests
+
 
 class Proxy(Protocol):
     config: Config
@@ -22,6 +25,7 @@ class Proxy(Protocol):
     database: Database
     board: Board
     auditor: Auditor
+    blind: "BlindTests | None"
 
     def health(self) -> Health: ...
 

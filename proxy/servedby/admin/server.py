@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, PROCESS_COLLECTOR, Metric, generate_latest
 
-from servedby.admin import api, evidence_api, pages, runbooks
+from servedby.admin import api, blind_api, evidence_api, pages, runbooks
 from servedby.admin.context import PROXY, Proxy
 from servedby.admin.documents import ErrorDocument
 from servedby.admin.exchange import reply
@@ -39,7 +39,8 @@ def admin_application(proxy: Proxy) -> web.Application:
     application.add_routes(
         [web.get("/healthz", _alive), web.get("/readyz", _ready), web.get("/metrics", _scrape)]
     )
-    application.add_routes([*evidence_api.routes, *api.routes, *pages.routes, *runbooks.routes])
+    for part in (blind_api, evidence_api, api, pages, runbooks):
+        application.add_routes(part.routes)
     return application
 
 

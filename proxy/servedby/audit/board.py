@@ -78,4 +78,5 @@ def _read(
 ) -> tuple[dict[str, _Row], dict[str, DaySpend]]:
     changed = targets.changed_since(connection, known)
     rows = {name: _Row(revision, decode_status(text)) for name, (revision, text) in changed.items()}
-    return rows, spending.last_day(connection, now, None if with_all_spending else list(changed))
+    spenders = known if len(known) == 1 else changed  # A charge alone changes no status.
+    return rows, spending.last_day(connection, now, None if with_all_spending else spenders)

@@ -121,3 +121,36 @@ notices = Table(
     Column("at", Double, nullable=False),
     Column("document", Text, nullable=False),
 )
+
+# One row: the key with which a blind session's name is derived from a conversation's start.
+blind_key = Table("blind_key", metadata, Column("secret", LargeBinary, primary_key=True))
+
+blind_sessions = Table(
+    "blind_sessions",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("id", Text, nullable=False),
+    Column("target", Text, nullable=False),
+    Column("upstream", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("api", Text, nullable=False),
+    Column("requests", BigInteger, nullable=False),
+    Column("used_at", Double, nullable=False),
+    Index("blind_sessions_by_use", "used_at"),
+)
+
+# A rating outlives its session, so it repeats the model. The last three columns are the verdict at the time.
+blind_ratings = Table(
+    "blind_ratings",
+    metadata,
+    Column("session", Text, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("target", Text, nullable=False),
+    Column("upstream", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("score", Integer, nullable=False),
+    Column("note", Text, nullable=False),
+    Column("attribution", Text),
+    Column("identity", Text, nullable=False),
+    Column("drift", Text, nullable=False),
+)

@@ -1,0 +1,125 @@
+"""Blind sessions and their ratings."""
+
+import secrets
+
+import msgspec
+from msgspec.structs import asdict
+from sqlalchemy import Connection, delete, func, insert, select, update
+
+from servedby.store.statements import insert_into, serialise
+from servedby.store.tables import blind_key, blind_ratings, blind_sessions
+
+MOST_SESSIONS = 50_000  # Past this, the ones unused for longest are forgotten. Their ratings stay.
+KEY_BYTES = 32
+
+
+class Hidden(msgspec.Struct, frozen=True, order=True):
+    """A target as it was configured. With another model or upstream, it is another contestant."""
+
+    target: str
+    upstream: str
+    model: str
+
+
+class Session(msgspec.Struct, frozen=True):
+    id: str  # Unlike a name, never used again.
+    hidden: Hidden
+    api: str
+    requests: int
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """What the fingerprint said of a model."""
+
+    attribution: str | None
+    identity: str
+    drift: str
+
+
+class Tally(msgspec.Struct, frozen=True):
+    hidden: Hidden
+    finding: Finding
+    score: int
+    count: int
+    is_withheld: bool
+
+
+class Note(msgspec.Struct, frozen=True):
+    at: float
+    target: str
+    score: int
+    note: str
+
+
+def lock(connection: Connection) -> None:
+    """Keeps two replicas from drawing two models for one session, or making two keys."""
+    serialise(connection, "blind")
+
+
+def key(connection: Connection) -> bytes:
+    """The key of derived session names, made on first use."""
+    found: bytes | None = connection.scalar(select(blind_key.c.secret))
+    if found is None:
+        found = secrets.token_bytes(KEY_BYTES)
+        connection.execute(insert(blind_key).values(secret=found))
+    return found
+
+
+def find(connection: Connection, name: str) -> Session | None:
+    row = connection.execute(select(blind_sessions).where(blind_sessions.c.name == name)).first()
+    return row and Session(row.id, Hidden(row.target, row.upstream, row.model), row.api, row.requests)
+
+
+def begin(connection: Connection, name: str, hidden: Hidden, api: str, now: float) -> Session:
+    """Start a session, in place of any that had this name."""
+    used_at = blind_sessions.c.used_at
+    oldest = select(blind_sessions.c.name).order_by(used_at.desc()).offset(MOST_SESSIONS - 1)
+    connection.execute(delete(blind_sessions).where(blind_sessions.c.name.in_(oldest)))
+
+    session = Session(secrets.token_hex(16), hidden, api, requests=0)
+    row = {"id": session.id, "api": api, "requests": 0, "used_at": now, **asdict(hidden)}
+    statement = insert_into(connection, blind_sessions).values(name=name, **row)
+    connection.execute(statement.on_conflict_do_update(index_elements=["name"], set_=row))
+    return session
+
+
+def count_request(connection: Connection, name: str, now: float) -> None:
+    statement = update(blind_sessions).where(blind_sessions.c.name == name)
+    connection.execute(statement.values(requests=blind_sessions.c.requests + 1, used_at=now))
+
+
+def rate(
+    connection: Connection, session: Session, score: int, note: str, finding: Finding, now: float
+) -> bool:
+    """Keep one rating a session, and say whether this one replaced another."""
+    lock(connection)
+    earlier = connection.execute(delete(blind_ratings).where(blind_ratings.c.session == session.id))
+
+    about = asdict(session.hidden) | asdict(finding)
+    connection.execute(
+        insert(blind_ratings).values(session=session.id, at=now, score=score, note=note, **about)
+    )
+    return earlier.rowcount > 0
+
+
+def tallies(connection: Connection, asking_session: str | None) -> list[Tally]:
+    """How often each model got each score under each finding."""
+    asking = find(connection, asking_session) if asking_session else None
+    names = ("target", "upstream", "model", "attribution", "identity", "drift", "score")
+    columns = [blind_ratings.c[name] for name in names]
+    counts = select(*columns, func.count().label("ratings")).group_by(*columns)
+
+    is_own = blind_ratings.c.session == (asking.id if asking else "")
+    return [
+        Tally(Hidden(*row[:3]), Finding(*row[3:6]), row.score, row.ratings, is_withheld)
+        for is_withheld in (False, True)
+        for row in connection.execute(counts.where(is_own if is_withheld else ~is_own))
+    ]
+
+
+def notes(connection: Connection, limit: int, offset: int) -> list[Note]:
+    """Newest first."""
+    rating = blind_ratings.c
+    written = select(rating.at, rating.target, rating.score, rating.note).where(rating.note != "")
+    page = written.order_by(rating.at.desc(), rating.session).limit(limit).offset(offset)
+    return [Note(*row) for row in connection.execute(page)]
