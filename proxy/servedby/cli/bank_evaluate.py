@@ -70,6 +70,7 @@ def _print_report(result: Evaluation) -> None:
     out.print(f"Models: {result.models}. Answers: {result.answers:,}. Environments: {result.environments}.")
     out.print("Every figure is from answers that the fit never saw.\n")
     out.print(_accuracy_table(result))
+    out.print("Stated: the leader's mean probability. Gap: its mean distance from the accuracy.")
 
     absent = result.absent
     outcomes = {"called unknown": absent.unknown, "taken for its twin": absent.called_twin}
@@ -85,15 +86,7 @@ def _print_report(result: Evaluation) -> None:
 def _accuracy_table(result: Evaluation) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("Answers")
-    for heading in (
-        "Top-1",
-        "Or twin",
-        "Family",
-        "Unknown",
-        "Not model",
-        "Stated probability",
-        "Calibration error",
-    ):
+    for heading in ("Top-1", "Or twin", "Family", "Unknown", "Not model", "Stated", "Gap"):
         table.add_column(heading, justify="right")
 
     for row in result.accuracy:

@@ -54,7 +54,7 @@ class Discriminant:
         calibration: Calibration,
         plain: dict[int, float],
     ) -> None:
-        """``plain`` has the models whose lists can pass for a generator's, and the likeness that clears one."""
+        """``plain`` maps each model whose lists can seem random to the likeness that clears such a list."""
         self._plain = plain
         self.models = tuple(models)
         self.calibration = calibration

@@ -79,7 +79,8 @@ def _within_variance(rows: Rows, labels: Integers, counts: Integers) -> Rows:
 
     # One answer's worth of the total variance stands in where there is one answer a model.
     scatter += rows.var(axis=0)
-    return scatter / len(rows)
+    scatter /= len(rows)
+    return scatter
 
 
 def _centre_by_model(rows: Rows, labels: Integers, counts: Integers) -> Rows:

@@ -1,0 +1,36 @@
+"""Time the discriminant on a simulated bank: ``python -m benchmarks.fit_speed [MODELS]``."""
+
+import resource
+import sys
+import time
+
+from servedby.bank.reference import read_reference, reference_answers
+from servedby.fingerprint.discriminant import fit
+from servedby.fingerprint.scoring import ROUND_SIZE
+from servedby.simulator.bank import reference_file
+from servedby.simulator.models import make_models
+
+PUBLISHED_MODELS = 70
+ANSWERS_PER_MODEL = 36
+TIMED_ROUNDS = 200
+
+
+def main() -> None:
+    models = make_models(int(sys.argv[1]) if sys.argv[1:] else PUBLISHED_MODELS)
+    answers = reference_answers(read_reference(reference_file(models, ANSWERS_PER_MODEL), "simulated"))
+
+    started = time.process_time()
+    scorer = fit(answers)
+    print(f"Fitting {len(models)} models, {len(answers):,} answers: {time.process_time() - started:.1f} s")
+    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MiB")  # KiB on Linux.
+    print(f"The fit's size: {len(scorer.to_bytes()) / 2**20:.1f} MiB")
+
+    round_ = [answer.numbers for answer in answers[:ROUND_SIZE]]
+    started = time.process_time()
+    for _ in range(TIMED_ROUNDS):
+        scorer.analyse(round_)
+    print(f"Scoring a round: {(time.process_time() - started) / TIMED_ROUNDS * 1000:.1f} ms")
+
+
+if __name__ == "__main__":
+    main()
