@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks.figure import Figure
 from servedby.audit.monitor import Answer, MonitorState, Policy, Step, observe, verdict
-from servedby.audit.verdicts import Severity
+from servedby.audit.verdicts import Severity, Verdict
 from servedby.bank.reference import read_reference, reference_answers
 from servedby.fingerprint.challenges import COUNTS
 from servedby.fingerprint.discriminant import fit
@@ -62,22 +62,29 @@ def simulated_scorer() -> Scorer:
     return fit(reference_answers(read_reference(reference_file(LISTED), "simulated")))
 
 
+def honest_year(target: int, rounds: int, distinct: int) -> Counter[str]:
+    """How many pages, tickets, changes and requests for an extra round one target gives rise to."""
+    model = ABSENT[target // 5] if target % 5 == 4 else LISTED[target - target // 5]
+    written = list(islice(_written([model], target), distinct))
+
+    counts: Counter[str] = Counter()
+    before = Verdict()
+    for step in _watched(
+        islice(_reshuffled(written, target), rounds), model, Remembering(simulated_scorer())
+    ):
+        now = verdict(step.state)
+        if now.severity and now.severity is not before.severity:
+            counts[now.severity] += 1
+        counts["changes"] += now.attribution_changes - before.attribution_changes
+        counts["extra"] += step.wants_round
+        before = now
+    return counts
+
+
 def honest_figures(
     rounds: int = ROUNDS_IN_A_YEAR, distinct: int = 730, targets: int = TARGETS
 ) -> Iterator[Figure]:
-    counts: Counter[str] = Counter()
-    for target in range(targets):
-        model = ABSENT[target // 5] if target % 5 == 4 else LISTED[target - target // 5]
-        written = list(islice(_written([model], target), distinct))
-        given = islice(_reshuffled(written, target), rounds)
-
-        standing: Severity | None = None
-        for step in _watched(given, model, Remembering(simulated_scorer())):
-            now = verdict(step.state)
-            counts[now.severity or "quiet"] += now.severity is not standing
-            counts["extra"] += step.wants_round
-            standing = now.severity
-        counts["changes"] += now.attribution_changes
+    counts = sum((honest_year(target, rounds, distinct) for target in range(targets)), Counter[str]())
 
     pages, total = counts[Severity.PAGE], rounds * targets
     name = f"Pages in {rounds:,} hourly rounds of {targets} honest targets"

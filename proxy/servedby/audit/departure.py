@@ -4,6 +4,7 @@ All three are permutation tests of later answers against earlier ones, so they h
 endpoint, however badly the bank reads it. The bank only sharpens them.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,8 +30,9 @@ MOST_EXTREME_SPLITS = 10
 # Being read as the same model adds as much to two answers' likeness as sharing a family typically does.
 BANK_WEIGHT = 0.2
 
-# Reading every answer singly takes tens of milliseconds, which answers this ordinary are spared.
-PLAINLY_ALIKE = 0.3
+# Reading every answer singly takes tens of milliseconds, which ordinary answers are spared. Against only
+# a few earlier answers habits say less, so it takes more to pass for ordinary.
+ORDINARY_AMONG_FEW = 0.3
 
 # A round is tested in up to three runs of rounds, each by permutation and by the identity test both ways.
 TESTS_A_ROUND = 9
@@ -52,6 +54,7 @@ class Judge:
         self.scorer = scorer
         self._page_level = rate / TESTS_A_ROUND
         self._rng = np.random.default_rng(abs(seed))
+        self._roots = functools.cache(self._root_probabilities)
 
     def seem_alike(self, earlier: Sequence[Packed], later: Sequence[Packed]) -> bool:
         return self._test(earlier, later, ROUGHLY).p_value > ORDINARY_LEVEL
@@ -95,7 +98,7 @@ class Judge:
         habits = likeness(answers)
 
         unaided = contrast(habits, *groups, ROUGHLY, self._rng)
-        if unaided.p_value > PLAINLY_ALIKE:
+        if unaided.p_value > (ORDINARY_LEVEL if len(earlier) >= SETTLED_ANSWERS else ORDINARY_AMONG_FEW):
             return unaided
 
         aided = contrast(habits + BANK_WEIGHT * self._read_alike(answers), *groups, level, self._rng)
@@ -103,9 +106,9 @@ class Judge:
 
     def _read_alike(self, answers: Sequence[Packed]) -> Gram:
         """The overlap (Bhattacharyya) of each two answers' probabilities, which is blind to the groups."""
-        places = {model.id: index for index, model in enumerate(self.scorer.models)}
-        roots = np.zeros((len(answers), len(places)))
-        for row, answer in zip(roots, answers, strict=True):
-            for result in self.scorer.analyse([unpack(answer)]).results:
-                row[places[result.model]] = result.probability**0.5
+        roots = np.array([self._roots(answer) for answer in answers])
         return roots @ roots.T
+
+    def _root_probabilities(self, answer: Packed) -> list[float]:
+        found = {each.model: each.probability for each in self.scorer.analyse([unpack(answer)]).results}
+        return [found.get(model.id, 0.0) ** 0.5 for model in self.scorer.models]

@@ -151,11 +151,12 @@ def _find_change(track: Track, judge: Judge) -> Track | None:
     # The run may begin with a misread round of the old model, so its later parts are tried first.
     starts = [start for start in range(len(run) - 1) if len(answers_of(run[start:])) >= FEWEST_TO_CHANGE]
     for start in reversed(starts[-ROUNDS_TO_DECIDE:]):
-        later, new = answers_of(run[start:]), _agreed(run[start:], judge.scorer)
-        if not old or not new or same_model(old.label, new.label, judge.scorer):
+        later = answers_of(run[start:])
+        if not judge.has_changed(earlier, later):
             continue
 
-        if judge.has_changed(earlier, later):
+        new = _agreed(run[start:], judge.scorer)
+        if old and new and not same_model(old.label, new.label, judge.scorer):
             departure = track.departure or Departure(old, earlier[:SETTLED_ANSWERS])
             back = track.departure and judge.is_back(track.departure, new, later)
             return Track(new, track.changes + 1, None if back else departure, settled=later)
