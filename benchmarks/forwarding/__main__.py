@@ -46,8 +46,8 @@ def main() -> None:
             time.sleep(1)
 
             proxies = [nginx, bare, servedby]
-            memory = _memory(proxies)
             idle = [_added(loads.latencies(proxy, _after(RUN_SECONDS)), direct) for proxy in proxies]
+            memory = _memory(proxies)
             speed = _speed(proxies)
             if not lab.metric("servedby_tokens_total") or lab.metric("servedby_unobserved_replies_total"):
                 sys.exit("servedby did not observe the traffic")

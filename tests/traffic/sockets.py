@@ -106,7 +106,8 @@ class Server:
     def stop(self):
         self._server.close()
         for peer in self.peers:
-            peer.writer.transport.abort()
+            if not peer.writer.is_closing():
+                peer.writer.transport.abort()
 
     def _connected(self, reader, writer):
         self.peers.append(Peer(reader, writer))

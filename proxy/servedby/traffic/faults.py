@@ -17,4 +17,4 @@ def log_fault(activity: str, error: BaseException) -> None:
 
 @functools.lru_cache(maxsize=256)  # A bug that every request hits must not flood the log.
 def _log_once(activity: str, kind: str, places: tuple[str, ...]) -> None:
-    log.error("fault in the data plane", activity=activity, error=kind, places=places)
+    log.error("internal fault", activity=activity, error=kind, places=places)

@@ -3,6 +3,8 @@
 import socket
 from collections.abc import Callable
 
+from aiohttp import web
+
 from servedby.config import Config
 from servedby.traffic.forward import Forwarder, Plan
 from servedby.traffic.guard import Guard, Verdicts
@@ -44,8 +46,8 @@ class DataPlane:
         self._pool = Pool()
         self._forwarder = Forwarder(plan, self._pool, self._watcher)
 
-        handler = self._forwarder.handle
-        self._listener = Listener(self._wrap(handler) if self._wrap else handler)
+        handler = self._wrap(self._forwarder.handle) if self._wrap else self._forwarder.handle
+        self._listener = Listener(web.Server(handler, handler_cancellation=True))
         await self._listener.start(sock)
         self.ready = True
 

@@ -8,7 +8,7 @@ import trustme
 from servedby.errors import UserError
 from servedby.secret import Secret
 from tests.traffic.rig import upstream_at
-from tests.traffic.sockets import OK, STREAM_HEAD, chunk, request
+from tests.traffic.sockets import LAST_CHUNK, OK, STREAM_HEAD, chunk, reply, request, soon
 
 CREDENTIALS = "Basic " + base64.b64encode(b"user:p@ss").decode()
 
@@ -130,3 +130,29 @@ async def test_a_proxy_in_the_environment_is_ignored(rig, monkeypatch):
     await rig.exchange(request())
 
     assert proxy.peers == []
+
+
+@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("framing", ["length", "chunks", "close"])
+async def test_a_slow_reader_gets_the_whole_reply_of_an_upstream_that_has_already_closed(
+    rig, private_ca, secure, framing
+):
+    file, tls = private_ca
+    await rig.start(**({"tls": tls, "ca_file": file} if secure else {}))
+    body = b"x" * 1000 * 8000
+    answers = {
+        "length": reply(body),
+        "chunks": STREAM_HEAD + chunk(body[:1000]) * 8000 + LAST_CHUNK,
+        "close": b"HTTP/1.1 200 OK\r\n\r\n" + body,
+    }
+    app, upstream = await rig.open(b"GET / HTTP/1.0\r\n\r\n")
+
+    upstream.send(answers[framing])
+    upstream.close()
+    await app.read_head()
+    received = 0
+    while piece := await soon(app.reader.read(100_000)):
+        received += len(piece)
+        await asyncio.sleep(0.001)
+
+    assert (received, await rig.outcome()) == (len(body), "ok")

@@ -56,8 +56,8 @@ class _Connection(web.RequestHandler):
 
 
 class Listener:
-    def __init__(self, handler: Handler) -> None:
-        self._server = web.Server(handler, handler_cancellation=True)
+    def __init__(self, server: web.Server) -> None:
+        self._server = server
         self._accepting: asyncio.Server | None = None
 
     async def start(self, sock: socket.socket) -> None:
