@@ -2,12 +2,16 @@ import json
 
 import pytest
 
-from servedby.bank.saved import SavedAnswer, load_rounds, load_saved
+from servedby.bank.saved import SavedAnswer, load_saved
 from servedby.errors import UserError
 from tests.support.small_bank import batches, reference
 
 ANSWERS = [{"text": f"{number}, 2, 3", "expected_count": 300} for number in range(3)]
 ROUND = tuple(SavedAnswer(**answer) for answer in ANSWERS)
+
+
+def load_rounds(path):
+    return load_saved(path).rounds
 
 
 @pytest.fixture
@@ -85,4 +89,4 @@ def test_a_strict_report_is_scored_uncut(strict, length, save):
 )
 def test_a_bad_file_is_refused_by_name(content, cause, save):
     with pytest.raises(UserError, match=rf"answers\.json: .*{cause}"):
-        load_rounds(save(content))
+        load_saved(save(content))

@@ -64,12 +64,11 @@ class _Report(msgspec.Struct):
     request: _ReportRequest | None = None
 
 
-def load_rounds(path: Path) -> tuple[Round, ...]:
-    return load_saved(path).rounds
-
-
 def load_saved(path: Path) -> Saved:
-    text, name = read_text(path, SAVED_LIMIT), str(path)
+    return read_saved(read_text(path, SAVED_LIMIT), str(path))
+
+
+def read_saved(text: str, name: str) -> Saved:
     if not text.strip():
         raise UserError(f"{name}: the file is empty; expected {_FORMS}")
 

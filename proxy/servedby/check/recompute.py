@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from servedby.bank.saved import SAVED_LIMIT, SavedAnswer, load_saved
+from servedby.bank.saved import SAVED_LIMIT, SavedAnswer, read_saved
 from servedby.check.report import Request, Round, Sample, SampleState, SentChallenge
 from servedby.files import decode_json, read_text
 from servedby.fingerprint.tokenizer import TokenizerRecord
@@ -47,7 +47,8 @@ class Recalled(msgspec.Struct, frozen=True):
 
 def recall(path: Path, *, strict: bool) -> Recalled:
     """A report that was made in strict mode stays strict."""
-    saved, context = load_saved(path), _read_context(path)
+    text = read_text(path, SAVED_LIMIT)
+    saved, context = read_saved(text, str(path)), _read_context(text, str(path))
     strict = strict or saved.strict
 
     # A file that packs more than three answers into a round has been regrouped, and its notes no longer fit.
@@ -73,16 +74,12 @@ def recall(path: Path, *, strict: bool) -> Recalled:
     )
 
 
-def _read_context(path: Path) -> _Context:
-    if not path.is_file():
-        return _Context()  # A pipe can be read only once.
-
-    text = read_text(path, SAVED_LIMIT)
+def _read_context(text: str, name: str) -> _Context:
     try:
         msgspec.json.decode(text, type=dict[str, msgspec.Raw])
     except msgspec.DecodeError:
         return _Context()  # A bare array, or a batch on each line.
-    return decode_json(text, _Context, str(path))
+    return decode_json(text, _Context, name)
 
 
 def _round(index: int, outputs: tuple[SavedAnswer, ...], note: _SavedRound, strict: bool) -> Round:
