@@ -7,10 +7,9 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 import structlog
-from aiohttp import web
 
 from servedby.admin import sentences
-from servedby.admin.server import admin_application
+from servedby.admin.server import AdminPort
 from servedby.audit import heartbeat
 from servedby.audit.announcer import Announcer
 from servedby.audit.auditor import Auditor
@@ -33,13 +32,12 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
-BANK_WAIT_SECONDS = (
-    12.0  # The first round is worth more with the bank's wordings, but does not depend on them.
-)
+# The first round is worth more with the bank's wordings, but does not depend on them.
+BANK_WAIT_SECONDS = 12.0
+
 CHORE_SECONDS = 10.0
 PRUNE_SECONDS = 3600.0
 RESTART_SECONDS = 5.0
-BACKLOG = 4096
 
 
 class App:
@@ -70,7 +68,7 @@ class App:
             wrap=self.blind.wrap if self.blind else None,
         )
 
-        self._admin = web.AppRunner(admin_application(self), access_log=None, shutdown_timeout=1)
+        self._admin = AdminPort(self)
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> "App":
@@ -82,8 +80,7 @@ class App:
 
             self._read_secrets()
             await self.plane.start(traffic_socket)
-            await self._admin.setup()
-            await web.SockSite(self._admin, admin_socket).start()
+            await self._admin.start(admin_socket)
             sockets.pop_all()
 
         log.info("listening", traffic=f"http://{self.address}", admin=f"http://{self.admin_address}")
@@ -109,7 +106,7 @@ class App:
 
         with contextlib.suppress(StoreError, TimeoutError):
             await asyncio.wait_for(self._save_traffic_totals(), RESTART_SECONDS)
-        await self._admin.cleanup()
+        await self._admin.stop()
         await self.database.close()
 
     async def reload(self) -> None:
@@ -215,7 +212,7 @@ async def _repeat(job: Callable[[], Awaitable[None]], pause: float) -> None:
 def _bind(address: Address, key: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
-        return socket.create_server((address.host, address.port), family=family, backlog=BACKLOG)
+        return socket.create_server((address.host, address.port), family=family)
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
         raise UserError(f"{key}: cannot listen on {address}: {cause}") from None

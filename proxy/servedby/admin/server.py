@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import Iterable
 from itertools import chain
 
@@ -19,9 +20,11 @@ from servedby.admin.traffic_metrics import TrafficCollector
 from servedby.errors import UserError
 from servedby.files import KIB
 from servedby.store.database import StoreError
+from servedby.traffic.wire.listener import Listener
 
 MAX_REQUEST_BYTES = 64 * KIB
 FIRST_READ_SECONDS = 3.0
+DRAIN_SECONDS = 1.0
 
 _SAFETY_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; frame-ancestors 'none'",
@@ -30,7 +33,24 @@ _SAFETY_HEADERS = {
 }
 
 
-def admin_application(proxy: Proxy) -> web.Application:
+class AdminPort:
+    """Served through the data plane's listener, whose errors never quote a request's token."""
+
+    def __init__(self, proxy: Proxy) -> None:
+        self._runner = web.AppRunner(_application(proxy))
+
+    async def start(self, sock: socket.socket) -> None:
+        await self._runner.setup()
+        assert self._runner.server is not None
+        self._listener = Listener(self._runner.server)
+        await self._listener.start(sock)
+
+    async def stop(self) -> None:
+        await self._listener.drain(DRAIN_SECONDS)
+        await self._runner.cleanup()
+
+
+def _application(proxy: Proxy) -> web.Application:
     application = web.Application(middlewares=[_explain_errors], client_max_size=MAX_REQUEST_BYTES)
     application[PROXY] = proxy
     application[evidence_api.EXPORTING] = asyncio.Lock()

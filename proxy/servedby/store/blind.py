@@ -67,7 +67,9 @@ def key(connection: Connection) -> bytes:
 
 def find(connection: Connection, name: str) -> Session | None:
     row = connection.execute(select(blind_sessions).where(blind_sessions.c.name == name)).first()
-    return row and Session(row.id, Hidden(row.target, row.upstream, row.model), row.api, row.requests)
+    if row is None:
+        return None
+    return Session(row.id, Hidden(row.target, row.upstream, row.model), row.api, row.requests)
 
 
 def begin(connection: Connection, name: str, hidden: Hidden, api: str, now: float) -> Session:
