@@ -23,7 +23,6 @@ from servedby.config import Config
 from servedby.errors import UserError
 from servedby.store import retention, traffic
 from servedby.store.database import Database, StoreError
-from servedby.traffic.guard import Standing
 from servedby.traffic.plane import DataPlane
 from servedby.values import Address
 
@@ -132,15 +131,9 @@ class App:
         log.info("reloaded")
         _log_forecast(config)
 
-    def standing(self, target: str) -> Standing | None:
+    def objection(self, target: str) -> str | None:
         view = self.board.view(target)
-        if view is None:
-            return None
-
-        state = view.status.verdict.identity.value
-        is_stale = view.identity_age is not None and not view.is_fresh
-        reason = sentences.summary(view, self.keeper.bank) if view.guard_acts else ""
-        return Standing("stale" if is_stale else state, view.guard_acts, reason)
+        return sentences.summary(view, self.keeper.bank) if view and view.guard_acts else None
 
     def health(self) -> Health:
         bank, checked_at = self.keeper.bank, self.keeper.checked_at

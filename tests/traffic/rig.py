@@ -24,7 +24,7 @@ def configuration(upstreams, targets=()):
 class Rig:
     def __init__(self):
         self.plane = None
-        self.standings = {}
+        self.objections = {}
         self.claim_changes = []
         self._servers = []
         self._apps = []
@@ -55,8 +55,8 @@ class Rig:
             await self.plane.start(listening.dup())
         return self
 
-    def standing(self, target):
-        return self.standings.get(target)
+    def objection(self, target):
+        return self.objections.get(target)
 
     def on_claim_change(self, *change):
         self.claim_changes.append(change)

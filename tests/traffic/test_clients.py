@@ -10,7 +10,6 @@ import pytest
 
 from servedby.config import OnMismatch, Target
 from servedby.simulator.provider import GREETING, Provider
-from servedby.traffic.guard import Standing
 from tests.traffic.rig import upstream_at
 from tests.traffic.sockets import STREAM_HEAD, Peer, chunk, request, until
 
@@ -85,7 +84,7 @@ async def test_the_sdks_work_with_only_their_base_url_changed_and_see_the_usage_
 
 @pytest.mark.parametrize(("call", "sdk"), [(chat, openai), (responses, openai), (messages, anthropic)])
 async def test_the_sdks_raise_a_block_with_its_reason_and_do_not_retry_it(rig, provider, call, sdk):
-    rig.standings[f"main/{MODEL}"] = Standing("mismatch", enforce=True, reason="it is another model")
+    rig.objections[f"main/{MODEL}"] = "it is another model"
 
     with pytest.raises(sdk.PermissionDeniedError, match="it is another model"):
         await call(rig.url, stream=True)

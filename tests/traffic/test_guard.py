@@ -4,18 +4,17 @@ import pytest
 
 from servedby.files import MIB
 from servedby.traffic.body import MOST_SEARCHED_BYTES
-from servedby.traffic.guard import Standing
 from tests.traffic import samples
 from tests.traffic.rig import MODEL
 from tests.traffic.sockets import OK, request
 
 CHAT = samples.PATHS["chat"]
-MISMATCH = Standing("mismatch", enforce=True, reason="it answers like another model")
+MISMATCH = "it answers like another model"
 
 
 @pytest.fixture
 async def blocking(rig):
-    rig.standings["flagship"] = MISMATCH
+    rig.objections["flagship"] = MISMATCH
     return await rig.start(on_mismatch="block")
 
 
@@ -30,18 +29,16 @@ async def test_a_mismatch_is_a_403_in_the_callers_dialect_until_the_verdict_lift
     document = json.loads(answer.body)
     assert (answer.status, document["error"]["type"]) == (403, "permission_error")
     assert (document.get("type") == "error") == (api == "messages")
-    assert MISMATCH.reason in document["error"]["message"]
+    assert MISMATCH in document["error"]["message"]
     assert blocking.upstream.peers == []
     assert await blocking.outcomes() == {(api, MODEL, "blocked"): 1}
 
-    blocking.standings["flagship"] = Standing("match", enforce=False, reason="")
+    blocking.objections.clear()
     assert (await blocking.exchange(samples.ask(api)))[1].status == 200
 
 
 @pytest.mark.parametrize("action", ["observe", "header", "block"])
-@pytest.mark.parametrize("standing", [None, Standing("mismatch", enforce=False, reason="stale")])
-async def test_a_verdict_that_is_not_to_be_enforced_changes_nothing(rig, action, standing):
-    rig.standings["flagship"] = standing
+async def test_a_verdict_that_is_not_to_be_enforced_changes_nothing(rig, action):
     await rig.start(on_mismatch=action)
 
     _, answer = await rig.exchange(samples.ask())
@@ -51,7 +48,7 @@ async def test_a_verdict_that_is_not_to_be_enforced_changes_nothing(rig, action,
 
 @pytest.mark.parametrize(("action", "verdict"), [("observe", None), ("header", "mismatch")])
 async def test_header_marks_the_replies_of_that_model_alone_and_observe_marks_none(rig, action, verdict):
-    rig.standings["flagship"] = MISMATCH
+    rig.objections["flagship"] = MISMATCH
     await rig.start(on_mismatch=action)
 
     _, marked = await rig.exchange(request(CHAT, naming(after=MIB)))
@@ -130,7 +127,7 @@ async def test_an_app_that_waits_for_continue_is_asked_for_its_body(blocking):
 
 
 async def test_a_deployment_in_the_upstreams_own_url_names_the_model_of_a_request_that_names_none(rig):
-    rig.standings["flagship"] = MISMATCH
+    rig.objections["flagship"] = MISMATCH
     await rig.start(f"/openai/deployments/{MODEL}?api-version=1", on_mismatch="block")
 
     assert (await rig.refusal(request(CHAT, b"{}"))).status == 403

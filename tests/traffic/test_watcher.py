@@ -81,7 +81,7 @@ async def test_another_key_than_the_probes_is_warned_of_once_and_not_kept(rig, h
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (Rig, "standing"),
+        (Rig, "objection"),
         (Rig, "on_claim_change"),
         (Rig, "is_probe_key"),
         (Chat, "read_event"),

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-import msgspec
-
 from servedby.config import OnMismatch, Target
 from servedby.traffic.faults import log_fault
 from servedby.traffic.outcomes import Failure, Outcome
@@ -12,15 +10,12 @@ from servedby.traffic.outcomes import Failure, Outcome
 _MISMATCH_HEADER = b"X-Servedby-Verdict: mismatch\r\n"
 
 
-class Standing(msgspec.Struct, frozen=True):
-    state: str
-    enforce: bool  # The mismatch is confirmed and fresh, and the guard is not suspended.
-    reason: str
-
-
 class Verdicts(Protocol):
-    def standing(self, target: str) -> Standing | None:
-        """Called on the path of a request, so it must not wait for anything."""
+    def objection(self, target: str) -> str | None:
+        """The reason to act, while a mismatch is confirmed and fresh and the guard is not suspended.
+
+        Called on the path of a request, so it must not wait for anything.
+        """
 
 
 class Guard:
@@ -41,19 +36,18 @@ class Guard:
     def check(self, upstream: str, model: str) -> None:
         """Raise Failure for a request that must not go out. It is a 403 because SDKs retry a 5xx."""
         for target in self._targets.get((OnMismatch.BLOCK, upstream, model), ()):
-            if standing := self._enforced(target):
-                message = f"requests for {model} are blocked (target {target}): {standing.reason}"
+            if reason := self._objection(target):
+                message = f"requests for {model} are blocked (target {target}): {reason}"
                 raise Failure(Outcome.BLOCKED, 403, "model_mismatch", message)
 
     def header(self, upstream: str, model: str) -> bytes:
         """The line to add to a reply's head, if any."""
         targets = self._targets.get((OnMismatch.HEADER, upstream, model))
-        return _MISMATCH_HEADER if targets and any(map(self._enforced, targets)) else b""
+        return _MISMATCH_HEADER if targets and any(map(self._objection, targets)) else b""
 
-    def _enforced(self, target: str) -> Standing | None:
+    def _objection(self, target: str) -> str | None:
         try:
-            standing = self._verdicts.standing(target)
-            return standing if standing and standing.enforce else None
+            return self._verdicts.objection(target)
         except Exception as error:
             log_fault("reading a verdict", error)
             return None
