@@ -1,0 +1,103 @@
+"""A request for the blind model: how it is read, how it starts, and what the hidden model is sent."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from msgspec.structs import replace
+
+from servedby.blind.refusal import Refusal
+from servedby.dialects.base import Api, Json, RequestSettings
+from servedby.dialects.request import request_body
+from servedby.files import KIB, MIB, decode_json
+from servedby.traffic.body import RequestBody
+from servedby.traffic.inflate import CORRUPT, inflater
+
+MOST_QUESTION_BYTES = 16 * MIB  # Room for a few images.
+
+# These point at what a provider has stored, under ids that a blind client never learns.
+_STATEFUL_FIELDS = ("previous_response_id", "conversation", "background")
+_INSTRUCTION_ROLES = ("system", "developer")
+
+
+async def read_body(request: web.BaseRequest, limit: int) -> bytes:
+    """The whole body, inflated. Raises Refusal."""
+    inflate = inflater(request.headers.get("Content-Encoding", ""))
+    if inflate is None:
+        raise Refusal(415, "invalid_request", "the request's Content-Encoding is not supported")
+
+    await RequestBody.peek_model(request)  # Answers `Expect: 100-continue`.
+    body, plain, received = RequestBody.of(request), bytearray(), 0
+    while chunk := await body.read():
+        received += len(chunk)
+        try:
+            plain += inflate(chunk, limit + 1 - len(plain))
+        except CORRUPT:
+            raise Refusal(400, "invalid_request", "the request's body can't be decompressed") from None
+        if max(received, len(plain)) > limit:
+            raise Refusal(413, "request_too_large", f"the request is larger than {limit // KIB:,} KiB")
+    return bytes(plain)
+
+
+class Opening(msgspec.Struct, frozen=True):
+    digest: bytes  # Of what the user said before the first reply.
+    is_all: bool  # The conversation has had no reply yet.
+
+
+class Question:
+    """Raises UserError or Refusal for a body that no hidden model should be sent."""
+
+    def __init__(self, api: Api, body: bytes) -> None:
+        self.api = api
+        self.fields = decode_json(body, Json, "the request body")
+        self.is_stream = self.fields.get("stream") is True
+
+        self._turns_field = "input" if api is Api.RESPONSES else "messages"
+        turns = self.fields.get(self._turns_field)
+        if api is Api.RESPONSES and isinstance(turns, str):
+            turns = [{"role": "user", "content": turns}]
+        if not (turns and isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
+            raise Refusal(400, "invalid_request", f"`{self._turns_field}` must be a list of messages")
+        self._turns: list[Json] = turns
+
+        for field in _STATEFUL_FIELDS:
+            if self.fields.get(field):
+                advice = "send the whole conversation with each request"
+                raise Refusal(400, "invalid_request", f"the blind model has no `{field}`; {advice}")
+
+    def opening(self) -> Opening:
+        """Instructions are left out, because apps put the time in them."""
+        said: list[object] = []
+        is_all = True
+        for turn in self._turns:
+            if turn.get("role") == "user":
+                said += _parts(turn.get("content"))
+            elif turn.get("role") not in _INSTRUCTION_ROLES:
+                is_all = False
+                break
+
+        text = msgspec.json.encode([self.api, said], order="sorted")
+        return Opening(hashlib.sha256(text).digest(), is_all)
+
+    def addressed_to(self, settings: RequestSettings) -> bytes:
+        """The target's own settings fill in what the client left open: they are what was fingerprinted."""
+        defaults = request_body(replace(settings, stream=False), prompt="")
+        defaults.pop("stream_options", None)
+
+        # The provider has never seen the ids that we gave its items, and would look them up in vain.
+        turns = [_without(turn, "id") for turn in self._turns]
+        fixed = {"model": settings.model, "stream": self.is_stream, self._turns_field: turns}
+        return msgspec.json.encode(defaults | _without(self.fields, "store") | fixed)
+
+
+def _parts(content: Any) -> list[object]:
+    """The same however a client spells text, and wherever it has moved its cache marker to."""
+    return [
+        part.get("text") or _without(part, "cache_control") if isinstance(part, dict) else part
+        for part in (content if isinstance(content, list) else [content])
+    ]
+
+
+def _without(fields: Json, name: str) -> Json:
+    return {key: value for key, value in fields.items() if key != name}

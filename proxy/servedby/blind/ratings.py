@@ -1,0 +1,115 @@
+"""Stores ratings beside the fingerprint's verdict, and sums them up."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from servedby.audit.board import Board
+from servedby.audit.clock import Clock
+from servedby.blind import sessions
+from servedby.blind.documents import (
+    HIGHEST_SCORE,
+    LOWEST_SCORE,
+    Fingerprinted,
+    ModelRatings,
+    RatingReceipt,
+    RatingRequest,
+    Ratings,
+    Summary,
+)
+from servedby.blind.refusal import Refusal
+from servedby.store import blind as store
+from servedby.store.blind import Finding, Hidden, Tally
+from servedby.store.database import Database
+
+Z_95 = 1.96
+PADDING = Counter({LOWEST_SCORE: 2, HIGHEST_SCORE: 2})
+
+_NOT_AUDITED = Finding(attribution=None, identity="unaudited", drift="unaudited")
+
+
+class RatingBook:
+    """Every method raises StoreError while the database is away."""
+
+    def __init__(self, database: Database, board: Board, clock: Clock) -> None:
+        self._database = database
+        self._board = board
+        self._clock = clock
+
+    async def add(self, rating: RatingRequest) -> RatingReceipt:
+        if "\0" in rating.note:  # PostgreSQL can't store it.
+            raise Refusal(400, "invalid_request", "the rating: `note` holds a NUL character")
+
+        session = await self._database.read(sessions.existing, rating.session)
+        if not session.requests:
+            raise Refusal(409, "nothing_to_rate", "ask the model something before you rate it")
+
+        await self._board.refresh()
+        finding, note = self._finding(session.hidden), rating.note.strip()
+        return RatingReceipt(
+            await self._database.write(store.rate, session, rating.score, note, finding, self._clock.now())
+        )
+
+    async def summary(self, pool: Iterable[Hidden], asking_session: str | None = None) -> Ratings:
+        """The asking session's own rating stays out of its model's row, where it would point at the model."""
+        tallies = await self._database.read(store.tallies, asking_session)
+
+        by_model: dict[Hidden, list[Tally]] = {hidden: [] for hidden in pool}
+        for tally in tallies:
+            if not tally.is_withheld:
+                by_model.setdefault(tally.hidden, []).append(tally)
+
+        models = [_of_model(hidden, by_model[hidden]) for hidden in sorted(by_model)]
+        models.sort(key=lambda model: -(model.scores.mean or 0))
+        return Ratings(models, _of_tallies(tallies), sum(tally.is_withheld for tally in tallies))
+
+    def _finding(self, hidden: Hidden) -> Finding:
+        view = self._board.view(hidden.target)
+        if view is None or sessions.hidden_as(view.target) != hidden:
+            return _NOT_AUDITED
+
+        verdict = view.status.verdict
+        is_stale = view.identity_age is not None and not view.is_fresh
+        return Finding(
+            verdict.attribution, "stale" if is_stale else verdict.identity.value, verdict.drift.value
+        )
+
+
+def summarise(scores: Counter[int]) -> Summary:
+    """The mean of these counts of scores, with a 95% interval that assumes independent ratings.
+
+    The interval is the normal one after adding two ratings at each end of the scale, as Agresti and Coull do
+    for a proportion. Student's would have no width at all for three ratings of 5.
+    """
+    if not scores.total():
+        return Summary(count=0)
+
+    padded = scores + PADDING
+    mean, centre = _mean(scores), _mean(padded)
+    variance = sum(count * (score - centre) ** 2 for score, count in padded.items()) / (padded.total() - 1)
+    margin = Z_95 * math.sqrt(variance / padded.total())
+
+    low = max(min(centre - margin, mean), LOWEST_SCORE)
+    high = min(max(centre + margin, mean), HIGHEST_SCORE)
+    return Summary(scores.total(), mean, (float(low), float(high)))
+
+
+def _mean(scores: Counter[int]) -> float:
+    return sum(score * count for score, count in scores.items()) / scores.total()
+
+
+def _of_tallies(tallies: Iterable[Tally]) -> Summary:
+    return summarise(sum((Counter({tally.score: tally.count}) for tally in tallies), Counter[int]()))
+
+
+def _of_model(hidden: Hidden, tallies: Sequence[Tally]) -> ModelRatings:
+    by_finding: defaultdict[Finding, list[Tally]] = defaultdict(list)
+    for tally in tallies:
+        by_finding[tally.finding].append(tally)
+
+    fingerprints = [
+        Fingerprinted(finding.attribution, finding.identity, finding.drift, _of_tallies(alike))
+        for finding, alike in by_finding.items()
+    ]
+    fingerprints.sort(key=lambda each: -each.scores.count)
+    return ModelRatings(hidden.target, hidden.upstream, hidden.model, _of_tallies(tallies), fingerprints)

@@ -1,0 +1,40 @@
+"""Ratings on a terminal."""
+
+from rich import box
+from rich.table import Table
+
+from servedby.blind.documents import Fingerprinted, Ratings, Summary
+from servedby.cli.terminal import out, printable
+
+
+def print_ratings(ratings: Ratings) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table.add_column("Model", overflow="fold")
+    for heading in ("Mean", "95% interval", "Ratings"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("Fingerprint at the time", overflow="fold")
+
+    for each in ratings.models:
+        name = each.target if each.target.endswith(each.model) else f"{each.target} ({each.model})"
+        said = "\n".join(_finding(found, len(each.fingerprints) > 1) for found in each.fingerprints)
+        table.add_row(printable(name), *_figures(each.scores), printable(said))
+    table.add_row("Overall", *_figures(ratings.overall), style="bold")
+
+    out.print(table)
+    if ratings.withheld:
+        out.print(
+            "This session's rating joins its model's row when you move on, or it would give it away.",
+            style="dim",
+        )
+
+
+def _figures(scores: Summary) -> tuple[str, str, str]:
+    if scores.interval is None:
+        return "-", "-", "0"
+    low, high = scores.interval
+    return f"{scores.mean:.2f}", f"{low:.1f} to {high:.1f}", f"{scores.count:,}"
+
+
+def _finding(found: Fingerprinted, is_one_of_several: bool) -> str:
+    words = f"{found.attribution or 'not attributed'}, {found.identity}, {found.drift}"
+    return f"{words}: {found.scores.mean:.2f} from {found.scores.count:,}" if is_one_of_several else words
