@@ -118,11 +118,38 @@ groups:
             {{- end -}}
           runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbymodelchanged'
 
+      # When the old model returns, some alarms take a few rounds longer to clear than the one that muted
+      # them. They are the same event, so they stay quiet for 15 answers (five rounds), at any interval.
+      # The mark is the count of answers when an alarm about the model last stood.
+      - record: servedby:answers:mark
+        expr: |
+          max by (job, namespace, target) (servedby_probes_total{outcome="accepted"})
+          * on (job, namespace, target) group_right
+          group by (job, namespace, target, severity) (
+            servedby:alarm:held{kind=~"attribution_changed|identity_mismatch|drift"}
+          )
+          or (
+            servedby:answers:mark
+            and on (job, namespace, target) servedby:target:held
+            unless abs(
+              servedby:answers:mark
+              - on (job, namespace, target) group_left
+              max by (job, namespace, target) (servedby_probes_total{outcome="accepted"})
+            ) >= 15
+          )
+
+      - record: servedby:alarm:just_ended
+        expr: |
+          group by (job, namespace, target, severity) (servedby:answers:mark)
+          unless on (job, namespace, target, severity)
+          servedby:alarm:held{kind=~"attribution_changed|identity_mismatch|drift"}
+
       # These two wait for the confirming rounds, which may turn a first sign into a page.
       - alert: ServedbyModelShifted
         expr: |
           group by (job, namespace, target) (
             servedby:alarm:held{severity="ticket", kind=~"attribution_changed|identity_mismatch|drift"}
+            unless on (job, namespace, target) servedby:alarm:just_ended{severity="page"}
           )
         for: 15m
         labels: {severity: ticket}
@@ -136,6 +163,10 @@ groups:
         expr: |
           group by (job, namespace, target, kind) (
             servedby:alarm:held{severity="ticket", kind!~"attribution_changed|identity_mismatch|drift"}
+            unless (
+              servedby:alarm:held{kind=~"input_tokens|reasoning_tokens|reported_model"}
+              and on (job, namespace, target) servedby:alarm:just_ended
+            )
           )
         for: 15m
         labels: {severity: ticket}

@@ -48,7 +48,7 @@ spec:
               exec: {command: [sleep, "5"]}
           resources:
             requests: {cpu: 250m, memory: 256Mi}
-            # One core forwards. The other, and most of the memory, is for the process that fits a new bank.
+            # One core forwards. The other is for the process that fits a new bank.
             limits: {cpu: "2", memory: 1Gi}
           securityContext:
             allowPrivilegeEscalation: false

@@ -97,3 +97,25 @@ tests:
               description: "The answers point to {{ $value }}%s, not the expected pro.\n"
               status_url: http://admin/targets/odd
               runbook_url: http://admin/runbooks#servedbymodelchanged
+
+  - name: Alarms that outlast the page stay quiet for five rounds, and are a ticket only if they persist
+    interval: 1m
+    input_series:
+      - *proxy
+      - *target
+      # A round every five minutes, roughly. The page ends at minute 20.
+      - {series: 'servedby_probes_total{job="servedby", instance="a", target="flagship", outcome="accepted"}', values: 0+0.625x60}
+      - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="identity_mismatch", severity="page"}', values: 1x19 stale}
+      - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="drift", severity="ticket"}', values: 1x40 stale}
+      - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="reported_model", severity="ticket"}', values: 1x40 stale}
+      - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="cached_answers", severity="ticket"}', values: 1x30 stale}
+      - {series: 'servedby_target_info{job="servedby", instance="a", target="padded"}', values: 1x60}
+      - {series: 'servedby_probes_total{job="servedby", instance="a", target="padded", outcome="accepted"}', values: 0+0.625x60}
+      - {series: 'servedby_alarm{job="servedby", instance="a", target="padded", kind="drift", severity="page"}', values: 1x19 stale}
+      - {series: 'servedby_alarm{job="servedby", instance="a", target="padded", kind="input_tokens", severity="ticket"}', values: 1x60}
+    promql_expr_test:
+      - expr: sum by (target, kind) (count_over_time(ALERTS{alertstate="firing"}[40m30s]))
+        eval_time: 60m
+        exp_samples:
+          - {labels: '{target="flagship", kind="cached_answers"}', value: 11}
+          - {labels: '{target="padded", kind="input_tokens"}', value: 3}
