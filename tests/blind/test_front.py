@@ -48,7 +48,8 @@ async def test_a_replaced_token_takes_over_and_a_deleted_one_closes_the_test(fro
 
     (front.folder / "token").unlink()
     front.blind.read_token()
-    assert (await front.ask(key="second-token")).status == 401
+    for model in (MODEL, "real-model"):
+        assert (await front.ask(key="second-token", model=model)).status == 503
 
 
 async def test_other_traffic_passes_byte_for_byte(front, upstream):

@@ -3,9 +3,14 @@ import math
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
+from servedby.audit.board import Board
+from servedby.audit.status import TargetStatus
+from servedby.audit.verdicts import Verdict
 from servedby.blind.documents import RATINGS_PATH, SESSIONS_PATH
 from servedby.blind.ratings import summarise
+from servedby.fingerprint.identity import IdentityState
 
 
 async def rate(front, session, score, **fields):
@@ -36,6 +41,25 @@ async def test_a_session_sees_the_same_rows_before_and_after_its_own_rating(fron
 
     assert after["models"] == before["models"]
     assert (after["overall"]["mean"], after["withheld"]) == (5, 1)
+
+
+async def test_ratings_keep_what_the_fingerprint_said_when_they_were_given(front, monkeypatch):
+    honest = TargetStatus(verdict=Verdict(attribution="paid-for", identity=IdentityState.MATCH))
+    swapped = TargetStatus(verdict=Verdict(attribution="cheap", identity=IdentityState.MISMATCH))
+    view = Board.view
+
+    for number, (status, score) in enumerate(
+        [(honest, 5), (honest, 4), (swapped, 2), (replace(honest, last_judged_at=0), 3)]
+    ):
+        monkeypatch.setattr(Board, "view", lambda *of, status=status: replace(view(*of), status=status))
+        await front.ask("messages", session=f"s{number}")
+        await rate(front, f"s{number}", score, note=None)
+
+    rated, *_ = (await front.call("GET", RATINGS_PATH)).json["models"]
+    means = {
+        (each["attribution"], each["identity"]): each["scores"]["mean"] for each in rated["fingerprints"]
+    }
+    assert means == {("paid-for", "match"): 4.5, ("cheap", "mismatch"): 2, ("paid-for", "stale"): 3}
 
 
 async def test_a_malformed_rating_is_refused_by_name(front):

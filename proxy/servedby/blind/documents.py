@@ -32,7 +32,7 @@ class NewSession(Struct, frozen=True):
 class RatingRequest(Struct, frozen=True, forbid_unknown_fields=True):
     session: SessionName
     score: Annotated[int, Meta(ge=LOWEST_SCORE, le=HIGHEST_SCORE)]
-    note: Annotated[str, Meta(max_length=LONGEST_NOTE)] = ""
+    note: Annotated[str, Meta(max_length=LONGEST_NOTE)] | None = None
 
 
 class RatingReceipt(Struct, frozen=True):

@@ -50,6 +50,7 @@ class BlindTests:
         self._clock = clock
         self._book = RatingBook(database, board, clock)
         self._token: Secret | None = None
+        self._is_closed = False  # The last token is then still recognised, to keep it from an upstream.
         self.reconfigure(config)
 
     def reconfigure(self, config: Config) -> None:
@@ -61,10 +62,11 @@ class BlindTests:
         """Every request is compared with the token, so it is kept in memory and read again now and then."""
         try:
             self._token = self._config.blind.token.read() if self._config.blind else None
+            self._is_closed = False
         except UserError as error:
-            if self._token is not None:
+            if not self._is_closed:
                 log.error("blind tests are closed until their token can be read", cause=str(error))
-            self._token = None
+            self._is_closed = True
 
     async def ratings(self, asking_session: str | None = None) -> Ratings:
         return await self._book.summary(list(self._pool), asking_session)
@@ -100,6 +102,9 @@ class BlindTests:
         return token is not None and any(token.matches(_without_scheme(value)) for value in offered)
 
     async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
+        if self._is_closed:
+            raise Refusal(503, "token_unavailable", "blind tests are closed until their token can be read")
+
         route = (request.method, request.path)
         if route == (hdrs.METH_POST, SESSIONS_PATH):
             wish = await _document(request, SessionRequest, "the session request")

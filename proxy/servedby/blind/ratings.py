@@ -37,7 +37,8 @@ class RatingBook:
         self._clock = clock
 
     async def add(self, rating: RatingRequest) -> RatingReceipt:
-        if "\0" in rating.note:  # PostgreSQL can't store it.
+        note = (rating.note or "").strip()
+        if "\0" in note:  # PostgreSQL can't store it.
             raise Refusal(400, "invalid_request", "the rating: `note` holds a NUL character")
 
         session = await self._database.read(sessions.existing, rating.session)
@@ -45,7 +46,7 @@ class RatingBook:
             raise Refusal(409, "nothing_to_rate", "ask the model something before you rate it")
 
         await self._board.refresh()
-        finding, note = self._finding(session.hidden), rating.note.strip()
+        finding = self._finding(session.hidden)
         return RatingReceipt(
             await self._database.write(store.rate, session, rating.score, note, finding, self._clock.now())
         )
