@@ -6,7 +6,7 @@ from urllib.parse import quote
 import msgspec
 from aiohttp import web
 
-from servedby.admin import queries
+from servedby.admin import blind_api, queries
 from servedby.admin.access import is_operator, require_operator
 from servedby.admin.context import PROXY, TARGET, target_of
 from servedby.admin.documents import Page
@@ -50,6 +50,8 @@ async def overview(request: web.Request) -> web.StreamResponse:
         else None,
         start=cursor or 0,
         limit=limit,
+        has_blind_tests=proxy.blind is not None,
+        ratings=await blind_api.ratings_if_at_hand(proxy),
     )
 
 
@@ -80,7 +82,7 @@ async def sign_in(request: web.Request) -> web.StreamResponse:
     """At the top of the site, so that a browser goes on to send the token with every page."""
     require_operator(request)
     name = request.query.get("target")
-    raise web.HTTPSeeOther(f"{_target_path(name)}#rounds" if name else "./")
+    raise web.HTTPSeeOther(f"{target_path(name)}#rounds" if name else "./")
 
 
 @routes.get("/style.css")
@@ -118,9 +120,9 @@ async def _past(request: web.Request, view: TargetView) -> _Past:
 async def _page(request: web.Request, template: str, **values: object) -> web.Response:
     # Links are relative, so that the page also works below a path of an ingress.
     root = "../" * (request.rel_url.raw_path.count("/") - 1) or "./"
-    text = await asyncio.to_thread(render, __package__, template, root=root, path_of=_target_path, **values)
+    text = await asyncio.to_thread(render, __package__, template, root=root, path_of=target_path, **values)
     return web.Response(text=text, content_type="text/html")
 
 
-def _target_path(name: str) -> str:
+def target_path(name: str) -> str:
     return f"targets/{quote(name, safe='', errors='replace')}"

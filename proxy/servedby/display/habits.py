@@ -7,7 +7,7 @@ import msgspec
 from servedby.display.axis import Tick
 
 BIN = 5  # A day's answers hold too few of each value for single ones to show anything but noise.
-HEADROOM = 1.08
+HEADROOM = 1.15  # For the scale's label.
 BAR_SHARE = 0.76  # Of a bin's width.
 
 

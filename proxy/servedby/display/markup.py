@@ -31,6 +31,14 @@ def moment(at: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
     return datetime.fromtimestamp(at, UTC).strftime(form)
 
 
+def roughly(seconds: float) -> str:
+    """In the largest unit of which there are at least two."""
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
 def percent(share: float) -> str:
     """Never 0% or 100%, which would claim more than any bank can vouch for."""
     if share > 0.99:
@@ -41,7 +49,7 @@ def percent(share: float) -> str:
 def amount(value: float, unit: str = "") -> str:
     if unit == "cost":
         return f"{value:,.2f}"
-    return f"{value / 1e6:,.1f}M" if value >= 1e6 else f"{value:,.0f}"
+    return f"{value / 1e6:,.1f}".removesuffix(".0") + "M" if value >= 1e6 else f"{value:,.0f}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -64,11 +72,12 @@ def _environment(package: str) -> jinja2.Environment:
     )
     environment.filters.update(
         moment=moment,
+        roughly=roughly,
         percent=percent,
         amount=amount,
         counted=counted,
         model_name=model_name,
-        duration=lambda seconds: str(Duration(max(seconds, 0))),
+        duration=Duration,
         words=lambda identifier: identifier.replace("_", " "),
     )
     return environment

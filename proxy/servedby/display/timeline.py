@@ -67,12 +67,7 @@ def timeline(points: Sequence[Point], now: float, fresh_for: float, expected: st
     # Half a step of room, so that the first mark does not sit on the frame.
     first = min(point.at for point in points)
     axis = TimeAxis.covering(first - (now - first) / len(points) / 2, now)
-    held = [
-        _Held(point, min(later.at, point.at + fresh_for * (later.position - point.position)))
-        for point, later in pairwise(points)
-    ]
-    held.append(_Held(points[-1], min(axis.end, points[-1].at + fresh_for)))
-    stretches = _unbroken(held)
+    stretches = _unbroken(_held(points, axis.end, fresh_for))
 
     highest = max(point.drift_score for point in points)
     ceiling = min(max(1.1 * highest, LOWEST_CEILING), HIGHEST_CEILING)
@@ -87,6 +82,19 @@ def timeline(points: Sequence[Point], now: float, fresh_for: float, expected: st
         is_thinned=points[-1].position - points[0].position >= len(points),
         is_dense=len(points) > 150,
     )
+
+
+def _held(points: Sequence[Point], end: float, fresh_for: float) -> list[_Held]:
+    """Rounds that were thinned out are taken to have kept the verdict fresh. A failed one does not."""
+    held, stale_at, skipped = [], 0.0, True
+    for point, later in zip(points, [*points[1:], None], strict=True):
+        steps = later.position - point.position if later else 1
+        if point.decision != Decision.UNSCORABLE or skipped or steps > 1:
+            stale_at = point.at + steps * fresh_for
+        if point.at < stale_at:
+            held.append(_Held(point, min(later.at if later else end, stale_at)))
+        skipped = steps > 1
+    return held
 
 
 def _unbroken(held: list[_Held]) -> list[list[_Held]]:

@@ -21,6 +21,7 @@ MANIFEST = "manifest.json"
 MAX_ARCHIVE_BYTES = 512 * MIB
 MAX_INFLATED_BYTES = 2048 * MIB
 MAX_MEMBER_BYTES = 64 * MIB
+MAX_JSON_BYTES = 16 * MIB  # Decoded, it can take thirty times as much.
 MAX_MEMBERS = 10_000
 
 _DIRECTORY_RECORD = b"PK\x01\x02"
@@ -64,7 +65,7 @@ class ArchiveWriter:
 
         # The spare member's worth of room is for the manifest and the zip's own directory.
         if (
-            len(data) > MAX_MEMBER_BYTES
+            len(data) > _limit_for(name)
             or len(self._digests) >= MAX_MEMBERS
             or self._packed > MAX_ARCHIVE_BYTES - MAX_MEMBER_BYTES
             or self._inflated > MAX_INFLATED_BYTES - MAX_MEMBER_BYTES
@@ -137,6 +138,10 @@ def readable(document: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
 
 
+def _limit_for(name: str) -> int:
+    return MAX_JSON_BYTES if name.endswith(".json") else MAX_MEMBER_BYTES
+
+
 def _checked_names(members: list[zipfile.ZipInfo]) -> set[str]:
     """Stated sizes can be trusted, because zipfile never inflates a member beyond its own."""
     if len(members) > MAX_MEMBERS:
@@ -149,8 +154,8 @@ def _checked_names(members: list[zipfile.ZipInfo]) -> set[str]:
         name = member.filename
         if name in names:
             raise UserError(f"{name}: occurs twice, so two readers could see different contents")
-        if member.file_size > MAX_MEMBER_BYTES:
-            raise UserError(f"{name}: inflates beyond the limit of {MAX_MEMBER_BYTES // MIB} MiB")
+        if member.file_size > _limit_for(name):
+            raise UserError(f"{name}: inflates beyond the limit of {_limit_for(name) // MIB} MiB")
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise UserError(f"{name}: compressed by a method other than deflate")
         names.add(name)

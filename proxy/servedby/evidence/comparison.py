@@ -1,14 +1,12 @@
 """Compares a recorded result with a recomputed one, allowing for another machine's arithmetic."""
 
-import math
 from typing import Any
 
 import msgspec
 
-# The fit sums single-precision numbers in whatever order the processor prefers, and some recorded
-# figures are rounded to four places. Names, states and counts must agree exactly.
-RELATIVE_TOLERANCE = 1e-3
-ABSOLUTE_TOLERANCE = 1e-3
+# The fit sums single-precision numbers in whatever order the processor prefers, which moves a score by up
+# to 0.0001. One changed number in an answer moves it by some tenths. Names, states and counts must be equal.
+TOLERANCE = 0.002
 
 _WORDING = "summary"  # Sentences only restate the other fields, and any release may reword them.
 _LONGEST_QUOTE = 60
@@ -37,7 +35,7 @@ def _difference(recorded: Any, recomputed: Any, path: str) -> str | None:
 
 def _is_same(recorded: object, recomputed: object) -> bool:
     if isinstance(recorded, float) and isinstance(recomputed, float):
-        return math.isclose(recorded, recomputed, rel_tol=RELATIVE_TOLERANCE, abs_tol=ABSOLUTE_TOLERANCE)
+        return abs(recorded - recomputed) <= TOLERANCE
     return recorded == recomputed
 
 

@@ -28,7 +28,7 @@ Time = Annotated[float, msgspec.Meta(ge=0, le=LATEST_TIME)]
 
 
 class Subject(msgspec.Struct, frozen=True):
-    """What the archive is about, as configured at the time of the export."""
+    """The model is the last round's. The rest is as configured at the time of the export."""
 
     target: str
     model: str

@@ -59,7 +59,7 @@ def _fill(
         archive.add(contents.journal_name(entries[0].position), msgspec.json.encode(segment))
         archive.add(contents.probes_name(entries[0].position), readable(contents.exchanges(entries)))
 
-    if not findings.rounds:
+    if findings.last_round is None:
         raise UserError(f"{target.name} has no round in the last {Duration(period)}; choose a longer period")
 
     for digest in sorted(banks):
@@ -68,18 +68,17 @@ def _fill(
             raise UserError(f"the database lacks bank {digest[:12]}, on which this period's verdicts rest")
         archive.add(contents.bank_name(digest), snapshot)
 
+    model = findings.last_round.settings.model
     host = urlsplit(config.upstreams[target.upstream].url).netloc
     summary = Summary(
-        subject=Subject(
-            target.name, target.model, target.upstream, host, float(target.interval), target.reference
-        ),
+        subject=Subject(target.name, model, target.upstream, host, float(target.interval), target.reference),
         since=since,
         until=max(view.now, findings.latest[-1].at),
         rounds=findings.rounds,
         probes=dict(findings.outcomes),
         probe_input_tokens=findings.input_tokens,
         probe_output_tokens=findings.output_tokens,
-        traffic=traffic.total_since(connection, target.upstream, target.model, since),
+        traffic=traffic.total_since(connection, target.upstream, model, since),
     )
     archive.add(contents.SUMMARY, readable(summary))
     archive.add(

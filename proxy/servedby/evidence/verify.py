@@ -69,6 +69,7 @@ class _Replayer:
         self._banks: set[str] = set()
         self._outcomes: Counter[str] = Counter()
         self._entries = self._rounds = 0
+        self._model: str | None = None
 
     def run(self, on_progress: Progress) -> Replay:
         names = self._archive.names_in(contents.JOURNAL)
@@ -87,8 +88,7 @@ class _Replayer:
                     f"{name}: not a journal that the monitor can have written ({error!r})"
                 ) from error
 
-        counted = replace(self._summary, rounds=self._rounds, probes=dict(self._outcomes))
-        _require_same(contents.SUMMARY, self._summary, counted)
+        self._check_summary()
         return Replay(self._entries, len(self._banks), self._trusted_states, segment.entries[-1])
 
     def _replay(self, segment: Segment, name: str) -> None:
@@ -108,7 +108,7 @@ class _Replayer:
         self._entries += len(segment.entries)
         for entry, cause in contents.rounds_of(segment.entries):
             if entry.at >= self._summary.since:
-                self._rounds += 1
+                self._rounds, self._model = self._rounds + 1, cause.settings.model
                 self._outcomes.update(probe.outcome.value for probe in cause.probes)
 
     def _check_probes(self, segment: Segment) -> None:
@@ -124,6 +124,12 @@ class _Replayer:
             for field in Exchange.__struct_fields__:
                 if getattr(copy, field) != getattr(original, field) and (spells_alike or field != "request"):
                     raise UserError(f"{name}: round {original.position}: `{field}` is not the journal's")
+
+    def _check_summary(self) -> None:
+        counted = replace(self._summary, rounds=self._rounds, probes=dict(self._outcomes))
+        _require_same(contents.SUMMARY, self._summary, counted)
+        if self._summary.subject.model != self._model:
+            raise UserError(f"{contents.SUMMARY}: its model is not the one that the last round asked for")
 
     def _fit(self, digest: str) -> Scorer:
         name = contents.bank_name(digest)

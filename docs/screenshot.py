@@ -1,0 +1,47 @@
+"""Remake status-page.png from three simulated days with a swap: ``python -m docs.screenshot``."""
+
+import asyncio
+import logging
+import tempfile
+from pathlib import Path
+
+from servedby.logs import configure_logging
+from servedby.simulator.provider import Provider
+from tests.support.browser import chromium
+from tests.support.rig import Rig, hourly
+from tests.support.serving import IMPOSTOR
+
+HOURS_BEFORE, HOURS_AFTER = 54, 14
+WIDTH = 1120
+
+LABEL = """() => {
+    const label = Object.assign(document.createElement("b"), {textContent: "Simulated data"});
+    document.querySelector(".masthead nav").before(label);
+}"""
+
+
+async def main(folder):
+    async with (
+        Provider() as provider,
+        Rig(folder, hourly(folder, provider.url)) as rig,
+        chromium() as browser,
+    ):
+        for hour in range(HOURS_BEFORE + HOURS_AFTER):
+            if hour == HOURS_BEFORE:
+                provider.swap(IMPOSTOR)
+            await rig.next_round()
+        rig.clock.passed += 720
+
+        page = await browser.new_page(viewport={"width": WIDTH, "height": 800}, device_scale_factor=1.25)
+        await page.goto(f"{rig.admin}/targets/flagship")
+        await page.evaluate(LABEL)
+
+        last = await page.locator("#fingerprint").bounding_box()
+        clip = {"x": 0, "y": 0, "width": WIDTH, "height": last["y"] + last["height"] + 15}
+        await page.screenshot(path=Path(__file__).with_name("status-page.png"), clip=clip, full_page=True)
+
+
+if __name__ == "__main__":
+    configure_logging(logging.WARNING)
+    with tempfile.TemporaryDirectory() as scratch:
+        asyncio.run(main(Path(scratch)))

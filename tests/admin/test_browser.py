@@ -1,0 +1,148 @@
+"""The status page and the evidence report, in Chromium."""
+
+import zipfile
+
+from aiohttp import web
+from playwright.async_api import expect
+
+from servedby.admin import pages
+from tests.support.browser import chromium, needs_chromium
+from tests.support.rig import Rig, hourly
+from tests.support.serving import IMPOSTOR, MODEL, simulated_bank
+from tests.support.small_bank import fresh_answers
+
+pytestmark = needs_chromium
+expect.set_options(timeout=60_000)
+
+HOSTILE = "</title></svg></pre>\"'><img id=planted src=x onerror=alert(1)><script>alert(1)</script>{{7*7}}"
+PHONE = {"width": 360, "height": 740}
+FITS = "document.documentElement.scrollWidth <= innerWidth"
+
+# Each way in which a page can reach another origin. It returns whatever it managed to read.
+CALLS = """async ([admin, target]) => {
+    const read = [];
+    const body = JSON.stringify({reason: "planted", duration: "1h"});
+    for (const mode of ["cors", "no-cors"]) {
+        for (const path of [`${target}/probe`, `${target}/accept`, `${target}/suspension`, "/api/v1/reload"])
+            await fetch(admin + path, {method: "POST", mode, body, credentials: "include"}).catch(() => {});
+        for (const path of [`${target}/rounds`, `${target}/evidence`, "/targets/flagship"])
+            await fetch(admin + path, {mode, credentials: "include"})
+                .then(reply => reply.text()).then(text => text && read.push(path), () => {});
+    }
+
+    const frame = document.body.appendChild(document.createElement("iframe"));
+    await new Promise(loaded => { frame.onload = loaded; frame.src = admin + "/targets/flagship"; });
+    return read;
+}"""
+
+
+def watch(page):
+    """Collects what should never happen: a dialog, a blocked or failed load, a script's error."""
+    trouble = []
+    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+    page.on("dialog", lambda dialog: trouble.append(dialog.message))
+    return trouble
+
+
+async def test_an_operator_finds_the_way_from_the_overview_to_the_answers(tmp_path, provider, monkeypatch):
+    monkeypatch.setattr(pages, "EVENTS_A_PAGE", 2)
+    monkeypatch.setattr(pages, "ROUNDS_A_PAGE", 2)
+    (tmp_path / "token").write_text("s3cret")
+    admin = {"listen": "127.0.0.1:0", "token_file": "token"}
+    config = hourly(tmp_path, provider.url, target={"name": "main/flagship"}, admin=admin)
+
+    async with Rig(tmp_path, config) as rig, chromium() as browser:
+        await rig.idle("main/flagship")
+        provider.swap(IMPOSTOR)
+        await rig.next_round("main/flagship")
+
+        page = await browser.new_page(http_credentials={"username": "me", "password": "s3cret"})
+        trouble = watch(page)
+        await page.goto(rig.admin)
+        await page.get_by_role("link", name="main/flagship").click()
+        await expect(page.locator(".sentence")).to_contain_text(f"the answers look like {IMPOSTOR}")
+        await expect(page.get_by_role("img", name="Identity:")).to_be_visible()
+        await expect(page.locator("#fingerprint path.line")).to_have_count(2)
+        assert await page.locator(".round").count() == 0
+
+        await page.get_by_role("link", name="1y").click()
+        newest = await page.locator("#events").inner_text()
+        await page.get_by_role("link", name="Older events").click()
+        await expect(page.get_by_role("link", name="Newest events")).to_be_visible()
+        await expect(page.locator("[aria-current]")).to_have_text("1y")
+        assert await page.locator("#events").inner_text() != newest
+
+        await page.get_by_role("link", name="Sign in").click()
+        await page.get_by_role("link", name="Older rounds").click()
+        await expect(page.get_by_role("link", name="Newest rounds")).to_be_visible()
+        await page.locator(".round summary").first.click()
+        await expect(page.locator(".round pre").first).to_be_visible()
+
+        async with page.expect_download() as started:
+            await page.get_by_role("link", name="Download").click()
+        download = await started.value
+        assert download.suggested_filename.startswith("evidence-main-flagship-")
+        assert zipfile.is_zipfile(await download.path())
+
+        await page.get_by_role("link", name="Targets").click()
+        await expect(page).to_have_title("1 of 1 target needs attention · servedby")
+        assert trouble == []
+
+
+async def test_hostile_text_stays_text_and_fits_a_phone_on_every_page(tmp_path, provider):
+    name, claim = HOSTILE + "/../?#" + "W" * 80, HOSTILE + "\u202egnp.exe"
+    renamed = HOSTILE.replace('"', '\\"').encode()
+    (tmp_path / "unified_reference.jsonl").write_bytes(simulated_bank().replace(MODEL.encode(), renamed))
+    provider.switch(claimed_model=claim)
+    provider.replay(f"{HOSTILE} {list(numbers)} {'W' * 500}" for numbers in fresh_answers(MODEL, 30))
+
+    config = hourly(tmp_path, provider.url, target={"name": name, "expect": HOSTILE})
+    async with Rig(tmp_path, config) as rig, chromium() as browser:
+        path = pages.target_path(name)
+        await rig.idle(path.removeprefix("targets/"))
+        await rig.call("POST", f"/api/v1/{path}/accept", json={"reason": claim})
+        await rig.command("evidence", name, "--output", tmp_path / "evidence.zip")
+        with zipfile.ZipFile(tmp_path / "evidence.zip") as archive:
+            archive.extract("report.html", tmp_path)
+
+        page = await browser.new_page(viewport=PHONE, color_scheme="dark")
+        trouble = watch(page)
+        for url in (rig.admin, f"{rig.admin}/{path}", (tmp_path / "report.html").as_uri()):
+            await page.goto(url)
+            await page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+            text = await page.locator("main").inner_text()
+
+            assert name in text and text.count(HOSTILE) > 1 and "\u202e" not in text
+            assert await page.locator("#planted, script").count() == 0
+            assert await page.evaluate(FITS), url
+        assert trouble == []
+
+
+async def test_another_sites_page_can_neither_act_nor_read_answers(tmp_path, provider, aiohttp_server):
+    async def other_page(_request):
+        return web.Response(text="<body><form method=post></form>", content_type="text/html")
+
+    other_site = web.Application()
+    other_site.router.add_get("/", other_page)
+    server = await aiohttp_server(other_site)
+
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig, chromium() as browser:
+        before = await rig.idle()
+        rig.write(rig.config | {"targets": []})  # A reload would show.
+        page = await browser.new_page()
+
+        # The same host at another port, and then another host.
+        for host in ("127.0.0.1", "localhost"):
+            await page.goto(f"http://{host}:{server.port}/")
+            assert await page.evaluate(CALLS, [rig.admin, "/api/v1/targets/flagship"]) == []
+            assert not any(frame.url.startswith(rig.admin) for frame in page.frames)
+
+            async with page.expect_response("**/probe") as submitted:
+                submit = "url => Object.assign(document.forms[0], {action: url}).submit()"
+                await page.evaluate(submit, f"{rig.admin}/api/v1/targets/flagship/probe")
+            assert (await submitted.value).status == 403
+            await page.wait_for_url("**/probe")
+
+        after = await rig.target()
+        for field in ("journal_length", "round_requested", "guard"):
+            assert after[field] == before[field]
