@@ -83,7 +83,7 @@ class App:
             sockets.pop_all()
 
         log.info("listening", traffic=f"http://{self.address}", admin=f"http://{self.admin_address}")
-        _log_forecast(self.config)
+        _log_outlook(self.config)
         self._tasks = [
             asyncio.create_task(_repeat(job, pause))
             for job, pause in (
@@ -129,7 +129,7 @@ class App:
             await asyncio.to_thread(self._read_secrets)
 
         log.info("reloaded")
-        _log_forecast(config)
+        _log_outlook(config)
 
     def objection(self, target: str) -> str | None:
         view = self.board.view(target)
@@ -223,7 +223,10 @@ def _refuse_fixed_changes(old: Config, new: Config) -> None:
             raise UserError(f"{key}: this change needs a restart")
 
 
-def _log_forecast(config: Config) -> None:
+def _log_outlook(config: Config) -> None:
+    if config.admin.public_url is None and config.admin.listen.is_wildcard:
+        log.warning("links in alerts will not work until admin.public_url says where the status page is")
+
     expected = forecast(config)
     log.info(expected.summary)
     for warning in expected.warnings:

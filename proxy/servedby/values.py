@@ -57,6 +57,10 @@ class Address:
         except ValueError:
             return self.host == "localhost"
 
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Address) and str(self) == str(other)
 

@@ -36,6 +36,21 @@ async def test_a_swap_is_announced_once_and_resolved_once(tmp_path, provider, we
     assert resolved["type"] == "success"
 
 
+async def test_the_lesser_signals_of_a_swap_that_is_undone_are_no_second_incident(
+    tmp_path, provider, webhook
+):
+    async with Rig(tmp_path, hourly(tmp_path, provider.url, notify=[{"url": webhook.url}])) as rig:
+        for is_swapped, rounds in ((False, 10), (True, 6), (False, 6)):
+            provider.swap(IMPOSTOR if is_swapped else MODEL)
+            provider.switch(hidden_tokens=40 * is_swapped)
+            for _ in range(rounds):
+                await rig.next_round()
+        await eventually(lambda: webhook.titles("resolved"))
+        await rig.settle()
+
+    assert [notice["type"] for notice in webhook.notices] == ["failure", "success"]
+
+
 async def test_going_blind_is_a_ticket_which_a_pager_does_not_get(tmp_path, provider, webhook):
     provider.fault("unauthorized")
     async with Webhook() as pager:

@@ -13,6 +13,7 @@ from servedby.audit.entries import BankChange, Cause, Entry, Restart, apply, ent
 from servedby.audit.monitor import MonitorState, Policy
 from servedby.audit.schedule import Trigger
 from servedby.audit.status import Subject, decode_status, expectation
+from servedby.audit.verdicts import Severity
 from servedby.bank.bank import Bank
 from servedby.config import Config, Target
 from servedby.fingerprint.challenges import Wording
@@ -100,6 +101,8 @@ class Dossier:
             analysis=entry.analysis if has_ranking else self.status.analysis,
         )
         self.remember(monitor=step.state)
+        if entry.verdict.severity is Severity.PAGE:
+            self.update(last_paged=entry.position)
         if step.wants_round:
             self.ask_for_round(Trigger.CONFIRMATION)
 

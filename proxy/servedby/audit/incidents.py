@@ -6,9 +6,11 @@ from urllib.parse import quote
 
 import msgspec
 
-from servedby.audit.status import Problem, TargetView
+from servedby.audit.status import Problem, TargetStatus, TargetView
 from servedby.audit.verdicts import Severity
 from servedby.values import Duration
+
+AFTERMATH_ROUNDS = 5  # When a swap is undone, its lesser signals take some rounds longer to clear.
 
 
 class Fault(StrEnum):
@@ -47,8 +49,7 @@ def target_incidents(views: Iterable[TargetView], admin_url: str) -> Iterator[In
             body = "\n".join([*(alarm.summary for alarm in pages), link])
             yield Incident(f"page:{name}", Severity.PAGE, f"{name}: {_words(pages[0].kind)}", body)
 
-        # A pending round may turn a first sign into a page, so tickets wait for it.
-        stands_alone = not pages and view.status.schedule.request is None
+        stands_alone = _tickets_stand_alone(view.status)
         for alarm in alarms:
             if alarm.severity is Severity.TICKET:
                 title, body = f"{name}: {_words(alarm.kind)}", f"{alarm.summary}\n{link}"
@@ -57,6 +58,12 @@ def target_incidents(views: Iterable[TargetView], admin_url: str) -> Iterator[In
         if view.problem is not None:
             body = f"{describe_problem(view)}\n{link}"
             yield Incident(f"blind:{name}", Severity.TICKET, f"{name}: {_words(view.problem)}", body)
+
+
+def _tickets_stand_alone(status: TargetStatus) -> bool:
+    """Not while a pending round may turn a first sign into a page, nor during a page or just after it."""
+    follows_page = status.last_paged is not None and status.entries - status.last_paged <= AFTERMATH_ROUNDS
+    return status.schedule.request is None and not follows_page
 
 
 def describe_problem(view: TargetView) -> str | None:

@@ -73,7 +73,8 @@ class TargetStatus(msgspec.Struct, frozen=True):
 
     entries: int = 0  # The length of the journal, and so the next entry's position.
     latest_round: int | None = None  # Positions: of this target's latest round,
-    reference_round: int | None = None  # and of the latest of its reference's that it was compared with.
+    reference_round: int | None = None  # of the latest of its reference's that it was compared with,
+    last_paged: int | None = None  # and of the latest entry after which a page stood.
 
     def about(self, target: Target) -> "TargetStatus":
         """This status, less whatever it says about a subject that the target no longer has."""

@@ -2,14 +2,10 @@
 
 import contextlib
 import http.client
-import os
 import urllib.error
-import urllib.request
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
-
-import msgspec
 
 from servedby.blind.documents import (
     MODEL,
@@ -22,7 +18,7 @@ from servedby.blind.documents import (
     Ratings,
     SessionRequest,
 )
-from servedby.cli.options import parsed
+from servedby.cli.calling import Caller, read_token
 from servedby.cli.terminal import printable
 from servedby.config import Config
 from servedby.config_file import load_config
@@ -32,7 +28,6 @@ from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
 from servedby.files import MIB, decode_json
 from servedby.secret import SecretSource
-from servedby.values import HttpUrl
 
 TOKEN_VARIABLE = "SERVEDBY_BLIND_TOKEN"
 SILENCE_SECONDS = 600  # A model may reason for minutes before its first word.
@@ -51,16 +46,10 @@ class BlindClient:
         if config_file and config.blind is None:
             raise UserError(f"{config_file}: there is no `blind` section")
 
-        url = url or str(config.listen).replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
-        self._url = parsed("--url", HttpUrl.parse, url if "://" in url else f"http://{url}").removesuffix(
-            "/v1"
-        )
-
-        source = config.blind.token if config.blind else SecretSource()
-        token = (SecretSource(TOKEN_VARIABLE) if os.environ.get(TOKEN_VARIABLE) else source).read()
+        token = read_token(TOKEN_VARIABLE, config.blind.token if config.blind else SecretSource())
         if token is None:
             raise UserError(f"put the blind access token in {TOKEN_VARIABLE}, or give --config")
-        self._token = token
+        self._caller = Caller("--url", url, config.listen, token)
 
     def start(self, other_than: NewSession | None = None) -> NewSession:
         """Offering every API makes the whole pool eligible. Which one was drawn is never shown."""
@@ -91,33 +80,23 @@ class BlindClient:
 
     def _call(self, path: str, kind: type[T], body: object = None, session: NewSession | None = None) -> T:
         with self._open(path, body, session) as reply:
-            return decode_json(reply.read(MOST_DOCUMENT_BYTES), kind, f"the reply from {self._url}")
+            return decode_json(reply.read(MOST_DOCUMENT_BYTES), kind, f"the reply from {self._caller.url}")
 
     @contextlib.contextmanager
     def _open(
         self, path: str, body: object, session: NewSession | None
     ) -> Iterator[http.client.HTTPResponse]:
-        request = urllib.request.Request(
-            self._url + path, None if body is None else msgspec.json.encode(body)
-        )
-        request.add_header("Content-Type", "application/json")
-        request.add_unredirected_header("Authorization", f"Bearer {self._token.reveal()}")
-        if session is not None:
-            request.add_header(SESSION_HEADER, session.session)
-
-        directly = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        method = "GET" if body is None else "POST"
+        headers = {SESSION_HEADER: session.session} if session else None
         try:
-            with directly.open(request, timeout=SILENCE_SECONDS) as reply:
+            with self._caller.open(method, path, body, SILENCE_SECONDS, headers) as reply:
                 yield reply
         except urllib.error.HTTPError as error:
             words = DIALECTS[Api.CHAT].read_reply(error.read(MOST_DOCUMENT_BYTES)).error or ""
             if words.startswith(_OWN_ERROR):
                 raise _refusal(words) from None
             advice = "is it the traffic port of a proxy with a `blind` section?"
-            raise UserError(f"{self._url} answered HTTP {error.code}; {advice}") from None
-        except (OSError, http.client.HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            raise UserError(f"no proxy answers at {self._url} ({cause}); see --url") from None
+            raise UserError(f"{self._caller.url} answered HTTP {error.code}; {advice}") from None
 
 
 def _refusal(words: str) -> UserError:

@@ -1,9 +1,7 @@
 """Talks to a running proxy's JSON API."""
 
 import http.client
-import os
 import urllib.error
-import urllib.request
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
@@ -11,14 +9,12 @@ from urllib.parse import quote
 import msgspec
 
 from servedby.admin.documents import ErrorDocument, Page, TargetDocument
-from servedby.cli.options import parsed
+from servedby.cli.calling import Caller, Unavailable, read_token
 from servedby.cli.terminal import printable
 from servedby.config import Admin
 from servedby.config_file import load_config
 from servedby.errors import UserError
 from servedby.files import decode_json
-from servedby.secret import SecretSource
-from servedby.values import HttpUrl
 
 TOKEN_VARIABLE = "SERVEDBY_ADMIN_TOKEN"
 TIMEOUT_SECONDS = 60
@@ -26,16 +22,11 @@ TIMEOUT_SECONDS = 60
 T = TypeVar("T")
 
 
-class Unavailable(UserError):
-    """The proxy, or its database, does not answer."""
-
-
 class AdminClient:
     def __init__(self, url: str | None, config: Path | None) -> None:
         admin = load_config(config).admin if config else Admin()
-        url = url or str(admin.listen).replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
-        self.url = parsed("--admin", HttpUrl.parse, url if "://" in url else f"http://{url}")
-        self._token = (SecretSource(TOKEN_VARIABLE) if os.environ.get(TOKEN_VARIABLE) else admin.token).read()
+        self._caller = Caller("--admin", url, admin.listen, read_token(TOKEN_VARIABLE, admin.token))
+        self.url = self._caller.url
 
     def target(self, name: str) -> TargetDocument:
         return self.call("GET", target_path(name), TargetDocument)
@@ -53,21 +44,11 @@ class AdminClient:
         return decode_json(self.fetch(method, path, body), kind, f"the reply from {self.url}")
 
     def fetch(self, method: str, path: str, body: object = None, timeout: float = TIMEOUT_SECONDS) -> bytes:
-        data = None if body is None else msgspec.json.encode(body)
-        request = urllib.request.Request(f"{self.url}/api/v1{path}", data, method=method)
-        request.add_header("Content-Type", "application/json")
-        if self._token is not None:
-            request.add_unredirected_header("Authorization", f"Bearer {self._token.reveal()}")
-
-        directly = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with directly.open(request, timeout=timeout) as reply:
-                return bytes(reply.read())
+            with self._caller.open(method, f"/api/v1{path}", body, timeout) as reply:
+                return reply.read()
         except urllib.error.HTTPError as error:
             raise self._refusal(error.code, error.read()) from None
-        except (OSError, http.client.HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            raise Unavailable(f"no proxy answers at {self.url} ({cause}); see --admin") from None
 
     def _refusal(self, status: int, body: bytes) -> UserError:
         try:

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from servedby.admin.documents import TargetDocument
-from servedby.cli.client import AdminClient, Unavailable
+from servedby.cli.calling import Unavailable
+from servedby.cli.client import AdminClient
 from servedby.cli.options import AdminOption, ProxyConfigOption, TargetArgument, parsed
 from servedby.cli.terminal import out, printable
 from servedby.fingerprint.identity import IdentityState
