@@ -23,6 +23,7 @@ from servedby.values import Duration
 
 DEFAULT_PERIOD = "7d"
 EXPORT_SECONDS = 600
+LONGEST_LINE = 600
 NOT_RECOMPUTED = 4  # As `gate` says that it can't tell.
 
 app = typer.Typer()
@@ -82,10 +83,10 @@ def _verify(path: Path) -> None:
                 path, lambda done, total: status.update(f"Recomputing verdicts: {done / total:.0%}")
             )
         except UserError as error:
-            raise UserError(printable(str(error))) from error
+            raise UserError(_one_line(str(error))) from error
 
     summary, subject = result.summary, result.summary.subject
-    _say(f"{subject.target}: {subject.model} at {subject.host}", "bold")
+    _say(_one_line(f"{subject.target}: {subject.model} at {subject.host}"), "bold")
     _say(f"From {moment(summary.since)} to {moment(summary.until)} UTC.\n")
     if result.replay is None:
         _explain_other_method(result)
@@ -105,7 +106,7 @@ def _explain_other_method(result: Verification) -> None:
     _say(f"All {len(manifest.sha256):,} digests match, but no verdict was recomputed.", "yellow")
     _say(
         f"The verdicts were made by another method ({manifest.methods}) than this release's ({METHODS}). "
-        f"To recompute them, verify with servedby {manifest.servedby}. "
+        f"To recompute them, verify with servedby {_one_line(manifest.servedby)}. "
         "Digests alone do not show an edit whose author also rewrote the manifest."
     )
 
@@ -121,6 +122,11 @@ def _describe(replay: Replay) -> None:
     if replay.trusted_states:
         positions = ", ".join(map(str, replay.trusted_states))
         _say(f"Rounds are absent before position {positions}, so the state there is taken on trust.")
+
+
+def _one_line(text: str) -> str:
+    """An archive is someone else's file, and its text must not pass for lines of ours."""
+    return printable(" ".join(text[:LONGEST_LINE].split()))
 
 
 def _say(text: str, style: str | None = None) -> None:
