@@ -261,3 +261,12 @@ def test_the_quick_check_passes_a_good_source_without_the_network(site, tmp_path
     assert site.requests == []
     with pytest.raises(UserError, match="not a URL"):
         check_source(settings("ftp://127.0.0.1/data"))
+
+
+async def test_a_snapshot_whose_files_together_inflate_past_the_limit_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "unified_reference.jsonl").write_bytes(reference())
+    bank = await load_bank(BankSettings(source=str(tmp_path)), tmp_path / "data")
+    monkeypatch.setattr("servedby.bank.snapshot.MAX_TOTAL_BYTES", 1000)
+
+    with pytest.raises(UserError, match="MiB together"):
+        bank_from_snapshot(bank.snapshot())

@@ -5,9 +5,10 @@ import zipfile
 
 import pytest
 
+from servedby.audit.methods import Methods
 from servedby.errors import UserError
 from servedby.evidence import archive
-from servedby.evidence.archive import Archive, ArchiveWriter, Methods, file_name, new_zip
+from servedby.evidence.archive import Archive, ArchiveWriter, file_name, new_zip
 
 
 def small_archive():

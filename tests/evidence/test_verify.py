@@ -105,6 +105,15 @@ def test_another_machines_rounding_is_tolerated(members, check, tmp_path):
     assert "every verdict recomputes" in result.stdout and "does not prove" in result.stdout
 
 
+def test_a_period_that_spans_an_upgrade_is_neither_passed_nor_called_forged(members, tmp_path):
+    members.edit(FIRST, lambda it: it["entries"][0].update(methods={"monitor": 0, "fit": 1}))
+    members.reseal()
+
+    result = cli.run("evidence", "verify", members.save(tmp_path / "mixed.zip"))
+
+    assert (result.returncode, "from before an upgrade" in result.stdout) == (4, True)
+
+
 def test_another_methods_verdicts_are_neither_passed_nor_called_forged(members, check, tmp_path):
     members[FIRST] = b'{"a shape": "that this release does not know"}'
     members.reseal().edit("manifest.json", lambda it: it.update(methods={"monitor": 0, "fit": 1}))

@@ -6,6 +6,7 @@
 import msgspec
 
 from servedby.audit import monitor
+from servedby.audit.methods import METHODS, Methods
 from servedby.audit.monitor import Answer, MonitorState, Policy, Step
 from servedby.audit.probe import ProbeResult
 from servedby.audit.schedule import Trigger
@@ -54,6 +55,7 @@ class Entry(msgspec.Struct, frozen=True):
     analysis: Analysis | None
     verdict: Verdict
     events: tuple[Event, ...]
+    methods: Methods
 
     def point(self) -> Point:
         analysis, verdict = self.analysis, self.verdict
@@ -107,7 +109,9 @@ def entry_of(step: Step, position: int, at: float, cause: Cause, bank: str | Non
         leaders = analysis.results[:LEADING_CANDIDATES]
         families = {each.family: analysis.families.get(each.family, 0.0) for each in leaders}
         analysis = msgspec.structs.replace(analysis, results=leaders, families=families)
-    return Entry(position, at, cause, bank, analysis, monitor.verdict(step.state), tuple(step.events))
+    return Entry(
+        position, at, cause, bank, analysis, monitor.verdict(step.state), tuple(step.events), METHODS
+    )
 
 
 def answers(probes: tuple[ProbeResult, ...]) -> list[Answer]:

@@ -54,6 +54,9 @@ class Packed(msgspec.Struct, frozen=True):
             raise UserError(f"{path}: {error.strerror}") from error
         return cls(kind, str(path), digest.hexdigest(), b"".join([*pieces, compressor.flush()]))
 
+    def size(self) -> int:
+        return sum(map(len, _blocks(self.open(), self.kind, self.name)))
+
     def is_pinned(self, pin: str) -> bool:
         return self.sha256.startswith(pin.lower())
 

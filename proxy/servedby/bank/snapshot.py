@@ -9,10 +9,12 @@ from msgspec import Meta
 
 from servedby.bank.packed import Kind, Packed
 from servedby.errors import UserError
+from servedby.files import MIB
 
 ScorerName = Literal["discriminant", "modeltrace"]
 
 MAX_ENROLLED = 1000
+MAX_TOTAL_BYTES = 1024 * MIB
 
 _MADE_FROM = {"discriminant": Kind.REFERENCE, "modeltrace": Kind.STATISTICS}
 
@@ -53,9 +55,14 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
 
     def verify(self) -> None:
         """Check that each file has the digest that is stated for it, and is within its limit."""
+        room = MAX_TOTAL_BYTES
         for file in self.files:
             if Packed.from_stream(file.kind, file.name, file.stream) != file:
                 raise UserError(f"the bank's snapshot is damaged: {file.name!r} does not match its digest")
+            if (room := room - file.size()) < 0:
+                raise UserError(
+                    f"the bank's files inflate to more than {MAX_TOTAL_BYTES // MIB} MiB together"
+                )
 
 
 def take_snapshot(

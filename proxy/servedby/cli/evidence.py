@@ -9,13 +9,13 @@ from urllib.parse import urlencode
 
 import typer
 
+from servedby.audit.methods import METHODS
 from servedby.cli.client import AdminClient, target_path
 from servedby.cli.options import AdminOption, ProxyConfigOption, parsed
 from servedby.cli.terminal import err, out, printable
 from servedby.display.markup import counted, moment
 from servedby.errors import UserError
 from servedby.evidence.archive import file_name
-from servedby.evidence.contents import METHODS
 from servedby.evidence.report import CANNOT_SHOW
 from servedby.evidence.verify import Replay, Verification, verify
 from servedby.files import MIB, write_atomically
@@ -90,6 +90,11 @@ def _verify(path: Path) -> None:
     _say(f"From {moment(summary.since)} to {moment(summary.until)} UTC.\n")
     if result.replay is None:
         _explain_other_method(result)
+        raise typer.Exit(NOT_RECOMPUTED)
+    if skipped := result.replay.skipped:
+        records = counted(skipped, "journal record")
+        _say(f"The digests match, but {records} from before an upgrade could not be recomputed.", "yellow")
+        _describe(result.replay)
         raise typer.Exit(NOT_RECOMPUTED)
 
     _say(

@@ -9,6 +9,7 @@ from typing import IO, TypeVar
 
 import msgspec
 
+from servedby.audit.methods import Methods
 from servedby.display.markup import moment
 from servedby.errors import UserError
 from servedby.files import MIB, decode_json
@@ -28,21 +29,6 @@ _DIRECTORY_RECORD = b"PK\x01\x02"
 _DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError)
 
 T = TypeVar("T")
-
-
-class Methods(msgspec.Struct, frozen=True):
-    """The versions of the computations behind a verdict. Another version may rightly conclude otherwise."""
-
-    monitor: int
-    fit: int
-
-    def __str__(self) -> str:
-        return f"monitor {self.monitor}, fit {self.fit}"
-
-
-class _Header(msgspec.Struct, frozen=True):
-    schema: str
-    version: int
 
 
 class Manifest(_Header, frozen=True):

@@ -10,13 +10,7 @@ from servedby.audit.monitor import MonitorState
 from servedby.dialects.base import Json
 from servedby.dialects.request import request_body
 from servedby.dialects.usage import Usage
-from servedby.evidence.archive import Methods
-from servedby.fingerprint.discriminant import FIT_VERSION
 from servedby.store.traffic import TrafficTotal
-
-# Raise this whenever the monitor would make something else of the same journal.
-MONITOR_VERSION = 1
-METHODS = Methods(monitor=MONITOR_VERSION, fit=FIT_VERSION)
 
 SUMMARY = "summary.json"
 REPORT = "report.html"

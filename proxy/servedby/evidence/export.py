@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 
 from servedby import __version__
 from servedby.audit.entries import decode_entry
+from servedby.audit.methods import METHODS
 from servedby.audit.status import TargetView
 from servedby.bank.bank import Bank
 from servedby.config import Config
@@ -84,4 +85,4 @@ def _fill(
     archive.add(
         contents.REPORT, write_report(connection, view, bank, summary, findings, sorted(banks)).encode()
     )
-    archive.seal(__version__, contents.METHODS)
+    archive.seal(__version__, METHODS)

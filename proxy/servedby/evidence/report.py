@@ -9,13 +9,14 @@ from sqlalchemy import Connection
 from servedby import __version__
 from servedby.audit import history
 from servedby.audit.entries import Entry, Round
+from servedby.audit.methods import METHODS
 from servedby.audit.status import TargetView
 from servedby.audit.verdicts import Event
 from servedby.bank.bank import Bank
 from servedby.display.habits import habits
 from servedby.display.markup import render, stylesheet
 from servedby.display.timeline import timeline
-from servedby.evidence.contents import METHODS, Summary, probes_name
+from servedby.evidence.contents import Summary, probes_name
 from servedby.fingerprint.scoring import Analysis
 from servedby.store import journal
 

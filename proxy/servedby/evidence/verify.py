@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from servedby import __version__
 from servedby.audit.entries import Entry, apply, entry_of
+from servedby.audit.methods import METHODS
 from servedby.audit.monitor import MonitorState
 from servedby.bank.bank import bank_from_snapshot
 from servedby.config import PROBES_PER_ROUND
@@ -33,6 +34,7 @@ Progress = Callable[[int, int], None]
 
 class Replay(msgspec.Struct, frozen=True):
     entries: int
+    skipped: int  # Made by an earlier release's method, or in a segment that began under one.
     banks: int
     trusted_states: list[int]  # The positions before which the monitor's state could only be taken as given.
     last: Entry
@@ -50,7 +52,7 @@ def verify(path: Path, on_progress: Progress = lambda done, total: None) -> Veri
     try:
         archive = Archive(data)
         summary = archive.decode(contents.SUMMARY, Summary)
-        is_ours = archive.manifest.methods == contents.METHODS
+        is_ours = archive.manifest.methods == METHODS
         replay = _Replayer(archive, summary).run(on_progress) if is_ours else None
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
@@ -63,12 +65,12 @@ class _Replayer:
         self._summary = summary
         self._scorer = functools.lru_cache(maxsize=2)(self._fit)  # Two replicas may hold different banks.
 
-        self._state = MonitorState()
+        self._state: MonitorState | None = MonitorState()  # None: it could not be recomputed.
         self._position = 0
         self._trusted_states: list[int] = []
         self._banks: set[str] = set()
         self._outcomes: Counter[str] = Counter()
-        self._entries = self._rounds = 0
+        self._entries = self._skipped = self._rounds = 0
         self._model: str | None = None
 
     def run(self, on_progress: Progress) -> Replay:
@@ -89,27 +91,37 @@ class _Replayer:
                 ) from error
 
         self._check_summary()
-        return Replay(self._entries, len(self._banks), self._trusted_states, segment.entries[-1])
+        return Replay(
+            self._entries, self._skipped, len(self._banks), self._trusted_states, segment.entries[-1]
+        )
 
     def _replay(self, segment: Segment, name: str) -> None:
         start = segment.entries[0].position
-        if start == self._position:
+        if start == self._position and self._state is not None:
             _require_same(f"{name}: the monitor's state", segment.state, self._state)
         else:
             self._trusted_states.append(start)
 
         self._state = segment.state
         for entry in segment.entries:
-            step = apply(self._state, entry.cause, entry.at, self._scorer(entry.bank) if entry.bank else None)
-            recomputed = entry_of(step, entry.position, entry.at, entry.cause, entry.bank)
-            _require_same(f"{name}: entry {entry.position}", entry, recomputed)
-            self._state, self._position = step.state, entry.position + 1
+            self._state = self._recompute(entry, name)
+        self._position = segment.entries[-1].position + 1
 
-        self._entries += len(segment.entries)
         for entry, cause in contents.rounds_of(segment.entries):
             if entry.at >= self._summary.since:
                 self._rounds, self._model = self._rounds + 1, cause.settings.model
                 self._outcomes.update(probe.outcome.value for probe in cause.probes)
+
+    def _recompute(self, entry: Entry, name: str) -> MonitorState | None:
+        if self._state is None or entry.methods != METHODS:
+            self._skipped += 1
+            return None
+
+        step = apply(self._state, entry.cause, entry.at, self._scorer(entry.bank) if entry.bank else None)
+        recomputed = entry_of(step, entry.position, entry.at, entry.cause, entry.bank)
+        _require_same(f"{name}: entry {entry.position}", entry, recomputed)
+        self._entries += 1
+        return step.state
 
     def _check_probes(self, segment: Segment) -> None:
         """The readable copy of each probe must be the journal's own, to the letter."""
