@@ -18,9 +18,4 @@ class Methods(msgspec.Struct, frozen=True):
         return f"monitor {self.monitor}, fit {self.fit}"
 
 
-class _Header(msgspec.Struct, frozen=True):
-    schema: str
-    version: int
-
-
 METHODS = Methods(monitor=MONITOR_VERSION, fit=FIT_VERSION)

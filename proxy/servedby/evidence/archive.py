@@ -31,6 +31,11 @@ _DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, 
 T = TypeVar("T")
 
 
+class _Header(msgspec.Struct, frozen=True):
+    schema: str
+    version: int
+
+
 class Manifest(_Header, frozen=True):
     servedby: str
     methods: Methods
