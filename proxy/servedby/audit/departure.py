@@ -106,7 +106,7 @@ class Judge:
 
     def _read_alike(self, answers: Sequence[Packed]) -> Gram:
         """The overlap (Bhattacharyya) of each two answers' probabilities, which is blind to the groups."""
-        roots = np.array([self._roots(answer) for answer in answers])
+        roots: Gram = np.array([self._roots(answer) for answer in answers])
         return roots @ roots.T
 
     def _root_probabilities(self, answer: Packed) -> list[float]:
