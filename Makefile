@@ -23,13 +23,15 @@ lint: .venv/development
 clean:
 	rm -rf .venv
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+# pip comes last in a new environment, so one that failed half-way is made again.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Needs Python 3.11 or later. Name one, as in: make $(MAKECMDGOALS) PYTHON=python3.12")'
+	$(PYTHON) -m venv --clear .venv
 
-.venv/product: pyproject.toml | $(BIN)/python
+.venv/product: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/development: pyproject.toml | $(BIN)/python
+.venv/development: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@ .venv/product
