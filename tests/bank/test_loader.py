@@ -238,6 +238,7 @@ async def test_statistics_of_the_wrong_shape_are_refused_by_name(corpus, tmp_pat
         (".", None, "holds neither"),
         (STATISTICS, b'{"schema": "absolute-dominance-v6-bank"}', "absolute-dominance-v6-bank"),
         (STATISTICS, b'{"name": "some-package"}', "not a bank"),
+        (STATISTICS, b"", "the file is empty"),
         (STATISTICS, b"<html>", "not a bank"),
         (REFERENCE, b"\n", "empty|no valid reference answer"),
         (REFERENCE, b'{"prompt": "hello"}\n', "line 1: not a reference batch"),
@@ -270,3 +271,10 @@ async def test_a_snapshot_whose_files_together_inflate_past_the_limit_is_refused
 
     with pytest.raises(UserError, match="MiB together"):
         bank_from_snapshot(bank.snapshot())
+
+
+def test_a_copy_of_a_site_in_a_folder_is_called_that(tmp_path):
+    (tmp_path / "manifest.json").write_text("{}")
+
+    with pytest.raises(UserError, match="serve it over HTTP"):
+        check_source(BankSettings(source=str(tmp_path)))

@@ -75,7 +75,9 @@ def test_a_strict_report_is_scored_uncut(strict, length, save):
     ("content", "cause"),
     [
         (b" \n", "empty"),
-        (b"1, 2, 3", "malformed"),
+        (b"1, 2, 3", "not saved answers"),
+        (b"[1, 2, 3]", "not saved answers"),
+        (b'[{"text": }]', "malformed"),
         (b"[" * 100_000, "nested too deeply"),
         ([], "no answers"),
         (7, "not saved answers"),

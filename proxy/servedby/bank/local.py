@@ -5,6 +5,7 @@ from pathlib import Path
 from servedby.bank.packed import SIZE_LIMITS, Kind, Packed
 from servedby.bank.reference import read_batches
 from servedby.bank.schema import check_schema
+from servedby.bank.site import MANIFEST
 from servedby.errors import UserError
 from servedby.files import KIB, read_text
 from servedby.fingerprint import modeltrace
@@ -22,7 +23,9 @@ def find_files(source: str) -> dict[Kind, Path]:
         raise UserError(f"cannot read the bank {path}: {error.strerror}") from error
 
     if not files.keys() & {Kind.REFERENCE, Kind.STATISTICS}:
-        raise UserError(f"{path}: holds neither {Kind.REFERENCE} nor {Kind.STATISTICS}")
+        is_mirror = (path / MANIFEST).exists()
+        advice = "; it is a copy of a site, so serve it over HTTP and give its URL" if is_mirror else ""
+        raise UserError(f"{path}: holds neither {Kind.REFERENCE} nor {Kind.STATISTICS}{advice}")
     return files
 
 

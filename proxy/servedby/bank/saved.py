@@ -104,8 +104,9 @@ def _is_json_lines(text: str) -> bool:
 
 
 def _read_document(text: str, name: str) -> Saved:
-    document = decode_json(text, object, name)
-    if isinstance(document, list):
+    # Another kind of file, or a model's reply saved as it came, has no fault worth pointing at.
+    document = decode_json(text, object, name) if text.lstrip().startswith(("[", "{")) else None
+    if isinstance(document, list) and (not document or isinstance(document[0], dict)):
         return Saved(_in_rounds(decode_json(text, list[SavedAnswer], name)))
     if not isinstance(document, dict):
         raise UserError(f"{name}: not saved answers; expected {_FORMS}")

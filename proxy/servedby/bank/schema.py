@@ -13,6 +13,9 @@ class _Header(msgspec.Struct):
 
 
 def check_schema(text: str, expected: str, name: str) -> None:
+    if not text.strip():
+        raise UserError(f"{name}: the file is empty")
+
     schema = decode_json(text, _Header, f"{name}: not a bank").schema
     if schema is None:
         raise UserError(f"{name}: not a bank: it names no schema, where {expected} is expected")
