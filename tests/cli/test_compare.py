@@ -30,5 +30,6 @@ def test_a_baseline_of_copies_is_too_small_and_says_why(compare):
     result = compare(BASELINE[:3] * 4, outputs("sim-dune-max", 12))
 
     assert result.stdout.startswith("learning: too few answers")
+    assert "the files hold 3 and 12" in result.stdout
     assert "9 answers repeated an earlier one" in result.stderr
     assert result.returncode == 0

@@ -13,8 +13,8 @@ async def test_the_command_writes_a_private_archive_and_explains_what_it_cannot(
         await rig.idle("verify")
         assert (await rig.call("GET", "/api/v1/targets/verify/evidence"))[0] == 401
 
-        written = await rig.command("evidence", "verify", "--output", tmp_path, env=token)
-        (path,) = tmp_path.glob("evidence-verify-*.zip")
+        written = await rig.command("evidence", "verify", "--output", f"{tmp_path}/new/", env=token)
+        (path,) = tmp_path.glob("new/evidence-verify-*.zip")
         assert path.name in written.stdout and path.stat().st_mode & 0o777 == 0o600
         assert verify(path).summary.subject.target == "verify"
 

@@ -15,6 +15,7 @@ from servedby.fingerprint.drift import ROUNDS_IN_A_YEAR
 from servedby.fingerprint.identity import Identity, update_identity
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import ROUND_SIZE, Analysis, Decision
+from servedby.fingerprint.sifting import COMPARED
 from servedby.fingerprint.tokenizer import TokenizerRecord, TokenizerResult
 
 # With no schedule to go by: one false alarm in a year of hourly rounds.
@@ -45,8 +46,9 @@ class Judge:
 
         if self.resolution is not None:
             # An answer that a cache gives again is no new evidence.
-            answers = [one for one in self._answers(answered) if judged.analysis and one not in self._seen]
-            self._seen.update(answers)
+            scored = self._answers(answered) if judged.analysis else []
+            answers = [one for one in scored if one[:COMPARED] not in self._seen]
+            self._seen.update(one[:COMPARED] for one in answers)
             expected = self.resolution.model
             self.identity = update_identity(
                 self.identity, answers, self.bank.scorer, expected, FALSE_ALARM_RATE

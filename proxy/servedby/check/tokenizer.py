@@ -1,6 +1,5 @@
 """The tokenizer probe: about a dozen small requests, one after another."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -36,12 +35,7 @@ class TokenizerProbe:
     def result(self) -> TokenizerResult:
         return identify(self._bank, self.record)
 
-    async def run(
-        self,
-        prober: TokenCounter,
-        max_probes: int = DEFAULT_MAX_PROBES,
-        on_progress: Callable[[int], None] = lambda counted: None,
-    ) -> None:
+    async def run(self, prober: TokenCounter, max_probes: int = DEFAULT_MAX_PROBES) -> None:
         """Send at most ``max_probes`` requests, the two bare wrappers included. Failures go to ``error``."""
 
         async def count(probe: Probe | None) -> bool:
@@ -54,7 +48,6 @@ class TokenizerProbe:
             if tokens:
                 seen = Observation(probe.id if probe else None, tokens)
                 self.record = replace(self.record, observations=(*self.record.observations, seen))
-                on_progress(len(self.record.observations))
             return bool(tokens)
 
         if not await count(None):

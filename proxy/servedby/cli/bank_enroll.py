@@ -17,9 +17,9 @@ from servedby.bank.loader import check_source
 from servedby.bank.names import Resolution
 from servedby.bank.reference import BatchModel
 from servedby.cli import check_options as flag
-from servedby.cli.bank_options import BankOption, DataDirOption, choose_bank, open_bank, warn
+from servedby.cli.bank_options import BankOption, DataDirOption, choose_bank, open_bank
 from servedby.cli.check_connection import ConnectionFlags, choose_target, connect
-from servedby.cli.terminal import err, out, printable
+from servedby.cli.terminal import err, out, printable, warn
 from servedby.config import BankSettings, Price, Target
 from servedby.config_file import load_config
 from servedby.errors import UserError

@@ -12,10 +12,9 @@ from servedby.cli.bank_options import (
     ScorerOption,
     choose_bank,
     download_bar,
-    warn,
 )
 from servedby.cli.options import JsonOption
-from servedby.cli.terminal import print_json
+from servedby.cli.terminal import print_json, warn
 from servedby.errors import UserError
 
 

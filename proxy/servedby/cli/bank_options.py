@@ -1,6 +1,7 @@
 """The options that say which bank a command uses, and loading it with a progress bar."""
 
 import asyncio
+import difflib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -14,7 +15,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, Trans
 from servedby.bank.bank import Bank
 from servedby.bank.loader import load_bank
 from servedby.bank.site import OnProgress
-from servedby.cli.terminal import err, printable
+from servedby.cli.terminal import err, warn
 from servedby.config import BankSettings, Config, default_data_dir
 from servedby.config_file import load_config
 from servedby.errors import UserError
@@ -83,11 +84,9 @@ def expected_model(bank: Bank, name: str) -> str:
 
     if resolution.model is None and candidates:
         warn(f"the bank has {candidates} but not {name}; if they are the same model, expect that name")
+    elif resolution.model is None and (nearest := difflib.get_close_matches(name, bank.entries, n=1)):
+        warn(f"the bank lacks {name}; the nearest name in it is {nearest[0]}")
     return resolution.model or name
-
-
-def warn(message: str) -> None:
-    err.print(f"warning: {printable(message)}", style="yellow", soft_wrap=True)
 
 
 @contextmanager

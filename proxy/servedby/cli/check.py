@@ -20,12 +20,19 @@ from servedby.check.report import Mode
 from servedby.check.run import run_check
 from servedby.check.tokenizer import DEFAULT_MAX_PROBES, TokenizerProbe
 from servedby.cli import check_options as flag
-from servedby.cli.bank_options import BankOption, DataDirOption, ScorerOption, choose_bank, open_bank, warn
+from servedby.cli.bank_options import (
+    BankOption,
+    DataDirOption,
+    ScorerOption,
+    choose_bank,
+    expected_model,
+    open_bank,
+)
 from servedby.cli.check_connection import ConnectionFlags, choose_target, connect
 from servedby.cli.check_progress import exit_code_for, until_cancelled, watch
 from servedby.cli.check_view import Outlet
 from servedby.cli.options import JsonOption
-from servedby.cli.terminal import err, printable
+from servedby.cli.terminal import err, printable, warn
 from servedby.config import PROBES_PER_ROUND
 from servedby.config_file import load_config
 from servedby.errors import UserError
@@ -86,8 +93,9 @@ def check(
         if wants_tokenizer and recalled.tokenizer is None:
             warn(f"{saved} holds no tokenizer run, and --input sends no request")
 
-        request = replace(recalled.request, expect=expect or model or recalled.request.expect)
-        judge = Judge(open_bank(*source), request, recalled.requested_rounds)
+        bank = open_bank(*source)
+        expected = expected_model(bank, expect) if expect else model or recalled.request.expect
+        judge = Judge(bank, replace(recalled.request, expect=expected), recalled.requested_rounds)
         outlet = Outlet(judge, output, as_json=as_json)
 
         _recompute(recalled, judge, outlet, open_tokenizer_bank(recalled.tokenizer is not None))
@@ -96,6 +104,7 @@ def check(
     target = choose_target(config, target_name)
     own_challenges = _own_challenges(challenges, count)
     targets_challenges = load_challenges(target.challenges) if target and target.challenges else ()
+    targets_expect = target.expect if target and not model else None
     system_prompt = load_system_prompt(system_prompt_file) if system_prompt_file else None
     flags = ConnectionFlags(base_url, api_key, model, api, effort, service_tier, no_stream)
     endpoint, settings = connect(flags, config, target)
@@ -112,7 +121,7 @@ def check(
         early_stop=target.early_stop if target else True,
         mode=mode,
         system_prompt=system_prompt,
-        expect=expect or (target.expect if target and not model else None),
+        expect=expected_model(bank, expect) if expect else targets_expect,
     )
     judge = Judge(bank, plan.describe(), repeat)
     outlet = Outlet(judge, output, as_json=as_json)

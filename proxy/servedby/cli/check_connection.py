@@ -12,9 +12,8 @@ from msgspec.structs import replace
 
 from servedby.audit.endpoint import Endpoint
 from servedby.audit.prober import Prober, request_settings
-from servedby.cli.bank_options import warn
 from servedby.cli.options import parsed
-from servedby.cli.terminal import err
+from servedby.cli.terminal import err, warn
 from servedby.config import Config, Target
 from servedby.dialects.base import Api, RequestSettings, is_chosen
 from servedby.dialects.messages import TIER_FIELDS

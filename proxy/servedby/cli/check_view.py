@@ -10,9 +10,8 @@ from rich.text import Text
 
 from servedby.check.judge import Judge
 from servedby.check.report import Comparison, Mode, Report, Round
-from servedby.cli.bank_options import warn
 from servedby.cli.ranking import analysis_view, identity_view
-from servedby.cli.terminal import err, out, print_json, printable
+from servedby.cli.terminal import err, out, print_json, printable, warn
 from servedby.cli.tokenizer_view import print_tokenizer
 from servedby.errors import UserError
 
@@ -30,8 +29,11 @@ class Outlet:
             out.print(Group(*_round_views(judged), ""))
 
     def keep(self, judged: Round) -> None:
-        """Save at once, so that not even a kill loses a round that was paid for."""
+        self._try_saving()
         self.show(judged)
+
+    def _try_saving(self) -> None:
+        """Before printing, so that neither a kill nor a closed pipe loses what was paid for."""
         with suppress(UserError):  # `finish` tries again, once the results are printed.
             self._save()
 
@@ -41,6 +43,7 @@ class Outlet:
 
     def finish(self, *, with_tokenizer: bool, tokenizer_error: str | None = None) -> int:
         """Print what concerns all the rounds, save the report, and return the exit code."""
+        self._try_saving()
         report = self._judge.report()
 
         if self._as_json:

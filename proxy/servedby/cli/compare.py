@@ -6,10 +6,9 @@ from typing import Annotated
 import typer
 
 from servedby.bank.saved import load_saved
-from servedby.cli.bank_options import warn
 from servedby.cli.options import JsonOption
 from servedby.cli.ranking import answers, duplicates_note
-from servedby.cli.terminal import out, print_json
+from servedby.cli.terminal import out, print_json, warn
 from servedby.fingerprint.drift import (
     ROUNDS_IN_A_YEAR,
     SHORTEST,
@@ -35,14 +34,17 @@ def compare(
 ) -> None:
     """Test two files of saved answers for drift. Needs no bank."""
     before, after = _valid_answers(baseline), _valid_answers(later)
-    if duplicates := len(sift(before + after, b"").repeated):
-        warn(duplicates_note(duplicates))
+    sifted = sift(before + after, b"")
+    if sifted.repeated:
+        warn(duplicates_note(len(sifted.repeated)))
 
     comparison = compare_answers(before, after, FALSE_ALARM_RATE)
     if as_json:
         print_json(comparison)
     else:
-        out.print(f"{comparison.state}: {_explain(comparison, before, after)}", soft_wrap=True)
+        in_baseline = sum(position < len(before) for position in sifted.usable)
+        explanation = _explain(comparison, in_baseline, len(sifted.usable) - in_baseline)
+        out.print(f"{comparison.state}: {explanation}", soft_wrap=True)
 
 
 def _valid_answers(path: Path) -> list[Numbers]:
@@ -53,15 +55,15 @@ def _valid_answers(path: Path) -> list[Numbers]:
     return valid
 
 
-def _explain(comparison: Comparison, before: list[Numbers], after: list[Numbers]) -> str:
+def _explain(comparison: Comparison, before: int, after: int) -> str:
     return {
         DriftState.LEARNING: (
             f"too few answers to tell. It takes {baseline_needed(FALSE_ALARM_RATE)} distinct, usable answers "
-            f"in the baseline and {SHORTEST} later ones; the files hold {len(before)} and {len(after)}."
+            f"in the baseline and {SHORTEST} later ones; the files hold {before} and {after}."
         ),
-        DriftState.STABLE: f"the later answers ({len(after)}) fit the baseline ({len(before)}).",
+        DriftState.STABLE: f"the later answers ({after}) fit the baseline ({before}).",
         DriftState.SUSPECT: "the latest answers are unusual, but short of an alarm. More may settle it.",
         DriftState.CHANGED: (
-            f"the answers differ from the baseline; the alarm came after {comparison.answers_to_alarm}."
+            f"the answers differ from the baseline; it took {comparison.answers_to_alarm} of them to tell."
         ),
     }[comparison.state]

@@ -1,6 +1,7 @@
 """``servedby evidence``"""
 
 import hashlib
+import os
 import shlex
 import time
 from pathlib import Path
@@ -37,8 +38,10 @@ def evidence(
         str | None, typer.Option(metavar="DURATION", help="How far back to go.", show_default=DEFAULT_PERIOD)
     ] = None,
     output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE", show_default="evidence-TARGET-TIME.zip"),
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Or a folder.", show_default="evidence-TARGET-TIME.zip"
+        ),
     ] = None,
     admin: AdminOption = None,
     config: ProxyConfigOption = None,
@@ -53,15 +56,15 @@ def evidence(
             raise UserError("verify: give the archive, as in `servedby evidence verify FILE`")
         _verify(file)
     elif file is None:
-        _export(AdminClient(admin, config), target, since or DEFAULT_PERIOD, output)
+        _export(AdminClient(admin, config), target, since or DEFAULT_PERIOD, output or "./")
     else:
         raise UserError("give either `TARGET [--since DURATION] [--output FILE]` or `verify FILE`")
 
 
-def _export(client: AdminClient, target: str, since: str, output: Path | None) -> None:
+def _export(client: AdminClient, target: str, since: str, output: str) -> None:
     parsed("--since", Duration.parse, since)
-    path = output or Path()
-    if path.is_dir():
+    path = Path(output)
+    if output.endswith("/") or os.path.isdir(path):  # noqa: PTH112 (Path.is_dir can raise)
         path /= file_name(target, time.time())
 
     with err.status("Exporting"):

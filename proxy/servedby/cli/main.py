@@ -1,6 +1,8 @@
 """The entry point. A command's module is imported only when it runs, which keeps ``--help`` quick."""
 
+import errno
 import importlib
+import io
 import os
 import sys
 from typing import Annotated, Any
@@ -40,6 +42,7 @@ class LazyGroup(TyperGroup):
         return TyperCommand(cmd_name, help=COMMANDS[cmd_name]) if cmd_name in COMMANDS else None
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        self.commands = {name: self.get_command(ctx, name) for name in COMMANDS}  # For "Did you mean".
         name, stand_in, rest = super().resolve_command(ctx, args)
         return name, stand_in and load_command(str(name)), rest
 
@@ -72,8 +75,17 @@ def main() -> None:
     # One process serves one core. numpy reads this when it is first imported.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A narrow locale lacks some characters of names and tables.
+
     try:
         app(prog_name="servedby")
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(f"error: {error}")
+    except UnicodeEncodeError:  # Python passes such bytes on as they came, which only a path can take.
+        sys.exit(f"error: an argument or a variable is not {sys.getfilesystemencoding()} text")
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        sys.stdout = None  # Or Python would try to flush it again on the way out.
+        sys.exit(f"error: cannot write the output: {error.strerror}")

@@ -9,6 +9,7 @@ import typer
 
 from servedby.bank.bank import Bank
 from servedby.bank.saved import load_saved
+from servedby.check.judge import FALSE_ALARM_RATE
 from servedby.cli.bank_options import (
     BankOption,
     ConfigOption,
@@ -21,7 +22,6 @@ from servedby.cli.bank_options import (
 from servedby.cli.options import JsonOption
 from servedby.cli.ranking import analysis_view, duplicates_note, identity_view
 from servedby.cli.terminal import out, print_json
-from servedby.fingerprint.drift import ROUNDS_IN_A_YEAR
 from servedby.fingerprint.identity import Identity, update_identity
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.sifting import sift
@@ -66,7 +66,7 @@ def score(
     if duplicates > sum(analysis.duplicates for analysis in analyses):
         out.print(duplicates_note(duplicates))
     if identity:
-        out.print(identity_view(identity))
+        out.print(identity_view(identity), soft_wrap=not out.is_terminal)
 
 
 def _without_repeats(rounds: Sequence[Sequence[Numbers]]) -> list[list[Numbers]]:
@@ -76,8 +76,7 @@ def _without_repeats(rounds: Sequence[Sequence[Numbers]]) -> list[list[Numbers]]
 
 
 def _identity(rounds: Sequence[Sequence[Numbers]], bank: Bank, expect: str) -> Identity:
-    """With no schedule to go by, allow one false alarm in a year of hourly rounds."""
     identity = Identity()
     for answers in rounds:
-        identity = update_identity(identity, answers, bank.scorer, expect, 1 / ROUNDS_IN_A_YEAR)
+        identity = update_identity(identity, answers, bank.scorer, expect, FALSE_ALARM_RATE)
     return identity

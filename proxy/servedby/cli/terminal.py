@@ -1,6 +1,7 @@
 """Output for people and for scripts. Results go to stdout; progress and warnings go to stderr."""
 
 import msgspec
+import typer
 from rich.console import Console
 
 # Markup is off, because model names and answers are someone else's text.
@@ -13,5 +14,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else "\N{REPLACEMENT CHARACTER}" for c in text)
 
 
+def warn(message: str) -> None:
+    err.print(f"warning: {printable(message)}", style="yellow", soft_wrap=True)
+
+
 def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+    """JSON is UTF-8, whatever the locale."""
+    typer.echo(msgspec.json.format(msgspec.json.encode(value)))

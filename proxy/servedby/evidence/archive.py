@@ -18,7 +18,7 @@ SCHEMA = "servedby-evidence"
 VERSION = 1
 MANIFEST = "manifest.json"
 
-# Both sides keep to these, so that whatever was exported can be verified. docs/evidence.md has usual sizes.
+# Both sides keep to these, so that whatever was exported can be verified. A year of a target is about 35 MB.
 MAX_ARCHIVE_BYTES = 512 * MIB
 MAX_INFLATED_BYTES = 2048 * MIB
 MAX_MEMBER_BYTES = 64 * MIB

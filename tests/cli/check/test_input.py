@@ -69,3 +69,10 @@ def test_a_model_that_the_bank_lacks_gets_no_verdict(check):
 )
 def test_a_malformed_report_is_refused_by_name(check, document):
     assert check("--input", save(document)).error.startswith("saved.json: ")
+
+
+def test_a_mistyped_expect_is_shown_the_nearest_name(check):
+    result = check("--input", save(outputs(MODEL)), "--expect", "sim-auroar-pro")
+
+    assert f"the nearest name in it is {MODEL}" in result.stderr
+    assert "Identity: unlisted." in result.stdout

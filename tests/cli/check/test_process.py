@@ -80,3 +80,12 @@ async def test_on_a_terminal_a_model_is_picked_progress_shows_and_q_cancels(star
     [entry] = json.loads((tmp_path / "report.json").read_text())["rounds"]
     assert (process.returncode, provider.received[0].body["model"]) == (130, "sim-basalt-large")
     assert any(sample["count"] and sample["rawText"] for sample in entry["samples"])
+
+
+def test_a_closed_pipe_does_not_lose_the_round(start, tmp_path):
+    process = start("-m", MODEL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    process.stdout.close()
+    process.stdout = None
+    process.wait(timeout=120)
+
+    assert json.loads((tmp_path / "report.json").read_text())["scored_rounds"] == 1
