@@ -53,7 +53,10 @@ def test_json_has_every_round_and_every_candidate(score):
 )
 def test_expect_takes_an_api_name_and_covers_all_rounds(score, expect, state):
     result = score([outputs(MODEL, 9)], "--expect", expect, "--json")
-    assert json.loads(result.stdout)["identity"]["state"] == state
+    identity = json.loads(result.stdout)["identity"]
+
+    assert identity["state"] == state
+    assert list(identity) == ["state", "expected", "suspect", "foreign_share"]
 
 
 def test_expect_never_guesses_between_two_models(score):

@@ -62,9 +62,7 @@ class Judge:
         self._tokenizer, self._tokenizer_result = record, result
 
     def report(self) -> Report:
-        bank, identity = self.bank, self.identity
-        verdict = IdentityVerdict(identity.state, identity.expected, identity.suspect, identity.foreign_share)
-
+        bank = self.bank
         return Report(
             schema=REPORT_SCHEMA,
             created_at=self._created_at,
@@ -76,7 +74,7 @@ class Judge:
             scored_rounds=sum(entry.is_ranked for entry in self.rounds),
             rounds=tuple(self.rounds),
             most_frequent=_most_frequent(self.rounds),
-            identity=verdict if self.resolution is not None else None,
+            identity=IdentityVerdict.of(self.identity) if self.resolution is not None else None,
             tokenizer=self._tokenizer,
             tokenizer_result=self._tokenizer_result,
         )

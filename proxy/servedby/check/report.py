@@ -10,7 +10,7 @@ import msgspec
 
 from servedby.bank.saved import SavedAnswer
 from servedby.files import write_atomically
-from servedby.fingerprint.identity import IdentityState, Share
+from servedby.fingerprint.identity import Identity, IdentityState, Share
 from servedby.fingerprint.scoring import Analysis
 from servedby.fingerprint.tokenizer import TokenizerRecord, TokenizerResult
 
@@ -114,6 +114,11 @@ class IdentityVerdict(msgspec.Struct, frozen=True):
     expected: str | None
     suspect: str | None
     foreign_share: Share | None
+
+    @classmethod
+    def of(cls, identity: Identity) -> "IdentityVerdict":
+        """Without the test's working state, which scripts must not come to rely on."""
+        return cls(identity.state, identity.expected, identity.suspect, identity.foreign_share)
 
 
 class Frequent(msgspec.Struct, frozen=True):

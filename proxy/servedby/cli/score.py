@@ -10,6 +10,7 @@ import typer
 from servedby.bank.bank import Bank
 from servedby.bank.saved import load_saved
 from servedby.check.judge import FALSE_ALARM_RATE
+from servedby.check.report import IdentityVerdict
 from servedby.cli.bank_options import (
     BankOption,
     ConfigOption,
@@ -58,7 +59,7 @@ def score(
             "duplicates": duplicates,
             "bank": {"reference_sha256": bank.reference_sha256, "models": len(bank.entries)},
         }
-        print_json(document | ({"identity": identity} if identity else {}))
+        print_json(document | ({"identity": IdentityVerdict.of(identity)} if identity else {}))
         return
 
     for index, analysis in enumerate(analyses, start=1):

@@ -5,7 +5,7 @@ import pytest
 
 from servedby.simulator.question import count_tokens
 from tests.support.probing import KEY, MODEL
-from tests.support.small_bank import outputs
+from tests.support.small_bank import as_lines, batches, outputs
 from tests.support.tokenizer_bank import TOY_COUNTERS, tokenizer_bank
 
 OTHER = "sim-dune-max"
@@ -208,6 +208,14 @@ def test_bad_input_is_refused_before_any_request(check, provider, flags, cause):
     result = check(*(flag.format(url=provider.url) for flag in flags))
 
     assert cause in result.error
+    assert provider.requests == 0
+
+
+def test_an_expected_name_that_fits_two_models_is_refused_before_any_request(check, provider, tmp_path):
+    shared = [batch | {"request": {"model": "shared-name"}} for batch in batches()[:2]]
+    (tmp_path / "two.jsonl").write_bytes(as_lines(shared))
+
+    assert "name one of them" in check("--bank", "two.jsonl", "--expect", "shared-name").error
     assert provider.requests == 0
 
 
