@@ -15,6 +15,7 @@ from servedby.values import Address, Duration, HttpUrl
 
 PUBLISHED_SITE = "https://lm.ikale.io/data/"
 PROBES_PER_ROUND = 3
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
 Count = Annotated[int, Meta(gt=0)]
@@ -87,6 +88,8 @@ class Upstream(Section, frozen=True, kw_only=True):
         self._refuse_both("api_key_env", "api_key_file")
         if self.prefix and not re.fullmatch(r"(/[\w~-][\w.~-]*)+", self.prefix, re.ASCII):
             raise ValueError("prefix must be a plain path, such as /anthropic")
+        if self.api_key_header is not None and not HEADER_NAME.fullmatch(self.api_key_header):
+            raise ValueError("api_key_header must be a header's name alone, such as x-api-key")
 
     @property
     def key(self) -> SecretSource:

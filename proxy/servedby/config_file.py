@@ -1,12 +1,11 @@
 """Loads the configuration, fills in the defaults that depend on other keys, and checks its references."""
 
-import re
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from servedby import typed_yaml
-from servedby.config import Config, Target
+from servedby.config import HEADER_NAME, Config, Target
 from servedby.errors import UserError
 from servedby.files import MIB, read_text
 from servedby.secret import Secret
@@ -15,14 +14,15 @@ from servedby.values import Address, Duration, HttpUrl
 
 MAX_CONFIG_BYTES = 2 * MIB
 
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-
 
 def load_config(path: Path) -> Config:
     """Read a configuration file. Relative paths in it start from the file's own folder."""
 
     def locate(text: str) -> Path:
-        return path.absolute().parent / Path(text).expanduser()
+        try:
+            return path.absolute().parent / Path(text).expanduser()
+        except RuntimeError:
+            raise ValueError(f"{text!r} starts in a home folder that does not exist") from None
 
     parsers: typed_yaml.Parsers = {
         Address: Address.parse,
@@ -33,11 +33,11 @@ def load_config(path: Path) -> Config:
     }
     config = typed_yaml.decode(read_text(path, MAX_CONFIG_BYTES), Config, str(path), parsers)
 
-    if "://" not in config.bank.source:
-        config = replace(config, bank=replace(config.bank, source=str(locate(config.bank.source))))
     try:
+        if "://" not in config.bank.source:
+            config = replace(config, bank=replace(config.bank, source=str(locate(config.bank.source))))
         return complete(config)
-    except UserError as error:
+    except (UserError, ValueError) as error:
         raise UserError(f"{path}: {error}") from None
 
 
@@ -59,6 +59,18 @@ def complete(config: Config) -> Config:
         _check_target(target, config, f"targets[{index}]")
     _check_blind(config, targets)
     return replace(config, targets=tuple(targets.values()))
+
+
+def check_reloadable(old: Config, new: Config) -> None:
+    for key, before, after in (
+        ("listen", old.listen, new.listen),
+        ("admin.listen", old.admin.listen, new.admin.listen),
+        ("data_dir", old.data_dir, new.data_dir),
+        ("database", old.database, new.database),
+        ("blind", old.blind is None, new.blind is None),
+    ):
+        if before != after:
+            raise UserError(f"{key}: this change needs a restart")
 
 
 def _check_prefixes(config: Config) -> None:
@@ -102,7 +114,7 @@ def _check_target(target: Target, config: Config, key: str) -> None:
         raise UserError(f"{key}.price: required to keep within cost_per_day")
 
     for name, value in target.headers.items():
-        if not (_HEADER_NAME.fullmatch(name) and value.reveal().isprintable()):
+        if not (HEADER_NAME.fullmatch(name) and value.reveal().isprintable()):
             raise UserError(f"{key}.headers: {name!r} is not a valid header name with a one-line value")
 
 

@@ -5,6 +5,8 @@ import re
 import ssl
 from collections.abc import Iterator
 
+from yarl import URL
+
 from servedby.audit.challenge_file import load_challenges
 from servedby.audit.notify import service_name
 from servedby.bank.loader import check_source
@@ -62,21 +64,25 @@ def _check_upstream(key: str, upstream: Upstream, *, is_probed: bool) -> None:
 
 
 def _check_secret(key: str, source: SecretSource) -> None:
-    # Someone who pasted the key itself here should not find it in the error.
-    if source.env is not None and not re.fullmatch(r"[A-Za-z_]\w*", source.env):
-        raise UserError(f"{key}_env: give the name of an environment variable, not the secret itself")
     with _blame(f"{key}_file" if source.file else f"{key}_env"):
         source.read()
 
 
 def _check_secret_url(key: str, url: Secret | None) -> None:
-    if url is not None and not re.fullmatch(r"https?://\S+", url.reveal()):
-        raise UserError(f"{key}: not an http or https URL")
+    if url is None:
+        return
+
+    with contextlib.suppress(ValueError):  # Its message would quote the URL.
+        parsed = URL(url.reveal())
+        if re.fullmatch(r"https?://\S+", url.reveal()) and (parsed.raw_host or "").encode("idna"):
+            return
+    raise UserError(f"{key}: not an http or https URL")
 
 
 def _check_storage(config: Config) -> None:
-    if config.data_dir.exists() and not config.data_dir.is_dir():
-        raise UserError(f"data_dir: {config.data_dir} is a file, not a folder")
+    with _blame("data_dir"):
+        if config.data_dir.exists() and not config.data_dir.is_dir():
+            raise UserError(f"{config.data_dir} is a file, not a folder")
 
     with _blame("database"):
         if config.database is None:
@@ -91,3 +97,5 @@ def _blame(key: str) -> Iterator[None]:
         yield
     except (UserError, ValueError) as error:
         raise UserError(f"{key}: {error}") from None
+    except OSError as error:
+        raise UserError(f"{key}: {error.filename}: {error.strerror}") from None

@@ -2,6 +2,7 @@
 
 import hmac
 import os
+import re
 from pathlib import Path
 
 import msgspec
@@ -52,7 +53,10 @@ class SecretSource(msgspec.Struct, frozen=True):
         if self.env is None:
             return None
         if self.env not in os.environ:
-            raise UserError(f"the environment variable {self.env} is not set")
+            # Someone who pasted the secret itself here should not find it in a log or on the status page.
+            if re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.env):
+                raise UserError(f"the environment variable {self.env} is not set")
+            raise UserError("no such environment variable is set; give its name, not the secret itself")
         return _checked(os.environ[self.env], f"the environment variable {self.env}")
 
 

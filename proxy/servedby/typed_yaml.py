@@ -4,7 +4,9 @@ The wanted type decides how a scalar is read, not YAML's guess: ``model: 4.10`` 
 ``reasoning_effort: off`` is not a boolean.
 """
 
+import contextlib
 import difflib
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
@@ -21,6 +23,9 @@ MAX_VALUES = 200_000  # Counted with aliases expanded. A thousand targets need a
 _TAG = "tag:yaml.org,2002:"
 _ANY = inspect.AnyType()
 
+# Escapes can write these. No path or database takes a NUL, and UTF-8 has no surrogates.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
 T = TypeVar("T")
 Parsers = Mapping[type, Callable[[str], object]]
 
@@ -35,6 +40,8 @@ def decode(text: str, kind: type[T], name: str, parsers: Parsers) -> T:
         raise UserError(f"{name}, line {line}: not valid YAML: {error.problem}") from None
     except yaml.YAMLError:
         raise UserError(f"{name}: not valid YAML: it holds a control character") from None
+    except (ValueError, OverflowError):
+        raise UserError(f"{name}: not valid YAML: a \\U escape names no character") from None
     except RecursionError:
         raise UserError(f"{name}: nested more than {MAX_DEPTH} levels deep") from None
 
@@ -62,7 +69,7 @@ class _Reader:
         self._values = 0
 
     def read(self, node: yaml.Node, wanted: inspect.Type, where: Where) -> Any:
-        self._count(node, where)
+        self._admit(node, where)
         if isinstance(wanted, inspect.UnionType):  # Only `X | None` occurs.
             if node.tag == _TAG + "null":
                 return None
@@ -92,8 +99,7 @@ class _Reader:
     def _scalar(self, node: yaml.ScalarNode, wanted: inspect.Type) -> object:
         text: str = node.value
         if isinstance(wanted, inspect.AnyType):
-            is_json = node.tag.removeprefix(_TAG) in ("null", "bool", "int", "float")
-            return yaml.safe_load(text) if is_json else text
+            return _json_value(node)
         if node.tag == _TAG + "null":
             raise ValueError("a value is missing")
 
@@ -119,6 +125,8 @@ class _Reader:
         for key, value in entries.items():
             if key not in fields:
                 self._fail(value, (*where, key), f"unknown key; {suggestion(key, fields)}")
+            if _is_blank(value) and _null_overrides_default(fields[key]):
+                self._fail(value, (*where, key), "a value is missing; write null for none")
         for key, field in fields.items():
             if field.required and key not in entries:
                 self._fail(node, (*where, key), "this key is required")
@@ -141,7 +149,7 @@ class _Reader:
         own: dict[str, yaml.Node] = {}
         merged: dict[str, yaml.Node] = {}
         for key, value in node.value:
-            self._count(key, where)
+            self._admit(key, where)
             if not isinstance(key, yaml.ScalarNode):
                 self._fail(key, where, "a key must be plain text")
             if key.tag == _TAG + "merge":
@@ -160,17 +168,39 @@ class _Reader:
             self._fail(node, where, "expected a list; start each entry with `- `")
         return list(node.value)
 
-    def _count(self, node: yaml.Node, where: Where) -> None:
+    def _admit(self, node: yaml.Node, where: Where) -> None:
         self._values += 1
         if len(where) > MAX_DEPTH:
             self._fail(node, where[:3], f"nested more than {MAX_DEPTH} levels deep")
         if self._values > MAX_VALUES:
             self._fail(node, where[:3], f"more than {MAX_VALUES:,} values once aliases are expanded")
+        if isinstance(node, yaml.ScalarNode) and _NOT_TEXT.search(node.value):
+            self._fail(node, where, "holds an escaped NUL or surrogate; type the character itself")
 
     def _fail(self, node: yaml.Node, where: Where, cause: str) -> NoReturn:
         path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in where).lstrip(".")
         place = f"{self._name}, line {node.start_mark.line + 1}"
         raise UserError(f"{place}: {path}: {cause}" if path else f"{place}: {cause}") from None
+
+
+def _is_blank(node: yaml.Node) -> bool:
+    return node.tag == _TAG + "null" and not node.value
+
+
+def _null_overrides_default(field: inspect.Field) -> bool:
+    """As with a cap on spending, which a forgotten number must not lift."""
+    return isinstance(field.type, inspect.UnionType) and field.default is not None
+
+
+def _json_value(node: yaml.ScalarNode) -> object:
+    if node.tag.removeprefix(_TAG) not in ("null", "bool", "int", "float"):
+        return node.value
+
+    with contextlib.suppress(ValueError, LookupError):
+        value = yaml.constructor.SafeConstructor().construct_object(node)
+        if not isinstance(value, float) or math.isfinite(value):
+            return value
+    raise ValueError("not a value that JSON can hold; put it in quotes to send it as text")
 
 
 def _number(text: str) -> int | float:

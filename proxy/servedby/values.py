@@ -46,7 +46,7 @@ class Address:
     @classmethod
     def parse(cls, text: str) -> Self:
         host, colon, port = text.strip().rpartition(":")
-        if not (colon and port.isdecimal() and int(port) < 2**16) or "/" in host:
+        if not (colon and port.isdecimal() and int(port) < 2**16) or "/" in host or not host.isascii():
             raise ValueError(f"{text!r} is not HOST:PORT, as in 127.0.0.1:8080")
         return cls(host.strip("[]") or "0.0.0.0", int(port))
 
@@ -77,9 +77,15 @@ class HttpUrl(str):
     @classmethod
     def parse(cls, text: str) -> Self:
         # The text is never quoted back, because a mistyped URL may hold a key.
-        parts = urlsplit(text.strip())
-        if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", text.strip()):
-            raise ValueError("not a URL such as https://api.example.com/v1")
+        wrong = ValueError("not a URL such as https://api.example.com/v1")
+        try:
+            parts = urlsplit(text.strip())
+            host = (parts.hostname or "").encode("idna")
+        except ValueError:
+            raise wrong from None
+
+        if parts.scheme not in ("http", "https") or not host or not _is_one_word(text.strip()):
+            raise wrong
         if parts.username is not None:
             raise ValueError("the URL must not hold a user name or password")
 
@@ -88,3 +94,7 @@ class HttpUrl(str):
         except ValueError:
             raise ValueError("the URL's port is not a number up to 65535") from None
         return cls(parts._replace(path=parts.path.rstrip("/"), fragment="").geturl())
+
+
+def _is_one_word(text: str) -> bool:
+    return text.isprintable() and " " not in text

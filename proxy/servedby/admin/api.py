@@ -76,7 +76,7 @@ async def accept(request: web.Request) -> web.StreamResponse:
 async def suspend_guard(request: web.Request) -> web.StreamResponse:
     require_operator(request)
     try:
-        duration = Duration.parse((await body_of(request, SuspendRequest)).duration[:50])
+        duration = Duration.parse((await body_of(request, SuspendRequest)).duration)
     except ValueError as error:
         raise UserError(f"duration: {error}") from None
 

@@ -31,7 +31,7 @@ def paging(request: web.Request, default_limit: int = 50) -> tuple[int, int | No
 
 def period(request: web.Request, default: str = "7d") -> Duration:
     try:
-        return Duration.parse(request.query.get("since", default)[:50])
+        return Duration.parse(request.query.get("since", default))
     except ValueError as error:
         raise UserError(f"since: {error}") from None
 

@@ -37,7 +37,8 @@ class Caller:
         headers = {"Content-Type": "application/json", **(headers or {})}
         request = urllib.request.Request(self.url + path, data, headers, method=method)
         if self._token is not None:
-            request.add_unredirected_header("Authorization", f"Bearer {self._token.reveal()}")
+            token = self._token.reveal().encode().decode("latin-1")  # So that urllib sends it as UTF-8.
+            request.add_unredirected_header("Authorization", f"Bearer {token}")
 
         directly = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:

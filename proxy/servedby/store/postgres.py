@@ -34,6 +34,8 @@ def _parse(secret: Secret) -> URL:
 
     if url.get_backend_name() not in ("postgresql", "postgres"):
         raise wrong
+    if "@" in (url.host or ""):  # Errors quote the host, which would then hold a part of the password.
+        raise UserError("write an @ in the password as %40")
     if find_spec("psycopg") is None:
         raise UserError("PostgreSQL needs its driver; install servedby with the extra `postgres`")
     return url.set(drivername="postgresql+psycopg", query={**_DEFAULTS, **url.query})
