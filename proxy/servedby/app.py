@@ -20,9 +20,10 @@ from servedby.audit.health import BankHealth, Health
 from servedby.audit.probe_keys import ProbeKeys
 from servedby.bank.keeper import BankKeeper
 from servedby.config import Config
+from servedby.config_file import check_reloadable
 from servedby.errors import UserError
 from servedby.store import retention, traffic
-from servedby.store.database import Database, StoreError
+from servedby.store.database import CLOSE_SECONDS, Database, StoreError
 from servedby.traffic.plane import DataPlane
 from servedby.values import Address
 
@@ -104,7 +105,8 @@ class App:
         await asyncio.wait(self._tasks)
 
         with contextlib.suppress(StoreError, TimeoutError):
-            await asyncio.wait_for(self._save_traffic_totals(), RESTART_SECONDS)
+            async with asyncio.timeout(CLOSE_SECONDS):
+                await self._save_traffic_totals()
         await self._admin.stop()
         await self.database.close()
 
@@ -112,12 +114,13 @@ class App:
         async with self._reloading:
             try:
                 config = await asyncio.to_thread(self._load)
-                _refuse_fixed_changes(self.config, config)
+                check_reloadable(self.config, config)
                 await self.plane.reconfigure(config)
             except UserError as error:
-                self._reload_error = str(error)
-                log.error("reload refused; the old configuration stays", cause=self._reload_error)
-                raise
+                raise self._refuse_reload(str(error)) from None
+            except Exception as error:  # Whatever a file holds, it must not end the process.
+                log.exception("the configuration could not be read")
+                raise self._refuse_reload(f"unexpected {type(error).__name__}; see the log") from None
 
             self.config, self._reload_error = config, None
             self.board.reconfigure(config)
@@ -149,6 +152,11 @@ class App:
             undelivered_notices=self.announcer.undelivered,
         )
 
+    def _refuse_reload(self, cause: str) -> UserError:
+        self._reload_error = cause
+        log.error("reload refused; the old configuration stays", cause=cause)
+        return UserError(cause)
+
     def _blind_tests(self) -> "BlindTests | None":
         if self.config.blind is None:
             return None
@@ -167,7 +175,8 @@ class App:
         with contextlib.suppress(StoreError):
             await self.board.refresh()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.keeper.settled.wait(), BANK_WAIT_SECONDS)
+            async with asyncio.timeout(BANK_WAIT_SECONDS):
+                await self.keeper.settled.wait()
         await self.auditor.run()
 
     async def _do_chores(self) -> None:
@@ -209,18 +218,6 @@ def _bind(address: Address, key: str) -> socket.socket:
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
         raise UserError(f"{key}: cannot listen on {address}: {cause}") from None
-
-
-def _refuse_fixed_changes(old: Config, new: Config) -> None:
-    for key, before, after in (
-        ("listen", old.listen, new.listen),
-        ("admin.listen", old.admin.listen, new.admin.listen),
-        ("data_dir", old.data_dir, new.data_dir),
-        ("database", old.database, new.database),
-        ("blind", old.blind is None, new.blind is None),
-    ):
-        if before != after:
-            raise UserError(f"{key}: this change needs a restart")
 
 
 def _log_outlook(config: Config) -> None:

@@ -1,12 +1,15 @@
+import asyncio
 import contextlib
 import sqlite3
+import threading
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy.exc import DBAPIError
 
 from servedby.errors import UserError
-from servedby.store import sqlite, tables, targets
+from servedby.store import outbox, sqlite, tables, targets
 from servedby.store.database import Database, StoreError
 
 
@@ -70,3 +73,37 @@ async def test_a_corrupt_file_is_kept_and_a_new_one_started(tmp_path, intact_byt
 
 async def test_only_its_owner_can_read_the_file(tmp_path):
     assert (await create(tmp_path)).stat().st_mode & 0o077 == 0
+
+
+async def test_late_news_of_a_corrupt_file_does_not_cost_the_new_one(tmp_path):
+    database, started, thaw = Database(None, tmp_path), threading.Event(), threading.Event()
+
+    def meet_corruption(_connection, *, late=False):
+        if late:
+            started.set()
+            thaw.wait(30)
+        error = sqlite3.DatabaseError("database disk image is malformed")
+        error.sqlite_errorcode = sqlite3.SQLITE_CORRUPT
+        raise DBAPIError(None, None, error)
+
+    slow = asyncio.create_task(database.read(meet_corruption, late=True))
+    await asyncio.to_thread(started.wait)
+    with pytest.raises(StoreError):
+        await database.read(meet_corruption)
+    await database.write(targets.save, "flagship", {})
+    thaw.set()
+    with pytest.raises(StoreError):
+        await slow
+
+    assert await database.read(targets.read_status, "flagship") == "{}"
+    await database.close()
+
+
+async def test_marking_a_notice_twice_does_not_drop_the_next(database):
+    await database.write(outbox.enqueue, "slack", 1, "opened")
+    (first,) = await database.read(outbox.waiting)
+    await database.write(outbox.mark_delivered, *first)
+    await database.write(outbox.enqueue, "slack", 2, "resolved")
+    await database.write(outbox.mark_delivered, *first)
+
+    assert len(await database.read(outbox.waiting)) == 1

@@ -88,14 +88,13 @@ class Announcer:
         self.undelivered = sum(name in notifiers for _, name, _ in waiting)
         for notice_id, name, document in waiting:
             if name in notifiers and name not in self._deliveries:
-                notice = msgspec.json.decode(document, type=Notice)
                 self._deliveries[name] = asyncio.create_task(
-                    self._deliver(notifiers[name], notice_id, notice)
+                    self._deliver(notifiers[name], notice_id, document)
                 )
 
-    async def _deliver(self, notifier: Notifier, notice_id: int, notice: Notice) -> None:
+    async def _deliver(self, notifier: Notifier, notice_id: int, document: str) -> None:
         """A notifier has one delivery at a time, which keeps its notices in order and holds up no other."""
-        name = identify(notifier)
+        name, notice = identify(notifier), msgspec.json.decode(document, type=Notice)
         if not await deliver(notifier, notice):
             self._failures[name] = self._failures.get(name, 0) + 1
             log.warning("notice not delivered; will retry", notifier=name, title=notice.title)
@@ -106,7 +105,7 @@ class Announcer:
         log.info("notice delivered", notifier=name, title=notice.title)
         while True:
             with contextlib.suppress(StoreError):
-                return await self._database.write(outbox.mark_delivered, notice_id)
+                return await self._database.write(outbox.mark_delivered, notice_id, name, document)
             await asyncio.sleep(TICK_SECONDS)
 
     async def _report_outage(self) -> None:

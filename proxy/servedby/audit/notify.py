@@ -64,7 +64,8 @@ async def deliver(notifier: Notifier, notice: Notice) -> bool:
     threading.Thread(target=lambda: outcome.set_result(_send(notifier, notice)), daemon=True).start()
 
     try:
-        return await asyncio.wait_for(asyncio.wrap_future(outcome), DELIVERY_SECONDS)
+        async with asyncio.timeout(DELIVERY_SECONDS):
+            return await asyncio.wrap_future(outcome)
     except TimeoutError:
         return False
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
+import structlog
 import typer
 from msgspec.structs import replace
 
@@ -19,6 +21,8 @@ from servedby.config_file import complete, load_config
 from servedby.errors import UserError
 from servedby.logs import configure_logging
 from servedby.values import Address, HttpUrl
+
+log = structlog.get_logger()
 
 app = typer.Typer()
 
@@ -92,3 +96,7 @@ async def _serve(config: Config, load: Callable[[], Config]) -> None:
         while await signals.get() == "SIGHUP":
             with contextlib.suppress(UserError):  # Logged, and shown in a metric.
                 await proxy.reload()
+
+    if proxy.database.is_busy:
+        log.warning("exiting without waiting for the database")
+        os._exit(0)  # A normal exit would wait for its threads, which nothing can interrupt.

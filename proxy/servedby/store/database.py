@@ -1,14 +1,15 @@
 """Runs transactions off the event loop, and comes back by itself from a database that was away."""
 
 import asyncio
+import concurrent.futures
 import contextlib
-import functools
 import secrets
 import threading
+from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import structlog
 from sqlalchemy import Connection, Engine, delete, insert
@@ -22,12 +23,16 @@ from servedby.store.sqlite import SqliteFile, is_corruption
 
 log = structlog.get_logger()
 
+# Longer than any wait for a lock. A frozen server or disk raises no error of its own.
+STALL_SECONDS = 45.0
+CLOSE_SECONDS = 3.0
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class StoreError(UserError):
-    """The database can't be used just now. Nothing of the transaction was kept."""
+    """The database can't be used just now. The transaction was kept whole or not at all."""
 
 
 class Database:
@@ -42,6 +47,10 @@ class Database:
         self._readers = ThreadPoolExecutor(2, "database-reader")
         self._writers = ThreadPoolExecutor(3, "database-writer")
 
+        self._unfinished: set[Future[Any]] = set()
+        self._ended: Counter[ThreadPoolExecutor] = Counter()
+        self._generation = 0  # How many files this process has set aside.
+
         self.error: str | None = None  # Why it last failed, until a write succeeds again.
         self.corrupt_copies = 0
 
@@ -52,7 +61,20 @@ class Database:
         return await self._submit(lambda connection: work(connection, *args, **kw), writes=True)
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._close)
+        """Wait a little for running transactions. One that is cut off is lost whole, as in a crash."""
+        self._readers.shutdown(wait=False, cancel_futures=True)
+        self._writers.shutdown(wait=False, cancel_futures=True)
+        await asyncio.to_thread(concurrent.futures.wait, self._running(), CLOSE_SECONDS)
+        if not self.is_busy:
+            await asyncio.to_thread(self._disconnect)
+
+    @property
+    def is_busy(self) -> bool:
+        """If it still is after ``close``, its threads would keep the interpreter from exiting."""
+        return bool(self._running())
+
+    def _running(self) -> list[Future[Any]]:
+        return [each for each in self._unfinished.copy() if not each.done()]
 
     def count_corrupt_copies(self) -> None:
         if isinstance(self._backend, SqliteFile):
@@ -60,9 +82,11 @@ class Database:
 
     async def _submit(self, work: Callable[[Connection], T], *, writes: bool) -> T:
         threads = self._writers if writes else self._readers
-        transaction = functools.partial(self._transact, work, writes)
+        transaction = threads.submit(self._transact, work, writes)
+        self._unfinished.add(transaction)
+        transaction.add_done_callback(self._unfinished.discard)
         try:
-            result = await asyncio.get_running_loop().run_in_executor(threads, transaction)
+            result = await self._outcome(asyncio.wrap_future(transaction), threads)
         except StoreError as error:
             if self.error is None:
                 log.error("database unavailable; traffic flows, auditing waits", cause=str(error))
@@ -74,7 +98,22 @@ class Database:
             self.error = None
         return result
 
+    async def _outcome(self, transaction: asyncio.Future[T], threads: ThreadPoolExecutor) -> T:
+        """A long queue or a long transaction is no outage, as long as others on these threads end."""
+        try:
+            while not transaction.done():
+                ended = self._ended[threads]
+                await asyncio.wait([transaction], timeout=STALL_SECONDS)
+                if not transaction.done() and self._ended[threads] == ended:
+                    raise StoreError(f"the database has not answered for {STALL_SECONDS:.0f} s")
+        finally:
+            transaction.cancel()
+
+        self._ended[threads] += 1
+        return transaction.result()
+
     def _transact(self, work: Callable[[Connection], T], writes: bool) -> T:
+        generation = self._generation
         try:
             with self._open().execution_options(writes=writes).begin() as connection:
                 if writes and self.error is not None:
@@ -82,7 +121,7 @@ class Database:
                 return work(connection)
         except (SQLAlchemyError, OSError) as error:
             cause = error.orig if isinstance(error, DBAPIError) else error
-            self._start_afresh(is_corrupt=is_corruption(cause))
+            self._start_afresh(generation, is_corrupt=is_corruption(cause))
             first_line = str(cause).partition("\n")[0]
             raise StoreError(f"the database failed: {first_line}") from error
 
@@ -104,24 +143,23 @@ class Database:
                 self.count_corrupt_copies()
             return self._engine
 
-    def _start_afresh(self, *, is_corrupt: bool) -> None:
+    def _start_afresh(self, generation: int, *, is_corrupt: bool) -> None:
         """A connection remembers a file as read-only, or holds one that was replaced, so keep none."""
         with self._opening:
+            if generation != self._generation:
+                return  # The fault was in a file that another thread has replaced since.
+
             self._disconnect()
             if is_corrupt and isinstance(self._backend, SqliteFile):
                 with contextlib.suppress(OSError):  # It then stays in place, and goes on failing.
                     self._backend.set_aside()
+                    self._generation += 1
                     log.error("the database is corrupt; kept it, starting anew", path=str(self._backend.path))
 
     def _disconnect(self) -> None:
         if self._engine is not None:
             self._engine.dispose()
             self._engine = None
-
-    def _close(self) -> None:
-        self._readers.shutdown(cancel_futures=True)
-        self._writers.shutdown(cancel_futures=True)
-        self._disconnect()
 
 
 def _write_something(connection: Connection) -> None:

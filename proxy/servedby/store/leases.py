@@ -31,7 +31,8 @@ def renew(connection: Connection, holders: Collection[str], now: float) -> None:
 async def hand_back(database: Database, holder: str) -> None:
     """Spare the next holder the wait, but don't hold up a shutdown for it: the lease expires by itself."""
     with contextlib.suppress(StoreError, TimeoutError):
-        await asyncio.wait_for(database.write(release, holder), RENEW_SECONDS)
+        async with asyncio.timeout(RENEW_SECONDS):
+            await database.write(release, holder)
 
 
 def release(connection: Connection, holder: str) -> bool:

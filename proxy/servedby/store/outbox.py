@@ -28,5 +28,6 @@ def waiting(connection: Connection) -> list[tuple[int, str, str]]:
     return [tuple(row) for row in connection.execute(query)]
 
 
-def mark_delivered(connection: Connection, notice_id: int) -> None:
-    connection.execute(delete(notices).where(notices.c.id == notice_id))
+def mark_delivered(connection: Connection, notice_id: int, notifier: str, document: str) -> None:
+    """SQLite reuses ids, so one that another process has marked already may be a newer notice's by now."""
+    connection.execute(delete(notices).filter_by(id=notice_id, notifier=notifier, document=document))
