@@ -3,8 +3,9 @@
     schedule, budget -> prober -> monitor -> dossier -> board -> incidents -> announcer
 
 ``schedule``, ``budget``, ``monitor`` and ``incidents`` are pure. ``rounds`` holds the two transactions that
-apply them to a target's ``dossier``, and ``auditor`` is the loop that drives it all. The database is the only
-truth: ``board`` is each replica's copy of it, which metrics, pages and the guard read without I/O.
+apply them to a target's ``dossier``, and ``clerk`` commits them. ``runner`` sends the round between the two,
+and ``auditor`` is the loop that starts it when it is due. The database is the only truth: ``board`` is each
+replica's copy of it, which metrics, pages and the guard read without I/O.
 
 It may import the store, the bank, the dialects and the mathematics, and never ``traffic``.
 """

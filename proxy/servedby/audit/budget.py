@@ -19,6 +19,9 @@ CLAIM_SHARE = 0.5
 
 NEWEST_PROBE_WEIGHT = 0.2
 
+# An estimate that no budget fits would stop the very probes that correct it. Real probes stay far below this.
+LARGEST_ESTIMATE_TOKENS = 100_000
+
 
 class ProbeSize(msgspec.Struct, frozen=True):
     """A running mean of one target's probes. It starts at the size of a prompt and a list, unreasoned."""
@@ -28,6 +31,8 @@ class ProbeSize(msgspec.Struct, frozen=True):
     measured: int = 0
 
     def including(self, input_tokens: int, output_tokens: int) -> Self:
+        input_tokens = min(input_tokens, LARGEST_ESTIMATE_TOKENS)
+        output_tokens = min(output_tokens, LARGEST_ESTIMATE_TOKENS)
         weight = max(NEWEST_PROBE_WEIGHT, 1 / (self.measured + 1))
         return type(self)(
             self.input_tokens + weight * (input_tokens - self.input_tokens),

@@ -1,6 +1,7 @@
 """One target's stored state, locked for the length of a transaction. Every change to it is made here."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from servedby.audit.verdicts import Severity
 from servedby.bank.bank import Bank
 from servedby.config import Config, Target
 from servedby.fingerprint.challenges import Wording
+from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.scoring import Decision
 from servedby.store import journal, targets
 
@@ -74,12 +76,19 @@ class Dossier:
             self.status = replace(self.status.about(self.target), subject=subject, since=self.now)
             if self.status.entries:
                 self.record(Restart(), None)
-                self.ask_for_round(Trigger.CONFIGURATION)
+                self.update(schedule=self.status.schedule.redirected(self.now))
+
+        url_digest = hashlib.sha256(self.config.upstreams[self.target.upstream].url.encode()).hexdigest()[:16]
+        if self.status.url_digest not in (None, url_digest):
+            is_mismatch = self.status.verdict.identity is IdentityState.MISMATCH
+            self.update(mismatch_is_inherited=is_mismatch, schedule=self.status.schedule.redirected(self.now))
+        self.update(url_digest=url_digest)
 
         if bank is not None and bank.digest != self.status.bank:
             if self.status.last_round_at is not None:
                 self.record(BankChange(self.policy(bank, self.memory.setup)), bank)
-                self.update(last_judged_at=self.status.last_round_at)
+                # Only a first bank reads the rounds that had none. An older verdict gets no fresher.
+                self.update(last_judged_at=self.status.last_judged_at or self.status.last_round_at)
             self.update(bank=bank.digest)
 
     def record(self, cause: Cause, bank: Bank | None) -> Entry:

@@ -20,6 +20,7 @@ from servedby.audit.status import TargetStatus, decode_status
 from servedby.bank.bank import Bank
 from servedby.config import PROBES_PER_ROUND, Target
 from servedby.fingerprint.challenges import Challenge
+from servedby.fingerprint.identity import IdentityState
 from servedby.store import leases, targets
 
 SEED_BITS = 48  # Exact in any reader of JSON.
@@ -48,12 +49,8 @@ def begin(
 ) -> Permit | None:
     """Take the target's round if it is due, nobody else is running it, and the budget allows it."""
     connection, target, now = dossier.connection, dossier.target, dossier.now
-    reference = decode_status(targets.read_status(connection, target.reference)) if target.reference else None
-    if due_at(target, dossier.status, reference, now) > now:
-        return None
-
-    holder = secrets.token_hex(8)
-    if not leases.acquire(connection, f"target:{target.name}", holder, now):
+    holder = _take_turn(dossier)
+    if holder is None:
         return None
 
     dossier.catch_up(bank)
@@ -67,6 +64,7 @@ def begin(
         leases.release(connection, holder)
         return None
 
+    reference = _reference_status(dossier)
     reference_round = reference.latest_round if reference else None
     return Permit(holder, turn, purse, choose_questions(dossier, bank, own_challenges, reference_round))
 
@@ -96,6 +94,10 @@ def finish(dossier: Dossier, bank: Bank | None, permit: Permit, probes: tuple[Pr
     dossier.remember(setup=questions.setup)
     dossier.update(latest_round=entry.position, reference_round=questions.reference_round)
 
+    looks_foreign = entry.analysis and entry.analysis.prediction not in (None, entry.verdict.expected)
+    if looks_foreign or entry.verdict.identity is not IdentityState.MISMATCH:
+        dossier.update(mismatch_is_inherited=False)
+
     if answered:
         longest = PROBES_PER_ROUND * dossier.target.timeout  # The clock may have jumped meanwhile.
         seconds = min(max(dossier.now - permit.turn.started_at, 0), longest)
@@ -104,10 +106,30 @@ def finish(dossier: Dossier, bank: Bank | None, permit: Permit, probes: tuple[Pr
 
 
 def skip(dossier: Dossier, reason: str) -> None:
-    """Count a round that could not be sent, for want of its key or its challenges. It costs nothing."""
+    """Count the round that is due as failed, with nothing sent, unless another replica has taken it."""
+    holder = _take_turn(dossier)
+    if holder is None:
+        return
+    leases.release(dossier.connection, holder)
+
     dossier.catch_up(None)
     dossier.update(failed_rounds=dossier.status.failed_rounds + 1, last_failure=reason)
     _reschedule(dossier, dossier.status.schedule.turn(dossier.target.interval, dossier.now), retry_after=0)
+
+
+def _take_turn(dossier: Dossier) -> str | None:
+    """The new holder of the target's lease, if a round is due and nobody else is running it."""
+    target, now = dossier.target, dossier.now
+    if due_at(target, dossier.status, _reference_status(dossier), now) > now:
+        return None
+
+    holder = secrets.token_hex(8)
+    return holder if leases.acquire(dossier.connection, f"target:{target.name}", holder, now) else None
+
+
+def _reference_status(dossier: Dossier) -> TargetStatus | None:
+    name = dossier.target.reference
+    return decode_status(targets.read_status(dossier.connection, name)) if name else None
 
 
 def _reschedule(dossier: Dossier, turn: Turn, retry_after: float) -> None:

@@ -76,6 +76,10 @@ class Schedule(msgspec.Struct, frozen=True):
             return self
         return replace(self, request=Request(trigger, now))
 
+    def redirected(self, now: float) -> "Schedule":
+        """The probes now go elsewhere, so an earlier failure or Retry-After is no reason to wait."""
+        return replace(self.asking(Trigger.CONFIGURATION, now), pause=0.0)
+
     def refused(self, turn: Turn, interval: float) -> "Schedule":
         """After the budget said no: a wish is dropped, and the schedule asks again shortly."""
         if not turn.is_scheduled:

@@ -67,6 +67,9 @@ class TargetStatus(msgspec.Struct, frozen=True):
     budget_refusal: str | None = None
     guard_suspended_until: float = 0.0
 
+    url_digest: str | None = None  # Of the upstream's URL, whose query may hold a key.
+    mismatch_is_inherited: bool = False  # It was found at an earlier URL, and no round here bears it out.
+
     schedule: Schedule = Schedule()
     probe_size: ProbeSize = ProbeSize()
     counters: Counters = msgspec.field(default_factory=Counters)
@@ -119,7 +122,8 @@ class TargetView(msgspec.Struct, frozen=True):
     def guard_acts(self) -> bool:
         verdict = self.status.verdict
         is_confirmed = verdict.identity is IdentityState.MISMATCH and verdict.enforceable
-        return is_confirmed and self.is_fresh and not self.guard_is_suspended
+        is_current = self.is_fresh and not self.status.mismatch_is_inherited
+        return is_confirmed and is_current and not self.guard_is_suspended
 
     @property
     def problem(self) -> Problem | None:
