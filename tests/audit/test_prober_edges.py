@@ -5,6 +5,7 @@ import gzip
 import json
 import ssl
 
+import anthropic
 import msgspec
 import pytest
 import trustme
@@ -16,6 +17,7 @@ from servedby.dialects.base import Api
 from servedby.errors import UserError
 from servedby.secret import Secret
 from tests.support.probing import CHALLENGE, KEY, probe, prober_for
+from tests.traffic import sockets
 
 LIST = "17, " * 299 + "170"
 DONE = b"data: [DONE]\n\n"
@@ -150,3 +152,54 @@ async def test_probes_go_through_the_outbound_proxy(serve):
 )
 def test_retry_after_is_read_in_every_form(headers, seconds):
     assert retry_after(headers, now=100) == seconds
+
+
+@pytest.fixture
+async def bare_server():
+    server = await sockets.Server().start()
+    yield server
+    server.stop()
+
+
+@pytest.mark.parametrize("padding", [0, 100_000], ids=["while waiting", "while reading"])
+async def test_a_stream_whose_framing_turns_into_garbage_is_cut_off_at_once(bare_server, padding):
+    progressed = asyncio.Event()
+    async with prober_for(bare_server.url) as prober:
+        probing = asyncio.create_task(
+            prober.round([CHALLENGE], on_progress=lambda _, progress: progress.count and progressed.set())
+        )
+        upstream = await bare_server.accept()
+        await upstream.read_message()
+        upstream.send(sockets.STREAM_HEAD + sockets.chunk(chunk("1, 2, ") + b"\n" * padding))
+        await sockets.soon(progressed.wait())
+
+        upstream.send(b"not a chunk\r\n")
+        [result] = await sockets.soon(probing)
+
+    assert result.outcome is Outcome.CUT_OFF
+
+
+async def test_an_error_whose_body_breaks_off_keeps_its_status_and_is_not_retried(bare_server):
+    probing = asyncio.create_task(probe(bare_server.url))
+    upstream = await bare_server.accept()
+    await upstream.read_message()
+
+    upstream.send(sockets.reply(b"{}", b"Retry-After: 9", status="429 Too Many Requests")[:-1])
+    upstream.close()
+
+    result = await probing
+    assert (result.outcome, result.retry_after) == (Outcome.RATE_LIMITED, 9)
+
+
+@pytest.mark.parametrize("start", [b"", b"data: "])
+async def test_a_reply_of_countless_objects_is_not_decoded(serve, start):
+    body = start + b'{"choices": [' + b"{}," * 600_000 + b"{}]}\n\n"
+    assert (await probe(await serve(body))).outcome is Outcome.TOO_LARGE
+
+
+async def test_a_messages_probe_sends_its_key_as_the_sdk_does(serve):
+    url = await serve(b"", status=401)
+    await probe(url, api=Api.MESSAGES)
+
+    sdk = anthropic.AsyncAnthropic(base_url=str(url), api_key=KEY)
+    assert sdk.auth_headers.items() <= dict(serve.requests[0].headers).items()

@@ -31,11 +31,11 @@ class Front:
         self.folder = folder
         self.upstream_url = upstream_url
 
-    def load(self, pool=(), targets=TARGETS):
+    def load(self, pool=(), targets=TARGETS, **upstream):
         settings = {
             "data_dir": "data",
             "bank": {"source": "no-bank"},
-            "upstreams": {"main": {"url": self.upstream_url, "api_key_env": "PROBE_KEY"}},
+            "upstreams": {"main": {"url": self.upstream_url, "api_key_env": "PROBE_KEY", **upstream}},
             "targets": targets,
             "blind": {"token_file": "token", "pool": list(pool)},
         }

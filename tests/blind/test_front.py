@@ -147,3 +147,21 @@ async def test_a_later_page_an_error_and_what_is_no_list_stay_as_they_are(front,
         upstream.answer = lambda status=status, text=text: web.Response(status=status, text=text)
         reply = await front.call("GET", f"/v1/models{query}", key="sk-app")
         assert (reply.status, reply.text) == (status, text)
+
+
+async def test_a_list_of_models_is_counted_and_shares_the_pool_of_connections(front, upstream):
+    upstream.answer = lambda: web.json_response(LISTING | {"data": []})
+
+    for _ in range(2):
+        assert ids(await front.call("GET", "/v1/models", key="sk-app")) == [MODEL]
+
+    assert front.plane.ledger.tallies()["main", ""].requests.total() == 2
+    assert len({request.protocol for request, _ in upstream.received}) == 1
+
+
+async def test_the_token_is_known_in_an_upstreams_own_key_header(front, upstream):
+    front.reload(api_key_header="X-Gateway-Key")
+
+    reply = await front.call("GET", "/v1/files", key="unused", headers={"X-Gateway-Key": TOKEN})
+
+    assert (reply.status, upstream.received) == (404, [])

@@ -3,6 +3,7 @@ import json
 
 import anthropic
 import openai
+import pydantic
 import pytest
 from aiohttp import web
 
@@ -177,3 +178,34 @@ def test_parallel_calls_that_share_an_index_are_told_apart():
     first, second = json.loads(event.removeprefix(b"data: "))["choices"][0]["delta"]["tool_calls"]
     assert (first["index"], second["index"]) == (0, 1)
     assert first["id"] != second["id"]
+
+
+@pytest.mark.parametrize(
+    ("api", "whole", "streamed"),
+    [
+        ("chat", openai.types.chat.ChatCompletion, openai.types.chat.ChatCompletionChunk),
+        ("responses", openai.types.responses.Response, openai.types.responses.ResponseStreamEvent),
+        ("messages", anthropic.types.Message, anthropic.types.RawMessageStreamEvent),
+    ],
+    ids=PATHS,
+)
+async def test_a_rebuilt_reply_has_every_field_that_its_sdk_requires(front, api, whole, streamed):
+    assert whole.model_validate((await front.ask(api)).json).model == MODEL
+
+    stream = await front.ask(api, stream=True, stream_options={"include_usage": True})
+    events = [line.removeprefix("data: ") for line in stream.text.splitlines() if line.startswith("data: {")]
+    assert list(map(pydantic.TypeAdapter(streamed).validate_json, events))
+
+
+async def test_a_reply_that_filled_the_context_window_does_not_pass_for_finished(front, upstream):
+    upstream.answer = lambda: web.json_response(
+        {"content": [], "stop_reason": "model_context_window_exceeded"}
+    )
+
+    assert (await front.ask("messages")).json["stop_reason"] == "max_tokens"
+
+
+async def test_a_reply_of_countless_objects_fails_undecoded(front, upstream):
+    upstream.answer = lambda: web.Response(body=b'{"choices": [' + b"{}," * 600_000 + b"{}]}")
+
+    assert (await front.ask()).status == 502

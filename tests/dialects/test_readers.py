@@ -1,5 +1,6 @@
 import json
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -87,7 +88,7 @@ def test_chat_usage_already_includes_the_cache():
     details = {"completion_tokens_details": {"reasoning_tokens": 4}}
     counts = {"prompt_tokens": 30, "cache_read_input_tokens": 20, "completion_tokens": 9.0}
 
-    assert read_usage(counts | details) == Usage(30, 9, 4)
+    assert read_usage(msgspec.Raw(msgspec.json.encode(counts | details))) == Usage(30, 9, 4)
 
 
 KEYS = [
@@ -129,6 +130,18 @@ def test_readers_never_raise(data):
         assert isinstance(dialect.read_reply(data).text, str)
 
 
-@pytest.mark.parametrize("data", [b"<html>", b'{"error": "\xff"}', b'{"error":' + b"[" * 100_000])
+@pytest.mark.parametrize("data", [b"<html>", b'{"error": \xff}', b'{"error":' + b"[" * 100_000])
 def test_what_is_not_json_is_malformed(data):
     assert all(d.read_event(data).malformed and d.read_reply(data).malformed for d in DIALECTS.values())
+
+
+@pytest.mark.parametrize("error", [b'"\xff"', b"true", b"[1]", b'{"message": 5}'])
+def test_an_error_without_readable_words_is_still_an_error(error):
+    data = b'{"error": %b}' % error
+    assert all(d.read_event(data).error and d.read_reply(data).error for d in DIALECTS.values())
+
+
+@pytest.mark.parametrize("error", [b"null", b"false", b'""', b"{}"])
+def test_an_empty_error_field_is_no_error(error):
+    data = b'{"error": %b}' % error
+    assert not any(d.read_event(data).error or d.read_reply(data).error for d in DIALECTS.values())

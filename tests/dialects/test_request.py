@@ -7,7 +7,7 @@ from servedby.dialects.base import Api, RequestSettings
 from servedby.dialects.request import (
     check_extra_body,
     endpoint_url,
-    key_header,
+    key_headers,
     request_body,
     request_headers,
 )
@@ -21,6 +21,7 @@ def test_requests_are_those_that_lmfpd_builds(api):
     path = DIALECTS[api].path
     urls = ["https://a.example", "https://a.example/api/v2/", f"http://a.example:81/v1{path}"]
     tiers = ["default", "fast"] + ([] if api is Api.MESSAGES else ["flex", "ultrafast"])
+    name = "x-api-key" if api is Api.MESSAGES else None  # We send the SDK's header as well.
     efforts = ["", "default", "none", "high"]
 
     for url, stream, effort, tier in itertools.product(urls, [True, False], efforts, tiers):
@@ -33,7 +34,7 @@ def test_requests_are_those_that_lmfpd_builds(api):
             config | {"stream": stream, "effort": effort, "service_tier": tier}, "hi"
         ) == {
             "url": endpoint_url(url, path),
-            "headers": request_headers(settings) | dict([key_header(url, api, "k")]),
+            "headers": request_headers(settings) | key_headers(url, api, "k", name),
             "body": request_body(settings, "hi"),
         }
 
@@ -50,9 +51,15 @@ def test_azure_keeps_its_query_and_gets_its_own_key_header():
     url = "https://gateway.example/openai/deployments/d?api-version=2026-01-01"
 
     assert endpoint_url(url, "/chat/completions") == url.replace("?", "/chat/completions?")
-    assert key_header(url, Api.CHAT, "k") == ("api-key", "k")
-    assert key_header("https://r.openai.azure.com/openai/v1", Api.RESPONSES, "k") == ("api-key", "k")
-    assert key_header(url, Api.MESSAGES, "k", "authorization") == ("authorization", "Bearer k")
+    assert key_headers(url, Api.CHAT, "k") == {"api-key": "k"}
+    assert key_headers("https://r.openai.azure.com/openai/v1", Api.RESPONSES, "k") == {"api-key": "k"}
+    assert key_headers(url, Api.MESSAGES, "k", "authorization") == {"authorization": "Bearer k"}
+
+
+def test_messages_at_azure_gets_the_header_that_authenticates_there():
+    url = "https://r.services.ai.azure.com/anthropic/v1"
+
+    assert key_headers(url, Api.MESSAGES, "k") == {"api-key": "k", "x-api-key": "k"}
 
 
 def test_extra_fields_extend_replace_and_remove():

@@ -6,7 +6,7 @@ from servedby.files import MIB
 from servedby.traffic.body import MOST_SEARCHED_BYTES
 from tests.traffic import samples
 from tests.traffic.rig import MODEL
-from tests.traffic.sockets import OK, request
+from tests.traffic.sockets import OK, reply, request
 
 CHAT = samples.PATHS["chat"]
 MISMATCH = "it answers like another model"
@@ -131,3 +131,27 @@ async def test_a_deployment_in_the_upstreams_own_url_names_the_model_of_a_reques
     await rig.start(f"/openai/deployments/{MODEL}?api-version=1", on_mismatch="block")
 
     assert (await rig.refusal(request(CHAT, b"{}"))).status == 403
+
+
+async def test_an_app_that_waits_for_leave_to_send_gets_it_once(blocking):
+    head, _, body = request(CHAT, naming("another"), b"Expect: 100-continue").partition(b"\r\n\r\n")
+    app = await blocking.app(head + b"\r\n\r\n")
+    assert (await app.read_head()).status == 100
+    app.send(body)
+
+    upstream = await blocking.upstream.accept()
+    await upstream.read_head()
+    upstream.send(b"HTTP/1.1 100 Continue\r\n\r\n" + OK)
+
+    assert (await app.read_head()).status == 200
+
+
+async def test_the_upstream_may_still_refuse_a_file_before_it_is_sent(blocking):
+    lines = (b"Expect: 100-continue", b"Content-Type: multipart/form-data", b"Content-Length: 9")
+    app = await blocking.app(request("/v1/files", b"", *lines))
+
+    upstream = await blocking.upstream.accept()
+    await upstream.read_head()
+    upstream.send(reply(status="413 Too Large"))
+
+    assert (await app.read_head()).status == 413

@@ -165,3 +165,25 @@ def test_what_follows_the_end_of_a_gzip_stream_is_neither_kept_nor_taken_for_a_c
     observer = observe("chat", map(COMPRESSORS["gzip"], (token("chat"), ending("chat"))), "gzip")
 
     assert (observer.gave_up, observer.judge(Outcome.OK)) == (True, Outcome.OK)
+
+
+@pytest.mark.parametrize("where", ["start", "middle", "end"])
+def test_a_stream_of_countless_objects_is_given_up_on(where):
+    crowd = (b'data: {"error": 0, "choices": [' + b"{}," * 20_000 + b"{}]}\n\n") * 4
+    before, after = b"" if where == "start" else token("chat"), b"" if where == "end" else token("chat") * 30
+
+    assert observe("chat", [before + crowd + after]).gave_up
+
+
+async def test_a_reply_of_countless_objects_is_given_up_on_and_flows_on(rig):
+    await rig.start()
+    body = b'{"choices": [' + b"{}," * 600_000 + b"{}]}"
+
+    _, answer = await rig.exchange(samples.ask(), samples.whole_reply(body))
+
+    assert (answer.body, await rig.outcome()) == (body, "ok")
+    assert rig.ledger.tallies()["main", MODEL].unobserved == 1
+
+
+def test_a_stream_of_the_older_completions_has_a_first_token():
+    assert observe("completions", [samples.event({"choices": [{"text": "Hi"}]})]).first_token_at is not None

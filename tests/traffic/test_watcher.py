@@ -108,3 +108,13 @@ async def test_a_fault_in_anything_that_watches_never_touches_a_request(
     assert logged_faults
     assert "sk-marked-key" not in str(logged_faults)
     logged_faults.clear()
+
+
+async def test_the_probes_key_beside_a_placeholder_is_not_another_key(rig):
+    await rig.start()
+    lines = (b"x-api-key: unused", b"Authorization: Bearer " + PROBE_KEY.encode())
+
+    await rig.exchange(samples.ask("messages", MODEL, *lines))
+
+    assert await rig.outcome() == "ok"
+    assert rig.ledger.foreign_key_upstreams() == []

@@ -1,5 +1,6 @@
 """Where probes go and with which secrets, and how to keep those secrets out of what comes back."""
 
+import asyncio
 import re
 import ssl
 from pathlib import Path
@@ -11,7 +12,7 @@ from multidict import CIMultiDict
 
 from servedby.config import Config, Target
 from servedby.dialects.base import RequestSettings
-from servedby.dialects.request import key_header, request_headers
+from servedby.dialects.request import key_headers, request_headers
 from servedby.errors import UserError
 from servedby.secret import Secret
 
@@ -48,15 +49,17 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
             connect_timeout=upstream.connect_timeout,
         )
 
-    def open_session(self, settings: RequestSettings) -> aiohttp.ClientSession:
+    async def open_session(self, settings: RequestSettings) -> aiohttp.ClientSession:
         """The User-Agent stays aiohttp's, which countless apps send. A missing one would stand out."""
         headers = CIMultiDict(request_headers(settings))
         if self.key is not None:
-            headers.update([key_header(self.url, settings.api, self.key.reveal(), self.key_header)])
+            headers.update(key_headers(self.url, settings.api, self.key.reveal(), self.key_header))
         headers.update({name: value.reveal() for name, value in self.headers.items()})
 
+        # A bundle of certificates takes tens of milliseconds to load.
+        tls = await asyncio.to_thread(_trust, self.ca_file) if self.ca_file else True
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=self._trust(), keepalive_timeout=KEEPALIVE_SECONDS),
+            connector=aiohttp.TCPConnector(ssl=tls, keepalive_timeout=KEEPALIVE_SECONDS),
             headers=headers,
             proxy=self.proxy.reveal() if self.proxy else None,
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -86,10 +89,9 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
             Secret(value) for value in sorted(values, key=len, reverse=True) if len(value) >= SHORTEST_SECRET
         ]
 
-    def _trust(self) -> ssl.SSLContext | bool:
-        if self.ca_file is None:
-            return True
-        try:
-            return ssl.create_default_context(cafile=self.ca_file)
-        except OSError as error:
-            raise UserError(f"{self.ca_file}: cannot load certificates: {error.strerror}") from error
+
+def _trust(ca_file: Path) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise UserError(f"{ca_file}: cannot load certificates: {error.strerror}") from error

@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 import aiohttp
 import msgspec
-from aiohttp.http import HttpProcessingError
 
-from servedby.audit.endpoint import Endpoint
 from servedby.audit.http_status import retry_after, status_failure
 from servedby.audit.probe import Limits, Outcome, ProbeFailure
-from servedby.audit.reply import Reply, read_up_to
+from servedby.audit.reply import Reply
+from servedby.audit.reply_body import BROKEN, ReplyBody
 from servedby.dialects.base import UNREADABLE, RequestSettings
 from servedby.dialects.request import MODELS_PATH, endpoint_url, request_body
 from servedby.dialects.table import DIALECTS
@@ -22,9 +21,6 @@ MOST_MODEL_LIST_BYTES = 8 * MIB
 MODEL_LIST_SECONDS = 20
 
 REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
-
-# OSError covers TimeoutError. aiohttp raises ValueError for a header or a host name that it cannot send.
-_BROKEN = (aiohttp.ClientError, HttpProcessingError, OSError, ValueError)
 
 
 class _Listed(msgspec.Struct):
@@ -43,12 +39,14 @@ def after(seconds: float) -> float:
 class ProbeClient:
     """Every method raises ProbeFailure. None follows a redirect, which could take the key elsewhere."""
 
-    def __init__(self, endpoint: Endpoint, settings: RequestSettings, limits: Limits) -> None:
-        self._url = endpoint.url
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, settings: RequestSettings, limits: Limits
+    ) -> None:
+        self._session = session
+        self._url = url
         self._settings = settings
         self._limits = limits
         self._dialect = DIALECTS[settings.api]
-        self._session = endpoint.open_session(settings)
 
     async def close(self) -> None:
         await self._session.close()
@@ -74,7 +72,10 @@ class ProbeClient:
         try:
             async with timer:
                 await self._post(body, reply, on_chunk)
-        except _BROKEN as error:
+        except BROKEN as error:
+            if reply.status and reply.status >= 300:  # The status stands, though its words are lost.
+                raise status_failure(reply.status, b"", self._dialect) from None
+
             reply.fell_silent = timer.expired() and reply.is_long_enough
             if reply.is_stream and (reply.finish or reply.fell_silent):
                 return  # Only the usage is missing.
@@ -95,8 +96,8 @@ class ProbeClient:
                 asyncio.timeout(MODEL_LIST_SECONDS),
                 self._session.get(url, headers=headers, allow_redirects=False) as response,
             ):
-                body = await read_up_to(response.content.read, MOST_MODEL_LIST_BYTES)
-        except _BROKEN as error:
+                body = await ReplyBody(response).read_up_to(MOST_MODEL_LIST_BYTES)
+        except BROKEN as error:
             raise ProbeFailure(Outcome.TRANSPORT, _describe(error)) from None
 
         if response.status >= 300:
@@ -114,9 +115,9 @@ class ProbeClient:
             reply.retry_after = retry_after(response.headers, time.time())
 
             if response.status >= 300:
-                error = await read_up_to(response.content.read, MOST_ERROR_BYTES)
+                error = await ReplyBody(response).read_up_to(MOST_ERROR_BYTES)
                 raise status_failure(response.status, error, self._dialect)
-            await reply.read(response.content.read, on_chunk)
+            await reply.read(ReplyBody(response), on_chunk)
 
 
 def _describe(error: Exception) -> str:

@@ -54,7 +54,8 @@ class Prober:
         return cls(Endpoint.for_target(config, target), request_settings(target), limits)
 
     async def __aenter__(self) -> Self:
-        self._client = ProbeClient(self.endpoint, self.settings, self.limits)
+        session = await self.endpoint.open_session(self.settings)
+        self._client = ProbeClient(session, self.endpoint.url, self.settings, self.limits)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -3,11 +3,13 @@
 import asyncio
 import codecs
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from servedby.audit.answer_text import AnswerText
 from servedby.audit.probe import Outcome, ProbeFailure
+from servedby.audit.reply_body import CHUNK_BYTES, ReplyBody
 from servedby.dialects.base import Dialect, Finish, Update
+from servedby.dialects.decoding import MOST_OBJECTS, is_crowded
 from servedby.dialects.sse import EventTooLarge, SseParser
 from servedby.dialects.usage import Usage
 from servedby.files import KIB, MIB
@@ -17,13 +19,10 @@ MOST_DOCUMENT_BYTES = 2 * MIB  # One event, or a whole JSON reply.
 MOST_STREAM_BYTES = 64 * MIB  # Once inflated. Each token comes wrapped in some 300 bytes of JSON.
 
 # How much is handled before traffic gets the event loop back: about a millisecond's work.
-CHUNK_BYTES = 8 * KIB
 SLICE_CHARACTERS = 1 * KIB
 
 # Models lose count by a few dozen and then stop by themselves, which brings their usage.
 OVERRUN = 1.5
-
-Read = Callable[[int], Awaitable[bytes]]
 
 
 class Reply:
@@ -55,25 +54,25 @@ class Reply:
     def is_running_on(self) -> bool:
         return self.finish is None and self.answer.count >= self._enough * OVERRUN
 
-    async def read(self, read: Read, on_chunk: Callable[[], None]) -> None:
+    async def read(self, body: ReplyBody, on_chunk: Callable[[], None]) -> None:
         """Tell JSON from a stream by the body itself: servers answer either way, under any content type."""
-        start = await _first_bytes(read)
+        start = await _first_bytes(body)
         if start.startswith(b"{"):
-            await self._read_whole(start, read)
+            await self._read_whole(start, body)
         else:
             self.is_stream = True
-            await self._read_stream(start, read, on_chunk)
+            await self._read_stream(start, body, on_chunk)
 
-    async def _read_whole(self, start: bytes, read: Read) -> None:
-        body = start + await read_up_to(read, MOST_DOCUMENT_BYTES)
-        if len(body) > MOST_DOCUMENT_BYTES:
+    async def _read_whole(self, start: bytes, body: ReplyBody) -> None:
+        data = start + await body.read_up_to(MOST_DOCUMENT_BYTES)
+        if len(data) > MOST_DOCUMENT_BYTES:
             raise _too_large("the reply", MOST_DOCUMENT_BYTES)
 
-        await self._take(self._dialect.read_reply(body))
+        await self._take(self._dialect.read_reply(_unless_crowded(data)))
         if self.finish is None and not self.output_size:
-            raise ProbeFailure(Outcome.MALFORMED, f"no answer in the reply: {body.decode(errors='replace')}")
+            raise ProbeFailure(Outcome.MALFORMED, f"no answer in the reply: {data.decode(errors='replace')}")
 
-    async def _read_stream(self, chunk: bytes, read: Read, on_chunk: Callable[[], None]) -> None:
+    async def _read_stream(self, chunk: bytes, body: ReplyBody, on_chunk: Callable[[], None]) -> None:
         parser = SseParser(MOST_DOCUMENT_BYTES)
         received = events = 0
 
@@ -85,7 +84,7 @@ class Reply:
 
             for data in batch:
                 events += 1
-                update = self._dialect.read_event(data)
+                update = self._dialect.read_event(_unless_crowded(data))
                 if update.malformed and not chunk:
                     return  # The stream was cut inside this event.
                 await self._take(update)
@@ -98,8 +97,7 @@ class Reply:
                 raise _too_large("the stream", MOST_STREAM_BYTES)
 
             on_chunk()
-            await asyncio.sleep(0)  # Reading does not yield while bytes are waiting.
-            chunk = await read(CHUNK_BYTES)
+            chunk = await body.read()
 
         if not events:
             raise ProbeFailure(Outcome.MALFORMED, "the reply is neither JSON nor a stream of events")
@@ -130,23 +128,19 @@ class Reply:
             self.answer.add(text[offset : offset + SLICE_CHARACTERS])
 
 
-async def read_up_to(read: Read, limit: int) -> bytes:
-    """Read to the end, or to just past ``limit``."""
-    body = bytearray()
-    while len(body) <= limit and (chunk := await read(CHUNK_BYTES)):
-        body += chunk
-        await asyncio.sleep(0)
-    return bytes(body)
-
-
-async def _first_bytes(read: Read) -> bytes:
+async def _first_bytes(body: ReplyBody) -> bytes:
     """Skip the white space that some relays send to keep a connection open."""
     for _ in range(MOST_STREAM_BYTES // CHUNK_BYTES):
-        chunk = await read(CHUNK_BYTES)
+        chunk = await body.read()
         if (start := chunk.removeprefix(codecs.BOM_UTF8).lstrip()) or not chunk:
             return start
-        await asyncio.sleep(0)
     raise ProbeFailure(Outcome.MALFORMED, "the reply is nothing but white space")
+
+
+def _unless_crowded(document: bytes) -> bytes:
+    if is_crowded(document):
+        raise ProbeFailure(Outcome.TOO_LARGE, f"the reply holds more than {MOST_OBJECTS:,} JSON objects")
+    return document
 
 
 def _too_large(what: str, limit: int) -> ProbeFailure:

@@ -1,22 +1,19 @@
 """Adds the blind model to an upstream's list of models."""
 
-import contextlib
-
 import msgspec
 from aiohttp import web
+from multidict import CIMultiDict, CIMultiDictProxy
 
 from servedby.blind.documents import MODEL
 from servedby.config import Config
-from servedby.dialects.base import UNREADABLE, Json
+from servedby.dialects.base import UNREADABLE
 from servedby.dialects.request import MODELS_PATH
 from servedby.files import MIB
-from servedby.traffic.body import RequestBody
 from servedby.traffic.inflate import CORRUPT, inflater
 from servedby.traffic.outcomes import Failure
-from servedby.traffic.routing import VERSION_PATH, Destination, Router
+from servedby.traffic.routing import VERSION_PATH, Router
 from servedby.traffic.wire.downstream import Reply
-from servedby.traffic.wire.pool import Link, Pool
-from servedby.traffic.wire.upstream import Exchange, ReplyHead
+from servedby.traffic.wire.upstream import ReplyHead
 
 MOST_LIST_BYTES = 8 * MIB
 
@@ -35,17 +32,12 @@ LIST_OF_ONE = {"object": "list", "data": [ENTRY], "has_more": False, "first_id":
 _NO_SUCH_ROUTE = (404, 405, 501)
 _CURSORS = ("after", "after_id", "before_id")
 
-# These headers are about the upstream's body or connection, and not true of ours.
-_OUTDATED = {"content-length", "content-encoding", "content-digest", "etag"} | {
-    "transfer-encoding",
-    "connection",
-    "keep-alive",
-}
+# These headers are about the upstream's body, and not true of ours.
+_OUTDATED = (b"content-length", b"content-type", b"content-encoding", b"content-digest", b"etag")
 
 
 class Catalogue:
     def __init__(self, config: Config) -> None:
-        self._upstreams = config.upstreams
         self._router = Router(config.upstreams)
 
         prefixes = {""} | {upstream.prefix for upstream in config.upstreams.values()}
@@ -56,63 +48,67 @@ class Catalogue:
 
     def lists_models(self, request: web.BaseRequest) -> bool:
         """Only the first page gains the model, so that a client that reads them all meets it once."""
-        return request.path in self.list_paths and not any(cursor in request.query for cursor in _CURSORS)
+        is_list = request.method == "GET" and request.path in self.list_paths
+        return is_list and not any(cursor in request.query for cursor in _CURSORS)
 
-    async def extended(self, request: web.BaseRequest) -> web.StreamResponse:
-        """Forward the request as it came. A reply that is not a list goes back as it came. Raises Failure."""
+    def has_upstream(self, request: web.BaseRequest) -> bool:
         try:
-            destination = self._router.locate(request.method, request.raw_path)
+            self._router.locate(request.method, request.raw_path)
         except Failure:
-            return web.json_response(LIST_OF_ONE)
-
-        link = await Link.prepare(destination.upstream, self._upstreams[destination.upstream])
-        pool = Pool()
-        try:
-            with contextlib.closing(Exchange(link, await pool.connect(link))) as exchange:
-                return await _ask(request, destination, exchange)
-        finally:
-            await pool.close()
+            return False
+        return True
 
 
-async def _ask(request: web.BaseRequest, destination: Destination, exchange: Exchange) -> web.StreamResponse:
-    exchange.send(request, destination.target, RequestBody.of(request), upgrade=False)
-    while (head := await exchange.read_head()).code < 200:
-        pass
+class ListReply(Reply):
+    """Holds an upstream's reply back until it is whole. One that is not a list goes on as it came."""
+
+    _held: bytearray | None = None
+
+    def begin(self, head: ReplyHead, own_lines: bytes, *, close: bool) -> None:
+        self._held = bytearray()
+        self._beginning = head, own_lines, close
+
+    def send(self, data: bytes, *, last: bool) -> None:
+        if self._held is not None:
+            self._held += data
+            if not last and len(self._held) <= MOST_LIST_BYTES:
+                return
+
+            head, own_lines, close = self._beginning
+            data, self._held = bytes(self._held), None
+            if last and (listing := _listing(head, data)):
+                head, data = _head_of(listing, head), listing
+            super().begin(head, own_lines, close=close)
+
+        super().send(data, last=last)
+
+
+def _listing(head: ReplyHead, body: bytes) -> bytes | None:
     if head.code in _NO_SUCH_ROUTE:
-        return web.json_response(LIST_OF_ONE)
+        return msgspec.json.encode(LIST_OF_ONE)
 
-    body = bytearray()
-    while not exchange.is_complete and len(body) <= MOST_LIST_BYTES:
-        body += await exchange.read()
-
-    data = bytes(body)
-    if head.code == 200 and exchange.is_complete and (longer := _with_entry(head, data)):
-        headers = [(name, value) for name, value in head.headers.items() if name.lower() not in _OUTDATED]
-        return web.Response(body=longer, headers=headers)
-
-    reply = Reply(request)
-    reply.begin(head, b"", close=False)
-    try:
-        reply.send(data, last=exchange.is_complete)
-        while not exchange.is_complete:
-            await reply.wait_for_reader()
-            reply.send(await exchange.read(), last=exchange.is_complete)
-    except (Failure, ConnectionError):
-        reply.break_off()
-    return reply
-
-
-def _with_entry(head: ReplyHead, body: bytes) -> bytes | None:
     inflate = inflater(head.headers.get("Content-Encoding", ""))
-    if inflate is None:
+    if head.code != 200 or inflate is None or len(body) > MOST_LIST_BYTES:
         return None
     try:
-        listing = msgspec.json.decode(inflate(body, MOST_LIST_BYTES), type=Json)
+        listing = msgspec.json.decode(inflate(body, MOST_LIST_BYTES), type=dict[str, msgspec.Raw])
     except (*CORRUPT, *UNREADABLE):
         return None
 
-    models = listing.get("data")
-    if not isinstance(models, list):
+    # The models stay undecoded, because a relay's list can hold megabytes of them.
+    models = bytes(listing.get("data", b""))
+    if not models.startswith(b"["):
         return None
+
     # Last, because some clients take the first model as their default. Cursors stay the upstream's own.
-    return msgspec.json.encode(listing | {"data": [*models, ENTRY]})
+    entries = filter(None, (models[1:-1].strip(), msgspec.json.encode(ENTRY)))
+    return msgspec.json.encode(listing | {"data": msgspec.Raw(b"[%b]" % b",".join(entries))})
+
+
+def _head_of(listing: bytes, head: ReplyHead) -> ReplyHead:
+    lines = [line for line in head.raw_headers if line[0].lower() not in _OUTDATED]
+    lines += [(b"Content-Type", b"application/json"), (b"Content-Length", b"%d" % len(listing))]
+    headers = CIMultiDict((name.decode("latin-1"), value.decode("latin-1")) for name, value in lines)
+    return ReplyHead(
+        head.version, 200, "OK", CIMultiDictProxy(headers), tuple(lines), False, None, False, False
+    )

@@ -1,6 +1,5 @@
 """Stands in front of forwarding, and takes only the requests that belong to blind tests."""
 
-from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import msgspec
@@ -10,7 +9,7 @@ from aiohttp import hdrs, web
 from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.blind import sessions
-from servedby.blind.catalogue import ENTRY, LIST_OF_ONE, Catalogue
+from servedby.blind.catalogue import ENTRY, LIST_OF_ONE, Catalogue, ListReply
 from servedby.blind.documents import (
     MODEL,
     RATINGS_PATH,
@@ -32,14 +31,13 @@ from servedby.files import KIB, decode_json
 from servedby.secret import Secret
 from servedby.store.database import Database, StoreError
 from servedby.traffic.body import RequestBody
+from servedby.traffic.keys import key_header_names, offered_keys
 from servedby.traffic.outcomes import Failure
-from servedby.traffic.plane import Handler
+from servedby.traffic.plane import Forward, Handler
 
 log = structlog.get_logger()
 
 MOST_API_BYTES = 64 * KIB
-
-_KEY_HEADERS = (hdrs.AUTHORIZATION, "x-api-key", "api-key")
 
 T = TypeVar("T")
 
@@ -57,6 +55,7 @@ class BlindTests:
         self._config = config
         self._pool = sessions.pool_of(config)
         self._catalogue = Catalogue(config)
+        self._key_headers = key_header_names(config.upstreams.values())
 
     def read_token(self) -> None:
         """Every request is compared with the token, so it is kept in memory and read again now and then."""
@@ -71,10 +70,13 @@ class BlindTests:
     async def ratings(self, asking_session: str | None = None) -> Ratings:
         return await self._book.summary(list(self._pool), asking_session)
 
-    def wrap(self, forward: Handler) -> Handler:
+    def wrap(self, forward: Forward) -> Handler:
         async def handle(request: web.BaseRequest) -> web.StreamResponse:
-            handler = await self._handler_of(request)
-            return await (_answer(handler, request) if handler else forward(request))
+            if handler := await self._handler_of(request):
+                return await _answer(handler, request)
+            return await forward(
+                request, ListReply(request) if self._catalogue.lists_models(request) else None
+            )
 
         return handle
 
@@ -86,8 +88,8 @@ class BlindTests:
 
         if self._has_token(request):
             return _constant(LIST_OF_ONE) if is_get and request.path in catalogue.list_paths else self._serve
-        if is_get and catalogue.lists_models(request):
-            return catalogue.extended
+        if catalogue.lists_models(request) and not catalogue.has_upstream(request):
+            return _constant(LIST_OF_ONE)
 
         is_model_call = request.method == hdrs.METH_POST and dialect_of_path(request.path) is not None
         if request.path in (SESSIONS_PATH, RATINGS_PATH) or (
@@ -98,8 +100,7 @@ class BlindTests:
 
     def _has_token(self, request: web.BaseRequest) -> bool:
         token = self._token
-        offered = (value for name in _KEY_HEADERS for value in request.headers.getall(name, ()))
-        return token is not None and any(token.matches(_without_scheme(value)) for value in offered)
+        return token is not None and any(map(token.matches, offered_keys(request.headers, self._key_headers)))
 
     async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
         if self._is_closed:
@@ -151,16 +152,11 @@ async def _ask_for_token(_request: web.BaseRequest) -> web.StreamResponse:
     raise Refusal(401, "invalid_api_key", "blind tests need the blind access token as the API key")
 
 
-def _constant(document: object) -> Callable[[web.BaseRequest], Awaitable[web.Response]]:
+def _constant(document: object) -> Handler:
     async def handle(_request: web.BaseRequest) -> web.Response:
         return _json(document)
 
     return handle
-
-
-def _without_scheme(credentials: str) -> str:
-    scheme, _, rest = credentials.partition(" ")
-    return (rest if scheme.lower() == "bearer" else credentials).strip()
 
 
 def _named_session(request: web.BaseRequest) -> str | None:

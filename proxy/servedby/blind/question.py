@@ -27,8 +27,8 @@ async def read_body(request: web.BaseRequest, limit: int) -> bytes:
     if inflate is None:
         raise Refusal(415, "invalid_request", "the request's Content-Encoding is not supported")
 
-    await RequestBody.peek_model(request)  # Answers `Expect: 100-continue`.
     body, plain, received = RequestBody.of(request), bytearray(), 0
+    body.invite(request)
     while chunk := await body.read():
         received += len(chunk)
         try:

@@ -9,12 +9,11 @@ import aiohttp
 import msgspec
 import structlog
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from msgspec.structs import replace
 
 from servedby.audit.endpoint import Endpoint
 from servedby.audit.prober import request_settings
-from servedby.audit.reply import CHUNK_BYTES, read_up_to
+from servedby.audit.reply_body import BROKEN, ReplyBody
 from servedby.blind.documents import SESSION_HEADER
 from servedby.blind.masks.base import Mask
 from servedby.blind.masks.chat import ChatMask
@@ -24,6 +23,7 @@ from servedby.blind.question import Question
 from servedby.blind.refusal import Refusal
 from servedby.config import Config, Target
 from servedby.dialects.base import UNREADABLE, Api, Json, Update
+from servedby.dialects.decoding import is_crowded
 from servedby.dialects.request import endpoint_url
 from servedby.dialects.sse import SseParser
 from servedby.dialects.table import DIALECTS
@@ -53,7 +53,7 @@ _STREAM_HEADERS = {
 # The one header of the client's that goes upstream: fields of its body may depend on it.
 _BETA_HEADER = "anthropic-beta"
 
-_BROKEN = (aiohttp.ClientError, HttpProcessingError, OSError, UserError, *UNREADABLE)
+_BROKEN = (*BROKEN, *UNREADABLE, UserError)
 
 
 class _Unanswered(Exception):
@@ -105,7 +105,7 @@ class Relay:
         silence = config.upstreams[target.upstream].read_timeout
 
         async with (
-            endpoint.open_session(settings) as session,
+            await endpoint.open_session(settings) as session,
             session.post(
                 endpoint_url(endpoint.url, self._dialect.path),
                 data=self._question.addressed_to(settings),
@@ -116,11 +116,11 @@ class Relay:
         ):
             if answer.status >= 300:
                 raise _Unanswered(f"HTTP {answer.status}", answer.status)
-            return await (self._pass_stream if settings.stream else self._pass_whole)(answer.content)
+            return await (self._pass_stream if settings.stream else self._pass_whole)(ReplyBody(answer))
 
-    async def _pass_whole(self, content: aiohttp.StreamReader) -> web.Response:
-        data = await read_up_to(content.read, MOST_REPLY_BYTES)
-        if len(data) > MOST_REPLY_BYTES:
+    async def _pass_whole(self, content: ReplyBody) -> web.Response:
+        data = await content.read_up_to(MOST_REPLY_BYTES)
+        if len(data) > MOST_REPLY_BYTES or is_crowded(data):
             raise _Unanswered("the reply is too large")
 
         data = data.removeprefix(codecs.BOM_UTF8)
@@ -128,7 +128,7 @@ class Relay:
         body = msgspec.json.encode(self._mask.reply(data))
         return web.Response(body=body, headers=self._headers, content_type="application/json")
 
-    async def _pass_stream(self, content: aiohttp.StreamReader) -> web.StreamResponse:
+    async def _pass_stream(self, content: ReplyBody) -> web.StreamResponse:
         sent_at = time.monotonic()
         async for arrived in _events_of(content):
             for event in self._masked(arrived):
@@ -148,6 +148,9 @@ class Relay:
 
     def _masked(self, events: list[bytes]) -> Iterator[bytes]:
         for data in events:
+            if is_crowded(data):
+                raise _Unanswered("an event is too large")
+
             update = self._dialect.read_event(data)
             self._take(update)
             if not data.startswith(b"[DONE]"):
@@ -167,13 +170,12 @@ class Relay:
         await self._stream.write(data)
 
 
-async def _events_of(content: aiohttp.StreamReader) -> AsyncIterator[list[bytes]]:
+async def _events_of(content: ReplyBody) -> AsyncIterator[list[bytes]]:
     parser = SseParser(MOST_REPLY_BYTES)
-    while chunk := await content.read(CHUNK_BYTES):
-        if content.total_bytes > MOST_STREAM_BYTES:
+    while chunk := await content.read():
+        if content.received > MOST_STREAM_BYTES:
             raise _Unanswered("the stream is too large")
         yield parser.feed(chunk)
-        await asyncio.sleep(0)  # Reading does not yield while bytes are waiting.
     yield parser.finish()
 
 

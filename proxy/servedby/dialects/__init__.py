@@ -2,7 +2,8 @@
 
 Each dialect is one file behind the ``Dialect`` protocol, picked from ``table.DIALECTS``. ``sse`` cuts a
 stream into events, and a dialect reads one event, or one whole JSON reply, into an ``Update``. Readers decode
-only the fields that they need and never raise, because they also watch traffic that is not ours.
+only the fields that they need and never raise, because they also watch traffic that is not ours: see
+``decoding``.
 
 This package imports no other part.
 """

@@ -71,7 +71,7 @@ DONE = Update(end=True)
 class Dialect(Protocol):
     api: Api
     path: str  # Below the base URL.
-    key_header: str
+    key_headers: tuple[str, ...]
 
     def headers(self, settings: RequestSettings) -> dict[str, str]:
         """The headers that this dialect needs, apart from the key."""
@@ -91,11 +91,6 @@ class Dialect(Protocol):
 
 def is_chosen(setting: str | None) -> bool:
     return bool(setting) and setting != PROVIDER_DEFAULT
-
-
-def text_or_none(value: object) -> str | None:
-    """For fields that only describe a reply: junk in one must not cost us the rest of the event."""
-    return value if value and isinstance(value, str) else None
 
 
 def not_json(data: bytes) -> Update:

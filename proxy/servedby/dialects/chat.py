@@ -1,8 +1,7 @@
 """OpenAI's Chat Completions, as OpenAI and the many servers that copy it speak it."""
 
-from typing import Any
-
 import msgspec
+from msgspec import Raw
 
 from servedby.dialects.base import (
     MALFORMED,
@@ -14,9 +13,9 @@ from servedby.dialects.base import (
     Update,
     is_chosen,
     not_json,
-    text_or_none,
 )
-from servedby.dialects.failures import describe_error, openai_error_body
+from servedby.dialects.decoding import ABSENT, is_set, text_or_none
+from servedby.dialects.failures import NO_MESSAGE, openai_error_body, read_error
 from servedby.dialects.usage import read_usage
 
 _FINISHES = {
@@ -41,39 +40,39 @@ class _Message(msgspec.Struct, gc=False):
     content: str | list[_Part] | None = None
     refusal: str | None = None
     # Only the size of these matters, so they stay undecoded.
-    reasoning_content: msgspec.Raw = msgspec.Raw()
-    reasoning: msgspec.Raw = msgspec.Raw()
-    tool_calls: msgspec.Raw = msgspec.Raw()
+    reasoning_content: Raw = ABSENT
+    reasoning: Raw = ABSENT
+    tool_calls: Raw = ABSENT
 
 
 class _Choice(msgspec.Struct, gc=False):
     delta: _Message | None = None
     message: _Message | None = None
+    text: Raw = ABSENT  # The older /completions, which is only ever observed.
     finish_reason: str | None = None
-    error: Any = None
+    error: Raw = ABSENT
 
 
 class _Completion(msgspec.Struct, gc=False):
     """A chunk, or a whole completion."""
 
-    id: Any = None
-    model: Any = None
-    system_fingerprint: Any = None
+    id: Raw = ABSENT
+    model: Raw = ABSENT
+    system_fingerprint: Raw = ABSENT
     choices: list[_Choice] | None = None
-    usage: Any = None
-    error: Any = None
+    usage: Raw = ABSENT
+    error: Raw = ABSENT
 
 
 _decode = msgspec.json.Decoder(_Completion, strict=False).decode
 _NO_CHOICE = _Choice()
-_NO_MESSAGE = _Message()
-_NULL = msgspec.Raw(b"null")
+_SILENCE = _Message()
 
 
 class Chat:
     api = Api.CHAT
     path = "/chat/completions"
-    key_header = "Authorization"
+    key_headers: tuple[str, ...] = ("Authorization",)
 
     def headers(self, settings: RequestSettings) -> dict[str, str]:
         return {}
@@ -110,8 +109,8 @@ class Chat:
 
 def _read(completion: _Completion, *, whole: bool) -> Update:
     choice = completion.choices[0] if completion.choices else _NO_CHOICE
-    message = (choice.message if whole else choice.delta) or _NO_MESSAGE
-    error = completion.error or choice.error or choice.finish_reason == "error"
+    message = (choice.message if whole else choice.delta) or _SILENCE
+    error = read_error(completion.error) or read_error(choice.error)
 
     content = message.content or ""
     if not isinstance(content, str):
@@ -126,17 +125,17 @@ def _read(completion: _Completion, *, whole: bool) -> Update:
     reasoning = _size(message.reasoning_content) or _size(message.reasoning)
     return Update(
         text=content,
-        other_output=reasoning + _size(message.tool_calls) + len(message.refusal or ""),
+        other_output=reasoning + _size(message.tool_calls) + _size(choice.text) + len(message.refusal or ""),
         usage=read_usage(completion.usage),
         model=text_or_none(completion.model),
         system_fingerprint=text_or_none(completion.system_fingerprint),
         reply_id=text_or_none(completion.id),
         finish=finish,
         end=whole,
-        error=describe_error(error) if error else None,
+        error=error or (NO_MESSAGE if choice.finish_reason == "error" else None),
     )
 
 
-def _size(value: msgspec.Raw) -> int:
+def _size(value: Raw) -> int:
     """The length of a JSON value without its quotes or brackets."""
-    return max(len(value) - 2, 0) if value and value != _NULL else 0
+    return max(len(value) - 2, 0) if value and is_set(value) else 0

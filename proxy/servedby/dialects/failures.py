@@ -2,16 +2,33 @@
 
 import msgspec
 
-from servedby.dialects.base import text_or_none
+from servedby.dialects.base import UNREADABLE
+from servedby.dialects.decoding import ABSENT, is_set, text_or_none
 
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 504: "timeout_error", 529: "overloaded_error"}
 
+NO_MESSAGE = "an error with no message"
 
-def describe_error(error: object) -> str:
+
+class _Error(msgspec.Struct, gc=False):
+    message: msgspec.Raw = ABSENT
+    code: msgspec.Raw = ABSENT
+    type: msgspec.Raw = ABSENT
+
+
+_decode = msgspec.json.Decoder(_Error).decode
+
+
+def read_error(field: msgspec.Raw) -> str | None:
     """The words of an ``error`` field, which is an object in the SDKs and a bare string at some relays."""
-    fields = [error.get(key) for key in ("message", "code", "type")] if isinstance(error, dict) else [error]
-    return next(filter(None, map(text_or_none, fields)), "an error with no message")
+    if not is_set(field):
+        return None
+    try:
+        error = _decode(field)
+    except UNREADABLE:
+        error = _Error(message=field)
+    return next(filter(None, map(text_or_none, (error.message, error.code, error.type))), NO_MESSAGE)
 
 
 def openai_error_body(status: int, code: str, message: str) -> bytes:

@@ -1,8 +1,7 @@
 """Anthropic's Messages."""
 
-from typing import Any
-
 import msgspec
+from msgspec import Raw
 
 from servedby.dialects.base import (
     DONE,
@@ -16,9 +15,9 @@ from servedby.dialects.base import (
     Update,
     is_chosen,
     not_json,
-    text_or_none,
 )
-from servedby.dialects.failures import anthropic_error_body, describe_error
+from servedby.dialects.decoding import ABSENT, is_set, text_or_none
+from servedby.dialects.failures import NO_MESSAGE, anthropic_error_body, read_error
 from servedby.dialects.usage import Usage, read_usage
 
 API_VERSION = "2023-06-01"
@@ -48,12 +47,12 @@ class _Block(msgspec.Struct, gc=False):
 
 
 class _Message(msgspec.Struct, gc=False):
-    id: Any = None
-    model: Any = None
+    id: Raw = ABSENT
+    model: Raw = ABSENT
     content: list[_Block] | None = None
     stop_reason: str | None = None
-    usage: Any = None
-    error: Any = None
+    usage: Raw = ABSENT
+    error: Raw = ABSENT
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -61,8 +60,8 @@ class _Event(msgspec.Struct, gc=False):
     message: _Message | str | None = None
     content_block: _Block | None = None
     delta: _Block | None = None
-    usage: Any = None
-    error: Any = None
+    usage: Raw = ABSENT
+    error: Raw = ABSENT
 
 
 _decode_event = msgspec.json.Decoder(_Event).decode
@@ -73,7 +72,8 @@ _NO_BLOCK = _Block()
 class Messages:
     api = Api.MESSAGES
     path = "/messages"
-    key_header = "x-api-key"
+    # The SDK sends the first. Its older releases send the second, which is all that some relays know.
+    key_headers: tuple[str, ...] = ("Authorization", "x-api-key")
 
     def headers(self, settings: RequestSettings) -> dict[str, str]:
         headers = {"anthropic-version": API_VERSION}
@@ -114,8 +114,9 @@ class Messages:
             return Update(usage=read_usage(event.usage), finish=_finish(block.stop_reason))
         if event.type == "message_start" and isinstance(event.message, _Message):
             return _read_start(event.message)
-        if event.type == "error" or event.error:
-            return Update(error=describe_error(event.error or event.message))
+        if event.type == "error" or is_set(event.error):
+            words = event.message if isinstance(event.message, str) else None
+            return Update(error=read_error(event.error) or words or NO_MESSAGE)
         return DONE if event.type == "message_stop" else NOTHING
 
     def read_reply(self, data: bytes) -> Update:
@@ -133,7 +134,7 @@ class Messages:
             reply_id=text_or_none(message.id),
             finish=_finish(message.stop_reason),
             end=True,
-            error=describe_error(message.error) if message.error else None,
+            error=read_error(message.error),
         )
 
     def error_body(self, status: int, code: str, message: str) -> bytes:

@@ -60,13 +60,16 @@ def request_headers(settings: RequestSettings) -> dict[str, str]:
     return {"Content-Type": "application/json", "Accept": accept} | DIALECTS[settings.api].headers(settings)
 
 
-def key_header(url: str, api: Api, key: str, name: str | None = None) -> tuple[str, str]:
-    """The header that carries the key: the one named, else Azure's for its URLs, else the dialect's."""
+def key_headers(url: str, api: Api, key: str, name: str | None = None) -> dict[str, str]:
+    """The headers that carry the key: the one named, else Azure's for its URLs, else the dialect's."""
     parts = urlsplit(url)
-    is_azure = (parts.hostname or "").endswith(_AZURE_HOSTS) or "api-version" in parse_qs(parts.query)
-
-    name = name or ("api-key" if is_azure else DIALECTS[api].key_header)
-    return name, f"Bearer {key}" if name.lower() == "authorization" else key
+    if name:
+        names: tuple[str, ...] = (name,)
+    elif (parts.hostname or "").endswith(_AZURE_HOSTS) or "api-version" in parse_qs(parts.query):
+        names = ("api-key", "x-api-key") if api is Api.MESSAGES else ("api-key",)  # As each SDK does there.
+    else:
+        names = DIALECTS[api].key_headers
+    return {name: f"Bearer {key}" if name.lower() == "authorization" else key for name in names}
 
 
 def endpoint_url(url: str, path: str) -> str:

@@ -1,8 +1,7 @@
 """OpenAI's Responses."""
 
-from typing import Any
-
 import msgspec
+from msgspec import Raw
 
 from servedby.dialects.base import (
     MALFORMED,
@@ -15,9 +14,9 @@ from servedby.dialects.base import (
     Update,
     is_chosen,
     not_json,
-    text_or_none,
 )
-from servedby.dialects.failures import describe_error, openai_error_body
+from servedby.dialects.decoding import ABSENT, is_set, text_or_none
+from servedby.dialects.failures import NO_MESSAGE, openai_error_body, read_error
 from servedby.dialects.usage import read_usage
 
 _FINAL_STATUSES = {
@@ -44,23 +43,23 @@ class _IncompleteDetails(msgspec.Struct, gc=False):
 
 
 class _Response(msgspec.Struct, gc=False):
-    id: Any = None
-    model: Any = None
-    status: Any = None
+    id: Raw = ABSENT
+    model: Raw = ABSENT
+    status: Raw = ABSENT
     output: list[_Item] | None = None
     incomplete_details: _IncompleteDetails | None = None
-    usage: Any = None
-    error: Any = None
+    usage: Raw = ABSENT
+    error: Raw = ABSENT
 
 
 class _Event(msgspec.Struct, gc=False):
     type: str | None = None
-    delta: Any = None
-    text: Any = None
+    delta: Raw = ABSENT
+    text: Raw = ABSENT
     item: _Item | None = None
     response: _Response | None = None
-    message: Any = None
-    error: Any = None
+    message: Raw = ABSENT
+    error: Raw = ABSENT
 
 
 _decode_event = msgspec.json.Decoder(_Event).decode
@@ -70,7 +69,7 @@ _decode_response = msgspec.json.Decoder(_Response).decode
 class Responses:
     api = Api.RESPONSES
     path = "/responses"
-    key_header = "Authorization"
+    key_headers: tuple[str, ...] = ("Authorization",)
 
     def headers(self, settings: RequestSettings) -> dict[str, str]:
         return {}
@@ -98,8 +97,8 @@ class Responses:
         if kind.endswith(".delta"):
             finish = Finish.REFUSAL if kind == "response.refusal.delta" else None
             return Update(other_output=len(text_or_none(event.delta) or ""), finish=finish)
-        if kind == "error" or (event.error and not kind):
-            return Update(error=describe_error(event.error or event.message))
+        if kind == "error" or (not kind and is_set(event.error)):
+            return Update(error=read_error(event.error) or read_error(event.message) or NO_MESSAGE)
 
         if kind == "response.output_text.done":
             return Update(repeated_text=text_or_none(event.text) or "")
@@ -126,7 +125,7 @@ def _read(response: _Response, status: str | None, *, whole: bool) -> Update:
     finish = None
     if any(part.type == "refusal" for part in parts):
         finish = Finish.REFUSAL
-    elif "incomplete" in (status, response.status):
+    elif "incomplete" in (status, text_or_none(response.status)):
         details = response.incomplete_details or _IncompleteDetails()
         finish = _INCOMPLETE.get(details.reason or "", Finish.OTHER)
     elif status == "completed":
@@ -140,7 +139,7 @@ def _read(response: _Response, status: str | None, *, whole: bool) -> Update:
         reply_id=text_or_none(response.id),
         finish=finish,
         end=whole or status is not None,
-        error=describe_error(response.error) if response.error or status == "failed" else None,
+        error=read_error(response.error) or (NO_MESSAGE if status == "failed" else None),
     )
 
 

@@ -45,13 +45,16 @@ class _Reported(msgspec.Struct):
     output_tokens_details: _OutputDetails | None = None
 
 
-def read_usage(value: object) -> Usage | None:
-    """Read a decoded ``usage`` object. None if there is none, or if its counts can't be true."""
-    if not value:
+_decode = msgspec.json.Decoder(_Reported, strict=False).decode
+
+
+def read_usage(field: msgspec.Raw) -> Usage | None:
+    """Read a ``usage`` field. None if there is none, or if its counts can't be true."""
+    if len(field) <= len(b"null"):
         return None
     try:
-        reported = msgspec.convert(value, _Reported, strict=False)
-    except msgspec.ValidationError:
+        reported = _decode(field)
+    except (ValueError, RecursionError):
         return None
 
     # Only Messages counts cached input apart from the rest.

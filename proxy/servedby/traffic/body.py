@@ -19,6 +19,7 @@ class RequestBody:
 
     def __init__(self, request: web.BaseRequest) -> None:
         self.model = ""  # Until it is found.
+        self.is_invited = False  # We have answered `Expect: 100-continue` ourselves.
 
         self._content = request.content
         self._inflate = inflater(request.headers.get("Content-Encoding", ""))  # None once the search is over.
@@ -41,12 +42,19 @@ class RequestBody:
     async def peek_model(cls, request: web.BaseRequest) -> str:
         """Read ahead, within the bound, until the model is known. Empty if the body does not tell."""
         body = cls.of(request)
-        if not body._received and _waits_for_continue(request) and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if body._inflate is None or request.headers.get("Content-Type", "").startswith("multipart/"):
+            return body.model  # The upstream keeps its chance to refuse a file before it is sent.
 
-        while body._inflate and not body._content.at_eof():
+        body.invite(request)
+        while body._inflate is not None and not body._content.at_eof():
             body._ahead.append(body._search(await body._content.readany()))
         return body.model
+
+    def invite(self, request: web.BaseRequest) -> None:
+        """Tell an app that waits for leave to send its body."""
+        if not (self._received or self.is_invited) and _waits_for_continue(request) and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.is_invited = True
 
     @property
     def exhausted(self) -> bool:

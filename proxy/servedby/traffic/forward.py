@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from typing import Protocol
 
 import msgspec
 from aiohttp import web
@@ -17,10 +18,15 @@ from servedby.traffic.watcher import Passage, Watcher
 from servedby.traffic.wire.downstream import Reply
 from servedby.traffic.wire.pool import Link, Pool
 from servedby.traffic.wire.tunnel import splice
-from servedby.traffic.wire.upstream import SWITCHING_PROTOCOLS, Exchange, ReplyHead
+from servedby.traffic.wire.upstream import CONTINUE, SWITCHING_PROTOCOLS, Exchange, ReplyHead
 
 # Without it, an nginx in front holds a stream back until its buffer is full.
 _NO_BUFFERING = b"X-Accel-Buffering: no\r\n"
+
+
+class Forward(Protocol):
+    async def __call__(self, request: web.BaseRequest, reply: Reply | None = None) -> web.StreamResponse:
+        """A handler in front may pass a ``reply`` of its own, to have a say in what the app is sent."""
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -39,8 +45,8 @@ class Forwarder:
         self._pool = pool
         self._watcher = watcher
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        passage, reply = Passage(time.monotonic()), Reply(request)
+    async def handle(self, request: web.BaseRequest, reply: Reply | None = None) -> web.StreamResponse:
+        passage, reply = Passage(time.monotonic()), Reply(request) if reply is None else reply
         self._watcher.started()
         try:
             await self._forward(self.plan, request, reply, passage)
@@ -79,7 +85,7 @@ class Forwarder:
             link = plan.links[upstream]
             with contextlib.closing(Exchange(link, await self._pool.connect(link))) as exchange:
                 exchange.send(request, destination.target, body, upgrade=upgrade)
-                head = await _final_head(exchange, reply)
+                head = await _final_head(exchange, reply, body)
 
                 own_lines = plan.guard.header(upstream, model())
                 if head.code == SWITCHING_PROTOCOLS:
@@ -120,10 +126,11 @@ class Forwarder:
         passage.outcome = outcome_of_status(head.code)
 
 
-async def _final_head(exchange: Exchange, reply: Reply) -> ReplyHead:
+async def _final_head(exchange: Exchange, reply: Reply, body: RequestBody) -> ReplyHead:
     head = await exchange.read_head()
     while head.code < 200 and head.code != SWITCHING_PROTOCOLS:
-        reply.interim(head)
+        if not (head.code == CONTINUE and body.is_invited):  # Some clients take a second one for the reply.
+            reply.interim(head)
         await reply.wait_for_reader()
         head = await exchange.read_head()
     return head

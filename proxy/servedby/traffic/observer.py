@@ -12,6 +12,7 @@ import time
 from multidict import CIMultiDictProxy
 
 from servedby.dialects.base import Api, Dialect, Update
+from servedby.dialects.decoding import MOST_OBJECTS, count_objects, is_crowded
 from servedby.dialects.sse import EventTooLarge, SseParser
 from servedby.dialects.table import DIALECTS
 from servedby.dialects.usage import Usage
@@ -102,9 +103,8 @@ class Observer:
         if self._failed:
             return Outcome.REPLY_ERROR
         if outcome is Outcome.CANCELLED and self._ended:
-            return (
-                Outcome.OK
-            )  # SDKs hang up on the last event, without waiting for the end of the HTTP reply.
+            # SDKs hang up on the last event, without waiting for the end of the HTTP reply.
+            return Outcome.OK
         return outcome
 
     def _take(self, plain: bytes) -> None:
@@ -113,6 +113,8 @@ class Observer:
             raise _PastTheBound
 
     def _read_kept(self) -> None:
+        if is_crowded(self._kept):
+            raise _PastTheBound
         self._note(self._dialect.read_reply(bytes(self._kept)))
 
     def _note(self, update: Update) -> None:
@@ -137,6 +139,7 @@ class _StreamObserver(Observer):
         self._start: SseParser | None = SseParser()  # None once the start has been read.
         self._lines_at_start = 0
         self._length = 0
+        self._objects_read = 0
         self._trim_at = _TRIM_STEP
 
     def judge(self, outcome: Outcome) -> Outcome:
@@ -182,7 +185,7 @@ class _StreamObserver(Observer):
         for match in itertools.islice(_ERROR_FIELD.finditer(lines), _MOST_ERRORS_A_TRIM):
             start = lines.rfind(b"\n", 0, match.start()) + 1
             line = bytes(lines[start:].partition(b"\n")[0])
-            self._note(self._dialect.read_event(line.removeprefix(b"data:")))
+            self._read([line.removeprefix(b"data:")])
 
     def _read_kept(self) -> None:
         self._trim()
@@ -197,6 +200,10 @@ class _StreamObserver(Observer):
         """Return whether any of them held output."""
         has_output = False
         for event in events:
+            self._objects_read += count_objects(event)
+            if self._objects_read > MOST_OBJECTS:
+                raise _PastTheBound
+
             update = self._dialect.read_event(event)
             self._note(update)
             has_output |= update.has_output

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from aiohttp import web
 
 from servedby.config import Config
-from servedby.traffic.forward import Forwarder, Plan
+from servedby.traffic.forward import Forward, Forwarder, Plan
 from servedby.traffic.guard import Guard, Verdicts
 from servedby.traffic.ledger import Ledger
 from servedby.traffic.routing import Router
@@ -14,7 +14,7 @@ from servedby.traffic.watcher import IsProbeKey, OnClaimChange, Watcher
 from servedby.traffic.wire.listener import Handler, Listener
 from servedby.traffic.wire.pool import Link, Pool
 
-__all__ = ["DataPlane", "Handler"]
+__all__ = ["DataPlane", "Forward", "Handler"]
 
 
 class DataPlane:
@@ -30,7 +30,7 @@ class DataPlane:
         verdicts: Verdicts,
         on_claim_change: OnClaimChange,
         is_probe_key: IsProbeKey,
-        wrap: Callable[[Handler], Handler] | None = None,
+        wrap: Callable[[Forward], Handler] | None = None,
     ) -> None:
         self.ready = False
         self.ledger = Ledger(config)

@@ -10,6 +10,7 @@ from multidict import CIMultiDictProxy
 from servedby.config import Config
 from servedby.traffic.claims import Claims
 from servedby.traffic.faults import log_fault
+from servedby.traffic.keys import key_header_names, offered_keys
 from servedby.traffic.ledger import Ledger
 from servedby.traffic.observer import Observer
 from servedby.traffic.outcomes import Outcome, Route
@@ -18,8 +19,6 @@ log = structlog.get_logger()
 
 OnClaimChange = Callable[[str, str, str], None]  # The upstream, the model, and what changed in words.
 IsProbeKey = Callable[[str, str], bool | None]  # The upstream and an app's key. None: it has no probe key.
-
-_KEY_HEADERS = ("x-api-key", "api-key", "Authorization")
 
 
 class Passage(msgspec.Struct):
@@ -47,10 +46,7 @@ class Watcher:
     def reconfigure(self, config: Config) -> None:
         audited = {(target.upstream, target.model) for target in config.targets}
         self._claims = {key: self._claims.get(key) or Claims() for key in audited}
-        self._key_headers = {
-            name: (upstream.api_key_header, *_KEY_HEADERS) if upstream.api_key_header else _KEY_HEADERS
-            for name, upstream in config.upstreams.items()
-        }
+        self._key_headers = {name: key_header_names([each]) for name, each in config.upstreams.items()}
         self._warned: set[str] = set()
 
     def started(self) -> None:
@@ -96,12 +92,12 @@ class Watcher:
             self._on_claim_change(passage.upstream, passage.model, change)
 
     def _compare_key(self, upstream: str, headers: CIMultiDictProxy[str]) -> None:
-        value = next(filter(None, map(headers.get, self._key_headers.get(upstream, ()))), None)
-        if value is None:
-            return
+        keys = offered_keys(headers, self._key_headers.get(upstream, ()))
+        for key in keys:
+            if self._is_probe_key(upstream, key) is not False:
+                return
 
-        key = value.rpartition(" ")[2]  # Without "Bearer".
-        if self._is_probe_key(upstream, key) is False:
+        if keys:
             self._ledger.note_foreign_key(upstream)
             if upstream not in self._warned:
                 self._warned.add(upstream)

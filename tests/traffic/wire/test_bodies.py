@@ -1,14 +1,18 @@
 import asyncio
 import hashlib
 import random
+import socket
 
 import pytest
 
 from servedby.files import KIB, MIB
+from servedby.traffic.body import RequestBody
 from tests.traffic import samples
+from tests.traffic.rig import upstream_at
 from tests.traffic.sockets import (
     LAST_CHUNK,
     OK,
+    PATIENCE,
     STREAM_HEAD,
     chunk,
     reply,
@@ -208,3 +212,43 @@ async def test_trailers_are_dropped_and_do_not_turn_up_in_the_next_message(rig):
     assert (await upstream.read_message()).header("X-Sum") is None
     upstream.send(OK)
     assert await app.read(len(OK)) == OK
+
+
+@pytest.mark.parametrize("size", [10, 1_000_000])
+async def test_an_offer_of_http_2_as_java_makes_it_is_dropped_and_the_body_passes(rig, size):
+    await rig.start()
+    offer = (b"Connection: Upgrade, HTTP2-Settings", b"Upgrade: h2c", b"HTTP2-Settings: AAEAAEAA")
+    app, upstream = await rig.app(), None
+
+    for _ in range(2):
+        app.send(request("/v1/files", b"x" * size, *offer))
+        upstream = upstream or await rig.upstream.accept()
+        forwarded = await upstream.read_message()
+        upstream.send(OK)
+
+        assert (len(forwarded.body), len(forwarded.lines)) == (size, 2)
+        assert (await app.read_message()).status == 200
+
+
+async def test_a_refusal_is_read_before_the_next_write_meets_the_closed_connection(rig, monkeypatch):
+    search = RequestBody._search
+
+    def refuse_meanwhile(body, piece):
+        """The worst moment: the loop has polled, and is about to write. Unread bytes make this a reset."""
+        if piece == b"second":
+            upstream.sendall(reply(status="413 Too Large"))
+            upstream.close()
+        return search(body, piece)
+
+    monkeypatch.setattr(RequestBody, "_search", refuse_meanwhile)
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        await rig.serve({"main": upstream_at(f"http://127.0.0.1:{listening.getsockname()[1]}")})
+        app = await rig.app(request("/v1/files", b"", b"Content-Length: 99") + b"first")
+        listening.settimeout(PATIENCE)
+        upstream, _ = await asyncio.to_thread(listening.accept)
+    upstream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    await asyncio.to_thread(upstream.recv, 1)
+
+    app.send(b"second")
+
+    assert (await app.read_message()).status == 413

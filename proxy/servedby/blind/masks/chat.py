@@ -18,6 +18,8 @@ _FINISH_REASONS = {
     "refusal": "content_filter",
 }
 
+MOST_CHOICES = 128  # The API's own limit on `n`.
+
 
 class _Function(msgspec.Struct):
     name: str | None = None
@@ -89,13 +91,13 @@ class ChatMask(Mask):
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
 
     def reply(self, data: bytes) -> Json:
-        choices = [_whole_choice(index, choice) for index, choice in enumerate(_decode(data).choices or [])]
+        choices = [_whole_choice(index, choice) for index, choice in enumerate(_choices(data))]
         if not choices:
             raise ValueError("no choices")
         return self._envelope("chat.completion", choices=choices, usage=self._usage())
 
     def events(self, data: bytes) -> Iterator[bytes]:
-        for choice in _decode(data).choices or []:
+        for choice in _choices(data):
             index, message = choice.index or 0, choice.delta or _Message()
             progress = self._progress[index]
             if not progress.has_begun:
@@ -139,6 +141,10 @@ class ChatMask(Mask):
     def _usage(self) -> Json:
         read, written = self._tokens
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def _choices(data: bytes) -> list[_Choice]:
+    return (_decode(data).choices or [])[:MOST_CHOICES]
 
 
 def _whole_choice(index: int, choice: _Choice) -> Json:

@@ -10,7 +10,9 @@ from servedby.blind.masks.base import Gaps, Mask, named_event, new_call_id
 from servedby.dialects.base import Json
 
 # Any other reason is some provider's own word for `end_turn`.
-_STOP_REASONS = ("max_tokens", "stop_sequence", "tool_use", "refusal")
+_STOP_REASONS = {reason: reason for reason in ("max_tokens", "stop_sequence", "tool_use", "refusal")} | {
+    "model_context_window_exceeded": "max_tokens"
+}
 
 
 class _Block(msgspec.Struct):
@@ -108,7 +110,7 @@ def _piece(delta: _Block) -> Json | None:
 
 
 def _stop(ending: _Block) -> Json:
-    reason = ending.stop_reason if ending.stop_reason in _STOP_REASONS else "end_turn"
+    reason = _STOP_REASONS.get(ending.stop_reason or "", "end_turn")
     return {
         "stop_reason": reason,
         "stop_sequence": ending.stop_sequence if reason == "stop_sequence" else None,

@@ -1,6 +1,7 @@
 """One request and its reply, on a connection to an upstream."""
 
 import asyncio
+import select
 from typing import cast
 
 from aiohttp import ClientError, EofStream, web
@@ -16,7 +17,10 @@ from servedby.traffic.wire.pool import Link, UpstreamProtocol
 
 ReplyHead = RawResponseMessage
 
+CONTINUE = 100
 SWITCHING_PROTOCOLS = 101
+
+_ONE_POLL_SECONDS = 0.001  # Unlike a sleep of 0, a timer ends only after the loop has polled its sockets.
 
 _LOST = (ClientError, HttpProcessingError, EofStream, OSError)
 
@@ -120,12 +124,25 @@ class Exchange:
             while not self._sent:
                 await writer.drain()
                 data = await body.read()
+                await self._listen_first()
                 if not self.protocol.is_connected():
                     return
                 self._write(b"", data, last=body.exhausted)
         except _LOST:
             # The client's loss cancels the handler. The upstream's shows in its reply, if it had sent one.
             return
+
+    async def _listen_first(self) -> None:
+        """Let the event loop read what is waiting.
+
+        An upstream that refuses an upload and closes makes our next write fail, and a transport whose write
+        has failed reads no more.
+        """
+        if self.protocol.is_connected():
+            poll = select.poll()
+            poll.register(self._transport.get_extra_info("socket").fileno(), select.POLLIN)
+            if poll.poll(0):
+                await asyncio.sleep(_ONE_POLL_SECONDS)
 
     def _failure(self, error: Exception) -> Failure:
         name = self._link.name
