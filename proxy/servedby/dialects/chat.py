@@ -110,7 +110,11 @@ class Chat:
 def _read(completion: _Completion, *, whole: bool) -> Update:
     choice = completion.choices[0] if completion.choices else _NO_CHOICE
     message = (choice.message if whole else choice.delta) or _SILENCE
-    error = read_error(completion.error) or read_error(choice.error)
+
+    # This runs for every event, and most have neither field.
+    error = None
+    if completion.error or choice.error:
+        error = read_error(completion.error) or read_error(choice.error)
 
     content = message.content or ""
     if not isinstance(content, str):
@@ -121,11 +125,15 @@ def _read(completion: _Completion, *, whole: bool) -> Update:
     else:
         finish = _FINISHES.get(choice.finish_reason, Finish.OTHER) if choice.finish_reason else None
 
-    # Some servers send the same reasoning under both names.
-    reasoning = _size(message.reasoning_content) or _size(message.reasoning)
+    other_output = len(message.refusal or "")
+    if message.reasoning_content or message.reasoning:  # Some servers send the same under both names.
+        other_output += _size(message.reasoning_content) or _size(message.reasoning)
+    if message.tool_calls or choice.text:
+        other_output += _size(message.tool_calls) + _size(choice.text)
+
     return Update(
         text=content,
-        other_output=reasoning + _size(message.tool_calls) + _size(choice.text) + len(message.refusal or ""),
+        other_output=other_output,
         usage=read_usage(completion.usage),
         model=text_or_none(completion.model),
         system_fingerprint=text_or_none(completion.system_fingerprint),
@@ -138,4 +146,4 @@ def _read(completion: _Completion, *, whole: bool) -> Update:
 
 def _size(value: Raw) -> int:
     """The length of a JSON value without its quotes or brackets."""
-    return max(len(value) - 2, 0) if value and is_set(value) else 0
+    return max(len(value) - 2, 0) if is_set(value) else 0
