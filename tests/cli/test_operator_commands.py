@@ -39,6 +39,7 @@ async def test_an_operator_sees_probes_gates_and_accepts_a_swap(tmp_path, provid
         history = await rig.get("/api/v1/targets/flagship/events")
 
     assert (target["verdict"]["alarms"], target["verdict"]["drift"]) == ([], "learning")
+    assert "which was accepted" in target["summary"]
     assert "cheaper on purpose" in json.dumps(history)
 
 

@@ -41,7 +41,7 @@ def _identity(view: TargetView, bank: Bank | None) -> str:
         case IdentityState.MATCH:
             return f"Served by {verdict.expected}, as expected"
         case IdentityState.MISMATCH:
-            return _mismatch(verdict)
+            return _mismatch(verdict) + (", which was accepted" if verdict.accepted else "")
         case IdentityState.UNDECIDED:
             return f"Can't tell yet whether this is {verdict.expected}{_resemblance(verdict)}"
         case IdentityState.UNLISTED:

@@ -141,9 +141,8 @@ class Enrolment:
 
     def _stopped(self, results: Sequence[ProbeResult]) -> UserError:
         cause = next((result.detail for result in results if result.detail), "too many answers were unusable")
-        return UserError(
-            f"stopped with {self.collected} of {self._size} answers: {cause}. Run this again to carry on"
-        )
+        progress = f"{self.collected} of {self._size} answers"
+        return UserError(f"stopped with {progress}: {cause.rstrip('.')}. Run this again to carry on")
 
 
 def _address(prober: Prober) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Callable
@@ -44,7 +45,9 @@ app = typer.Typer()
 @app.command()
 def demo(
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", show_default="any free port")] = "127.0.0.1:0",
-    admin_listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = str(Admin().listen),
+    admin_listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", show_default="127.0.0.1:9780, or any free port")
+    ] = None,
     stay: Annotated[
         bool | None,
         typer.Option("--stay/--exit", help="Run on after the swap.", show_default="on a terminal"),
@@ -53,12 +56,21 @@ def demo(
     """Run the real proxy against a simulated provider, offline, and watch it catch a swap."""
     addresses = (
         parsed("--listen", Address.parse, listen),
-        parsed("--admin-listen", Address.parse, admin_listen),
+        parsed("--admin-listen", Address.parse, admin_listen) if admin_listen else _if_free(Admin().listen),
     )
     configure_logging(logging.WARNING)
 
     with tempfile.TemporaryDirectory(prefix="servedby-demo-") as folder:
         run_proxy(_demo(Path(folder), *addresses, stay=sys.stdout.isatty() if stay is None else stay))
+
+
+def _if_free(address: Address) -> Address:
+    """A real proxy may be running here already."""
+    try:
+        socket.create_server((address.host, address.port)).close()
+    except OSError:
+        return Address(address.host, 0)
+    return address
 
 
 async def _demo(folder: Path, listen: Address, admin_listen: Address, *, stay: bool) -> None:

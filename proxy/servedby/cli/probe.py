@@ -8,6 +8,7 @@ from servedby.admin.documents import Page, RoundRequested
 from servedby.audit.entries import Entry, Round
 from servedby.cli.client import AdminClient, target_path
 from servedby.cli.options import AdminOption, JsonOption, ProxyConfigOption, TargetArgument
+from servedby.cli.ranking import percent
 from servedby.cli.target_view import print_target
 from servedby.cli.terminal import err, out, print_json, printable
 from servedby.errors import UserError
@@ -42,7 +43,7 @@ def probe(
         for number, each in enumerate(probes, start=1):
             out.print(printable(f"probe {number}: {each.outcome} {each.detail}".rstrip()), soft_wrap=True)
         if (analysis := latest[0].analysis) and analysis.results:
-            leaders = ", ".join(f"{each.model} {each.probability:.0%}" for each in analysis.results[:3])
+            leaders = ", ".join(f"{each.model} {percent(each.probability)}" for each in analysis.results[:3])
             out.print(printable(f"this round: {analysis.decision}; nearest: {leaders}\n"), soft_wrap=True)
         print_target(state)
 

@@ -6,9 +6,10 @@ import typer
 
 from servedby.admin.documents import SuspendRequest, TargetDocument
 from servedby.cli.client import AdminClient, target_path
-from servedby.cli.options import AdminOption, ProxyConfigOption, TargetArgument
+from servedby.cli.options import AdminOption, ProxyConfigOption, TargetArgument, parsed
 from servedby.cli.target_view import print_target
 from servedby.errors import UserError
+from servedby.values import Duration
 
 app = typer.Typer()
 
@@ -24,6 +25,9 @@ def suspend(
     """Let a target's traffic pass unguarded for a while. Probes and alarms go on."""
     if (duration is None) != end:
         raise UserError("give either --for DURATION or --end")
+
+    if duration is not None:
+        parsed("--for", Duration.parse, duration)
 
     method, body = ("DELETE", None) if duration is None else ("POST", SuspendRequest(duration))
     client = AdminClient(admin, config)
