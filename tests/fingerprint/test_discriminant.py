@@ -59,6 +59,20 @@ def test_identical_answers_count_once(scorer, rng):
     assert analysis.results == scorer.analyse([answer]).results
 
 
+def test_a_cached_answer_cut_to_other_counts_is_scored_once(scorer, rng):
+    (answer,) = write(PRO, rng, 1)
+
+    analysis = scorer.analyse([answer, answer[:300], answer[:292]])
+
+    assert (analysis.decision, analysis.answers, analysis.duplicates) == (Decision.PARTIAL, 1, 2)
+
+
+def test_the_same_count_twice_is_no_cache_but_a_majority(scorer, rng):
+    analysis = scorer.analyse([COUNT, COUNT, *write(PRO, rng, 1)])
+
+    assert (analysis.decision, analysis.screened, analysis.duplicates) == (Decision.NOT_MODEL, 2, 0)
+
+
 def test_one_slip_into_counting_is_set_aside_but_a_majority_is_no_model(scorer, rng):
     slip = scorer.analyse([COUNT, *write(PRO, rng, 2)])
     majority = scorer.analyse([COUNT, COUNT[:300], *write(PRO, rng, 1)])

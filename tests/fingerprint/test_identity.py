@@ -105,6 +105,43 @@ def test_a_cached_answer_counts_once(scorer, rng):
     assert set(states(follow(scorer, [write(PRO, rng, 1) * 3] * 10))) == {UNDECIDED}
 
 
+def test_a_cached_answer_cut_to_other_counts_is_no_new_evidence(scorer, rng):
+    for model in (PRO, LARGE):
+        (answer,) = write(model, rng, 1)
+        rounds = [[answer[: 290 + 3 * round_ + place] for place in range(3)] for round_ in range(5)]
+
+        assert set(states(follow(scorer, rounds))) == {UNDECIDED}
+
+
+def test_one_fitting_answer_does_not_become_a_match_by_coming_back(scorer, rng):
+    (answer,) = write(PRO, rng, 1)
+
+    assert MATCH not in states(follow(scorer, [[tuple(range(1, 301))], *[[answer]] * 6]))
+
+
+def test_the_same_constant_every_time_becomes_a_mismatch(scorer):
+    assert follow(scorer, [[(7,) * 300] * 3] * 3)[-1].state is MISMATCH
+
+
+@pytest.mark.parametrize(
+    ("model", "count", "state"),
+    [(PRO, 1, UNDECIDED), (PRO, 2, MATCH), (LARGE, 1, UNDECIDED), (LARGE, 2, UNDECIDED)],
+)
+def test_two_answers_can_match_but_not_mismatch_and_one_decides_nothing(scorer, rng, model, count, state):
+    assert states(follow(scorer, [write(model, rng, count)])) == [state]
+
+
+def test_no_bank_model_is_blamed_for_a_substitute_from_outside_the_bank(scorer, rng):
+    last = follow(scorer, [write(make_models(20, seed=5)[0], rng) for _ in range(5)])[-1]
+
+    assert (last.state, last.suspect, last.is_clear) == (MISMATCH, None, True)
+
+
+@pytest.mark.parametrize(("bank", "state"), [([PRO], UNDECIDED), ([PRO, LARGE], MATCH)])
+def test_identity_takes_a_second_model_in_the_bank(rng, bank, state):
+    assert follow(fit(reference(bank)), [write(PRO, rng) for _ in range(3)])[-1].state is state
+
+
 def test_an_empty_round_changes_nothing(scorer, rng):
     before, after = follow(scorer, [write(PRO, rng), []])
 

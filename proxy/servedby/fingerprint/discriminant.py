@@ -17,7 +17,7 @@ from servedby.fingerprint.scoring import MECHANICAL, ROUND_SIZE, STRONGEST_ODDS,
 from servedby.fingerprint.screen import ONE_IN_A_MILLION, follows_rule, is_mechanical
 
 # Raise this with any change to the features, the fit or the calibration: cached fits are keyed by it.
-FIT_VERSION = 5
+FIT_VERSION = 6
 
 # Halfway from the bank's average to a model.
 LOWEST_PLAIN_LINE = 0.5
@@ -87,11 +87,14 @@ class Discriminant:
         (margin,), (rival,) = split_scores(scores, claimed)
         log_odds = self.calibration.sharpness[0] * float(margin) - profile.tolerance.discount
 
-        likeness = float(likeness_of(scores, self._linear.lengths)[0, claimed].max())
-        is_unlike = likeness < profile.tolerance.unlike_line
+        (likeness,) = likeness_of(scores, self._linear.lengths)
+        is_unlike = bool(likeness[claimed].max() < profile.tolerance.unlike_line)
+
+        # Some bank model is always the nearest, even to an answer from outside the bank.
+        is_stranger = is_unlike and likeness[rival] < self.calibration.unknown_lines[0]
         return Evidence(
             odds=math.exp(min(log_odds, math.log(STRONGEST_ODDS))),
-            rival=self.models[rival].id,
+            rival=None if is_stranger else self.models[rival].id,
             is_unlike=is_unlike,
             fits=bool(margin < 0) and not is_unlike,
         )

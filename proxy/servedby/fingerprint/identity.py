@@ -10,7 +10,6 @@ its answers are independent, a chart reaches ``log(1 / rate)`` at most once in `
 A ``match`` needs more than quiet charts: the latest answers must fit the expected model.
 """
 
-import hashlib
 import math
 from collections.abc import Sequence
 from enum import StrEnum
@@ -21,6 +20,7 @@ from msgspec.structs import replace
 from servedby.fingerprint.numbers import Numbers, is_skewed
 from servedby.fingerprint.scoring import ROUND_SIZE, STRONGEST_ODDS, Evidence, Scorer
 from servedby.fingerprint.screen import follows_rule
+from servedby.fingerprint.sifting import DIGEST_SIZE, sift
 
 # The foreign share that the rivalry chart is tuned to. It also finds a whole swap in a round, and one in ten.
 POOL_SHARE = 0.25
@@ -80,7 +80,7 @@ class Identity(msgspec.Struct, frozen=True):
     expected: str | None = None
 
     score: float = 0.0  # The higher chart, scaled so that 1 is the alarm line.
-    suspect: str | None = None  # The bank model that the foreign answers most resemble.
+    suspect: str | None = None  # The bank model that the foreign answers most resemble, if any.
     foreign_share: Share | None = None  # None while no answer looks foreign.
     is_clear: bool = False  # A mismatch with another family or with nothing alike, which is worth a page.
 
@@ -112,20 +112,19 @@ def update_identity(
     if identity.expected != expect or identity.state is IdentityState.UNLISTED:
         identity = Identity(expected=expect)
 
-    weighed = {_digest(answer): weigh_answer(answer, scorer, expect) for answer in answers if answer}
-    if not weighed:
+    present = [answer for answer in answers if answer]
+    sifted = sift(present, bytes.fromhex("".join(identity.seen)))
+    fresh = [answer for index, answer in enumerate(present) if index not in sifted.repeated]
+    identity = replace(identity, seen=tuple(sifted.seen.hex(" ", DIGEST_SIZE).split()[-REMEMBERED_ANSWERS:]))
+    if not fresh:
         return identity
 
-    fresh = {digest: evidence for digest, evidence in weighed.items() if digest not in identity.seen}
-    fits = (evidence is not None and evidence.fits for evidence in weighed.values())
-    identity = replace(
-        identity,
-        fits=(*identity.fits, *fits)[-MATCH_WINDOW:],
-        seen=(*identity.seen, *fresh)[-REMEMBERED_ANSWERS:],
-    )
+    weighed = [weigh_answer(answer, scorer, expect) for answer in fresh]
+    fits = (evidence is not None and evidence.fits for evidence in weighed)
+    identity = replace(identity, fits=(*identity.fits, *fits)[-MATCH_WINDOW:])
 
     relatives = {model for model, family in families.items() if family == families[expect]}
-    usable = [evidence for evidence in fresh.values() if evidence is not None]
+    usable = [evidence for evidence in weighed if evidence is not None]
     return advance(identity, usable, relatives, alarm_line(false_alarm_rate))
 
 
@@ -159,10 +158,6 @@ def advance(identity: Identity, round_: Sequence[Evidence], relatives: set[str],
         strangeness=strangeness,
         tally=tally,
     )
-
-
-def _digest(answer: Numbers) -> str:
-    return hashlib.blake2b(repr(tuple(answer)).encode(), digest_size=6).hexdigest()
 
 
 def weigh_answer(answer: Numbers, scorer: Scorer, expect: str) -> Evidence | None:
@@ -220,7 +215,7 @@ def _count(
 def _match_or_undecided(identity: Identity) -> IdentityState:
     """A match takes two distinct answers, and two in three that fit, both just now and of late."""
     windows = (identity.fits, identity.fits[-ROUND_SIZE:])
-    if len(identity.seen) >= 2 and all(3 * sum(window) >= 2 * len(window) for window in windows):
+    if len(identity.fits) >= 2 and all(3 * sum(window) >= 2 * len(window) for window in windows):
         return IdentityState.MATCH
     return IdentityState.UNDECIDED
 

@@ -9,6 +9,7 @@ import numpy as np
 from servedby.fingerprint.features import Floats, value_counts
 from servedby.fingerprint.numbers import Numbers, is_skewed
 from servedby.fingerprint.scoring import ROUND_SIZE, Analysis, Candidate, Decision, Model
+from servedby.fingerprint.sifting import sift
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,12 @@ def analyse_round(
 ) -> Analysis:
     """Set aside duplicates and mechanical lists, and have ``rank`` score the rest."""
     present = [tuple(answer) for answer in answers if answer]
-    distinct = list(dict.fromkeys(present))
+    repeated = sift(present, b"").repeated
+    distinct = [answer for index, answer in enumerate(present) if index not in repeated]
     written = [answer for answer in distinct if not is_mechanical(answer)]
 
     skewed = sum(map(is_skewed, distinct))
-    duplicates = len(present) - len(distinct)
+    duplicates = len(repeated)
     screened = len(distinct) - len(written)
 
     # A model may slip into counting once in a round. It takes a majority to accuse the endpoint.
