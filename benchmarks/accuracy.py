@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks import attribution_figures, drift_figures, identity_figures
+from benchmarks import attribution_figures, drift_figures, identity_figures, nested_figures
 from benchmarks.figure import Figure
 from servedby.bank.reference import read_batch, read_reference, reference_answers
 from servedby.fingerprint.discriminant import ReferenceAnswer, fit
@@ -30,7 +30,9 @@ def figures(corpus: Path) -> Iterator[Figure]:
     statistics = msgspec.json.decode((corpus / "unified_bank.json").read_bytes(), type=ModelTraceBank)
     whole = fit(answers)
 
+    yield from nested_figures.nested_figures(answers)
     yield from attribution_figures.accuracy_figures(evaluate(answers, absent_groups=len(whole.models)))
+    yield from attribution_figures.repeat_figures(whole, [answer for batch in repeats for answer in batch])
     yield from attribution_figures.screen_figures(
         [whole, ModelTraceScorer(statistics)], read_answers(corpus / "ragged.jsonl"), LISTS_PER_KIND
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.figure import Figure
 from servedby.fingerprint.discriminant import ReferenceAnswer
-from servedby.fingerprint.evaluation import Evaluation
+from servedby.fingerprint.evaluation import Evaluation, rounds_of
 from servedby.fingerprint.numbers import LARGEST, Numbers
 from servedby.fingerprint.scoring import ROUND_SIZE, Decision, Scorer
 
@@ -47,6 +47,20 @@ def accuracy_figures(result: Evaluation) -> Iterator[Figure]:
     yield Figure.count("Rounds taken for a twin, the model left out", absent.called_twin, absent.rounds)
     errors = ", ".join(f"{row.calibration_error:.1%}" for row in (one, two, three))
     yield Figure("Calibration error for one, two and three answers", errors)
+
+
+def repeat_figures(whole: Scorer, repeats: Sequence[ReferenceAnswer]) -> Iterator[Figure]:
+    """Bank models that were collected again, through another channel or at another reasoning effort."""
+    rounds = [(one.model.id, one.answers) for one in rounds_of(repeats) if len(one.answers) == ROUND_SIZE]
+    singles = [(answer.model.id, (answer.numbers,)) for answer in repeats]
+
+    for size, trials in (("one answer", singles), ("three answers", rounds)):
+        analyses = [(model, whole.analyse(lists)) for model, lists in trials]
+        correct = sum(best.model == model for model, one in analyses for best in one.results[:1])
+        yield Figure.count(f"Repeats against the whole bank: top-1, {size}", correct, len(trials))
+
+    unknown = sum(whole.analyse(lists).decision is Decision.UNKNOWN for _, lists in rounds)
+    yield Figure.count("Repeats against the whole bank: rounds called unknown", unknown, len(rounds))
 
 
 def screen_figures(

@@ -1,11 +1,16 @@
 """A quick, seeded part of the benchmark in docs/accuracy.md."""
 
+import random
+
+import msgspec
 import pytest
 
-from benchmarks import attribution_figures, identity_figures
+from benchmarks import attribution_figures, identity_figures, nested_figures
 from benchmarks.accuracy import read_answers
 from servedby.fingerprint.discriminant import fit
 from servedby.fingerprint.scoring import Decision
+from servedby.simulator.models import MODELS
+from tests.support.answers import reference
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +43,20 @@ def test_held_out_real_answers_are_attributed_and_verified(corpus, answers):
     assert (
         missed(attribution_figures.screen_figures([whole], read_answers(corpus / "ragged.jsonl"), 10)) == []
     )
+
+
+def test_the_nested_search_finds_real_labels_and_gains_nothing_on_meaningless_ones():
+    answers = reference(list(MODELS.values())[::2], 18)
+    lists = random.Random(0).sample([answer.numbers for answer in answers], len(answers))
+    shuffled = [msgspec.structs.replace(a, numbers=other) for a, other in zip(answers, lists, strict=True)]
+
+    def accuracy(labelled):
+        chosen = nested_figures.choose([one for one in labelled if one.environment < "environment-3"])
+        tested = [one for one in labelled if one.environment >= "environment-3"]
+        return sum(chosen.judge([one.numbers])[0] == one.model.id for one in tested) / len(tested)
+
+    assert accuracy(answers) > 0.8
+    assert accuracy(shuffled) < 0.5
 
 
 def test_simulated_honest_targets_raise_no_alarm():

@@ -6,7 +6,7 @@ from the others.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import NormalDist
 
 import msgspec
@@ -134,13 +134,17 @@ def _fit_sharpness(held_out: HeldOut, tested: dict[int, Integers], size: int) ->
     return float(min(SHARPNESSES[losses.argmin()], max(np.median(normal_factors), SHARPNESSES[0])))
 
 
-def _fit_unknown_line(held_out: HeldOut, tested: dict[int, Integers], size: int) -> float:
+def leader_likeness(held_out: HeldOut, rows_by_model: Iterable[Integers], size: int) -> Floats:
+    """Each held-out round's likeness to the model that leads it."""
     likeness = []
-    for rows in tested.values():
+    for rows in rows_by_model:
         best = _rounds(held_out.scores, rows, size).argmax(axis=1)
         likeness.append(_rounds(held_out.likeness, rows, size)[np.arange(len(rows)), best])
+    return np.concatenate(likeness)
 
-    line = _low_line(np.concatenate(likeness), UNKNOWN_RATE)
+
+def _fit_unknown_line(held_out: HeldOut, tested: dict[int, Integers], size: int) -> float:
+    line = _low_line(leader_likeness(held_out, tested.values(), size), UNKNOWN_RATE)
     return min(max(line, LOWEST_UNKNOWN_LINE), HIGHEST_UNKNOWN_LINE)
 
 

@@ -6,6 +6,7 @@ variance (the Hellinger transform).
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -131,10 +132,10 @@ def _lags(values: Integers) -> Floats:
     return np.array(correlations + same_digit)
 
 
-_Block = Callable[[Integers], Floats]
+Block = Callable[[Integers], Floats]
 
-_VALUE_BLOCKS: tuple[_Block, ...] = (_frequencies, _opening, _earliness, _last_two_digits)
-_ORDER_BLOCKS: tuple[_Block, ...] = (
+VALUE_BLOCKS: tuple[Block, ...] = (_frequencies, _opening, _earliness, _last_two_digits)
+ORDER_BLOCKS: tuple[Block, ...] = (
     _first_places,
     _tens_by_third,
     _last_digits_by_quarter,
@@ -146,15 +147,31 @@ _ORDER_BLOCKS: tuple[_Block, ...] = (
     _repeats,
     _lags,
 )
-_BLOCKS = _VALUE_BLOCKS + _ORDER_BLOCKS
+_BLOCKS = VALUE_BLOCKS + ORDER_BLOCKS
 
-BLOCK_SIZES = tuple(len(block(np.arange(1, LARGEST + 1))) for block in _BLOCKS)
+
+@dataclass(frozen=True)
+class Layout:
+    """How a row's columns divide into blocks, and into those about values and those about order."""
+
+    value_sizes: tuple[int, ...]
+    order_sizes: tuple[int, ...]
+
+    @property
+    def groups(self) -> tuple[slice, slice]:
+        return slice(sum(self.value_sizes)), slice(sum(self.value_sizes), None)
+
+    def split(self, rows: Rows) -> list[Rows]:
+        return np.split(rows, np.cumsum(self.value_sizes + self.order_sizes)[:-1], axis=-1)
+
+
+def _sizes(blocks: Sequence[Block]) -> tuple[int, ...]:
+    return tuple(len(block(np.arange(1, LARGEST + 1))) for block in blocks)
+
+
+LAYOUT = Layout(_sizes(VALUE_BLOCKS), _sizes(ORDER_BLOCKS))
+BLOCK_SIZES = LAYOUT.value_sizes + LAYOUT.order_sizes
 SIZE = sum(BLOCK_SIZES)
-_BLOCK_STARTS = np.cumsum(BLOCK_SIZES[:-1])
-
-# The columns that say which values a model likes, and those that say how it orders them.
-_VALUE_SIZE = sum(BLOCK_SIZES[: len(_VALUE_BLOCKS)])
-GROUPS = (slice(0, _VALUE_SIZE), slice(_VALUE_SIZE, SIZE))
 
 
 def describe(answers: Sequence[Numbers]) -> Rows:
@@ -169,24 +186,24 @@ def describe(answers: Sequence[Numbers]) -> Rows:
     return rows
 
 
-def with_block_mean(variance: Rows) -> Rows:
+def with_block_mean(variance: Rows, layout: Layout = LAYOUT) -> Rows:
     """Average each feature's variance with that of its whole block."""
-    return np.concatenate([(block + block.mean()) / 2 for block in np.split(variance, _BLOCK_STARTS)])
+    return np.concatenate([(block + block.mean()) / 2 for block in layout.split(variance)])
 
 
-def scale_of(variance: Rows) -> Rows:
+def scale_of(variance: Rows, layout: Layout = LAYOUT) -> Rows:
     """What to divide features by. The block's part in it stops rare features from blowing up."""
-    scale: Rows = np.sqrt(with_block_mean(variance) + np.float32(1e-12))
+    scale: Rows = np.sqrt(with_block_mean(variance, layout) + np.float32(1e-12))
     return scale
 
 
-def standardise(rows: Rows, mean: Rows, scale: Rows) -> Rows:
+def standardise(rows: Rows, mean: Rows, scale: Rows, layout: Layout = LAYOUT) -> Rows:
     """In place, standardise each feature, then give each block a fixed length so that none can dominate.
 
     The length is the fourth root of the block's size: midway between equal blocks and equal features.
     """
     rows -= mean
     rows /= scale
-    for block in np.split(rows, _BLOCK_STARTS, axis=1):
+    for block in layout.split(rows):
         block *= block.shape[1] ** 0.25 / np.maximum(np.linalg.norm(block, axis=1, keepdims=True), 1e-6)
     return rows

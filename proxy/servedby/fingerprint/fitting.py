@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from servedby.fingerprint import features
-from servedby.fingerprint.features import Integers, Rows
+from servedby.fingerprint.features import LAYOUT, Integers, Layout, Rows
 
 # How far the covariance is pulled towards a sphere. A bank has about as many answers as there are
-# features, so the sample covariance is mostly noise. Accuracy barely moves between 0.3 and 0.9.
+# features, so the sample covariance is mostly noise.
 SHRINKAGE = 0.8
 
 # More folds would cost time in proportion, and each fit already sees five sixths of the bank.
@@ -26,10 +26,12 @@ class Linear:
     scale: Rows
     weights: Rows  # models by features
     lengths: Rows  # Each model's squared Mahalanobis distance from the bank's average.
+    layout: Layout = LAYOUT
 
     def score(self, rows: Rows) -> Rows:
         """Nominal log-likelihoods, answers by models, relative to the bank's average answer."""
-        return features.standardise(rows.copy(), self.mean, self.scale) @ self.weights.T - self.lengths / 2
+        standard = features.standardise(rows.copy(), self.mean, self.scale, self.layout)
+        return standard @ self.weights.T - self.lengths / 2
 
 
 @dataclass(frozen=True)
@@ -46,30 +48,32 @@ def likeness_of(scores: Rows, lengths: Rows) -> Rows:
     return scores / lengths + np.float32(0.5)
 
 
-def fit_linear(rows: Rows, labels: Integers, model_count: int) -> Linear:
+def fit_linear(
+    rows: Rows, labels: Integers, model_count: int, layout: Layout = LAYOUT, shrinkage: float = SHRINKAGE
+) -> Linear:
     """Overwrites ``rows``, which are most of the memory that a fit takes."""
     counts = np.bincount(labels, minlength=model_count)
     mean = rows.mean(axis=0)
-    scale = features.scale_of(_within_variance(rows, labels, counts))
+    scale = features.scale_of(_within_variance(rows, labels, counts), layout)
 
-    residuals = features.standardise(rows, mean, scale)
+    residuals = features.standardise(rows, mean, scale, layout)
     centres = _centre_by_model(residuals, labels, counts)
 
-    reliability = _reliability(centres, residuals, counts)
+    reliability = _reliability(centres, residuals, counts, layout)
     centres *= reliability
     residuals *= reliability
 
     weights = np.empty_like(centres)
     noise = 0.0
-    for group in features.GROUPS:
-        weights[:, group], group_noise = _whiten(centres[:, group], residuals[:, group], counts)
+    for group in layout.groups:
+        weights[:, group], group_noise = _whiten(centres[:, group], residuals[:, group], counts, shrinkage)
         noise += group_noise
 
     # The mean of a few answers lies further out than the true one. Left uncorrected, that would
     # make a model with few answers lose to any relative that has many.
     apparent = np.einsum("mf,mf->m", weights, centres)
     lengths = np.maximum(apparent - noise / np.maximum(counts, 1), LEAST_SIGNAL_SHARE * apparent + 1e-6)
-    return Linear(mean, scale, weights * reliability, lengths.astype(np.float32))
+    return Linear(mean, scale, weights * reliability, lengths.astype(np.float32), layout)
 
 
 def _within_variance(rows: Rows, labels: Integers, counts: Integers) -> Rows:
@@ -93,19 +97,19 @@ def _centre_by_model(rows: Rows, labels: Integers, counts: Integers) -> Rows:
     return centres
 
 
-def _reliability(centres: Rows, residuals: Rows, counts: Integers) -> Rows:
+def _reliability(centres: Rows, residuals: Rows, counts: Integers, layout: Layout) -> Rows:
     """A weight for each feature: the root of the share of its spread between models that is not noise."""
     present = counts > 0
     freedom = max(len(residuals) - np.count_nonzero(present), 1)
     noise = np.einsum("af,af->f", residuals, residuals) / freedom / float(counts[present].mean())
 
     # One feature's estimate is itself noisy, so it is averaged with its block's.
-    signal = features.with_block_mean(np.maximum(centres[present].var(axis=0) - noise, 0))
+    signal = features.with_block_mean(np.maximum(centres[present].var(axis=0) - noise, 0), layout)
     reliability: Rows = np.sqrt(signal / (signal + noise + 1e-12)).astype(np.float32)
     return reliability
 
 
-def _whiten(centres: Rows, residuals: Rows, counts: Integers) -> tuple[Rows, float]:
+def _whiten(centres: Rows, residuals: Rows, counts: Integers, shrinkage: float) -> tuple[Rows, float]:
     """Multiply the centres by the inverse of the shrunken covariance.
 
     Also returns a fresh answer's expected squared distance from its model's true mean, estimated by
@@ -119,14 +123,14 @@ def _whiten(centres: Rows, residuals: Rows, counts: Integers) -> tuple[Rows, flo
 
     # With fewer answers than features, the Woodbury identity gives the same from a smaller matrix.
     is_wide = answers < size
-    ridge = SHRINKAGE / (1 - SHRINKAGE) * scatter / size
+    ridge = shrinkage / (1 - shrinkage) * scatter / size
     gram = residuals @ residuals.T if is_wide else residuals.T @ residuals
     gram[np.diag_indices_from(gram)] += ridge
     inverse = np.linalg.inv(gram)
     solved = (centres - centres @ residuals.T @ inverse @ residuals) / ridge if is_wide else centres @ inverse
 
     leverage = (len(inverse) - ridge * float(np.trace(inverse))) / freedom
-    to_covariance = freedom / (1 - SHRINKAGE)
+    to_covariance = freedom / (1 - shrinkage)
     return solved * np.float32(to_covariance), to_covariance * leverage / (1 - leverage)
 
 
@@ -143,7 +147,14 @@ def assign_folds(labels: Integers, environments: Integers) -> tuple[Integers, fr
     return folds, dealt
 
 
-def hold_out(rows: Rows, labels: Integers, folds: Integers, model_count: int) -> HeldOut:
+def hold_out(
+    rows: Rows,
+    labels: Integers,
+    folds: Integers,
+    model_count: int,
+    layout: Layout = LAYOUT,
+    shrinkage: float = SHRINKAGE,
+) -> HeldOut:
     scores = np.zeros((len(rows), model_count), dtype=np.float32)
     likeness = np.zeros_like(scores)
     is_usable = np.zeros(len(rows), dtype=bool)
@@ -154,7 +165,7 @@ def hold_out(rows: Rows, labels: Integers, folds: Integers, model_count: int) ->
         if np.count_nonzero(is_known) < 2:
             continue
 
-        linear = fit_linear(rows[~tested], labels[~tested], model_count)
+        linear = fit_linear(rows[~tested], labels[~tested], model_count, layout, shrinkage)
         fold_scores = linear.score(rows[tested])
         scores[tested] = np.where(is_known, fold_scores, fold_scores.min(axis=1, keepdims=True) - 1)
         likeness[tested] = np.where(is_known, likeness_of(fold_scores, linear.lengths), 0)
