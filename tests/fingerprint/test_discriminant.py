@@ -150,3 +150,14 @@ def test_a_bank_too_small_to_calibrate_says_so(models, per_model, per_environmen
 def test_an_empty_bank_is_refused():
     with pytest.raises(ValueError, match="no reference answer"):
         fit([])
+
+
+def test_a_caricature_of_a_model_is_unknown_although_it_points_that_models_way(scorer, rng):
+    favourites = np.argsort(scorer.frequencies(PRO.id))[-60:] + 1
+    caricatures = [
+        (*answer[:120], *rng.choice(favourites, len(answer) - 120).tolist()) for answer in write(PRO, rng)
+    ]
+
+    analysis = scorer.analyse(caricatures)
+
+    assert (analysis.decision, analysis.results[0].model) == (Decision.UNKNOWN, PRO.id)

@@ -15,7 +15,7 @@ from servedby.fingerprint.drift import ROUNDS_IN_A_YEAR
 from servedby.fingerprint.identity import Identity, update_identity
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import ROUND_SIZE, Analysis, Decision
-from servedby.fingerprint.sifting import COMPARED
+from servedby.fingerprint.sifting import sift
 from servedby.fingerprint.tokenizer import TokenizerRecord, TokenizerResult
 
 # With no schedule to go by: one false alarm in a year of hourly rounds.
@@ -32,7 +32,7 @@ class Judge:
         self.rounds: list[Round] = []
         self.identity = Identity()
         self.resolution = _resolve(bank, request)
-        self._seen: set[Numbers] = set()
+        self._seen = b""
         self._tokenizer: TokenizerRecord | None = None
         self._tokenizer_result: TokenizerResult | None = None
         self.cancelled = False
@@ -47,8 +47,9 @@ class Judge:
         if self.resolution is not None:
             # An answer that a cache gives again is no new evidence.
             scored = self._answers(answered) if judged.analysis else []
-            answers = [one for one in scored if one[:COMPARED] not in self._seen]
-            self._seen.update(one[:COMPARED] for one in answers)
+            sifted = sift(scored, self._seen)
+            answers = [one for index, one in enumerate(scored) if index not in sifted.repeated]
+            self._seen = sifted.seen
             expected = self.resolution.model
             self.identity = update_identity(
                 self.identity, answers, self.bank.scorer, expected, FALSE_ALARM_RATE

@@ -17,7 +17,7 @@ from servedby.fingerprint.scoring import MECHANICAL, ROUND_SIZE, STRONGEST_ODDS,
 from servedby.fingerprint.screen import ONE_IN_A_MILLION, follows_rule, is_mechanical
 
 # Raise this with any change to the features, the fit or the calibration: cached fits are keyed by it.
-FIT_VERSION = 6
+FIT_VERSION = 7
 
 # Halfway from the bank's average to a model.
 LOWEST_PLAIN_LINE = 0.5
@@ -41,6 +41,7 @@ class _Stored(msgspec.Struct, frozen=True):
     scale: bytes
     weights: bytes
     lengths: bytes
+    reach: bytes
 
 
 class Discriminant:
@@ -83,7 +84,8 @@ class Discriminant:
             return None
 
         claimed = [self._index[expect], *profile.twins]
-        scores = self._linear.score(features.describe([answer]))
+        rows = features.describe([answer])
+        scores = self._linear.score(rows)
         (margin,), (rival,) = split_scores(scores, claimed)
         log_odds = self.calibration.sharpness[0] * float(margin) - profile.tolerance.discount
 
@@ -91,7 +93,10 @@ class Discriminant:
         is_unlike = bool(likeness[claimed].max() < profile.tolerance.unlike_line)
 
         # Some bank model is always the nearest, even to an answer from outside the bank.
-        is_stranger = is_unlike and likeness[rival] < self.calibration.unknown_lines[0]
+        is_stranger = is_unlike and (
+            likeness[rival] < self.calibration.unknown_lines[0]
+            or self._linear.is_beyond(rows, [len(answer)], rival)
+        )
         return Evidence(
             odds=math.exp(min(log_odds, math.log(STRONGEST_ODDS))),
             rival=None if is_stranger else self.models[rival].id,
@@ -110,21 +115,24 @@ class Discriminant:
         return all(likeness[0, model] < line for model, line in self._plain.items())
 
     def _rank(self, answers: Sequence[Numbers]) -> Ranking:
-        scores = self._linear.score(features.describe(answers)).mean(axis=0)
+        rows = features.describe(answers)
+        scores = self._linear.score(rows).mean(axis=0)
         best = int(scores.argmax())
         likeness = float(likeness_of(scores, self._linear.lengths)[best])
+
+        is_beyond = self._linear.is_beyond(rows, [len(answer) for answer in answers], best)
 
         size = min(len(answers), ROUND_SIZE) - 1
         return Ranking(
             scores=scores.astype(np.float64),
             sharpness=self.calibration.sharpness[size],
             is_calibrated=self.calibration.profiles[best].is_calibrated,
-            is_unknown=likeness < self.calibration.unknown_lines[size],
+            is_unknown=likeness < self.calibration.unknown_lines[size] or is_beyond,
         )
 
     def to_bytes(self) -> bytes:
         linear = self._linear
-        arrays = (self._counts, linear.mean, linear.scale, linear.weights, linear.lengths)
+        arrays = (self._counts, linear.mean, linear.scale, linear.weights, linear.lengths, linear.reach)
         packed = (array.astype(_STORED_NUMBER).tobytes() for array in arrays)
         return msgspec.msgpack.encode(
             _Stored(FIT_VERSION, self.models, self.calibration, self._plain, *packed)
@@ -145,6 +153,7 @@ class Discriminant:
             scale=_unpack(stored.scale, features.SIZE),
             weights=_unpack(stored.weights, count, features.SIZE),
             lengths=_unpack(stored.lengths, count),
+            reach=_unpack(stored.reach, count),
         )
         return cls(
             stored.models, _unpack(stored.counts, count, LARGEST), linear, stored.calibration, stored.plain

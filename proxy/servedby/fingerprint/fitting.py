@@ -1,10 +1,12 @@
 """Shrinkage linear discriminant analysis, and its predictions for answers that it was not fitted on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from servedby.fingerprint import features
+from servedby.fingerprint.challenges import COUNTS
 from servedby.fingerprint.features import LAYOUT, Integers, Layout, Rows
 
 # How far the covariance is pulled towards a sphere. A bank has about as many answers as there are
@@ -17,6 +19,9 @@ FOLDS = 6
 # Keeps a model that is hardly distinct from the bank's average from getting a length of zero or less.
 LEAST_SIGNAL_SHARE = 0.1
 
+# A fresh answer passes its model's oddest one now and then, but not by this factor.
+REACH_MARGIN = 1.3
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -26,7 +31,19 @@ class Linear:
     scale: Rows
     weights: Rows  # models by features
     lengths: Rows  # Each model's squared Mahalanobis distance from the bank's average.
+    reach: Rows  # How far from the bank's average each model's oddest answer lies.
     layout: Layout = LAYOUT
+
+    def is_beyond(self, rows: Rows, counts: Sequence[int], model: int) -> bool:
+        """Whether most of these answers lie far further out than any of the model's own.
+
+        Scores see only an answer's direction, so one from far outside the bank can still score well.
+        A list of fewer numbers than a probe asks for is noisier, by the root of the ratio.
+        """
+        noise = np.sqrt(np.maximum(COUNTS.start / np.array(counts), 1))
+        return bool(
+            np.median(_distances(rows, self.mean, self.scale) / noise) > REACH_MARGIN * self.reach[model]
+        )
 
     def score(self, rows: Rows) -> Rows:
         """Nominal log-likelihoods, answers by models, relative to the bank's average answer."""
@@ -56,6 +73,10 @@ def fit_linear(
     mean = rows.mean(axis=0)
     scale = features.scale_of(_within_variance(rows, labels, counts), layout)
 
+    reach = np.array(
+        [_distances(rows[labels == model], mean, scale).max(initial=0) for model in range(model_count)]
+    )
+
     residuals = features.standardise(rows, mean, scale, layout)
     centres = _centre_by_model(residuals, labels, counts)
 
@@ -73,7 +94,13 @@ def fit_linear(
     # make a model with few answers lose to any relative that has many.
     apparent = np.einsum("mf,mf->m", weights, centres)
     lengths = np.maximum(apparent - noise / np.maximum(counts, 1), LEAST_SIGNAL_SHARE * apparent + 1e-6)
-    return Linear(mean, scale, weights * reliability, lengths.astype(np.float32), layout)
+    return Linear(mean, scale, weights * reliability, lengths.astype(np.float32), reach, layout)
+
+
+def _distances(rows: Rows, mean: Rows, scale: Rows) -> Rows:
+    """The root mean square of each answer's standardised features."""
+    distances: Rows = np.sqrt(np.square((rows - mean) / scale).mean(axis=1))
+    return distances
 
 
 def _within_variance(rows: Rows, labels: Integers, counts: Integers) -> Rows:
