@@ -1,9 +1,18 @@
 """Waiting for what other processes do, with a deadline and never a fixed sleep."""
 
 import asyncio
+import contextlib
 import inspect
+import os
+import random
 import socket
 import time
+
+# Below the range from which the kernel picks ports, with a share for each of pytest's workers.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+_unused_ports = list(range(15_000 + _WORKER, 32_000, _WORKERS))
+random.SystemRandom().shuffle(_unused_ports)
 
 
 async def eventually(check, timeout=60):
@@ -25,5 +34,8 @@ async def eventually(check, timeout=60):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that stays free: no other call in this run gets it, and no socket is given it by chance."""
+    while True:
+        port = _unused_ports.pop()
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
