@@ -93,6 +93,23 @@ async def test_a_responses_stream_may_bring_its_text_only_at_the_end(serve):
         assert (await probe(await serve(body), api=Api.RESPONSES)).text == LIST
 
 
+@pytest.mark.parametrize("kind", ["delta", "done"])
+async def test_a_draft_in_streamed_commentary_is_not_the_answer(serve, kind):
+    def message(phase, text):
+        item = {"type": "message", "phase": phase}
+        return (
+            event(type="response.output_item.added", item=item)
+            + event(type=f"response.output_text.{kind}", delta=text, text=text)
+            + event(type="response.output_item.done", item=item)
+        )
+
+    body = (
+        message("commentary", "5, " * 600) + message("final_answer", LIST) + event(type="response.completed")
+    )
+
+    assert (await probe(await serve(body), api=Api.RESPONSES)).text == LIST
+
+
 @pytest.mark.parametrize("start", [b"data: ", b'{"id": "'])
 async def test_a_compression_bomb_meets_the_cap(serve, start):
     bomb = gzip.compress(start + b"x" * 30_000_000, 1)

@@ -32,6 +32,7 @@ class Reply:
         self._dialect = dialect
         self._enough = math.inf if enough is None else enough
         self._text_bytes = 0
+        self._in_aside = False
         self._ended = False
 
         self.answer = AnswerText()
@@ -111,7 +112,13 @@ class Reply:
             self.finish = update.finish or self.finish
         self._ended = update.end
 
+        if update.aside is not None:
+            self._in_aside = update.aside
+
         text = update.text or ("" if self._text_bytes else update.repeated_text)
+        if self._in_aside:
+            text = ""
+            self.output_size += len(update.text)
         self._text_bytes += len(text.encode())
         self.output_size += len(text) + update.other_output
 

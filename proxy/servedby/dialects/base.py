@@ -49,6 +49,7 @@ class Update(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     text: str = ""  # More of the answer.
     repeated_text: str = ""  # The answer once more, whole. It matters only if no `text` came.
     other_output: int = 0  # Characters of output that are not the answer: reasoning, tool calls, refusals.
+    aside: bool | None = None  # Whether the text from here on is the model's commentary, and not its answer.
     usage: Usage | None = None  # Combine with `Usage.merge`.
     model: str | None = None
     system_fingerprint: str | None = None

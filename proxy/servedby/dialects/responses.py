@@ -37,6 +37,10 @@ class _Item(msgspec.Struct, gc=False):
     phase: str | None = None
     content: list[_Part] | str | None = None
 
+    @property
+    def is_commentary(self) -> bool:
+        return self.phase == "commentary"
+
 
 class _IncompleteDetails(msgspec.Struct, gc=False):
     reason: str | None = None
@@ -102,8 +106,10 @@ class Responses:
 
         if kind == "response.output_text.done":
             return Update(repeated_text=text_or_none(event.text) or "")
+        if kind == "response.output_item.added" and event.item:
+            return Update(aside=event.item.is_commentary)
         if kind == "response.output_item.done" and event.item:
-            return Update(repeated_text=_text(_answer_parts([event.item])))
+            return Update(repeated_text=_text(_answer_parts([event.item])), aside=False)
         if event.response or kind in _FINAL_STATUSES:
             return _read(event.response or _Response(), _FINAL_STATUSES.get(kind), whole=False)
         return NOTHING
@@ -147,7 +153,7 @@ def _answer_parts(items: list[_Item]) -> list[_Part]:
     return [
         part
         for item in items
-        if item.type == "message" and item.phase != "commentary" and isinstance(item.content, list)
+        if item.type == "message" and not item.is_commentary and isinstance(item.content, list)
         for part in item.content
     ]
 
