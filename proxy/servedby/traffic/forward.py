@@ -131,6 +131,5 @@ async def _final_head(exchange: Exchange, reply: Reply, body: RequestBody) -> Re
     while head.code < 200 and head.code != SWITCHING_PROTOCOLS:
         if not (head.code == CONTINUE and body.is_invited):  # Some clients take a second one for the reply.
             reply.interim(head)
-        await reply.wait_for_reader()
         head = await exchange.read_head()
     return head

@@ -166,6 +166,25 @@ async def test_the_upstream_decides_whether_an_upload_may_continue(rig):
     assert (await app.read_message()).status == 200
 
 
+async def test_interim_replies_do_not_pile_up_for_an_app_that_is_not_reading(rig):
+    await rig.start()
+    app = await rig.app(request())
+    upstream = await rig.upstream.accept()
+    await upstream.read_head()
+
+    hint, sent = b"HTTP/1.1 103 Early Hints\r\nLink: <%b>\r\n\r\n" % (b"a" * 16 * KIB), 4000
+    for _ in range(sent):
+        upstream.send(hint)
+        await soon(upstream.writer.drain())
+    upstream.send(OK)
+
+    passed = 0
+    while (await app.read_head()).status == 103:
+        passed += 1
+    assert 0 < passed < sent / 2
+    assert await app.read(2) == b"ok"
+
+
 async def test_an_upload_goes_on_when_the_upstream_never_says_continue(rig):
     await rig.start()
 

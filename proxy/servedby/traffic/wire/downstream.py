@@ -28,7 +28,8 @@ class Reply(web.StreamResponse):
         self._reusable = False
 
     def interim(self, head: ReplyHead) -> None:
-        if self._request.version >= HttpVersion11:
+        """Dropped if the app has stopped reading. Were we to wait, aiohttp would queue them without limit."""
+        if self._request.version >= HttpVersion11 and not self._request.protocol.writing_paused:
             self._send(_encode(head, b""))
 
     def upgrade(self, head: ReplyHead, own_lines: bytes) -> None:
