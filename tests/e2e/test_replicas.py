@@ -2,6 +2,7 @@
 
 import asyncio
 
+from servedby.evidence.verify import verify
 from tests.e2e.recovery import assert_recovers_with_no_false_verdict
 from tests.support.postgres import Postgres
 from tests.support.serving import IMPOSTOR, MODEL, Served, settings
@@ -43,6 +44,7 @@ async def test_when_the_holder_is_killed_the_other_takes_over_with_nothing_doubl
                 provider.fault("silence")
                 await eventually(lambda: provider.in_flight == 3)
                 target = await survivor.target()
+                await survivor.command("evidence", "flagship", "--output", tmp_path / "evidence.zip")
 
     lost_and_in_flight = 6
     assert (
@@ -51,6 +53,7 @@ async def test_when_the_holder_is_killed_the_other_takes_over_with_nothing_doubl
         == 3 * target["counters"]["rounds"] + lost_and_in_flight
     )
     assert [title.split()[1] for title in webhook.titles()] == ["page]", "resolved]"]
+    assert verify(tmp_path / "evidence.zip").replay.entries == target["journal_length"]
 
 
 async def test_traffic_flows_while_postgresql_is_down_and_auditing_resumes(tmp_path, provider):
@@ -67,3 +70,19 @@ async def test_traffic_flows_while_postgresql_is_down_and_auditing_resumes(tmp_p
 
             await proxy.until_metric("servedby_database_up", 0)
             assert (await proxy.metrics()).total("servedby_identity_state", state="match") == 1
+
+
+async def test_probe_stops_waiting_when_the_database_goes_down_during_its_round(tmp_path, provider):
+    with Postgres() as postgres:
+        async with replica(
+            tmp_path, provider, "one", database=postgres.url, target={"interval": "1h"}
+        ) as proxy:
+            await proxy.until_verdict(attribution=MODEL)
+            provider.fault("silence")
+            waiting = asyncio.create_task(proxy.command("probe", "flagship"))
+            await proxy.until(lambda target: target["round_requested"])
+
+            await asyncio.to_thread(postgres.stop)
+            result = await waiting
+
+    assert (result.returncode, "the database failed" in result.stderr) == (1, True)

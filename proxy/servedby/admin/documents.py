@@ -11,6 +11,8 @@ from servedby.audit.verdicts import Verdict
 from servedby.config import OnMismatch
 from servedby.fingerprint.scoring import Analysis
 
+DATABASE_DOWN = "database_down"  # A kind of fault.
+
 T = TypeVar("T")
 
 

@@ -7,6 +7,7 @@ from servedby import __version__
 from servedby.admin import sentences, triage
 from servedby.admin.context import Proxy
 from servedby.admin.documents import (
+    DATABASE_DOWN,
     Allowance,
     FaultDocument,
     Guard,
@@ -30,7 +31,7 @@ def status(proxy: Proxy) -> StatusDocument:
     health, ledger = proxy.health(), proxy.plane.ledger
     faults = [FaultDocument(incident.key, incident.body) for incident in health.incidents()]
     if health.database_error is not None:
-        faults.append(FaultDocument("database_down", f"Nothing is audited: {health.database_error}"))
+        faults.append(FaultDocument(DATABASE_DOWN, f"Nothing is audited: {health.database_error}"))
 
     views = proxy.board.views() if proxy.board.loaded.is_set() else []
     spent = sum((view.spent.total for view in views), Spend())

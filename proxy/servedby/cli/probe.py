@@ -4,7 +4,7 @@ import time
 
 import typer
 
-from servedby.admin.documents import Page, RoundRequested
+from servedby.admin.documents import DATABASE_DOWN, Page, RoundRequested, StatusDocument, TargetDocument
 from servedby.audit.entries import Entry, Round
 from servedby.cli.client import AdminClient, target_path
 from servedby.cli.options import AdminOption, JsonOption, ProxyConfigOption, TargetArgument
@@ -29,8 +29,7 @@ def probe(
     client = AdminClient(admin, config)
     request = client.call("POST", target_path(target, "/probe"), RoundRequested)
     with err.status("Probing"):
-        while (state := client.target(target)).round_requested:
-            time.sleep(POLL_SECONDS)
+        state = _wait_for_round(client, target)
 
     latest = client.call("GET", target_path(target, "/rounds?limit=1"), Page[Entry]).items
     if not latest or latest[0].position < request.position or not isinstance(latest[0].cause, Round):
@@ -49,3 +48,12 @@ def probe(
 
     if not any(each.accepted for each in probes):
         raise typer.Exit(1)
+
+
+def _wait_for_round(client: AdminClient, target: str) -> TargetDocument:
+    while (state := client.target(target)).round_requested:
+        for fault in client.call("GET", "/status", StatusDocument).faults:
+            if fault.kind == DATABASE_DOWN:
+                raise UserError(f"the round can't end until the database is back. {printable(fault.summary)}")
+        time.sleep(POLL_SECONDS)
+    return state
