@@ -21,6 +21,8 @@ from benchmarks.forwarding.upstream import BANK_MODELS, MODEL
 KEY = "sk-benchmark"
 PATIENCE_SECONDS = 120
 
+_PORTS = iter(range(12_000, 15_000))  # Below those that the kernel hands out, so a free one stays free.
+
 # The proxy has the last core to itself. The upstream and the load share the first.
 LOAD_CORE, PROXY_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 
@@ -154,5 +156,4 @@ def _is_listening(port: int) -> bool:
 
 
 def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        return int(placeholder.getsockname()[1])
+    return next(port for port in _PORTS if not _is_listening(port))
