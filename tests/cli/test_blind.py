@@ -1,13 +1,7 @@
-import asyncio
 import json
 import subprocess
 import sys
 
-import pytest
-from typer.testing import CliRunner
-
-from servedby.cli.blind import app
-from servedby.errors import UserError
 from servedby.simulator.provider import GREETING
 from tests.support.rig import Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL
@@ -15,10 +9,11 @@ from tests.support.serving import IMPOSTOR, MODEL
 TOKEN = "blind-token-51c2"
 
 
-async def blind(*arguments, stdin=b"", token=TOKEN):
-    env = {"SERVEDBY_BLIND_TOKEN": token, "COLUMNS": "200"}
-    result = await asyncio.to_thread(CliRunner().invoke, app, arguments, stdin, env, catch_exceptions=False)
-    return result.output
+async def blind(rig, *arguments, stdin="", token=TOKEN, status=0):
+    """What the command shows a person, on both of its streams."""
+    result = await rig.command("blind", *arguments, stdin=stdin, env={"SERVEDBY_BLIND_TOKEN": token})
+    assert result.returncode == status, result.stderr
+    return result.stdout + result.stderr
 
 
 async def test_a_person_compares_two_models_and_the_ratings_show_everywhere(tmp_path, provider):
@@ -36,7 +31,7 @@ async def test_a_person_compares_two_models_and_the_ratings_show_everywhere(tmp_
 
         lines = "\ufeff/rate 3\r\nHé\r\n\r\nMore\r\n/rate 6\n/rat\n"
         lines += "/rate 4 [red]\x1b[2Jwordy\n/another-model\n/rate 2\n"
-        shown = await blind("chat", "--url", f"{rig.url}/v1/", stdin=lines.encode())
+        shown = await blind(rig, "chat", "--url", f"{rig.url}/v1/", stdin=lines)
 
         assert shown.count(GREETING) == 3 and "sim-" not in shown
         for warning in ("before you rate it", "a whole number from 1 to 5", "no command /rat"):
@@ -45,14 +40,14 @@ async def test_a_person_compares_two_models_and_the_ratings_show_everywhere(tmp_
         assert [len(body["messages"]) for body in chats()] == [1, 3, 1]
         assert first["model"] == second["model"] != replayed["model"]
 
-        ratings = json.loads(await blind("ratings", "--admin", rig.admin, "--json"))
+        ratings = json.loads(await blind(rig, "ratings", "--json"))
         rows = {each["model"]: each for each in ratings["models"]}
         means = {model: row["scores"]["mean"] for model, row in rows.items()}
         assert (means, ratings["overall"]["mean"]) == ({first["model"]: 4, replayed["model"]: 2}, 3)
         (found,) = rows[MODEL]["fingerprints"]
         assert (found["attribution"], found["identity"]) == (MODEL, verdict["identity"])
 
-        table = await blind("ratings", "--admin", rig.admin, "--notes")
+        table = await blind(rig, "ratings", "--notes")
         assert "3.00" in table and "[red]\N{REPLACEMENT CHARACTER}[2Jwordy" in table
         page = await rig.get("/")
         assert "Blind ratings" in page and "4.00" in page and "<b>rival" not in page and "wordy" not in page
@@ -60,14 +55,13 @@ async def test_a_person_compares_two_models_and_the_ratings_show_everywhere(tmp_
 
         rig.write(config | {"blind": {"token_file": "token", "pool": ["flagship"]}})
         await rig.app.reload()
-        shown = await blind("chat", "--url", rig.url, stdin="Hé\n/another-model\nMore\n/ratings\n".encode())
+        shown = await blind(rig, "chat", "--url", rig.url, stdin="Hé\n/another-model\nMore\n/ratings\n")
         assert "no other model; staying with this one" in shown and "Overall" in shown
         assert len(chats()[-1]["messages"]) == 3
 
-        with pytest.raises(UserError, match="need the blind access token"):
-            await blind("chat", "--url", rig.url, token="wrong")
-        with pytest.raises(UserError, match="is it the traffic port"):
-            await blind("chat", "--url", rig.admin)
+        refusal = await blind(rig, "chat", "--url", rig.url, token="wrong", status=1)
+        assert "need the blind access token" in refusal
+        assert "is it the traffic port" in await blind(rig, "chat", "--url", rig.admin, status=1)
 
 
 def test_the_proxy_loads_no_blind_code_until_it_is_configured():

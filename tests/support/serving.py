@@ -114,10 +114,10 @@ class Client:
         ) as reply:
             return reply.status, reply.headers, await reply.text()
 
-    async def command(self, *arguments, env=None):
+    async def command(self, *arguments, env=None, stdin=""):
         """Run a command against this proxy, while the test's own servers go on answering."""
         return await asyncio.to_thread(
-            cli.run, *arguments, env={"SERVEDBY_ADMIN_URL": self.admin, **(env or {})}
+            cli.run, *arguments, env={"SERVEDBY_ADMIN_URL": self.admin, **(env or {})}, stdin=stdin
         )
 
 
