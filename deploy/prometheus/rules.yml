@@ -4,6 +4,9 @@
 # during an incident, such as the instance or the suspected model. Annotations look those up.
 #
 # It is all one group, because each rule reads what those above it have just recorded.
+#
+# A symptom stands above the cause that mutes it. Alerts are sent in this order, so when both end together
+# Alertmanager hears of the symptom's end first, and never sees it firing unmuted.
 groups:
   - name: servedby
     rules:
@@ -83,11 +86,46 @@ groups:
 
       # Which model serves a target. The proxy has confirmed each alarm and chosen its severity.
 
-      - alert: ServedbyModelChanged
-        expr: group by (job, namespace, target) (servedby:alarm:held{severity="page"})
-        labels: {severity: page}
+      # When the old model returns, some alarms take a few rounds longer to clear than the one that muted
+      # them. They are the same event, so they stay quiet for 15 answers (five rounds), at any interval.
+      # The mark is the count of answers when an alarm about the model last stood.
+      - record: servedby:answers:mark
+        expr: |
+          max by (job, namespace, target) (servedby_probes_total{outcome="accepted"})
+          * on (job, namespace, target) group_right
+          group by (job, namespace, target, severity) (
+            servedby:alarm:held{kind=~"attribution_changed|identity_mismatch|drift"}
+          )
+          or (
+            servedby:answers:mark
+            and on (job, namespace, target) servedby:target:held
+            unless abs(
+              servedby:answers:mark
+              - on (job, namespace, target) group_left
+              max by (job, namespace, target) (servedby_probes_total{outcome="accepted"})
+            ) >= 15
+          )
+
+      - record: servedby:alarm:just_ended
+        expr: |
+          group by (job, namespace, target, severity) (servedby:answers:mark)
+          unless on (job, namespace, target, severity)
+          servedby:alarm:held{kind=~"attribution_changed|identity_mismatch|drift"}
+
+      # These two wait for the confirming rounds, which may turn a first sign into a page.
+      - alert: ServedbyLesserSignal
+        expr: |
+          group by (job, namespace, target, kind) (
+            servedby:alarm:held{severity="ticket", kind!~"attribution_changed|identity_mismatch|drift"}
+            unless (
+              servedby:alarm:held{kind=~"input_tokens|reasoning_tokens|reported_model"}
+              and on (job, namespace, target) servedby:alarm:just_ended
+            )
+          )
+        for: 15m
+        labels: {severity: ticket}
         annotations:
-          summary: "{{ $labels.target }} is served by another model"
+          summary: '{{ $labels.target }} shows a lesser signal: {{ reReplaceAll "_" " " $labels.kind }}'
           description: &alarms |-
             {{- $deployment := printf "job=%q,namespace=%q" $labels.job $labels.namespace -}}
             {{- $alarms := printf "servedby:alarm:held{%s,target=%q}" $deployment $labels.target -}}
@@ -116,35 +154,8 @@ groups:
             {{- range printf "topk(1, servedby:target:held{job=%q,namespace=%q,target=%q})" $labels.job $labels.namespace $labels.target | query -}}
               {{ .Labels.url }}
             {{- end -}}
-          runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbymodelchanged'
+          runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbylessersignal'
 
-      # When the old model returns, some alarms take a few rounds longer to clear than the one that muted
-      # them. They are the same event, so they stay quiet for 15 answers (five rounds), at any interval.
-      # The mark is the count of answers when an alarm about the model last stood.
-      - record: servedby:answers:mark
-        expr: |
-          max by (job, namespace, target) (servedby_probes_total{outcome="accepted"})
-          * on (job, namespace, target) group_right
-          group by (job, namespace, target, severity) (
-            servedby:alarm:held{kind=~"attribution_changed|identity_mismatch|drift"}
-          )
-          or (
-            servedby:answers:mark
-            and on (job, namespace, target) servedby:target:held
-            unless abs(
-              servedby:answers:mark
-              - on (job, namespace, target) group_left
-              max by (job, namespace, target) (servedby_probes_total{outcome="accepted"})
-            ) >= 15
-          )
-
-      - record: servedby:alarm:just_ended
-        expr: |
-          group by (job, namespace, target, severity) (servedby:answers:mark)
-          unless on (job, namespace, target, severity)
-          servedby:alarm:held{kind=~"attribution_changed|identity_mismatch|drift"}
-
-      # These two wait for the confirming rounds, which may turn a first sign into a page.
       - alert: ServedbyModelShifted
         expr: |
           group by (job, namespace, target) (
@@ -159,22 +170,14 @@ groups:
           status_url: *target_page
           runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbymodelshifted'
 
-      - alert: ServedbyLesserSignal
-        expr: |
-          group by (job, namespace, target, kind) (
-            servedby:alarm:held{severity="ticket", kind!~"attribution_changed|identity_mismatch|drift"}
-            unless (
-              servedby:alarm:held{kind=~"input_tokens|reasoning_tokens|reported_model"}
-              and on (job, namespace, target) servedby:alarm:just_ended
-            )
-          )
-        for: 15m
-        labels: {severity: ticket}
+      - alert: ServedbyModelChanged
+        expr: group by (job, namespace, target) (servedby:alarm:held{severity="page"})
+        labels: {severity: page}
         annotations:
-          summary: '{{ $labels.target }} shows a lesser signal: {{ reReplaceAll "_" " " $labels.kind }}'
+          summary: "{{ $labels.target }} is served by another model"
           description: *alarms
           status_url: *target_page
-          runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbylessersignal'
+          runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbymodelchanged'
 
       # A target whose audit has gone blind. The proxy reports the nearest cause only.
 
@@ -245,6 +248,16 @@ groups:
           status_url: *proxy_page
           runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbyreloadfailed'
 
+      - alert: ServedbyNoticesUndelivered
+        expr: servedby:fault:held{fault="notices_undelivered"}
+        for: 30m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.job }} can't deliver its own notices"
+          description: A notifier in its configuration keeps failing. The notices are kept and retried.
+          status_url: *proxy_page
+          runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbynoticesundelivered'
+
       - alert: ServedbyDatabaseDown
         expr: servedby:fault:held{fault="database_down"}
         for: 10m
@@ -263,16 +276,6 @@ groups:
           description: Verdicts, baselines and budgets started over.
           status_url: *proxy_page
           runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbydatabasecorrupt'
-
-      - alert: ServedbyNoticesUndelivered
-        expr: servedby:fault:held{fault="notices_undelivered"}
-        for: 30m
-        labels: {severity: ticket}
-        annotations:
-          summary: "{{ $labels.job }} can't deliver its own notices"
-          description: A notifier in its configuration keeps failing. The notices are kept and retried.
-          status_url: *proxy_page
-          runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbynoticesundelivered'
 
       # Refusals (4xx) and hang-ups are the apps' affair. The least count spares an upstream with little traffic.
       - record: servedby:failed_requests:increase15m

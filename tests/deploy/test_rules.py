@@ -40,8 +40,18 @@ def test_every_alert_fires_in_a_unit_test():
     assert {check["alertname"] for check in checks if check.get("exp_alerts")} == set(ALERTS)
 
 
+def test_a_symptom_is_evaluated_before_the_cause_that_mutes_it():
+    def places(matchers):
+        pattern = re.fullmatch(r'alertname=~?"(.+)"', matchers[0])[1]
+        return {place for place, name in enumerate(ALERTS) if re.fullmatch(pattern, name)}
+
+    for inhibition in shipped("alertmanager.yml")["inhibit_rules"]:
+        (cause,) = places(inhibition["source_matchers"])
+        assert max(places(inhibition["target_matchers"]) - {cause}) < cause, inhibition
+
+
 def test_every_alert_links_to_the_status_page_and_its_own_runbook_entry():
-    assert re.findall(r"^## (Servedby\w+)$", RUNBOOKS, re.MULTILINE) == list(ALERTS)
+    assert sorted(re.findall(r"^## (Servedby\w+)$", RUNBOOKS, re.MULTILINE)) == sorted(ALERTS)
 
     for name, rule in ALERTS.items():
         assert rule["annotations"].keys() == {"summary", "description", "status_url", "runbook_url"}
@@ -71,5 +81,5 @@ async def test_the_proxy_serves_an_entry_for_every_alert_with_no_dead_link(aioht
     page = (await (await client.get("/runbooks")).text()).partition("<main>")[2]
     anchors = re.findall(r' id="(\w+)"', page)
 
-    assert anchors == [name.lower() for name in ALERTS]
+    assert sorted(anchors) == sorted(name.lower() for name in ALERTS)
     assert {link.removeprefix("#") for link in re.findall(r'href="([^"]*)"', page)} <= set(anchors)
