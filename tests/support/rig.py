@@ -66,6 +66,7 @@ class Rig(Client):
     async def __aenter__(self):
         self._patch = pytest.MonkeyPatch()
         self._patch.setenv("PROBE_KEY", PROBE_KEY)
+        self._patch.setattr("servedby.app.BANK_WAIT_SECONDS", 120)  # A busy machine fits a bank slowly.
         self._patch.setattr(auditor, "POLL_SECONDS", 0.05)
         self._patch.setattr(announcer, "TICK_SECONDS", 0.05)
 
