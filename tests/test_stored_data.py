@@ -5,6 +5,7 @@ that was swapped and then accepted, a blind rating, a report and an enrolled mod
 """
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def holds(found, expected):
         return all(key in found and holds(found[key], value) for key, value in expected.items())
     if isinstance(expected, list):
         return len(found) == len(expected) and all(map(holds, found, expected))
+    if isinstance(expected, float):  # The last digits of a computed figure differ between Pythons.
+        return math.isclose(found, expected, rel_tol=1e-12)
     return found == expected
 
 
