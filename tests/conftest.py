@@ -1,9 +1,11 @@
 """Fixtures and rules for the whole suite."""
 
 import os
+import ssl
 from pathlib import Path
 
 import pytest
+import trustme
 from hypothesis import settings
 
 # Before numpy loads: the suite already runs one process a core.
@@ -22,6 +24,16 @@ def corpus():
     if not (folder / "unified_reference.jsonl").is_file():
         pytest.skip("no corpus of real answers; set SERVEDBY_CORPUS to its folder")
     return folder.resolve()
+
+
+@pytest.fixture(scope="module")
+def private_ca(tmp_path_factory):
+    authority, file = trustme.CA(), tmp_path_factory.mktemp("ca") / "ca.pem"
+    authority.cert_pem.write_to_path(file)
+
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    return file, tls
 
 
 @pytest.fixture(autouse=True)

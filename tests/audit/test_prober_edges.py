@@ -3,12 +3,10 @@
 import asyncio
 import gzip
 import json
-import ssl
 
 import anthropic
 import msgspec
 import pytest
-import trustme
 from aiohttp import web
 
 from servedby.audit.http_status import LONGEST_RETRY_AFTER, retry_after
@@ -137,13 +135,11 @@ async def test_redirects_are_not_followed_and_cookies_are_not_kept(serve):
     assert [(r.path, dict(r.cookies)) for r in serve.requests] == [("/v1/chat/completions", {})] * 2
 
 
-async def test_a_private_authority_is_trusted_only_when_given(serve, tmp_path):
-    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(tls)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+async def test_a_private_authority_is_trusted_only_when_given(serve, private_ca, tmp_path):
+    file, tls = private_ca
     url = await serve(completion(), tls=tls)
 
-    assert (await probe(url, ca_file=tmp_path / "ca.pem")).accepted
+    assert (await probe(url, ca_file=file)).accepted
     assert "certificate" in (await probe(url)).detail
     with pytest.raises(UserError, match=r"absent\.pem: cannot load"):
         await probe(url, ca_file=tmp_path / "absent.pem")

@@ -11,6 +11,7 @@ import msgspec
 from multidict import CIMultiDict
 
 from servedby.config import Config, Target
+from servedby.connections import connector
 from servedby.dialects.base import RequestSettings
 from servedby.dialects.request import key_headers, request_headers
 from servedby.errors import UserError
@@ -59,7 +60,7 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
         # A bundle of certificates takes tens of milliseconds to load.
         tls = await asyncio.to_thread(_trust, self.ca_file) if self.ca_file else True
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=tls, keepalive_timeout=KEEPALIVE_SECONDS),
+            connector=connector(ssl=tls, keepalive_timeout=KEEPALIVE_SECONDS),
             headers=headers,
             proxy=self.proxy.reveal() if self.proxy else None,
             cookie_jar=aiohttp.DummyCookieJar(),

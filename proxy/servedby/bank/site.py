@@ -11,6 +11,7 @@ import msgspec
 from yarl import URL
 
 from servedby.bank.packed import Kind, Packed
+from servedby.connections import connector
 from servedby.errors import UserError
 from servedby.files import MIB, decode_json, decode_text
 from servedby.values import HttpUrl
@@ -74,7 +75,7 @@ async def fetch_site(
     try:
         async with (
             asyncio.timeout(DEADLINE_SECONDS),
-            aiohttp.ClientSession(timeout=timeout, trust_env=True) as session,
+            aiohttp.ClientSession(connector=connector(), timeout=timeout, trust_env=True) as session,
         ):
             return await _Fetch(session, source, known, on_progress).files(needed)
     except TimeoutError as error:

@@ -1,26 +1,15 @@
 import asyncio
 import base64
-import ssl
 
 import pytest
-import trustme
 
 from servedby.errors import UserError
 from servedby.secret import Secret
+from servedby.traffic.wire.downstream import Reply
 from tests.traffic.rig import upstream_at
 from tests.traffic.sockets import LAST_CHUNK, OK, STREAM_HEAD, chunk, reply, request, soon
 
 CREDENTIALS = "Basic " + base64.b64encode(b"user:p@ss").decode()
-
-
-@pytest.fixture(scope="module")
-def private_ca(tmp_path_factory):
-    authority, file = trustme.CA(), tmp_path_factory.mktemp("ca") / "ca.pem"
-    authority.cert_pem.write_to_path(file)
-
-    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(tls)
-    return file, tls
 
 
 def through(proxy):
@@ -156,3 +145,27 @@ async def test_a_slow_reader_gets_the_whole_reply_of_an_upstream_that_has_alread
         await asyncio.sleep(0.001)
 
     assert (received, await rig.outcome()) == (len(body), "ok")
+
+
+@pytest.mark.parametrize(("ending", "outcome"), [(LAST_CHUNK, "ok"), (b"", "broken")], ids=["whole", "cut"])
+async def test_a_burst_that_arrives_with_the_close_waits_for_a_stalled_app_to_its_last_byte(
+    rig, private_ca, monkeypatch, ending, outcome
+):
+    app_reads = asyncio.Event()
+    monkeypatch.setattr(Reply, "wait_for_reader", lambda _: app_reads.wait())
+    file, tls = private_ca
+    await rig.start(tls=tls, ca_file=file)
+    app, upstream = await rig.open(request("/", method="GET"))
+    upstream.send(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n" + chunk(b"x"))
+    await app.read_head()
+
+    # Few enough bytes for one read, and so many chunks that aiohttp's parser pauses among them.
+    upstream.send(chunk(b"x") * 4999 + ending)
+    upstream.close()
+    await soon(upstream.writer.wait_closed())
+    app_reads.set()
+
+    received = b""
+    while len(received) < 5000:
+        received += await app.read_chunk()
+    assert (received, await rig.outcome()) == (b"x" * 5000, outcome)

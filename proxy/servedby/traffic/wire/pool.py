@@ -1,17 +1,16 @@
 """Connections to upstreams: how each is reached, and one pool for them all."""
 
 import asyncio
-import functools
 import socket
 import ssl
 from typing import cast
 
 import aiohttp
-from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 from yarl import URL
 
 from servedby.config import Upstream
+from servedby.connections import DrainingProtocol, connector
 from servedby.errors import UserError
 from servedby.traffic.outcomes import Failure, Outcome
 
@@ -62,7 +61,7 @@ def _trust(upstream: Upstream) -> ssl.SSLContext:
     return context
 
 
-class UpstreamProtocol(ResponseHandler):
+class UpstreamProtocol(DrainingProtocol):
     """Ends a body that lost its connection, and says whether it is whole.
 
     aiohttp alone would discard the bytes that had arrived, wait for ever after a malformed chunk, and take
@@ -73,7 +72,9 @@ class UpstreamProtocol(ResponseHandler):
     used = False
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        body, self._payload = self._payload, None
+        body = self._payload
+        self.parse_the_rest()
+        self._payload = None
         was_open = body is not None and not body.is_eof()
         super().connection_lost(exc)
 
@@ -89,11 +90,9 @@ class UpstreamProtocol(ResponseHandler):
 
 class Pool:
     def __init__(self) -> None:
-        self._connector = aiohttp.TCPConnector(
-            limit=0, keepalive_timeout=IDLE_SECONDS, socket_factory=_socket
+        self._connector = connector(
+            UpstreamProtocol, limit=0, keepalive_timeout=IDLE_SECONDS, socket_factory=_socket
         )
-        protocol: type[ResponseHandler] = UpstreamProtocol
-        self._connector._factory = functools.partial(protocol, loop=asyncio.get_running_loop())
 
     async def connect(self, link: Link) -> Connection:
         """The only retry there is: pooled connections are passed over before anything is written to them."""
