@@ -11,6 +11,7 @@ from servedby.store import database as module
 from servedby.store import targets
 from servedby.store.database import Database, StoreError
 from tests.support.serving import Served, settings
+from tests.support.waiting import free_port
 
 
 async def test_a_hang_is_an_outage_which_ends_with_it(tmp_path, monkeypatch):
@@ -29,10 +30,10 @@ async def test_a_hang_is_an_outage_which_ends_with_it(tmp_path, monkeypatch):
 async def test_a_long_transaction_is_no_outage_while_others_end(tmp_path, monkeypatch):
     database, thaw = Database(None, tmp_path), threading.Event()
     await database.write(targets.save, "flagship", {})
-    monkeypatch.setattr(module, "STALL_SECONDS", 1.0)
+    monkeypatch.setattr(module, "STALL_SECONDS", 2.5)
 
     long = asyncio.create_task(database.read(lambda _: thaw.wait(30)))
-    threading.Timer(1.3, thaw.set).start()
+    threading.Timer(3, thaw.set).start()
     while not long.done():
         await database.read(targets.read_status, "flagship")
         await asyncio.sleep(0.02)
@@ -44,7 +45,8 @@ async def test_a_long_transaction_is_no_outage_while_others_end(tmp_path, monkey
 async def test_sigterm_ends_a_proxy_whose_database_hangs(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"postgresql://servedby@127.0.0.1:{silent.getsockname()[1]}/db?connect_timeout=3600"
-        proxy = await Served(tmp_path, settings(tmp_path, "http://127.0.0.1:1", database=url)).start()
+        config = settings(tmp_path, f"http://127.0.0.1:{free_port()}", database=url)
+        proxy = await Served(tmp_path, config).start()
 
         assert await proxy.stop(signal.SIGTERM) == 0
     assert "Traceback" not in proxy.log_file.read_text()

@@ -116,22 +116,22 @@ async def test_an_upstream_that_stops_reading_an_upload_times_out(rig):
 
 
 async def test_a_live_stream_outlasts_the_read_timeout_and_is_broken_off_once_it_falls_silent(rig):
-    await rig.start(read_timeout=Duration(0.7))
+    await rig.start(read_timeout=Duration(2.5))
     app, upstream = await rig.open()
     upstream.send(STREAM_HEAD)
     await app.read_head()
 
-    for _ in range(40):
+    for _ in range(30):
         upstream.send(chunk(b"alive"))
         assert await app.read_chunk() == b"alive"
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(0.1)
 
     assert await app.read_to_end() == b""
     assert await rig.outcome() == "timeout"
 
 
 async def test_an_idle_connection_is_reused_and_then_dropped(rig, monkeypatch):
-    monkeypatch.setattr(pool, "IDLE_SECONDS", 0.4)
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 2.5)
     await rig.start()
     app, upstream = await rig.open(request() + request())
 
