@@ -40,7 +40,7 @@ async def test_a_person_compares_two_models_and_the_ratings_show_everywhere(tmp_
         assert [len(body["messages"]) for body in chats()] == [1, 3, 1]
         assert first["model"] == second["model"] != replayed["model"]
 
-        ratings = json.loads(await blind(rig, "ratings", "--json"))
+        ratings = json.loads(await blind(rig, "ratings", "--admin", rig.admin, "--json"))
         rows = {each["model"]: each for each in ratings["models"]}
         means = {model: row["scores"]["mean"] for model, row in rows.items()}
         assert (means, ratings["overall"]["mean"]) == ({first["model"]: 4, replayed["model"]: 2}, 3)

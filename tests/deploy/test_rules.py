@@ -17,6 +17,10 @@ from tests.support.prometheus import SHIPPED, program, shipped
 ALERTS = {rule["alert"]: rule for rule in shipped("rules.yml")["groups"][0]["rules"] if "alert" in rule}
 UNIT_TESTS = sorted((SHIPPED / "tests").glob("*.yml"))
 RUNBOOKS = (ROOT / "docs" / "runbooks.md").read_text()
+MANUAL = (ROOT / "docs" / "alerts.md").read_text()
+
+# The order for readers, which puts a cause above its symptoms. The rules need the opposite.
+LISTED = re.findall(r"^\| `(Servedby\w+)` \| (?:page|ticket) \|", MANUAL, re.MULTILINE)
 
 
 def promtool(*arguments):
@@ -51,7 +55,7 @@ def test_a_symptom_is_evaluated_before_the_cause_that_mutes_it():
 
 
 def test_every_alert_links_to_the_status_page_and_its_own_runbook_entry():
-    assert sorted(re.findall(r"^## (Servedby\w+)$", RUNBOOKS, re.MULTILINE)) == sorted(ALERTS)
+    assert re.findall(r"^## (Servedby\w+)$", RUNBOOKS, re.MULTILINE) == LISTED
 
     for name, rule in ALERTS.items():
         assert rule["annotations"].keys() == {"summary", "description", "status_url", "runbook_url"}
@@ -67,10 +71,10 @@ def test_everything_that_the_proxy_can_report_has_an_alert_and_words():
 
 
 def test_the_manual_lists_every_alert_with_its_severity_and_wait():
-    manual = (ROOT / "docs" / "alerts.md").read_text()
+    assert sorted(LISTED) == sorted(ALERTS)
 
     for name, rule in ALERTS.items():
-        assert f"| `{name}` | {rule['labels']['severity']} | {rule.get('for', 'none')} |" in manual
+        assert f"| `{name}` | {rule['labels']['severity']} | {rule.get('for', 'none')} |" in MANUAL
 
 
 async def test_the_proxy_serves_an_entry_for_every_alert_with_no_dead_link(aiohttp_client):
@@ -81,5 +85,5 @@ async def test_the_proxy_serves_an_entry_for_every_alert_with_no_dead_link(aioht
     page = (await (await client.get("/runbooks")).text()).partition("<main>")[2]
     anchors = re.findall(r' id="(\w+)"', page)
 
-    assert sorted(anchors) == sorted(name.lower() for name in ALERTS)
+    assert anchors == [name.lower() for name in LISTED]
     assert {link.removeprefix("#") for link in re.findall(r'href="([^"]*)"', page)} <= set(anchors)
