@@ -3,9 +3,9 @@ import re
 import pytest
 
 from servedby import preflight
-from servedby.config_file import load_config
+from servedby.config.loading import load_config
+from servedby.config.values import Address, Duration
 from servedby.errors import UserError
-from servedby.values import Address, Duration
 from tests.conftest import ROOT
 
 UPSTREAM = "upstreams:\n  main:\n    url: https://api.example.com/v1\n"

@@ -10,7 +10,7 @@ import msgspec.inspect
 import servedby
 from servedby.blind import documents as blind
 from servedby.cli.main import COMMANDS, load_command
-from servedby.config import Config
+from servedby.config.schema import Config
 from tests.conftest import ROOT
 from tests.support.rig import Rig, hourly
 from tests.support.serving import IMPOSTOR, Metrics

@@ -8,9 +8,9 @@ from typing import cast
 
 import uvloop
 
+from servedby.config.values import Address
 from servedby.simulator.models import make_models
 from servedby.simulator.provider import Provider
-from servedby.values import Address
 
 BANK_MODELS = make_models(70)
 MODEL = "benchmark-model"

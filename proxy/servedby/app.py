@@ -10,22 +10,22 @@ import structlog
 
 from servedby.admin import sentences
 from servedby.admin.server import AdminPort
-from servedby.audit import heartbeat
-from servedby.audit.announcer import Announcer
+from servedby.alerts import heartbeat
+from servedby.alerts.announcer import Announcer
+from servedby.alerts.health import BankHealth, Health
 from servedby.audit.auditor import Auditor
 from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.audit.forecast import forecast
-from servedby.audit.health import BankHealth, Health
-from servedby.audit.probe_keys import ProbeKeys
 from servedby.bank.keeper import BankKeeper
-from servedby.config import Config
-from servedby.config_file import check_reloadable
+from servedby.config.loading import check_reloadable
+from servedby.config.schema import Config
+from servedby.config.values import Address
 from servedby.errors import UserError
+from servedby.probes.keys import ProbeKeys
 from servedby.store import retention, traffic
 from servedby.store.database import CLOSE_SECONDS, Database, StoreError
 from servedby.traffic.plane import DataPlane
-from servedby.values import Address
 
 if TYPE_CHECKING:
     from servedby.blind.front import BlindTests

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from yarl import URL
 
-from servedby.audit.challenge_file import load_challenges
-from servedby.audit.notify import service_name
+from servedby.alerts.notify import service_name
 from servedby.bank.loader import check_source
-from servedby.config import Config, Upstream
+from servedby.config.schema import Config, Upstream
 from servedby.dialects.request import check_extra_body
 from servedby.errors import UserError
+from servedby.probes.kinds.challenge_file import load_challenges
 from servedby.secret import Secret, SecretSource
 from servedby.store.postgres import PostgresServer
 from servedby.store.sqlite import SqliteFile

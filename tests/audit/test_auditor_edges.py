@@ -5,7 +5,7 @@ import pytest
 from servedby import app
 from servedby.audit import auditor, monitor
 from servedby.audit.budget import ProbeSize, exceeded_cap, expected_cost
-from servedby.config import PROBES_PER_ROUND, Target
+from servedby.config.schema import PROBES_PER_ROUND, Target
 from servedby.errors import UserError
 from servedby.simulator.bank import reference_file
 from servedby.simulator.models import MODELS

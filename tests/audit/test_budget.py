@@ -3,10 +3,10 @@ import pytest
 from servedby.audit import budget
 from servedby.audit.forecast import forecast
 from servedby.audit.schedule import Trigger
-from servedby.config import Budget, Config, Price, Target, TargetBudget, Upstream
-from servedby.config_file import complete
+from servedby.config.loading import complete
+from servedby.config.schema import Budget, Config, Price, Target, TargetBudget, Upstream
+from servedby.config.values import Duration, HttpUrl
 from servedby.store.spending import DaySpend, Spend
-from servedby.values import Duration, HttpUrl
 
 ROUND = Spend(3, 4500, 0.03)
 

@@ -6,7 +6,7 @@ import pytest
 from servedby.bank import keeper as keeper_module
 from servedby.bank.keeper import BankKeeper
 from servedby.bank.loader import load_bank
-from servedby.config import BankSettings
+from servedby.config.schema import BankSettings
 from tests.support.small_bank import REFERENCE, UNLISTED, reference
 
 pytestmark = pytest.mark.usefixtures("fits")

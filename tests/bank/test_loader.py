@@ -14,7 +14,7 @@ from servedby.bank.bank import bank_from_snapshot
 from servedby.bank.fit import Entry
 from servedby.bank.loader import Loader, check_source, load_bank
 from servedby.bank.snapshot import Snapshot
-from servedby.config import BankSettings
+from servedby.config.schema import BankSettings
 from servedby.errors import UserError
 from tests.support.small_bank import LISTED, REFERENCE, STATISTICS, UNLISTED, fresh_answers, reference
 

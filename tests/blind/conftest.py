@@ -12,7 +12,7 @@ from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.blind.documents import MODEL, SESSION_HEADER
 from servedby.blind.front import BlindTests
-from servedby.config_file import load_config
+from servedby.config.loading import load_config
 from servedby.store.database import Database
 from servedby.traffic.plane import DataPlane
 from tests.blind.telltale import MARK, Telltale

@@ -11,8 +11,8 @@ from tokenizers import Tokenizer
 
 from servedby.bank.tokenizers import load_tokenizer_bank, read_tokenizer_bank
 from servedby.check.tokenizer import TokenizerProbe
-from servedby.cli.tokenizer_view import print_tokenizer
-from servedby.config import BankSettings
+from servedby.cli.check.tokenizer_view import print_tokenizer
+from servedby.config.schema import BankSettings
 from servedby.errors import UserError
 from servedby.fingerprint.tokenizer import Claim, Finding, TokenizerRecord, identify
 from tests.support.site import Site

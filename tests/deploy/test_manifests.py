@@ -10,8 +10,8 @@ from pathlib import PurePosixPath
 import pytest
 import yaml
 
-from servedby.config import default_data_dir
-from servedby.config_file import load_config
+from servedby.config.loading import load_config
+from servedby.config.schema import default_data_dir
 from servedby.simulator.models import MODELS
 from tests.conftest import ROOT
 from tests.support import cli

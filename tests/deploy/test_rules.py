@@ -8,7 +8,7 @@ import yaml
 from aiohttp import web
 
 from servedby.admin import runbooks
-from servedby.audit.incidents import Fault
+from servedby.alerts.incidents import Fault
 from servedby.audit.status import Problem
 from servedby.audit.verdicts import AlarmKind
 from tests.conftest import ROOT

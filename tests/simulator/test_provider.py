@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from servedby.bank.loader import load_bank
-from servedby.config import BankSettings
+from servedby.config.schema import BankSettings
 from servedby.fingerprint.numbers import parse_numbers
 from servedby.simulator.models import MODELS
 from servedby.simulator.provider import GREETING, Provider

@@ -1,10 +1,10 @@
 """Probing a server that a test has set up."""
 
-from servedby.audit.endpoint import Endpoint
-from servedby.audit.probe import Limits
-from servedby.audit.prober import Prober
 from servedby.dialects.base import Api, RequestSettings
 from servedby.fingerprint.challenges import BUILT_IN_WORDINGS
+from servedby.probes.endpoint import Endpoint
+from servedby.probes.result import Limits
+from servedby.probes.sender import Prober
 from servedby.secret import Secret
 
 KEY = "sk-marked-probe-key"

@@ -6,10 +6,11 @@ import pytest
 import yaml
 
 from servedby import preflight
+from servedby.alerts import announcer
 from servedby.app import App
-from servedby.audit import announcer, auditor
+from servedby.audit import auditor
 from servedby.audit.clock import Clock
-from servedby.config_file import load_config
+from servedby.config.loading import load_config
 from tests.support.serving import PROBE_KEY, Client, settings
 
 HOUR = 3600

@@ -3,10 +3,10 @@
 import asyncio
 import socket
 
-from servedby.config import Config, OnMismatch, Target, Upstream
-from servedby.config_file import complete
+from servedby.config.loading import complete
+from servedby.config.schema import Config, OnMismatch, Target, Upstream
+from servedby.config.values import HttpUrl
 from servedby.traffic.plane import DataPlane
-from servedby.values import HttpUrl
 from tests.traffic.sockets import OK, Peer, Server, request, until
 
 MODEL = "audited-model"

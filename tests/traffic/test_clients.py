@@ -8,7 +8,7 @@ import anthropic
 import openai
 import pytest
 
-from servedby.config import OnMismatch, Target
+from servedby.config.schema import OnMismatch, Target
 from servedby.simulator.provider import GREETING, Provider
 from tests.traffic.rig import upstream_at
 from tests.traffic.sockets import STREAM_HEAD, Peer, chunk, request, until

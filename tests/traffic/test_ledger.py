@@ -4,8 +4,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from servedby.admin.traffic_metrics import TrafficCollector
-from servedby.config import Target
-from servedby.config_file import load_config
+from servedby.config.loading import load_config
+from servedby.config.schema import Target
 from servedby.traffic.ledger import MOST_MODELS, Ledger
 from servedby.traffic.outcomes import Outcome
 from tests.traffic import samples

@@ -7,8 +7,8 @@ from aiohttp import hdrs, web
 from yarl import URL
 
 from servedby.admin.context import PROXY
+from servedby.config.values import Address
 from servedby.errors import UserError
-from servedby.values import Address
 
 # A browser asks for a password when it sees this, and the token is that password.
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="servedby: any user name, and the admin token as password"'}

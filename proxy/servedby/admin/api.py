@@ -8,8 +8,8 @@ from servedby.admin.context import PROXY, TARGET, target_of
 from servedby.admin.documents import AcceptRequest, RoundRequested, SuspendRequest
 from servedby.admin.exchange import body_of, paging, period, reply
 from servedby.audit.auditor import OverBudget
+from servedby.config.values import Duration
 from servedby.errors import UserError
-from servedby.values import Duration
 
 TARGET_PATH = f"/api/v1/targets/{TARGET}"
 

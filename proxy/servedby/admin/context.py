@@ -4,15 +4,15 @@ from typing import TYPE_CHECKING, Protocol
 
 from aiohttp import web
 
+from servedby.alerts.health import Health
 from servedby.audit.auditor import Auditor
 from servedby.audit.board import Board
-from servedby.audit.health import Health
 from servedby.audit.status import TargetView
 from servedby.bank.keeper import BankKeeper
-from servedby.config import Config
+from servedby.config.schema import Config
+from servedby.config.typed_yaml import suggestion
 from servedby.store.database import Database
 from servedby.traffic.plane import DataPlane
-from servedby.typed_yaml import suggestion
 
 if TYPE_CHECKING:
     from servedby.blind.front import BlindTests

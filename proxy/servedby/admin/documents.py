@@ -5,10 +5,10 @@ from typing import Annotated, Generic, TypeVar
 import msgspec
 
 from servedby.admin.triage import Advice, Condition
-from servedby.audit.health import BankHealth
+from servedby.alerts.health import BankHealth
 from servedby.audit.status import Counters, Problem
 from servedby.audit.verdicts import Verdict
-from servedby.config import OnMismatch
+from servedby.config.schema import OnMismatch
 from servedby.fingerprint.scoring import Analysis
 
 DATABASE_DOWN = "database_down"  # A kind of fault.

@@ -5,9 +5,9 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
+from servedby.config.values import Duration
 from servedby.errors import UserError
 from servedby.files import decode_json
-from servedby.values import Duration
 
 LARGEST_PAGE = 200
 _LARGEST_CURSOR = 2**31 - 1

@@ -11,13 +11,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from servedby import __version__
 from servedby.admin.queries import allowances
-from servedby.audit.health import Health
-from servedby.audit.incidents import Fault, target_url
-from servedby.audit.probe import Outcome
+from servedby.alerts.health import Health
+from servedby.alerts.incidents import Fault, target_url
 from servedby.audit.status import Problem, TargetView
-from servedby.config import Config, OnMismatch
+from servedby.config.schema import Config, OnMismatch
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
+from servedby.probes.result import Outcome
 
 # Each sample is its label values after `target`, then its value. None leaves the sample out.
 Samples = Iterable[tuple[Sequence[str], float | None]]

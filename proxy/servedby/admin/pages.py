@@ -14,10 +14,10 @@ from servedby.admin.exchange import paging, period
 from servedby.audit.entries import Entry
 from servedby.audit.history import Fingerprint, RecordedEvent
 from servedby.audit.status import TargetView
-from servedby.display.habits import Histogram, habits
-from servedby.display.markup import render, stylesheet
-from servedby.display.timeline import Timeline, timeline
 from servedby.store.database import StoreError
+from servedby.web.habits import Histogram, habits
+from servedby.web.markup import render, stylesheet
+from servedby.web.timeline import Timeline, timeline
 
 PERIODS = {"24h": "24h", "7d": "7d", "30d": "30d", "1y": "365d"}
 DEFAULT_PERIOD = "7d"

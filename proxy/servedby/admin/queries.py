@@ -16,12 +16,12 @@ from servedby.admin.documents import (
     TargetDocument,
     UnauditedModel,
 )
+from servedby.alerts.incidents import describe_problem
 from servedby.audit import history
 from servedby.audit.entries import Entry
 from servedby.audit.history import Fingerprint, RecordedEvent
-from servedby.audit.incidents import describe_problem
 from servedby.audit.status import TargetView
-from servedby.config import Budget, OnMismatch
+from servedby.config.schema import Budget, OnMismatch
 from servedby.store import journal
 from servedby.store.journal import Point
 from servedby.store.spending import Spend

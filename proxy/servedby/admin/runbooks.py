@@ -11,7 +11,7 @@ from importlib import resources
 from aiohttp import web
 from markdown_it import MarkdownIt
 
-from servedby.display.markup import render
+from servedby.web.markup import render
 
 # The manual's other pages are not served, so a link to one becomes its file's name.
 _LINK_TO_MANUAL = re.compile(r"\[[^\]]+\]\(([\w-]+\.md)[^)]*\)")

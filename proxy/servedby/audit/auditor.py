@@ -16,7 +16,7 @@ from servedby.audit.entries import Acceptance
 from servedby.audit.runner import Runner
 from servedby.audit.schedule import Trigger
 from servedby.bank.bank import Bank
-from servedby.config import PROBES_PER_ROUND, Config, Target
+from servedby.config.schema import PROBES_PER_ROUND, Config, Target
 from servedby.errors import UserError
 from servedby.store.database import Database, StoreError
 

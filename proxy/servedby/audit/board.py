@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from servedby.audit.clock import Clock
 from servedby.audit.status import TargetStatus, TargetView, decode_status
-from servedby.config import Config
+from servedby.config.schema import Config
 from servedby.store import spending, targets
 from servedby.store.database import Database
 from servedby.store.spending import DaySpend

@@ -6,7 +6,7 @@ from typing import Self
 import msgspec
 
 from servedby.audit.schedule import Trigger
-from servedby.config import PROBES_PER_ROUND, Budget, Config, Target
+from servedby.config.schema import PROBES_PER_ROUND, Budget, Config, Target
 from servedby.store.spending import DaySpend, Spend
 
 DAY = 86_400

@@ -15,7 +15,7 @@ from servedby.audit.entries import Entry, Round
 from servedby.audit.purse import Purse
 from servedby.audit.schedule import Trigger
 from servedby.bank.bank import Bank
-from servedby.config import Config, Target
+from servedby.config.schema import Config, Target
 from servedby.store.database import Database, StoreError
 
 log = structlog.get_logger()

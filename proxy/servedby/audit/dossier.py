@@ -16,7 +16,7 @@ from servedby.audit.schedule import Trigger
 from servedby.audit.status import Subject, decode_status, expectation
 from servedby.audit.verdicts import Severity
 from servedby.bank.bank import Bank
-from servedby.config import Config, Target
+from servedby.config.schema import Config, Target
 from servedby.fingerprint.challenges import Wording
 from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.scoring import Decision

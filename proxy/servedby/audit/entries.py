@@ -8,12 +8,12 @@ import msgspec
 from servedby.audit import monitor
 from servedby.audit.methods import METHODS, Methods
 from servedby.audit.monitor import Answer, MonitorState, Policy, Step
-from servedby.audit.probe import ProbeResult
 from servedby.audit.schedule import Trigger
 from servedby.audit.verdicts import Event, EventKind, Verdict
 from servedby.dialects.base import RequestSettings
 from servedby.fingerprint.numbers import read_answer
 from servedby.fingerprint.scoring import Analysis, Scorer
+from servedby.probes.result import ProbeResult
 from servedby.store.journal import ROUND, Point
 
 LEADING_CANDIDATES = 5

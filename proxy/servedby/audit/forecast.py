@@ -3,7 +3,7 @@
 import msgspec
 
 from servedby.audit.budget import ProbeSize, exceeded_cap, scheduled_per_day
-from servedby.config import Budget, Config
+from servedby.config.schema import Budget, Config
 from servedby.store.spending import Spend
 
 DAYS_A_MONTH = 30

@@ -9,10 +9,10 @@ from sqlalchemy import Connection
 from servedby.audit import budget
 from servedby.audit.budget import ProbeSize
 from servedby.audit.dossier import Dossier
-from servedby.audit.probe import Outcome, ProbeResult
 from servedby.audit.schedule import Trigger
 from servedby.audit.status import Counters
-from servedby.config import PROBES_PER_ROUND, Config, Target
+from servedby.config.schema import PROBES_PER_ROUND, Config, Target
+from servedby.probes.result import Outcome, ProbeResult
 from servedby.store import spending
 from servedby.store.spending import Spend
 from servedby.store.statements import serialise

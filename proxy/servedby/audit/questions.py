@@ -7,11 +7,11 @@ import msgspec
 
 from servedby.audit.dossier import Dossier
 from servedby.audit.entries import Round, decode_entry
-from servedby.audit.probe import ProbeResult
-from servedby.audit.prober import request_settings
 from servedby.bank.bank import Bank
-from servedby.config import PROBES_PER_ROUND
+from servedby.config.schema import PROBES_PER_ROUND
 from servedby.fingerprint.challenges import Challenge, ChallengePool, Wording
+from servedby.probes.result import ProbeResult
+from servedby.probes.sender import request_settings
 from servedby.store import journal
 
 

@@ -11,16 +11,16 @@ from msgspec.structs import replace
 
 from servedby.audit.dossier import Dossier
 from servedby.audit.entries import Round
-from servedby.audit.probe import ProbeResult
-from servedby.audit.prober import request_settings
 from servedby.audit.purse import Purse
 from servedby.audit.questions import Questions, choose_questions
 from servedby.audit.schedule import Turn, backoff
 from servedby.audit.status import TargetStatus, decode_status
 from servedby.bank.bank import Bank
-from servedby.config import PROBES_PER_ROUND, Target
+from servedby.config.schema import PROBES_PER_ROUND, Target
 from servedby.fingerprint.challenges import Challenge
 from servedby.fingerprint.identity import IdentityState
+from servedby.probes.result import ProbeResult
+from servedby.probes.sender import request_settings
 from servedby.store import leases, targets
 
 SEED_BITS = 48  # Exact in any reader of JSON.

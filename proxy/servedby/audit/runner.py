@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator
 import structlog
 
 from servedby.audit import rounds
-from servedby.audit.challenge_file import load_challenges
 from servedby.audit.clerk import Clerk
 from servedby.audit.clock import Clock
 from servedby.audit.dossier import Dossier
-from servedby.audit.probe import ProbeResult
-from servedby.audit.prober import Prober
 from servedby.audit.rounds import Permit
-from servedby.config import Target
+from servedby.config.schema import Target
 from servedby.errors import UserError
 from servedby.fingerprint.challenges import Challenge
+from servedby.probes.kinds.challenge_file import load_challenges
+from servedby.probes.result import ProbeResult
+from servedby.probes.sender import Prober
 from servedby.store import leases
 from servedby.store.database import Database, StoreError
 

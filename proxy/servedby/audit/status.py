@@ -9,7 +9,7 @@ from servedby.audit.schedule import Schedule
 from servedby.audit.verdicts import Verdict
 from servedby.bank.bank import Bank
 from servedby.bank.names import Resolution
-from servedby.config import Target
+from servedby.config.schema import Target
 from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.scoring import Analysis
 from servedby.store.spending import DaySpend

@@ -12,7 +12,7 @@ from servedby.bank.bank import Bank
 from servedby.bank.enrolled import Enrolled
 from servedby.bank.loader import Loader
 from servedby.bank.site import is_site
-from servedby.config import BankSettings
+from servedby.config.schema import BankSettings
 from servedby.errors import UserError
 
 FIRST_RETRY_SECONDS = 1.0  # Doubles with each failure, up to one of these:

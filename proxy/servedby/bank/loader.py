@@ -14,7 +14,7 @@ from servedby.bank.packed import Kind, Packed
 from servedby.bank.site import OnProgress, SiteUnavailable, fetch_site, is_site, site_name
 from servedby.bank.snapshot import Snapshot, take_snapshot
 from servedby.bank.worker import fit_in_child
-from servedby.config import BankSettings
+from servedby.config.schema import BankSettings
 from servedby.errors import UserError
 
 # Called with what went wrong without stopping the load, such as a cache that can't be written.

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from servedby.bank.reference import Batch, ExpectedCount, read_batch, read_reference
-from servedby.config import PROBES_PER_ROUND
+from servedby.config.schema import PROBES_PER_ROUND
 from servedby.errors import UserError
 from servedby.files import MIB, decode_json, read_text
 from servedby.fingerprint.numbers import Numbers, read_answer

@@ -11,10 +11,10 @@ import msgspec
 from yarl import URL
 
 from servedby.bank.packed import Kind, Packed
-from servedby.connections import connector
+from servedby.config.values import HttpUrl
 from servedby.errors import UserError
 from servedby.files import MIB, decode_json, decode_text
-from servedby.values import HttpUrl
+from servedby.http.connections import connector
 
 MANIFEST = "manifest.json"
 

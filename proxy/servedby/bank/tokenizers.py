@@ -5,7 +5,7 @@ from pathlib import Path
 from servedby.bank.loader import Loader
 from servedby.bank.packed import SIZE_LIMITS, Kind
 from servedby.bank.schema import check_schema
-from servedby.config import BankSettings
+from servedby.config.schema import BankSettings
 from servedby.files import decode_json, decode_text, read_bytes
 from servedby.fingerprint.tokenizer import TokenizerBank
 

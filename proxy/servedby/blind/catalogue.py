@@ -5,7 +5,7 @@ from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from servedby.blind.documents import MODEL
-from servedby.config import Config
+from servedby.config.schema import Config
 from servedby.dialects.base import UNREADABLE
 from servedby.dialects.request import MODELS_PATH
 from servedby.files import MIB

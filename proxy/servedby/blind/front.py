@@ -24,7 +24,7 @@ from servedby.blind.question import MOST_QUESTION_BYTES, Question, read_body
 from servedby.blind.ratings import RatingBook
 from servedby.blind.refusal import Refusal
 from servedby.blind.relay import Relay
-from servedby.config import Config
+from servedby.config.schema import Config
 from servedby.dialects.table import dialect_of_path
 from servedby.errors import UserError
 from servedby.files import KIB, decode_json

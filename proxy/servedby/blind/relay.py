@@ -11,9 +11,6 @@ import structlog
 from aiohttp import web
 from msgspec.structs import replace
 
-from servedby.audit.endpoint import Endpoint
-from servedby.audit.prober import request_settings
-from servedby.audit.reply_body import BROKEN, ReplyBody
 from servedby.blind.documents import SESSION_HEADER
 from servedby.blind.masks.base import Mask
 from servedby.blind.masks.chat import ChatMask
@@ -21,7 +18,7 @@ from servedby.blind.masks.messages import MessagesMask
 from servedby.blind.masks.responses import ResponsesMask
 from servedby.blind.question import Question
 from servedby.blind.refusal import Refusal
-from servedby.config import Config, Target
+from servedby.config.schema import Config, Target
 from servedby.dialects.base import UNREADABLE, Api, Json, Update
 from servedby.dialects.decoding import is_crowded
 from servedby.dialects.request import endpoint_url
@@ -29,6 +26,9 @@ from servedby.dialects.sse import SseParser
 from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
 from servedby.files import MIB
+from servedby.http.body import BROKEN, ReplyBody
+from servedby.probes.endpoint import Endpoint
+from servedby.probes.sender import request_settings
 
 log = structlog.get_logger()
 

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from servedby.blind.documents import NewSession, SessionRequest
 from servedby.blind.question import Opening
 from servedby.blind.refusal import Refusal
-from servedby.config import Config, Target
+from servedby.config.schema import Config, Target
 from servedby.dialects.base import Api
 from servedby.store import blind as store
 from servedby.store.blind import Hidden, Session

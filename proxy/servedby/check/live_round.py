@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from servedby.audit.probe import ProbeResult, Progress, Stage
-from servedby.audit.prober import Prober
 from servedby.bank.saved import SavedAnswer
 from servedby.check.report import Mode, Round, Sample, SampleState, SentChallenge
 from servedby.fingerprint.challenges import Challenge
 from servedby.fingerprint.numbers import Numbers, parse_numbers
+from servedby.probes.result import ProbeResult, Progress, Stage
+from servedby.probes.sender import Prober
 
 
 class LiveRound:

@@ -6,11 +6,11 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from servedby.audit.endpoint import Endpoint
-from servedby.audit.probe import Limits
 from servedby.check.report import Mode, Request
 from servedby.dialects.base import RequestSettings
 from servedby.fingerprint.challenges import Challenge, ChallengePool
+from servedby.probes.endpoint import Endpoint
+from servedby.probes.result import Limits
 
 # After its first byte lmfpd waits for ever. We allow as long as the official SDKs do for a whole reply.
 STREAM_SECONDS = 600

@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager, AsyncExitStack
 
 from msgspec.structs import replace
 
-from servedby.audit.prober import Prober
 from servedby.check.judge import Judge
 from servedby.check.live_round import LiveRound
 from servedby.check.plan import Plan
 from servedby.check.report import Mode, Round
 from servedby.check.tokenizer import TokenizerProbe
+from servedby.probes.sender import Prober
 
 # Entered for as long as a round, or the tokenizer probe, is under way.
 Watch = Callable[[LiveRound | TokenizerProbe], AbstractContextManager[object]]

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 import msgspec
 
 from servedby.cli.options import parsed
+from servedby.config.values import Address, HttpUrl
 from servedby.errors import UserError
 from servedby.secret import Secret, SecretSource
-from servedby.values import Address, HttpUrl
 
 
 class Unavailable(UserError):

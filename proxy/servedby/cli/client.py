@@ -11,8 +11,8 @@ import msgspec
 from servedby.admin.documents import ErrorDocument, Page, TargetDocument
 from servedby.cli.calling import Caller, Unavailable, read_token
 from servedby.cli.terminal import printable
-from servedby.config import Admin
-from servedby.config_file import load_config
+from servedby.config.loading import load_config
+from servedby.config.schema import Admin
 from servedby.errors import UserError
 from servedby.files import decode_json
 

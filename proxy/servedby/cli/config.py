@@ -8,7 +8,7 @@ import typer
 from servedby import preflight
 from servedby.audit.forecast import forecast
 from servedby.cli.terminal import err, out
-from servedby.config_file import load_config
+from servedby.config.loading import load_config
 
 app = typer.Typer(no_args_is_help=True)
 

@@ -21,15 +21,15 @@ from servedby.cli.options import parsed
 from servedby.cli.runtime import run_proxy
 from servedby.cli.target_view import print_target
 from servedby.cli.terminal import out
-from servedby.config import Admin, BankSettings, Config, Price, Target, TargetBudget, Upstream
-from servedby.config_file import complete
+from servedby.config.loading import complete
+from servedby.config.schema import Admin, BankSettings, Config, Price, Target, TargetBudget, Upstream
+from servedby.config.values import Address, Duration, HttpUrl
 from servedby.errors import UserError
 from servedby.fingerprint.drift import DriftState
 from servedby.logs import configure_logging
 from servedby.simulator.bank import reference_file
 from servedby.simulator.models import MODELS
 from servedby.simulator.provider import Provider
-from servedby.values import Address, Duration, HttpUrl
 
 TARGETS = {"flagship": "sim-aurora-pro", "workhorse": "sim-dune-max", "fast": "sim-cirrus-flash"}
 SWAPPED = "flagship"

@@ -14,13 +14,13 @@ from servedby.audit.methods import METHODS
 from servedby.cli.client import AdminClient, target_path
 from servedby.cli.options import AdminOption, ProxyConfigOption, parsed
 from servedby.cli.terminal import err, out, printable
-from servedby.display.markup import counted, moment
+from servedby.config.values import Duration
 from servedby.errors import UserError
 from servedby.evidence.archive import file_name
 from servedby.evidence.report import CANNOT_SHOW
 from servedby.evidence.verify import Replay, Verification, verify
 from servedby.files import MIB, write_atomically
-from servedby.values import Duration
+from servedby.web.markup import counted, moment
 
 DEFAULT_PERIOD = "7d"
 EXPORT_SECONDS = 600

@@ -10,8 +10,8 @@ from servedby.cli.calling import Unavailable
 from servedby.cli.client import AdminClient
 from servedby.cli.options import AdminOption, ProxyConfigOption, TargetArgument, parsed
 from servedby.cli.terminal import out, printable
+from servedby.config.values import Duration
 from servedby.fingerprint.identity import IdentityState
-from servedby.values import Duration
 
 app = typer.Typer()
 

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from servedby.audit import heartbeat
-from servedby.audit.notify import Notice, deliver, service_name
+from servedby.alerts import heartbeat
+from servedby.alerts.notify import Notice, deliver, service_name
 from servedby.cli.terminal import out
-from servedby.config import Config, Notifier
-from servedby.config_file import load_config
+from servedby.config.loading import load_config
+from servedby.config.schema import Config, Notifier
 from servedby.errors import UserError
 from servedby.logs import configure_logging
 

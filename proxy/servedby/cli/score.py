@@ -11,7 +11,7 @@ from servedby.bank.bank import Bank
 from servedby.bank.saved import load_saved
 from servedby.check.judge import FALSE_ALARM_RATE
 from servedby.check.report import IdentityVerdict
-from servedby.cli.bank_options import (
+from servedby.cli.bank.options import (
     BankOption,
     ConfigOption,
     DataDirOption,

@@ -16,11 +16,11 @@ from servedby import preflight
 from servedby.app import App
 from servedby.cli.options import parsed
 from servedby.cli.runtime import run_proxy
-from servedby.config import Config, Target, Upstream
-from servedby.config_file import complete, load_config
+from servedby.config.loading import complete, load_config
+from servedby.config.schema import Config, Target, Upstream
+from servedby.config.values import Address, HttpUrl
 from servedby.errors import UserError
 from servedby.logs import configure_logging
-from servedby.values import Address, HttpUrl
 
 log = structlog.get_logger()
 

@@ -8,8 +8,8 @@ from servedby.admin.documents import SuspendRequest, TargetDocument
 from servedby.cli.client import AdminClient, target_path
 from servedby.cli.options import AdminOption, ProxyConfigOption, TargetArgument, parsed
 from servedby.cli.target_view import print_target
+from servedby.config.values import Duration
 from servedby.errors import UserError
-from servedby.values import Duration
 
 app = typer.Typer()
 

@@ -5,7 +5,7 @@ import time
 from servedby.admin.documents import TargetDocument
 from servedby.audit.verdicts import Severity
 from servedby.cli.terminal import out, printable
-from servedby.values import Duration
+from servedby.config.values import Duration
 
 
 def print_target(target: TargetDocument) -> None:

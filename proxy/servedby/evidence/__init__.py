@@ -2,5 +2,5 @@
 
 ``export`` writes one from the database, and ``verify`` checks one offline. ``archive`` is the container and
 its limits, ``contents`` the shapes inside it, and ``report`` the page that a person reads. It may import
-``display``, ``audit`` and all below them.
+``web``, ``audit`` and all below them.
 """

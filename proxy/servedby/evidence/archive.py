@@ -10,9 +10,9 @@ from typing import IO, TypeVar
 import msgspec
 
 from servedby.audit.methods import Methods
-from servedby.display.markup import moment
 from servedby.errors import UserError
 from servedby.files import MIB, decode_json
+from servedby.web.markup import moment
 
 SCHEMA = "servedby-evidence"
 VERSION = 1

@@ -11,14 +11,14 @@ from servedby.audit.entries import decode_entry
 from servedby.audit.methods import METHODS
 from servedby.audit.status import TargetView
 from servedby.bank.bank import Bank
-from servedby.config import Config
+from servedby.config.schema import Config
+from servedby.config.values import Duration
 from servedby.errors import UserError
 from servedby.evidence import contents
 from servedby.evidence.archive import ArchiveWriter, new_zip, readable
 from servedby.evidence.contents import Subject, Summary
 from servedby.evidence.report import Findings, write_report
 from servedby.store import journal, traffic
-from servedby.values import Duration
 
 
 def export(

@@ -13,12 +13,12 @@ from servedby.audit.methods import METHODS
 from servedby.audit.status import TargetView
 from servedby.audit.verdicts import Event
 from servedby.bank.bank import Bank
-from servedby.display.habits import habits
-from servedby.display.markup import render, stylesheet
-from servedby.display.timeline import timeline
 from servedby.evidence.contents import Summary, probes_name
 from servedby.fingerprint.scoring import Analysis
 from servedby.store import journal
+from servedby.web.habits import habits
+from servedby.web.markup import render, stylesheet
+from servedby.web.timeline import timeline
 
 MOST_EVENTS = 200
 MOST_ROUNDS = 60

@@ -13,7 +13,7 @@ from servedby.audit.entries import Entry, apply, entry_of
 from servedby.audit.methods import METHODS
 from servedby.audit.monitor import MonitorState
 from servedby.bank.bank import bank_from_snapshot
-from servedby.config import PROBES_PER_ROUND
+from servedby.config.schema import PROBES_PER_ROUND
 from servedby.errors import UserError
 from servedby.evidence import contents
 from servedby.evidence.archive import MAX_ARCHIVE_BYTES, Archive, Manifest

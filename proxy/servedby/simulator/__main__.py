@@ -11,12 +11,12 @@ import typer
 import zstandard
 from aiohttp import web
 
+from servedby.config.values import Address
 from servedby.errors import UserError
 from servedby.files import write_atomically
 from servedby.simulator.bank import reference_file
 from servedby.simulator.models import MODELS
 from servedby.simulator.provider import Provider
-from servedby.values import Address
 
 BANK_FILE = "unified_reference.jsonl"
 

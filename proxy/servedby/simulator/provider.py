@@ -18,6 +18,7 @@ import numpy as np
 from aiohttp import web
 from msgspec.structs import asdict, replace
 
+from servedby.config.values import Address
 from servedby.dialects.base import UNREADABLE, Api, Dialect
 from servedby.dialects.table import DIALECTS
 from servedby.dialects.usage import Usage
@@ -27,7 +28,6 @@ from servedby.simulator.models import MODELS, SimulatedModel
 from servedby.simulator.question import Question, count_tokens
 from servedby.simulator.switches import Fault, Switches
 from servedby.simulator.wire import WRITERS
-from servedby.values import Address
 
 EVERY_MODEL = "*"
 ANY_PORT = Address("127.0.0.1", 0)

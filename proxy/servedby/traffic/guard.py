@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
-from servedby.config import OnMismatch, Target
+from servedby.config.schema import OnMismatch, Target
 from servedby.traffic.faults import log_fault
 from servedby.traffic.outcomes import Failure, Outcome
 

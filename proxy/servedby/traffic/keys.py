@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from multidict import CIMultiDictProxy
 
-from servedby.config import Upstream
+from servedby.config.schema import Upstream
 
 _USUAL_HEADERS = ("authorization", "x-api-key", "api-key")
 

@@ -5,7 +5,7 @@ import time
 import msgspec
 import yaml
 
-from servedby.config import Config
+from servedby.config.schema import Config
 from servedby.dialects.base import Api
 from servedby.traffic.outcomes import Outcome, Route
 from servedby.traffic.tally import Tally, Totals

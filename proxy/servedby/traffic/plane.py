@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from servedby.config import Config
+from servedby.config.schema import Config
 from servedby.traffic.forward import Forward, Forwarder, Plan
 from servedby.traffic.guard import Guard, Verdicts
 from servedby.traffic.ledger import Ledger

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 import msgspec
 from yarl import URL
 
-from servedby.config import Upstream
+from servedby.config.schema import Upstream
 from servedby.traffic.outcomes import Failure, Outcome, Route
 
 # What apps put in front of every path, and what an upstream's own path stands in for.

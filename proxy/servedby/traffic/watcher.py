@@ -7,7 +7,7 @@ import msgspec
 import structlog
 from multidict import CIMultiDictProxy
 
-from servedby.config import Config
+from servedby.config.schema import Config
 from servedby.traffic.claims import Claims
 from servedby.traffic.faults import log_fault
 from servedby.traffic.keys import key_header_names, offered_keys

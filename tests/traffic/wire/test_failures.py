@@ -6,9 +6,9 @@ import socket
 
 import pytest
 
-from servedby.config import Upstream
+from servedby.config.schema import Upstream
+from servedby.config.values import Duration
 from servedby.traffic.wire import pool
-from servedby.values import Duration
 from tests.traffic import samples
 from tests.traffic.rig import upstream_at
 from tests.traffic.sockets import LAST_CHUNK, OK, STREAM_HEAD, Peer, chunk, request

@@ -9,9 +9,9 @@ import aiohttp
 from aiohttp.connector import Connection
 from yarl import URL
 
-from servedby.config import Upstream
-from servedby.connections import DrainingProtocol, connector
+from servedby.config.schema import Upstream
 from servedby.errors import UserError
+from servedby.http.connections import DrainingProtocol, connector
 from servedby.traffic.outcomes import Failure, Outcome
 
 # Node, uvicorn and Apache close an idle connection after 5 s. A request sent just then would be lost.

@@ -1,0 +1,1 @@
+"""Which alerts stand, and their delivery."""

@@ -1,0 +1,15 @@
+"""``servedby bank``: the reference data."""
+
+import typer
+
+from servedby.cli.bank.enroll import enroll
+from servedby.cli.bank.evaluate import evaluate
+from servedby.cli.bank.fetch import fetch
+from servedby.cli.bank.info import info
+
+app = typer.Typer(
+    name="bank", help="Fetch, inspect, evaluate and extend the reference bank.", no_args_is_help=True
+)
+
+for command in (fetch, info, evaluate, enroll):
+    app.command()(command)

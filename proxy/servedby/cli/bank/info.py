@@ -1,0 +1,111 @@
+"""``servedby bank info``."""
+
+from datetime import UTC, datetime
+
+import msgspec
+from rich.table import Table
+
+from servedby.bank.bank import Bank
+from servedby.cli.bank.options import (
+    BankOption,
+    ConfigOption,
+    DataDirOption,
+    ScorerOption,
+    choose_bank,
+    open_bank,
+)
+from servedby.cli.options import JsonOption
+from servedby.cli.terminal import out, print_json, printable
+
+
+class ModelInfo(msgspec.Struct, frozen=True):
+    id: str
+    family: str
+    answers: int
+    enrolled: bool
+    twins: list[str]
+    api_names: tuple[str, ...]
+
+
+class BankInfo(msgspec.Struct, frozen=True):
+    source: str
+    file: str
+    sha256: str
+    digest: str
+    fetched_at: datetime
+    scorer: str
+    wordings: int
+    models: list[ModelInfo]
+
+
+def info(
+    config: ConfigOption = None,
+    source: BankOption = None,
+    data_dir: DataDirOption = None,
+    scorer: ScorerOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the bank's revision and its models."""
+    described = describe(open_bank(*choose_bank(config, source, data_dir, scorer)))
+    if as_json:
+        print_json(described)
+        return
+
+    print_summary(described)
+    out.print()
+    out.print(_models_table(described))
+
+
+def describe(bank: Bank) -> BankInfo:
+    models = []
+    for model in sorted(bank.scorer.models, key=lambda model: (model.family, model.id)):
+        entry, twins = bank.entries[model.id], sorted(bank.scorer.twins(model.id))
+        models.append(
+            ModelInfo(model.id, model.family, entry.answers, entry.enrolled, twins, entry.api_names)
+        )
+
+    return BankInfo(
+        source=bank.source,
+        file=bank.reference_file,
+        sha256=bank.reference_sha256,
+        digest=bank.digest,
+        fetched_at=datetime.fromtimestamp(int(bank.fetched_at), UTC),
+        scorer=bank.scorer.name,
+        wordings=len(bank.wordings),
+        models=models,
+    )
+
+
+def print_summary(bank: BankInfo) -> None:
+    families = len({model.family for model in bank.models})
+    answers = sum(model.answers for model in bank.models)
+    enrolled = sum(model.enrolled for model in bank.models)
+
+    lines = {
+        "Source": bank.source,
+        "Fetched": f"{bank.fetched_at:%Y-%m-%d %H:%M} UTC",
+        "Holds": f"{len(bank.models)} models in {families} families, {answers:,} answers"
+        + (f"; {enrolled} with enrolled answers" if enrolled else ""),
+        "Scorer": bank.scorer,
+        "Wordings": f"{bank.wordings} from the bank's prompts" if bank.wordings else "built in",
+        "SHA-256": bank.sha256,
+        "": f"of {bank.file}; set it as bank.sha256 to pin this revision",
+        "Digest": f"{bank.digest[:16]}, which also covers the scorer and enrolled batches",
+    }
+    for label, text in lines.items():
+        out.print(f"{label:<10}{printable(text)}", soft_wrap=True)
+
+
+def _models_table(bank: BankInfo) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Model", overflow="fold")
+    table.add_column("Family", overflow="fold")
+    table.add_column("Answers", justify="right")
+    table.add_column("Notes", overflow="fold")
+
+    for model in bank.models:
+        notes = ["enrolled"] if model.enrolled else []
+        if model.twins:
+            notes.append(f"twin of {', '.join(model.twins)}")
+        table.add_row(*map(printable, (model.id, model.family, str(model.answers), "; ".join(notes))))
+    return table

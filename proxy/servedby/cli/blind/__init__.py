@@ -1,0 +1,64 @@
+"""``servedby blind``"""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from servedby.admin.documents import Page
+from servedby.blind.documents import Ratings
+from servedby.cli.blind.chat import Chat
+from servedby.cli.blind.client import TOKEN_VARIABLE, BlindClient
+from servedby.cli.blind.view import print_ratings
+from servedby.cli.client import AdminClient
+from servedby.cli.options import AdminOption, JsonOption, ProxyConfigOption
+from servedby.cli.terminal import out, print_json, printable
+from servedby.store.blind import Note
+
+app = typer.Typer(name="blind", help="Chat with a hidden model, and rate it.", no_args_is_help=True)
+
+
+@app.command()
+def chat(
+    url: Annotated[
+        str | None,
+        typer.Option(
+            "--url",
+            metavar="URL",
+            envvar="SERVEDBY_URL",
+            show_default="http://127.0.0.1:8080",
+            help=f"The proxy's traffic port. The blind token comes from {TOKEN_VARIABLE}.",
+        ),
+    ] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Take the traffic port and blind token from this configuration."),
+    ] = None,
+) -> None:
+    """Chat with a hidden model from the pool. Type /help for the commands."""
+    Chat(BlindClient(url, config)).run()
+
+
+@app.command()
+def ratings(
+    admin: AdminOption = None,
+    config: ProxyConfigOption = None,
+    with_notes: Annotated[bool, typer.Option("--notes", help="Add the latest 50 notes.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show each model's ratings, beside what its fingerprint said at the time."""
+    client = AdminClient(admin, config)
+    found = client.call("GET", "/blind/ratings", Ratings)
+    notes = client.call("GET", "/blind/notes?limit=50", Page[Note]).items if with_notes else []
+    if as_json:
+        print_json(
+            {"models": found.models, "overall": found.overall} | ({"notes": notes} if with_notes else {})
+        )
+        return
+
+    print_ratings(found)
+    for note in notes:
+        when = datetime.fromtimestamp(note.at, UTC)
+        out.print(f"\n{printable(note.target)}, rated {note.score} on {when:%Y-%m-%d}", style="bold")
+        out.print(printable(note.note), soft_wrap=True)

@@ -1,0 +1,184 @@
+"""``servedby check``: one audit, now, with no proxy. It can stand in for the ``lmfpd`` command."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import typer
+from msgspec.structs import replace
+
+from servedby.bank.tokenizers import load_tokenizer_bank
+from servedby.check.app_prompt import load_system_prompt
+from servedby.check.judge import Judge
+from servedby.check.plan import Plan
+from servedby.check.recompute import Recalled, recall
+from servedby.check.report import Mode
+from servedby.check.run import run_check
+from servedby.check.tokenizer import DEFAULT_MAX_PROBES, TokenizerProbe
+from servedby.cli.bank.options import (
+    BankOption,
+    DataDirOption,
+    ScorerOption,
+    choose_bank,
+    expected_model,
+    open_bank,
+)
+from servedby.cli.check import options as flag
+from servedby.cli.check.connection import ConnectionFlags, choose_target, connect
+from servedby.cli.check.progress import exit_code_for, until_cancelled, watch
+from servedby.cli.check.view import Outlet
+from servedby.cli.options import JsonOption
+from servedby.cli.terminal import err, printable, warn
+from servedby.config.loading import load_config
+from servedby.config.schema import PROBES_PER_ROUND
+from servedby.errors import UserError
+from servedby.fingerprint.challenges import Challenge, ChallengePool
+from servedby.fingerprint.tokenizer import TokenizerBank, identify
+from servedby.probes.kinds.challenge_file import load_challenges
+
+app = typer.Typer()
+
+
+@app.command(cls=flag.LmfpdCommand)
+def check(
+    base_url: flag.BaseUrl = None,
+    api_key: flag.ApiKey = None,
+    model: flag.Model = None,
+    api: flag.ApiName = None,
+    config_file: flag.ConfigFile = None,
+    target_name: flag.TargetName = None,
+    effort: flag.Effort = None,
+    service_tier: flag.Tier = None,
+    no_stream: flag.NoStream = False,
+    timeout: flag.Timeout = flag.DEFAULT_TIMEOUT,
+    count: flag.Count = PROBES_PER_ROUND,
+    parallel: flag.Parallel = None,
+    repeat: flag.Repeat = 1,
+    strict: flag.Strict = False,
+    challenges: flag.Challenges = None,
+    mode: flag.ModeChoice = Mode.RAW,
+    system_prompt_file: flag.SystemPromptFile = None,
+    tokenizer: flag.Tokenizer = False,
+    max_probes: flag.MaxProbes = DEFAULT_MAX_PROBES,
+    tokenizer_bank: flag.TokenizerBankFile = None,
+    expect: flag.Expect = None,
+    bank_source: BankOption = None,
+    scorer: ScorerOption = None,
+    data_dir: DataDirOption = None,
+    saved: flag.Input = None,
+    output: flag.Output = None,
+    as_json: JsonOption = False,
+    no_update_check: flag.NoUpdateCheck = False,
+) -> None:
+    """Audit an endpoint once, now, with no proxy.
+
+    Exits 0 if every round was ranked, 1 on bad input or an unscored round, 130 if cancelled, 143 on SIGTERM.
+    """
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(exit_code_for(number)))
+    _check_flags(timeout, count, strict, mode, system_prompt_file)
+    _check_output(output, inputs=[saved, challenges, system_prompt_file, config_file, tokenizer_bank])
+
+    config = load_config(config_file) if config_file else None
+    source = choose_bank(config, bank_source, data_dir, scorer)
+    wants_tokenizer = tokenizer or tokenizer_bank is not None
+
+    def open_tokenizer_bank(wanted: bool) -> TokenizerBank | None:
+        return asyncio.run(load_tokenizer_bank(*source, tokenizer_bank)) if wanted else None
+
+    if saved is not None:
+        recalled = recall(saved, strict=strict)
+        if wants_tokenizer and recalled.tokenizer is None:
+            warn(f"{saved} holds no tokenizer run, and --input sends no request")
+
+        bank = open_bank(*source)
+        expected = expected_model(bank, expect) if expect else model or recalled.request.expect
+        judge = Judge(bank, replace(recalled.request, expect=expected), recalled.requested_rounds)
+        outlet = Outlet(judge, output, as_json=as_json)
+
+        _recompute(recalled, judge, outlet, open_tokenizer_bank(recalled.tokenizer is not None))
+        raise typer.Exit(outlet.finish(with_tokenizer=recalled.tokenizer is not None))
+
+    target = choose_target(config, target_name)
+    own_challenges = _own_challenges(challenges, count)
+    targets_challenges = load_challenges(target.challenges) if target and target.challenges else ()
+    targets_expect = target.expect if target and not model else None
+    system_prompt = load_system_prompt(system_prompt_file) if system_prompt_file else None
+    flags = ConnectionFlags(base_url, api_key, model, api, effort, service_tier, no_stream)
+    endpoint, settings = connect(flags, config, target)
+
+    bank, tokenizers = open_bank(*source), open_tokenizer_bank(wants_tokenizer)
+    plan = Plan(
+        endpoint=endpoint,
+        settings=settings,
+        challenges=own_challenges or ChallengePool(bank.wordings, targets_challenges),
+        count=count,
+        parallel=parallel or (target.parallel if target else PROBES_PER_ROUND),
+        timeout=timeout,
+        strict=strict,
+        early_stop=target.early_stop if target else True,
+        mode=mode,
+        system_prompt=system_prompt,
+        expect=expected_model(bank, expect) if expect else targets_expect,
+    )
+    judge = Judge(bank, plan.describe(), repeat)
+    outlet = Outlet(judge, output, as_json=as_json)
+
+    err.print(f"Checking {settings.model} at {printable(judge.request.base_url or '')}", soft_wrap=True)
+    probe = TokenizerProbe(tokenizers, settings.model) if tokenizers else None
+    running = run_check(
+        plan, judge, tokenizer=probe, max_probes=max_probes, watch=watch, on_round=outlet.keep
+    )
+    cancelled = asyncio.run(until_cancelled(running))
+
+    code = outlet.finish(with_tokenizer=wants_tokenizer, tokenizer_error=probe.error if probe else None)
+    raise typer.Exit(cancelled or code)
+
+
+def _check_flags(
+    timeout: float, count: int, strict: bool, mode: Mode, system_prompt_file: Path | None
+) -> None:
+    if not 0 <= timeout <= flag.LONGEST_TIMEOUT:
+        raise UserError(f"--timeout: give 0 for no limit, or up to {flag.LONGEST_TIMEOUT} seconds")
+    if strict and count != PROBES_PER_ROUND:
+        raise UserError(f"--strict needs --count {PROBES_PER_ROUND}")
+    if mode is not Mode.RAW and system_prompt_file is None:
+        raise UserError(f"--mode {mode} needs --system-prompt-file")
+    if mode is Mode.RAW and system_prompt_file is not None:
+        raise UserError("--system-prompt-file needs --mode app or --mode both")
+
+
+def _check_output(output: Path | None, inputs: Sequence[Path | None]) -> None:
+    """Before any probe is paid for."""
+    if output is None:
+        return
+
+    try:
+        if output.exists() and not output.is_file():
+            raise UserError(f"--output: {output} is not a file; --json prints the report")
+        if any(path.resolve() == output.resolve() for path in inputs if path):
+            raise UserError(f"--output: {output} is also an input, and would be overwritten")
+        folder = next(parent for parent in output.absolute().parents if parent.exists())
+    except OSError as error:
+        raise UserError(f"--output: {output}: {error.strerror}") from error
+
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f"--output: cannot write in {folder}")
+
+
+def _own_challenges(path: Path | None, count: int) -> tuple[Challenge, ...]:
+    challenges = load_challenges(path) if path else ()
+    if path and len(challenges) != count:
+        raise UserError(f"{path}: holds {len(challenges)} challenges, but --count is {count}")
+    return challenges
+
+
+def _recompute(recalled: Recalled, judge: Judge, outlet: Outlet, tokenizers: TokenizerBank | None) -> None:
+    judge.cancelled = recalled.cancelled
+    for answered in recalled.rounds:
+        outlet.show(judge.add(answered))
+
+    if (record := recalled.tokenizer) is not None:
+        judge.note_tokenizer(record, identify(tokenizers, record) if tokenizers else None)

@@ -1,0 +1,139 @@
+"""The flags of ``check``. Those that lmfpd has keep its names and defaults."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from servedby.check.report import Mode
+from servedby.config.schema import PROBES_PER_ROUND
+
+DEFAULT_TIMEOUT = 120
+LONGEST_TIMEOUT = 2_147_483  # lmfpd's own limit.
+MOST_ROUNDS = 1_000  # Their report still fits the limit on saved answers.
+
+
+class LmfpdCommand(TyperCommand):
+    """lmfpd exits 1 on a wrong flag, where the usual code is 2."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except typer.TyperException as error:
+            error.exit_code = 1
+            raise
+
+
+class ServiceTier(StrEnum):
+    FLEX = "flex"
+    DEFAULT = "default"
+    FAST = "fast"
+    ULTRAFAST = "ultrafast"
+
+
+def _option(panel: str, *names: str, help: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, **settings)
+
+
+def _connection(*names: str, help: str, **settings: Any) -> Any:
+    return _option("Connection", *names, help=help, **settings)
+
+
+def _probing(*names: str, help: str, **settings: Any) -> Any:
+    return _option("Probes", *names, help=help, **settings)
+
+
+BaseUrl = Annotated[
+    str | None,
+    _connection(
+        "-b",
+        "--base-url",
+        "--baseurl",
+        metavar="URL",
+        show_default="$BASE_URL",
+        help="A base URL or an endpoint.",
+    ),
+]
+ApiKey = Annotated[
+    str | None,
+    _connection("-k", "--api-key", "--apikey", metavar="KEY", show_default="$API_KEY", help="The API key."),
+]
+Model = Annotated[
+    str | None,
+    _connection(
+        "-m", "--model", metavar="NAME", show_default="$MODEL", help="On a terminal, omit it to pick one."
+    ),
+]
+ApiName = Annotated[
+    str | None,
+    _connection(
+        "-a",
+        "--api",
+        metavar="API",
+        show_default="responses",
+        help="responses, chatcompletion (cc) or message.",
+    ),
+]
+ConfigFile = Annotated[
+    Path | None,
+    _connection("--config", metavar="FILE", help="Take the connection and the bank from this file."),
+]
+TargetName = Annotated[str | None, _connection("--target", metavar="NAME", help="The target in --config.")]
+Effort = Annotated[str | None, _connection("-e", "--effort", metavar="LEVEL", help="Reasoning effort.")]
+Tier = Annotated[
+    ServiceTier | None,
+    _connection("-t", "--service-tier", metavar="TIER", help="flex, default, fast or ultrafast."),
+]
+NoStream = Annotated[bool, _connection("-ns", "--no-stream", help="Ask for a JSON reply, not a stream.")]
+Timeout = Annotated[
+    float,
+    _connection(
+        "--timeout", metavar="SECONDS", help="To the first byte, or to a whole JSON reply. 0 is no limit."
+    ),
+]
+
+_UP_TO_A_ROUND = {"min": 1, "max": PROBES_PER_ROUND, "metavar": "N"}
+
+Count = Annotated[int, _probing("--count", help="Probes in a round.", **_UP_TO_A_ROUND)]
+Parallel = Annotated[
+    int | None, _probing("-p", "--parallel", show_default="3", help="Probes at once.", **_UP_TO_A_ROUND)
+]
+Repeat = Annotated[int, _probing("-n", "--repeat", min=1, max=MOST_ROUNDS, metavar="N", help="Rounds.")]
+Strict = Annotated[bool, _probing("-s", "--strict", help="Never stop or cut a list, and require all three.")]
+Challenges = Annotated[
+    Path | None, _probing("--challenges", metavar="FILE", help="Your own challenges, as many as --count.")
+]
+ModeChoice = Annotated[
+    Mode,
+    _probing("--mode", metavar="MODE", help="raw, app (under --system-prompt-file) or both, side by side."),
+]
+SystemPromptFile = Annotated[
+    Path | None, _probing("--system-prompt-file", metavar="FILE", help="An app's prompt.")
+]
+Tokenizer = Annotated[bool, _probing("--tokenizer", help="Also identify the tokenizer from token counts.")]
+MaxProbes = Annotated[
+    int, _probing("--max-probes", min=4, max=60, metavar="N", help="The most requests for --tokenizer.")
+]
+TokenizerBankFile = Annotated[
+    Path | None,
+    _probing("--tokenizer-bank", metavar="FILE", help="A tokenizer_bank.json. Implies --tokenizer."),
+]
+
+Expect = Annotated[
+    str | None,
+    typer.Option(
+        "--expect", metavar="MODEL", show_default="--model", help="The bank model that should answer."
+    ),
+]
+Input = Annotated[
+    Path | None,
+    typer.Option("--input", metavar="FILE", help="Recompute a saved report or batch, with no request."),
+]
+Output = Annotated[
+    Path | None, typer.Option("--output", metavar="FILE", help="Save the report, even if cancelled.")
+]
+NoUpdateCheck = Annotated[
+    bool, typer.Option("--no-update-check", help="Accepted for lmfpd's sake; does nothing.")
+]

@@ -1,0 +1,1 @@
+"""The configuration: its `schema`, its `loading` from YAML, and the `values` that people type."""

@@ -1,0 +1,131 @@
+"""Loads the configuration, fills in the defaults that depend on other keys, and checks its references."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from servedby.config import typed_yaml
+from servedby.config.schema import HEADER_NAME, Config, Target
+from servedby.config.typed_yaml import suggestion
+from servedby.config.values import Address, Duration, HttpUrl
+from servedby.errors import UserError
+from servedby.files import MIB, read_text
+from servedby.secret import Secret
+
+MAX_CONFIG_BYTES = 2 * MIB
+
+
+def load_config(path: Path) -> Config:
+    """Read a configuration file. Relative paths in it start from the file's own folder."""
+
+    def locate(text: str) -> Path:
+        try:
+            return path.absolute().parent / Path(text).expanduser()
+        except RuntimeError:
+            raise ValueError(f"{text!r} starts in a home folder that does not exist") from None
+
+    parsers: typed_yaml.Parsers = {
+        Address: Address.parse,
+        Duration: Duration.parse,
+        HttpUrl: HttpUrl.parse,
+        Path: locate,
+        Secret: Secret,
+    }
+    config = typed_yaml.decode(read_text(path, MAX_CONFIG_BYTES), Config, str(path), parsers)
+
+    try:
+        if "://" not in config.bank.source:
+            config = replace(config, bank=replace(config.bank, source=str(locate(config.bank.source))))
+        return complete(config)
+    except (UserError, ValueError) as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def complete(config: Config) -> Config:
+    """Name every target and its upstream, and refuse parts that contradict each other."""
+    _check_prefixes(config)
+    if config.listen == config.admin.listen and config.listen.port != 0:
+        raise UserError(f"admin.listen: {config.listen} is the traffic port too; choose another")
+
+    targets: dict[str, Target] = {}
+    for index, given in enumerate(config.targets):
+        target = _named(given, config, f"targets[{index}]")
+        if target.name in targets:
+            raise UserError(f"targets[{index}].name: {target.name!r} is used twice; give each its own name")
+        targets[target.name] = target
+
+    for index, target in enumerate(targets.values()):
+        _check_reference(target, targets, f"targets[{index}].reference")
+        _check_target(target, config, f"targets[{index}]")
+    _check_blind(config, targets)
+    return replace(config, targets=tuple(targets.values()))
+
+
+def check_reloadable(old: Config, new: Config) -> None:
+    for key, before, after in (
+        ("listen", old.listen, new.listen),
+        ("admin.listen", old.admin.listen, new.admin.listen),
+        ("data_dir", old.data_dir, new.data_dir),
+        ("database", old.database, new.database),
+        ("blind", old.blind is None, new.blind is None),
+    ):
+        if before != after:
+            raise UserError(f"{key}: this change needs a restart")
+
+
+def _check_prefixes(config: Config) -> None:
+    owners: dict[str, str] = {}
+    for name, upstream in config.upstreams.items():
+        owner = owners.setdefault(upstream.prefix, name)
+        if owner != name:
+            raise UserError(
+                f"upstreams.{name}.prefix: {owner!r} already takes {upstream.prefix or 'every other path'}; "
+                f"give this upstream its own prefix, such as /{name}"
+            )
+
+
+def _named(target: Target, config: Config, key: str) -> Target:
+    if not target.upstream and len(config.upstreams) > 1:
+        raise UserError(f"{key}.upstream: required with several upstreams: {', '.join(config.upstreams)}")
+
+    upstream = target.upstream or next(iter(config.upstreams))
+    if upstream not in config.upstreams:
+        raise UserError(f"{key}.upstream: no upstream {upstream!r}; {suggestion(upstream, config.upstreams)}")
+
+    name = target.name or f"{upstream}/{target.model}"
+    if not name.isprintable() or not name.strip("."):  # Browsers would read `..` as a step in the path.
+        raise UserError(f"{key}.name: {name!r} can't be a target's name; use printable text on one line")
+    return replace(target, upstream=upstream, name=name)
+
+
+def _check_reference(target: Target, targets: dict[str, Target], key: str) -> None:
+    if target.reference is None:
+        return
+    if target.reference not in targets:
+        raise UserError(f"{key}: no target {target.reference!r}; {suggestion(target.reference, targets)}")
+    if targets[target.reference].reference is not None:
+        raise UserError(f"{key}: {target.reference!r} has a reference itself; name the one that you trust")
+    if target.challenges is not None:
+        raise UserError(f"{key}: this target gets its reference's challenges; move `challenges` there")
+
+
+def _check_target(target: Target, config: Config, key: str) -> None:
+    if target.price is None and (target.budget.cost_per_day or config.budget.cost_per_day):
+        raise UserError(f"{key}.price: required to keep within cost_per_day")
+
+    for name, value in target.headers.items():
+        if not (HEADER_NAME.fullmatch(name) and value.reveal().isprintable()):
+            raise UserError(f"{key}.headers: {name!r} is not a valid header name with a one-line value")
+
+
+def _check_blind(config: Config, targets: dict[str, Target]) -> None:
+    if config.blind is None:
+        return
+    if config.blind.token_env is None and config.blind.token_file is None:
+        raise UserError("blind.token_env: required (or token_file), because blind tests spend your keys")
+    if not targets:
+        raise UserError("blind: needs at least one target to hide")
+
+    for name in config.blind.pool:
+        if name not in targets:
+            raise UserError(f"blind.pool: no target {name!r}; {suggestion(name, targets)}")

@@ -1,0 +1,1 @@
+"""Sending probes and reading their replies."""

@@ -1,0 +1,98 @@
+"""Where probes go and with which secrets, and how to keep those secrets out of what comes back."""
+
+import asyncio
+import re
+import ssl
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+import aiohttp
+import msgspec
+from multidict import CIMultiDict
+
+from servedby.config.schema import Config, Target
+from servedby.dialects.base import RequestSettings
+from servedby.dialects.request import key_headers, request_headers
+from servedby.errors import UserError
+from servedby.http.connections import connector
+from servedby.secret import Secret
+
+# Local servers take placeholder keys such as "x" or "123". Scrubbing those would only damage answers.
+SHORTEST_SECRET = 6
+
+# Below the 5 s after which common servers drop an idle connection.
+KEEPALIVE_SECONDS = 2
+
+# PostgreSQL refuses NUL, and UTF-8 has no lone surrogates.
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
+    url: str  # A base URL, or a dialect's whole endpoint.
+    key: Secret | None = None
+    key_header: str | None = None
+    headers: dict[str, Secret] = msgspec.field(default_factory=dict)
+    ca_file: Path | None = None
+    proxy: Secret | None = None
+    connect_timeout: float | None = None
+
+    @classmethod
+    def for_target(cls, config: Config, target: Target) -> "Endpoint":
+        """Reads the key now, so that a rotated one is picked up. Raises UserError if it is gone."""
+        upstream = config.upstreams[target.upstream]
+        return cls(
+            url=upstream.url,
+            key=upstream.key.read(),
+            key_header=upstream.api_key_header,
+            headers=target.headers,
+            ca_file=upstream.ca_file,
+            proxy=upstream.proxy,
+            connect_timeout=upstream.connect_timeout,
+        )
+
+    async def open_session(self, settings: RequestSettings) -> aiohttp.ClientSession:
+        """The User-Agent stays aiohttp's, which countless apps send. A missing one would stand out."""
+        headers = CIMultiDict(request_headers(settings))
+        if self.key is not None:
+            headers.update(key_headers(self.url, settings.api, self.key.reveal(), self.key_header))
+        headers.update({name: value.reveal() for name, value in self.headers.items()})
+
+        # A bundle of certificates takes tens of milliseconds to load.
+        tls = await asyncio.to_thread(_trust, self.ca_file) if self.ca_file else True
+        return aiohttp.ClientSession(
+            connector=connector(ssl=tls, keepalive_timeout=KEEPALIVE_SECONDS),
+            headers=headers,
+            proxy=self.proxy.reveal() if self.proxy else None,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=None, connect=self.connect_timeout),
+            max_field_size=64 * 1024,  # Gateways send long policies and cookies.
+        )
+
+    def scrub(self, text: str) -> str:
+        """Make an upstream's text fit to keep."""
+        for secret in self._secrets():
+            text = secret.scrub(text)
+        return _UNSTORABLE.sub("\N{REPLACEMENT CHARACTER}", text)
+
+    def one_line(self, text: str, limit: int) -> str:
+        """Scrub, and only then shorten: a cut could leave half of a key behind."""
+        line = " ".join(self.scrub(text)[:limit].split())
+        return "".join(character for character in line if character.isprintable())
+
+    def _secrets(self) -> list[Secret]:
+        values = [secret.reveal() for secret in (self.key, self.proxy, *self.headers.values()) if secret]
+        values += [value.split()[-1] for value in values if value.strip()]  # The token of "Bearer token".
+        values += [value for name, value in parse_qsl(urlsplit(self.url).query) if name != "api-version"]
+        if self.proxy is not None:
+            values.append(urlsplit(self.proxy.reveal()).password or "")
+
+        return [
+            Secret(value) for value in sorted(values, key=len, reverse=True) if len(value) >= SHORTEST_SECRET
+        ]
+
+
+def _trust(ca_file: Path) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise UserError(f"{ca_file}: cannot load certificates: {error.strerror}") from error

@@ -1,0 +1,50 @@
+"""What an HTTP error says: its kind, its words, and how long to wait."""
+
+import math
+from collections.abc import Callable, Mapping
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+
+from servedby.dialects.base import Dialect
+from servedby.probes.result import Outcome, ProbeFailure
+
+# No header may silence an audit for longer than this.
+LONGEST_RETRY_AFTER = 24 * 3600
+
+_OUTCOMES = {401: Outcome.UNAUTHORIZED, 403: Outcome.UNAUTHORIZED, 429: Outcome.RATE_LIMITED}
+
+
+def status_failure(status: int, body: bytes, dialect: Dialect) -> ProbeFailure:
+    if 300 <= status < 400:
+        words = "a redirect, which is never followed; check the URL"
+    elif body.lstrip().startswith(b"<"):
+        words = "a web page"
+    else:
+        words = dialect.read_reply(body).error or body.decode(errors="replace").strip() or "no message"
+
+    outcome = _OUTCOMES.get(status, Outcome.SERVER_ERROR if status >= 500 else Outcome.HTTP_ERROR)
+    return ProbeFailure(outcome, f"HTTP {status}: {words}")
+
+
+def retry_after(headers: Mapping[str, str], now: float) -> float | None:
+    """Seconds to wait, read as the official SDKs do: milliseconds first, then seconds or a date."""
+    header = headers.get("retry-after", "")
+    readings: tuple[Callable[[], float], ...] = (
+        lambda: float(headers.get("retry-after-ms", "")) / 1000,
+        lambda: float(header),
+        lambda: _timestamp(header) - now,
+    )
+
+    for reading in readings:
+        try:
+            seconds = reading()
+        except (ValueError, OverflowError):
+            continue
+        if not math.isnan(seconds):
+            return min(seconds, LONGEST_RETRY_AFTER) if seconds > 0 else None
+    return None
+
+
+def _timestamp(date: str) -> float:
+    moment = parsedate_to_datetime(date)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
