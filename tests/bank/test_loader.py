@@ -11,7 +11,6 @@ import pytest
 
 from servedby.bank import cache
 from servedby.bank.bank import bank_from_snapshot
-from servedby.bank.fit import Entry
 from servedby.bank.loader import Loader, check_source, load_bank
 from servedby.bank.snapshot import Snapshot
 from servedby.config.schema import BankSettings
@@ -187,7 +186,8 @@ async def test_a_batch_enrolled_by_the_first_release_still_opens(site, tmp_path)
     shutil.copytree(Path(__file__).parent / "stored", tmp_path / "enrolled")
     bank = await load_bank(settings(site), tmp_path)
 
-    assert bank.entries[UNLISTED] == Entry(answers=12, api_names=(UNLISTED,), enrolled=True)
+    entry = bank.entries[UNLISTED]
+    assert (entry.answers, entry.api_names, entry.enrolled) == (12, (UNLISTED,), True)
 
 
 async def test_a_snapshot_gives_the_same_bank_with_nothing_else(site, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from servedby.bank import packed
 from servedby.bank import site as site_module
-from servedby.bank.packed import Kind
+from servedby.bank.file import FileKind
 from servedby.bank.site import fetch_site
 from servedby.errors import UserError
 from tests.support.site import Site, stream_files
@@ -14,7 +14,7 @@ from tests.support.small_bank import REFERENCE, STATISTICS, reference
 
 
 async def fetch(site, **options):
-    return await fetch_site(site.url, {Kind.REFERENCE}, **options)
+    return await fetch_site(site.url, {FileKind.REFERENCE}, **options)
 
 
 @pytest.mark.parametrize("older_shape", [False, True])
@@ -74,9 +74,9 @@ async def test_a_mirror_may_lack_a_listed_file_unless_it_is_needed(site):
     site.publish({REFERENCE: reference(), STATISTICS: b"{}"})
     site.paths = {path: data for path, data in site.paths.items() if STATISTICS not in path}
 
-    assert [file.kind for file in await fetch(site)] == [Kind.REFERENCE]
+    assert [file.kind for file in await fetch(site)] == [FileKind.REFERENCE]
     with pytest.raises(UserError, match=r"unified_bank\.json.*HTTP 404"):
-        await fetch_site(site.url, {Kind.STATISTICS})
+        await fetch_site(site.url, {FileKind.STATISTICS})
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ async def test_a_fault_is_named_without_the_urls_query(site, fault, cause):
     site.fault = fault
 
     with pytest.raises(UserError, match=cause) as caught:
-        await fetch_site(site.url + "?token=marked", {Kind.REFERENCE})
+        await fetch_site(site.url + "?token=marked", {FileKind.REFERENCE})
     assert "marked" not in str(caught.value)
 
 
@@ -133,7 +133,7 @@ async def test_a_download_past_a_limit_is_refused(site, monkeypatch, limit, valu
 
 
 async def test_a_small_stream_that_inflates_past_the_limit_is_refused(site):
-    site.publish({"tokenizer_bank.json": bytes(packed.SIZE_LIMITS[Kind.TOKENIZERS] + 1)})
+    site.publish({"tokenizer_bank.json": bytes(packed.SIZE_LIMITS[FileKind.TOKENIZERS] + 1)})
 
     with pytest.raises(UserError, match=r"tokenizer_bank\.json: larger than the limit of 16 MiB"):
         await fetch(site)

@@ -15,8 +15,8 @@ from typing import TypeVar
 import msgspec
 
 from servedby import __version__
+from servedby.bank.file import BankFile
 from servedby.bank.fit import Fit
-from servedby.bank.packed import Packed
 from servedby.files import write_atomically
 from servedby.fingerprint.discriminant import FIT_VERSION
 
@@ -33,7 +33,7 @@ class Revision(msgspec.Struct, frozen=True):
 
     source: str
     fetched_at: float
-    files: tuple[Packed, ...]
+    files: tuple[BankFile, ...]
 
 
 class _Latest(msgspec.Struct, frozen=True):

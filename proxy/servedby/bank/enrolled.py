@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from servedby.bank.packed import Kind, Packed
+from servedby.bank.file import BankFile, FileKind
 from servedby.bank.reference import Batch, read_reference
 from servedby.bank.snapshot import MAX_ENROLLED
 from servedby.errors import UserError
@@ -33,8 +33,8 @@ class Enrolled:
             raise UserError(f"{self.folder}: holds more than the limit of {MAX_ENROLLED} files")
         return paths
 
-    def pack(self) -> tuple[Packed, ...]:
-        return tuple(Packed.from_path(Kind.REFERENCE, path) for path in self.paths())
+    def pack(self) -> tuple[BankFile, ...]:
+        return tuple(BankFile.from_path(FileKind.REFERENCE, path) for path in self.paths())
 
     def signature(self) -> object:
         """A cheap value that changes whenever a batch is added, edited or removed."""

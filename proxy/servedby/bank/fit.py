@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from servedby.bank.catalogue import Catalogue
-from servedby.bank.packed import Packed
+from servedby.bank.catalogue import BankEntry, Catalogue
+from servedby.bank.file import BankFile
 from servedby.bank.reference import Batch, read_batches, reference_answers
 from servedby.bank.schema import check_schema
 from servedby.bank.snapshot import ScorerName, Snapshot
@@ -22,18 +22,10 @@ MAX_MODELS = 2_000
 MAX_ANSWERS = 100_000
 
 
-class Entry(msgspec.Struct, frozen=True):
-    """What the bank holds on one model."""
-
-    answers: int
-    api_names: tuple[str, ...]
-    enrolled: bool
-
-
 class Fit(msgspec.Struct, frozen=True):
     scorer: ScorerName
     parameters: bytes
-    entries: dict[str, Entry]
+    entries: dict[str, BankEntry]
     wordings: tuple[Wording, ...]
 
     def make_scorer(self) -> Scorer:
@@ -52,10 +44,7 @@ def fit_snapshot(snapshot: Snapshot) -> Fit:
     except ValueError as error:
         raise UserError(f"{snapshot.main.name}: not a usable bank: {error}") from error
 
-    entries = {
-        model: Entry(count, tuple(sorted(catalogue.api_names[model])), model in catalogue.enrolled)
-        for model, count in answers.items()
-    }
+    entries = {model: catalogue.entry(model, count) for model, count in answers.items()}
     return Fit(snapshot.scorer, parameters, entries, catalogue.wordings())
 
 
@@ -92,5 +81,5 @@ def _check_statistics(snapshot: Snapshot, catalogue: Catalogue) -> tuple[bytes, 
     return msgspec.msgpack.encode(statistics), counts
 
 
-def _batches(file: Packed) -> Iterator[Batch]:
+def _batches(file: BankFile) -> Iterator[Batch]:
     return read_batches(file.open(), file.name)

@@ -10,7 +10,7 @@ from servedby.bank import local
 from servedby.bank.bank import Bank
 from servedby.bank.cache import Cache, Revision
 from servedby.bank.enrolled import Enrolled
-from servedby.bank.packed import Kind, Packed
+from servedby.bank.file import BankFile, FileKind
 from servedby.bank.site import OnProgress, SiteUnavailable, fetch_site, is_site, site_name
 from servedby.bank.snapshot import Snapshot, take_snapshot
 from servedby.bank.worker import fit_in_child
@@ -22,7 +22,7 @@ OnWarning = Callable[[str], None]
 
 OFFLINE_ADVICE = (
     "No bank is cached yet. Run `servedby bank fetch` once the site can be reached, "
-    f"or point --bank (bank.source) at a local {Kind.REFERENCE}"
+    f"or point --bank (bank.source) at a local {FileKind.REFERENCE}"
 )
 
 
@@ -107,7 +107,7 @@ class Loader:
         """Lay today's enrolled batches over a bank's published files, with no need for their source."""
         return await self._with_enrolled(await to_thread(lambda: Snapshot.from_bytes(bank.snapshot())))
 
-    async def published_file(self, kind: Kind) -> Packed | None:
+    async def published_file(self, kind: FileKind) -> BankFile | None:
         """One of the source's files, from the cache if the source is cached."""
         if not is_site(self._settings.source):
             revision = await to_thread(_read_local, self._settings.source)
@@ -121,9 +121,9 @@ class Loader:
         source, known = self._settings.source, cached.files if cached else ()
 
         # The reference file is never optional: without it the scorer or the wordings would change unasked.
-        needed = {Kind.REFERENCE}
+        needed = {FileKind.REFERENCE}
         if self._settings.scorer == "modeltrace":
-            needed.add(Kind.STATISTICS)
+            needed.add(FileKind.STATISTICS)
 
         try:
             files = await fetch_site(source, needed, known, on_progress)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from servedby.bank.packed import SIZE_LIMITS, Kind, Packed
+from servedby.bank.file import SIZE_LIMITS, BankFile, FileKind
 from servedby.bank.reference import read_batches
 from servedby.bank.schema import check_schema
 from servedby.bank.site import MANIFEST
@@ -13,29 +13,29 @@ from servedby.fingerprint import modeltrace
 _HEAD = 64 * KIB  # A batch names its `samples` well within this.
 
 
-def find_files(source: str) -> dict[Kind, Path]:
+def find_files(source: str) -> dict[FileKind, Path]:
     path = Path(source)
     try:
         if not path.is_dir():
             return {_kind_of(path): path}
-        files = {kind: path / kind for kind in Kind if (path / kind).exists()}
+        files = {kind: path / kind for kind in FileKind if (path / kind).exists()}
     except OSError as error:
         raise UserError(f"cannot read the bank {path}: {error.strerror}") from error
 
-    if not files.keys() & {Kind.REFERENCE, Kind.STATISTICS}:
+    if not files.keys() & {FileKind.REFERENCE, FileKind.STATISTICS}:
         is_mirror = (path / MANIFEST).exists()
         advice = "; it is a copy of a site, so serve it over HTTP and give its URL" if is_mirror else ""
-        raise UserError(f"{path}: holds neither {Kind.REFERENCE} nor {Kind.STATISTICS}{advice}")
+        raise UserError(f"{path}: holds neither {FileKind.REFERENCE} nor {FileKind.STATISTICS}{advice}")
     return files
 
 
-def pack_files(source: str) -> tuple[Packed, ...]:
-    return tuple(Packed.from_path(kind, path) for kind, path in find_files(source).items())
+def pack_files(source: str) -> tuple[BankFile, ...]:
+    return tuple(BankFile.from_path(kind, path) for kind, path in find_files(source).items())
 
 
-def check_format(kind: Kind, path: Path) -> None:
+def check_format(kind: FileKind, path: Path) -> None:
     """Refuse a file that is plainly something else. Damage deeper inside shows when it is fitted."""
-    if kind is Kind.STATISTICS:
+    if kind is FileKind.STATISTICS:
         check_schema(read_text(path, SIZE_LIMITS[kind]), modeltrace.SCHEMA, str(path))
         return
 
@@ -48,7 +48,7 @@ def check_format(kind: Kind, path: Path) -> None:
         raise UserError(f"{path}: the file is empty")
 
 
-def _kind_of(path: Path) -> Kind:
+def _kind_of(path: Path) -> FileKind:
     with path.open("rb") as file:
         head = file.read(_HEAD)
-    return Kind.REFERENCE if path.suffix == ".jsonl" or b'"samples"' in head else Kind.STATISTICS
+    return FileKind.REFERENCE if path.suffix == ".jsonl" or b'"samples"' in head else FileKind.STATISTICS

@@ -45,12 +45,12 @@ class BatchModel(msgspec.Struct, frozen=True, omit_defaults=True):
         )
 
 
-class Source(msgspec.Struct, frozen=True):
+class BatchSource(msgspec.Struct, frozen=True):
     channel: str | None = None
     endpoint: str | None = None
 
 
-class Request(msgspec.Struct, frozen=True):
+class BatchRequest(msgspec.Struct, frozen=True):
     model: str | None = None
     format: str | None = None
     stream: bool | None = None
@@ -58,12 +58,12 @@ class Request(msgspec.Struct, frozen=True):
     response_models: tuple[str | None, ...] | None = None
 
 
-class Plan(msgspec.Struct, frozen=True):
+class BatchPlan(msgspec.Struct, frozen=True):
     suite_sha256: str | None = None
     challenge_ids: tuple[str, ...] | None = None
 
 
-class Sample(msgspec.Struct, frozen=True, kw_only=True):
+class BatchSample(msgspec.Struct, frozen=True, kw_only=True):
     """One answer. The publisher writes null for whatever it does not know."""
 
     id: str | None = None
@@ -78,6 +78,7 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True):
     completion: str | None = None
     finish_reason: str | None = None
     response_model: str | None = None
+    reasoning_effort: Any = None
     usage: dict[str, Any] | None = None
 
 
@@ -89,15 +90,24 @@ class Batch(msgspec.Struct, frozen=True, kw_only=True):
     id: str | None = None
     created_at: str | None = None
     model: BatchModel
-    source: Source | None = None
-    request: Request | None = None
-    plan: Plan | None = None
-    samples: tuple[Sample, ...]
+    source: BatchSource | None = None
+    request: BatchRequest | None = None
+    plan: BatchPlan | None = None
+    samples: tuple[BatchSample, ...]
+
+    @property
+    def is_reference(self) -> bool:
+        return self.purpose in (REFERENCE_PURPOSE, None)
+
+    def effort_of(self, sample: BatchSample) -> str | None:
+        """The reasoning effort that was sent for a sample. None is the provider's default."""
+        effort = sample.reasoning_effort or (self.request or BatchRequest()).reasoning_effort
+        return effort if isinstance(effort, str) and effort not in ("", "default") else None
 
     @property
     def api_names(self) -> set[str]:
         """The names under which this model was asked, and under which it answered."""
-        request = self.request or Request()
+        request = self.request or BatchRequest()
         return {name for name in (request.model, *(request.response_models or ())) if name}
 
 
@@ -145,7 +155,7 @@ def reference_answers(batches: Iterable[Batch]) -> list[ReferenceAnswer]:
     answers: dict[object, ReferenceAnswer] = {}
 
     for batch in batches:
-        if batch.purpose not in (REFERENCE_PURPOSE, None):
+        if not batch.is_reference:
             continue
 
         model = models.setdefault(batch.model.id, batch.model.as_model())

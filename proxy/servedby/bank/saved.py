@@ -27,11 +27,11 @@ class SavedAnswer(msgspec.Struct, frozen=True):
         return read_answer(self.text, self.expected_count, cut=cut)
 
 
-Round = tuple[SavedAnswer, ...]
+SavedRound = tuple[SavedAnswer, ...]
 
 
 class Saved(msgspec.Struct, frozen=True):
-    rounds: tuple[Round, ...]
+    rounds: tuple[SavedRound, ...]
     strict: bool = False  # A report made in strict mode, whose lists are scored uncut.
 
     def valid_answers(self) -> list[list[Numbers]]:
@@ -43,11 +43,11 @@ class Saved(msgspec.Struct, frozen=True):
 
 
 class _Outputs(msgspec.Struct):
-    outputs: Round
+    outputs: SavedRound
 
 
 class _ReportRound(msgspec.Struct):
-    outputs: Round | None = None
+    outputs: SavedRound | None = None
     error: Any = None
 
     def __post_init__(self) -> None:
@@ -60,7 +60,7 @@ class _ReportRequest(msgspec.Struct):
 
 
 class _Report(msgspec.Struct):
-    rounds: list[Round | _ReportRound]
+    rounds: list[SavedRound | _ReportRound]
     request: _ReportRequest | None = None
 
 
@@ -83,7 +83,7 @@ def read_saved(text: str, name: str) -> Saved:
     return saved
 
 
-def batch_rounds(batch: Batch) -> tuple[Round, ...]:
+def batch_rounds(batch: Batch) -> tuple[SavedRound, ...]:
     """Answers that share an environment belong to one round."""
     by_environment: dict[str | None, list[SavedAnswer]] = defaultdict(list)
     for sample in batch.samples:
@@ -123,7 +123,7 @@ def _read_document(text: str, name: str) -> Saved:
 
 
 def _read_report(report: _Report) -> Saved:
-    rounds: list[Round] = []
+    rounds: list[SavedRound] = []
     for entry in report.rounds:
         answers = entry if isinstance(entry, tuple) else entry.outputs or ()
         rounds.extend(_in_rounds(answers) or [()])  # A failed round keeps its place in the numbering.
@@ -131,6 +131,6 @@ def _read_report(report: _Report) -> Saved:
     return Saved(tuple(rounds), strict=bool(report.request and report.request.strict))
 
 
-def _in_rounds(answers: Sequence[SavedAnswer]) -> tuple[Round, ...]:
+def _in_rounds(answers: Sequence[SavedAnswer]) -> tuple[SavedRound, ...]:
     starts = range(0, len(answers), PROBES_PER_ROUND)
     return tuple(tuple(answers[start : start + PROBES_PER_ROUND]) for start in starts)

@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from servedby.bank.packed import Kind, Packed
+from servedby.bank.file import BankFile, FileKind
 from servedby.config.values import HttpUrl
 from servedby.errors import UserError
 from servedby.files import MIB, decode_json, decode_text
@@ -39,7 +39,7 @@ class _Missing(SiteUnavailable):
     """The site answered 404."""
 
 
-class _Entry(msgspec.Struct, frozen=True):
+class _Listing(msgspec.Struct, frozen=True):
     parts: tuple[str, ...]
     size: int | None = msgspec.field(default=None, name="bytes")
 
@@ -63,10 +63,10 @@ def site_name(source: str) -> str:
 
 async def fetch_site(
     source: str,
-    needed: Collection[Kind],
-    known: Sequence[Packed] = (),
+    needed: Collection[FileKind],
+    known: Sequence[BankFile] = (),
     on_progress: OnProgress | None = None,
-) -> tuple[Packed, ...]:
+) -> tuple[BankFile, ...]:
     """Return the site's files, verified. Those in ``known`` that are still current are not fetched again.
 
     A mirror may list a file that it lacks, which is an error only for a ``needed`` one.
@@ -87,7 +87,7 @@ class _Fetch:
         self,
         session: aiohttp.ClientSession,
         source: str,
-        known: Sequence[Packed],
+        known: Sequence[BankFile],
         on_progress: OnProgress | None,
     ) -> None:
         self._session = session
@@ -98,7 +98,7 @@ class _Fetch:
         self._done = 0
         self._total: int | None = None
 
-    async def files(self, needed: Collection[Kind]) -> tuple[Packed, ...]:
+    async def files(self, needed: Collection[FileKind]) -> tuple[BankFile, ...]:
         manifest = await self._manifest()
         for _ in range(MAX_DEPLOYMENTS):
             sizes = [entry.size for entry in manifest.values()]
@@ -120,23 +120,23 @@ class _Fetch:
 
         raise UserError(f"{self._name}: the site keeps changing while it is read")
 
-    async def _manifest(self) -> dict[Kind, _Entry]:
+    async def _manifest(self) -> dict[FileKind, _Listing]:
         name = self._name + MANIFEST
         text = decode_text(await self._get(MANIFEST, MANIFEST_LIMIT), name)
         listed = decode_json(text, dict[str, msgspec.Raw], f"{name}: not a bank's manifest")
 
         manifest = {}
-        for kind in Kind:
+        for kind in FileKind:
             if kind in listed:
-                entry: _Entry | tuple[str, ...] = decode_json(
+                entry: _Listing | tuple[str, ...] = decode_json(
                     bytes(listed[kind]),
-                    _Entry | tuple[str, ...],  # type: ignore[arg-type]
+                    _Listing | tuple[str, ...],  # type: ignore[arg-type]
                     f"{name}: {kind}",
                 )
-                manifest[kind] = entry if isinstance(entry, _Entry) else _Entry(entry)
+                manifest[kind] = entry if isinstance(entry, _Listing) else _Listing(entry)
         return manifest
 
-    async def _file(self, kind: Kind, entry: _Entry) -> Packed:
+    async def _file(self, kind: FileKind, entry: _Listing) -> BankFile:
         name = self._name + kind
         digest = _stated_digest(kind, entry, self._name + MANIFEST)
 
@@ -177,7 +177,7 @@ class _Fetch:
         self._on_progress(self._done, self._total)
 
 
-def _stated_digest(kind: Kind, entry: _Entry, manifest: str) -> str:
+def _stated_digest(kind: FileKind, entry: _Listing, manifest: str) -> str:
     """Check the parts' names, which are all that keeps a request inside the site's ``chunks`` folder."""
     if not 1 <= len(entry.parts) <= MAX_PARTS:
         raise UserError(f"{manifest}: {kind} has {len(entry.parts)} parts; expected 1 to {MAX_PARTS}")
@@ -200,11 +200,11 @@ def _has_digest(stream: bytes, digest: str) -> bool:
     return hashlib.sha256(stream).hexdigest().startswith(digest)
 
 
-def _verified(kind: Kind, name: str, parts: Sequence[bytes], digest: str) -> Packed:
+def _verified(kind: FileKind, name: str, parts: Sequence[bytes], digest: str) -> BankFile:
     stream = b"".join(parts)
     if not _has_digest(stream, digest):
         raise UserError(f"{name}: damaged: its parts do not have the SHA-256 digest {digest} that they state")
-    return Packed.from_stream(kind, name, stream)
+    return BankFile.from_stream(kind, name, stream)
 
 
 def _cause(error: Exception) -> str:

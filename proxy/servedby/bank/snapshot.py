@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from servedby.bank.packed import Kind, Packed
+from servedby.bank.file import BankFile, FileKind
 from servedby.errors import UserError
 from servedby.files import MIB
 
@@ -16,7 +16,7 @@ ScorerName = Literal["discriminant", "modeltrace"]
 MAX_ENROLLED = 1000
 MAX_TOTAL_BYTES = 1024 * MIB
 
-_MADE_FROM = {"discriminant": Kind.REFERENCE, "modeltrace": Kind.STATISTICS}
+_MADE_FROM = {"discriminant": FileKind.REFERENCE, "modeltrace": FileKind.STATISTICS}
 
 
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
@@ -24,12 +24,12 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     source: str
     fetched_at: float
     scorer: ScorerName
-    main: Packed  # The file that the scorer is made from.
-    reference: Packed | None = None  # Beside ModelTrace's statistics, for its names and prompts.
-    enrolled: Annotated[tuple[Packed, ...], Meta(max_length=MAX_ENROLLED)] = ()
+    main: BankFile  # The file that the scorer is made from.
+    reference: BankFile | None = None  # Beside ModelTrace's statistics, for its names and prompts.
+    enrolled: Annotated[tuple[BankFile, ...], Meta(max_length=MAX_ENROLLED)] = ()
 
     @property
-    def files(self) -> tuple[Packed, ...]:
+    def files(self) -> tuple[BankFile, ...]:
         return tuple(file for file in (self.main, self.reference, *self.enrolled) if file)
 
     @property
@@ -38,7 +38,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
         parts = [self.scorer, *(file.sha256 for file in self.files)]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
-    def with_enrolled(self, enrolled: Iterable[Packed]) -> "Snapshot":
+    def with_enrolled(self, enrolled: Iterable[BankFile]) -> "Snapshot":
         """ModelTrace's statistics come ready-made, so only the discriminant can take more answers."""
         usable = tuple(enrolled) if self.scorer == "discriminant" else ()
         return msgspec.structs.replace(self, enrolled=usable)
@@ -57,7 +57,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
         """Check that each file has the digest that is stated for it, and is within its limit."""
         room = MAX_TOTAL_BYTES
         for file in self.files:
-            if Packed.from_stream(file.kind, file.name, file.stream) != file:
+            if BankFile.from_stream(file.kind, file.name, file.stream) != file:
                 raise UserError(f"the bank's snapshot is damaged: {file.name!r} does not match its digest")
             if (room := room - file.size()) < 0:
                 raise UserError(
@@ -66,17 +66,17 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def take_snapshot(
-    files: Sequence[Packed], scorer: ScorerName | None, source: str, fetched_at: float
+    files: Sequence[BankFile], scorer: ScorerName | None, source: str, fetched_at: float
 ) -> Snapshot:
     """With no scorer chosen, the discriminant serves wherever there are reference answers."""
     by_kind = {file.kind: file for file in files}
-    chosen = scorer or ("discriminant" if Kind.REFERENCE in by_kind else "modeltrace")
+    chosen = scorer or ("discriminant" if FileKind.REFERENCE in by_kind else "modeltrace")
 
     main = by_kind.get(_MADE_FROM[chosen])
     if main is None and scorer is None:
-        raise UserError(f"{source}: holds neither {Kind.REFERENCE} nor {Kind.STATISTICS}")
+        raise UserError(f"{source}: holds neither {FileKind.REFERENCE} nor {FileKind.STATISTICS}")
     if main is None:
         raise UserError(f"{source}: the {scorer} scorer needs a {_MADE_FROM[chosen]}, and this has none")
 
-    reference = by_kind.get(Kind.REFERENCE) if chosen == "modeltrace" else None
+    reference = by_kind.get(FileKind.REFERENCE) if chosen == "modeltrace" else None
     return Snapshot(source=source, fetched_at=fetched_at, scorer=chosen, main=main, reference=reference)

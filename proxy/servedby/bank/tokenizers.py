@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from servedby.bank.file import SIZE_LIMITS, FileKind
 from servedby.bank.loader import Loader
-from servedby.bank.packed import SIZE_LIMITS, Kind
 from servedby.bank.schema import check_schema
 from servedby.config.schema import BankSettings
 from servedby.files import decode_json, decode_text, read_bytes
@@ -17,9 +17,9 @@ async def load_tokenizer_bank(
 ) -> TokenizerBank | None:
     """The bank at ``path``, or else the source's own. Many sources have none."""
     if path is not None:
-        return read_tokenizer_bank(read_bytes(path, SIZE_LIMITS[Kind.TOKENIZERS]), str(path))
+        return read_tokenizer_bank(read_bytes(path, SIZE_LIMITS[FileKind.TOKENIZERS]), str(path))
 
-    file = await Loader(settings, data_dir).published_file(Kind.TOKENIZERS)
+    file = await Loader(settings, data_dir).published_file(FileKind.TOKENIZERS)
     return read_tokenizer_bank(file.open().read(), file.name) if file else None
 
 

@@ -14,7 +14,15 @@ import msgspec
 from msgspec.structs import replace
 
 from servedby.bank.enrolled import Enrolled
-from servedby.bank.reference import Batch, BatchModel, Plan, Request, Sample, Source, reference_answers
+from servedby.bank.reference import (
+    Batch,
+    BatchModel,
+    BatchPlan,
+    BatchRequest,
+    BatchSample,
+    BatchSource,
+    reference_answers,
+)
 from servedby.config.schema import PROBES_PER_ROUND
 from servedby.dialects.base import Api
 from servedby.errors import UserError
@@ -134,8 +142,8 @@ class Enrolment:
         self._batch = replace(
             self._batch,
             samples=samples,
-            request=replace(self._batch.request or Request(), response_models=tuple(reported)),
-            plan=Plan(challenge_ids=tuple(sample.challenge_id or "" for sample in samples)),
+            request=replace(self._batch.request or BatchRequest(), response_models=tuple(reported)),
+            plan=BatchPlan(challenge_ids=tuple(sample.challenge_id or "" for sample in samples)),
         )
         return None
 
@@ -156,22 +164,22 @@ def _new_batch(prober: Prober, model: BatchModel) -> Batch:
         id=f"{model.id}-enrolled-{now:%Y%m%d}-{secrets.token_hex(3)}",
         created_at=f"{now:%Y-%m-%dT%H:%M:%SZ}",
         model=model,
-        source=Source(channel="enrolled", endpoint=_address(prober)),
-        request=Request(
+        source=BatchSource(channel="enrolled", endpoint=_address(prober)),
+        request=BatchRequest(
             settings.model, _FORMATS[settings.api], settings.stream, settings.reasoning_effort, ()
         ),
-        plan=Plan(challenge_ids=()),
+        plan=BatchPlan(challenge_ids=()),
         samples=(),
     )
 
 
-def _sample(batch: Batch, environment: str, result: ProbeResult) -> Sample:
+def _sample(batch: Batch, environment: str, result: ProbeResult) -> BatchSample:
     usage = {
         "input_tokens": result.usage.input_tokens,
         "output_tokens": result.usage.output_tokens,
         "output_tokens_details": {"reasoning_tokens": result.usage.reasoning_tokens},
     }
-    return Sample(
+    return BatchSample(
         id=f"{batch.id}:{len(batch.samples) + 1}",
         challenge_id=result.challenge.id,
         condition=environment,

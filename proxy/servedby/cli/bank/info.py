@@ -25,6 +25,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     enrolled: bool
     twins: list[str]
     api_names: tuple[str, ...]
+    efforts: tuple[str | None, ...]  # None: no effort was sent.
 
 
 class BankInfo(msgspec.Struct, frozen=True):
@@ -61,7 +62,9 @@ def describe(bank: Bank) -> BankInfo:
     for model in sorted(bank.scorer.models, key=lambda model: (model.family, model.id)):
         entry, twins = bank.entries[model.id], sorted(bank.scorer.twins(model.id))
         models.append(
-            ModelInfo(model.id, model.family, entry.answers, entry.enrolled, twins, entry.api_names)
+            ModelInfo(
+                model.id, model.family, entry.answers, entry.enrolled, twins, entry.api_names, entry.efforts
+            )
         )
 
     return BankInfo(
@@ -101,11 +104,15 @@ def _models_table(bank: BankInfo) -> Table:
     table.add_column("Model", overflow="fold")
     table.add_column("Family", overflow="fold")
     table.add_column("Answers", justify="right")
+    table.add_column("Effort", overflow="fold")
     table.add_column("Notes", overflow="fold")
 
     for model in bank.models:
         notes = ["enrolled"] if model.enrolled else []
         if model.twins:
             notes.append(f"twin of {', '.join(model.twins)}")
-        table.add_row(*map(printable, (model.id, model.family, str(model.answers), "; ".join(notes))))
+        efforts = ", ".join(effort or "default" for effort in model.efforts)
+        table.add_row(
+            *map(printable, (model.id, model.family, str(model.answers), efforts, "; ".join(notes)))
+        )
     return table

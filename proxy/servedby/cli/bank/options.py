@@ -1,7 +1,6 @@
 """The options that say which bank a command uses, and loading it with a progress bar."""
 
 import asyncio
-import difflib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -84,8 +83,8 @@ def expected_model(bank: Bank, name: str) -> str:
 
     if resolution.model is None and candidates:
         warn(f"the bank has {candidates} but not {name}; if they are the same model, expect that name")
-    elif resolution.model is None and (nearest := difflib.get_close_matches(name, bank.entries, n=1)):
-        warn(f"the bank lacks {name}; the nearest name in it is {nearest[0]}")
+    elif resolution.similar:
+        warn(f"the bank lacks {name}; the nearest name in it is {resolution.similar[0]}")
     return resolution.model or name
 
 

@@ -14,7 +14,7 @@ from servedby.errors import UserError
 from servedby.files import MIB
 
 
-class Kind(StrEnum):
+class FileKind(StrEnum):
     """The files that we use, by the names that the site gives them."""
 
     REFERENCE = "unified_reference.jsonl"
@@ -23,17 +23,17 @@ class Kind(StrEnum):
 
 
 # What each file may inflate to. The published ones are about 16 MB, 2 MB and well under 1 MB.
-SIZE_LIMITS = {Kind.REFERENCE: 512 * MIB, Kind.STATISTICS: 64 * MIB, Kind.TOKENIZERS: 16 * MIB}
+SIZE_LIMITS = {FileKind.REFERENCE: 512 * MIB, FileKind.STATISTICS: 64 * MIB, FileKind.TOKENIZERS: 16 * MIB}
 
 
-class Packed(msgspec.Struct, frozen=True):
-    kind: Kind
+class BankFile(msgspec.Struct, frozen=True):
+    kind: FileKind
     name: str  # What to call it in messages.
     sha256: str  # Of the file itself, not of the stream.
     stream: bytes
 
     @classmethod
-    def from_stream(cls, kind: Kind, name: str, stream: bytes) -> "Packed":
+    def from_stream(cls, kind: FileKind, name: str, stream: bytes) -> "BankFile":
         digest = hashlib.sha256()
         try:
             for block in _blocks(_inflate(stream), kind, name):
@@ -43,7 +43,7 @@ class Packed(msgspec.Struct, frozen=True):
         return cls(kind, name, digest.hexdigest(), stream)
 
     @classmethod
-    def from_path(cls, kind: Kind, path: Path) -> "Packed":
+    def from_path(cls, kind: FileKind, path: Path) -> "BankFile":
         digest, compressor, pieces = hashlib.sha256(), zstandard.ZstdCompressor().compressobj(), []
         try:
             with path.open("rb") as file:
@@ -68,7 +68,7 @@ def _inflate(stream: bytes) -> IO[bytes]:
     return io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(stream, read_across_frames=True))
 
 
-def _blocks(file: IO[bytes], kind: Kind, name: str) -> Iterator[bytes]:
+def _blocks(file: IO[bytes], kind: FileKind, name: str) -> Iterator[bytes]:
     size = 0
     while block := file.read(MIB):
         size += len(block)
