@@ -8,7 +8,7 @@ from benchmarks.figure import Figure
 from servedby.fingerprint.discriminant import ReferenceAnswer
 from servedby.fingerprint.evaluation import Evaluation, rounds_of
 from servedby.fingerprint.numbers import LARGEST, Numbers
-from servedby.fingerprint.scoring import ROUND_SIZE, Decision, Scorer
+from servedby.fingerprint.scoring import POOL_SIZE, Decision, Scorer
 
 ListMaker = Callable[[np.random.Generator, int], np.ndarray]
 
@@ -51,7 +51,7 @@ def accuracy_figures(result: Evaluation) -> Iterator[Figure]:
 
 def repeat_figures(whole: Scorer, repeats: Sequence[ReferenceAnswer]) -> Iterator[Figure]:
     """Bank models that were collected again, through another channel or at another reasoning effort."""
-    rounds = [(one.model.id, one.answers) for one in rounds_of(repeats) if len(one.answers) == ROUND_SIZE]
+    rounds = [(one.model.id, one.answers) for one in rounds_of(repeats) if len(one.answers) == POOL_SIZE]
     singles = [(answer.model.id, (answer.numbers,)) for answer in repeats]
 
     for size, trials in (("one answer", singles), ("three answers", rounds)):
@@ -72,7 +72,7 @@ def screen_figures(
     yield Figure.at_most("Non-model lists attributed, by either scorer", attributed, len(lists), 0)
 
     # Neighbouring answers of one model stand in for a round, as these come in no whole environments.
-    rounds = [real[start : start + ROUND_SIZE] for start in range(len(real) - ROUND_SIZE + 1)]
+    rounds = [real[start : start + POOL_SIZE] for start in range(len(real) - POOL_SIZE + 1)]
     rounds = [round_ for round_ in rounds if round_[0].model == round_[-1].model]
     decisions = [scorers[0].analyse([answer.numbers for answer in round_]).decision for round_ in rounds]
 

@@ -11,7 +11,7 @@ from servedby.audit.verdicts import Severity
 from servedby.fingerprint.discriminant import ReferenceAnswer, fit
 from servedby.fingerprint.drift import ROUNDS_IN_A_YEAR, SMALLEST_BASELINE, DriftState, compare_answers
 from servedby.fingerprint.numbers import Numbers
-from servedby.fingerprint.scoring import ROUND_SIZE, Model, Scorer
+from servedby.fingerprint.scoring import POOL_SIZE, Model, Scorer
 
 ByModel = Mapping[Model, Sequence[Numbers]]
 Pair = tuple[Model, Model]
@@ -103,8 +103,8 @@ def _rounds(
     state: MonitorState, answers: Sequence[Numbers], expect: Model, scorer: Scorer, rng: random.Random
 ) -> Iterator[MonitorState]:
     shuffled = [Answer(numbers) for numbers in rng.sample(answers, len(answers))]
-    for start in range(0, len(shuffled), ROUND_SIZE):
-        round_ = shuffled[start : start + ROUND_SIZE]
+    for start in range(0, len(shuffled), POOL_SIZE):
+        round_ = shuffled[start : start + POOL_SIZE]
         state = observe(state, round_, at=0, seed=start, policy=Policy(expect.id, RATE), scorer=scorer).state
         yield state
 

@@ -6,7 +6,7 @@ import time
 
 from servedby.bank.reference import read_reference, reference_answers
 from servedby.fingerprint.discriminant import fit
-from servedby.fingerprint.scoring import ROUND_SIZE
+from servedby.fingerprint.scoring import POOL_SIZE
 from servedby.simulator.bank import reference_file
 from servedby.simulator.models import make_models
 
@@ -25,7 +25,7 @@ def main() -> None:
     print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MiB")  # KiB on Linux.
     print(f"The fit's size: {len(scorer.to_bytes()) / 2**20:.1f} MiB")
 
-    round_ = [answer.numbers for answer in answers[:ROUND_SIZE]]
+    round_ = [answer.numbers for answer in answers[:POOL_SIZE]]
     started = time.process_time()
     for _ in range(TIMED_ROUNDS):
         scorer.analyse(round_)

@@ -22,7 +22,7 @@ from servedby.fingerprint.identity import (
     weigh_answer,
 )
 from servedby.fingerprint.numbers import Numbers
-from servedby.fingerprint.scoring import ROUND_SIZE, Evidence, Model, Scorer
+from servedby.fingerprint.scoring import POOL_SIZE, Evidence, Model, Scorer
 from servedby.simulator.bank import PROMPTS, reference_file
 from servedby.simulator.models import SimulatedModel, make_models
 
@@ -45,7 +45,8 @@ def hold_out(answers: Sequence[ReferenceAnswer]) -> HeldOutRounds:
 def states(rounds: Iterable[ScoredRound], expect: str) -> list[IdentityState]:
     identity, found = Identity(), []
     for scorer, answers in rounds:
-        identity = update_identity(identity, answers, scorer, expect, RATE)
+        for answer in answers:
+            identity = update_identity(identity, answer, scorer, expect, RATE)
         found.append(identity.state)
     return found
 
@@ -55,8 +56,8 @@ def honest_figures(
 ) -> Iterator[Figure]:
     runs = [states(rounds, model.id) for model, rounds in held_out.items()]
     for model, answers in repeats.items():
-        starts = range(0, len(answers), ROUND_SIZE)
-        runs.append(states(((whole, answers[start : start + ROUND_SIZE]) for start in starts), model))
+        starts = range(0, len(answers), POOL_SIZE)
+        runs.append(states(((whole, answers[start : start + POOL_SIZE]) for start in starts), model))
 
     accused = sum(IdentityState.MISMATCH in run for run in runs)
     yield Figure.at_most("Honest endpoints called `mismatch`, repeats included", accused, len(runs), 0)
@@ -79,11 +80,11 @@ def swap_figures(held_out: HeldOutRounds, most_pairs: int | None = None, seed: i
         return sum(IdentityState.MISMATCH in run[2:] for run in runs)
 
     name = "Swap to another family, `mismatch` within 6 answers"
-    yield Figure.at_least(name, caught(strangers, ROUND_SIZE, 2), len(strangers), 0.95)
+    yield Figure.at_least(name, caught(strangers, POOL_SIZE, 2), len(strangers), 0.95)
     name = "One answer of every round from another family, `mismatch` within 12 answers"
     yield Figure.at_least(name, caught(strangers, 1, 4), len(strangers), 0.8)
     name = "Swap to a relative that is no twin, `mismatch` within 12 answers"
-    yield Figure.count(name, caught(relatives, ROUND_SIZE, 4), len(relatives))
+    yield Figure.count(name, caught(relatives, POOL_SIZE, 4), len(relatives))
 
 
 def _mix(
@@ -94,7 +95,7 @@ def _mix(
     mixed: list[ScoredRound] = [own for own, _ in paired[:2]]
     for (scorer, own), (_, theirs) in paired[2:]:
         taken = rng.sample(theirs, min(foreign, len(theirs)))
-        mixed.append((scorer, [*taken, *rng.sample(own, ROUND_SIZE - foreign)]))
+        mixed.append((scorer, [*taken, *rng.sample(own, POOL_SIZE - foreign)]))
     return mixed
 
 
@@ -137,14 +138,14 @@ def simulated_figures(
             for model in models
             for _ in range(20)
         )
-        name = f"Simulated: rounds to `mismatch`, one answer in {one_in} foreign at random"
+        name = f"Simulated: answers to `mismatch`, one answer in {one_in} foreign at random"
         yield Figure(name, f"median {median(waits):g}; nine in ten within {waits[len(waits) * 9 // 10]}")
 
 
 def _false_alarms(pool: Sequence[Evidence], rounds: int, rate: float, rng: random.Random) -> int:
     identity, alarms = Identity(), 0
     for _ in range(rounds):
-        identity = advance(identity, rng.sample(pool, ROUND_SIZE), set(), alarm_line(rate))
+        identity = advance(identity, rng.choice(pool), set(), alarm_line(rate))
         if identity.state is IdentityState.MISMATCH:
             identity, alarms = Identity(), alarms + 1
     return alarms
@@ -155,6 +156,6 @@ def _rounds_to_mismatch(
 ) -> int:
     identity, rounds = Identity(), 0
     while identity.state is not IdentityState.MISMATCH and rounds < HOURS_A_YEAR:
-        round_ = [rng.choice(foreign if rng.random() < share else honest) for _ in range(ROUND_SIZE)]
-        identity, rounds = advance(identity, round_, set(), alarm_line(rate)), rounds + 1
+        evidence = rng.choice(foreign if rng.random() < share else honest)
+        identity, rounds = advance(identity, evidence, set(), alarm_line(rate)), rounds + 1
     return rounds

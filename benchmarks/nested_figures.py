@@ -18,7 +18,7 @@ from servedby.fingerprint.features import Integers, Layout, Rows
 from servedby.fingerprint.fitting import HeldOut, Linear, fit_linear, hold_out, likeness_of
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.ranking import softmax
-from servedby.fingerprint.scoring import ROUND_SIZE
+from servedby.fingerprint.scoring import POOL_SIZE
 
 BLOCKS = VALUE_BLOCKS + ORDER_BLOCKS
 SHRINKAGES = (0.1, 0.3, 0.5, 0.7, 0.9)
@@ -79,7 +79,7 @@ def choose(training: Sequence[ReferenceAnswer]) -> Chosen:
         best = better(best, Choice(best.blocks, shrinkage))
 
     inner = held_out(best)
-    line = float(np.quantile(leader_likeness(inner, inner.usable, ROUND_SIZE), UNKNOWN_RATE))
+    line = float(np.quantile(leader_likeness(inner, inner.usable, POOL_SIZE), UNKNOWN_RATE))
     rows, layout = _join(blocks, best)
     return Chosen(best, models.tolist(), fit_linear(rows, labels, len(models), layout, best.shrinkage), line)
 
@@ -135,6 +135,6 @@ def nested_figures(reference: Sequence[ReferenceAnswer]) -> Iterator[Figure]:
 
 def _judge_rounds(chosen: Chosen, tested: Sequence[ReferenceAnswer]) -> list[tuple[bool, bool]]:
     """For each whole round, whether its model leads, and whether it is called unknown."""
-    rounds = [round_ for round_ in rounds_of(tested) if len(round_.answers) == ROUND_SIZE]
+    rounds = [round_ for round_ in rounds_of(tested) if len(round_.answers) == POOL_SIZE]
     judged = ((round_.model.id, *chosen.judge(round_.answers)) for round_ in rounds)
     return [(leader == model, is_unknown) for model, leader, is_unknown in judged]

@@ -25,7 +25,7 @@ from servedby.fingerprint.challenges import COUNTS
 from servedby.fingerprint.discriminant import fit
 from servedby.fingerprint.drift import ROUNDS_IN_A_YEAR
 from servedby.fingerprint.numbers import Numbers
-from servedby.fingerprint.scoring import ROUND_SIZE, Analysis, Scorer
+from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Scorer
 from servedby.fingerprint.sifting import REMEMBERED
 from servedby.simulator.bank import PROMPTS, reference_file
 from servedby.simulator.models import MODELS, SimulatedModel, make_models
@@ -136,16 +136,16 @@ def cost_figures(rounds: int = 500) -> Iterator[Figure]:
 def _written(pool: Sequence[SimulatedModel], seed: int) -> Iterator[list[Answer]]:
     rng, pick, prompts = np.random.default_rng(seed), random.Random(seed).choice, list(PROMPTS.values())
     while True:
-        yield [Answer(pick(pool).answer(pick(COUNTS), rng, pick(prompts))) for _ in range(ROUND_SIZE)]
+        yield [Answer(pick(pool).answer(pick(COUNTS), rng, pick(prompts))) for _ in range(POOL_SIZE)]
 
 
 def _reshuffled(rounds: list[list[Answer]], seed: int) -> Iterator[list[Answer]]:
     """The halves take turns, so that no answer comes again soon enough to pass for a cached one."""
     rng, middle = random.Random(seed), len(rounds) // 2
-    assert middle * ROUND_SIZE >= REMEMBERED, "too few distinct rounds"
     while True:
         for half in (rounds[:middle], rounds[middle:]):
             yield from rng.sample(half, len(half))
+        assert middle * POOL_SIZE >= REMEMBERED, "too few distinct rounds"
 
 
 def _watched(

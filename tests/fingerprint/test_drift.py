@@ -1,3 +1,5 @@
+from itertools import accumulate
+
 import msgspec
 import pytest
 
@@ -9,18 +11,20 @@ from servedby.fingerprint.drift import (
     compare_answers,
     update_drift,
 )
+from servedby.fingerprint.permutation import smallest_level
 from tests.support.timeline import BASALT, OTHER_TWIN, PRO, RATE, TWIN, written_by
 
 
 def states(answers, rate=RATE, drift=None):
     drift, found = drift or Drift(), []
     for start in range(0, len(answers), 3):
-        drift = update_drift(drift, answers[start : start + 3], rate, seed=start)
+        for answer in answers[start : start + 3]:
+            drift = update_drift(drift, answer, rate, seed=start)
         found.append(drift)
     return found
 
 
-@pytest.mark.parametrize(("rate", "size"), [(0.05, 12), (RATE, 12), (2e-6, 33), (1e-8, 78), (1e-12, 96)])
+@pytest.mark.parametrize(("rate", "size"), [(0.05, 12), (RATE, 12), (2e-6, 31), (1e-8, 78), (1e-12, 96)])
 def test_the_baseline_is_sized_for_the_rate(rate, size):
     assert baseline_needed(rate) == size
 
@@ -53,7 +57,7 @@ def test_a_tighter_rate_grows_the_baseline_without_going_blind():
     found = states(written_by(PRO, 24, seed=1), rate=2e-6, drift=learned)
 
     assert "learning" not in {drift.state for drift in found}
-    assert len(found[-1].baseline) == found[-1].needed == 33
+    assert len(found[-1].baseline) == found[-1].needed == 31
 
 
 def test_honest_looks_alarm_no_more_often_than_the_rate():
@@ -75,6 +79,32 @@ def test_compare_finds_nothing_between_twins():
 @pytest.mark.parametrize(("earlier", "later"), [(0, 0), (11, 12), (12, 5), (12, 0)])
 def test_too_few_answers_are_learning(earlier, later):
     assert compare_answers(written_by(PRO, earlier), written_by(BASALT, later)) == Comparison("learning")
+
+
+@pytest.mark.parametrize("earlier", range(12, 20))
+def test_a_longer_baseline_never_weakens_compare(earlier):
+    assert compare_answers(written_by(PRO, earlier), written_by(BASALT, 6)).state == "changed"
+
+
+@pytest.mark.parametrize("group", range(1, 31))
+def test_more_answers_never_raise_the_level_that_a_test_can_reach(group):
+    levels = [smallest_level(group + earlier, group) for earlier in range(2, 300)]
+    assert levels == sorted(levels, reverse=True)
+
+
+def test_one_odd_answer_raises_a_doubt_that_lasts_until_it_is_proved_or_refuted():
+    learned = states(written_by(PRO, 39), rate=2e-6)[-1]
+
+    def follow(answers):
+        found = accumulate(answers, lambda drift, each: update_drift(drift, each, 2e-6, 0), initial=learned)
+        return list(found)[1:]
+
+    swap = follow(written_by(BASALT, 6))
+    assert all(drift.is_in_doubt != (drift.state == "changed") for drift in swap)
+    assert swap[-1].state == "changed"
+
+    stray = follow(written_by(BASALT, 1) + written_by(PRO, 6, seed=1))
+    assert (stray[0].is_in_doubt, stray[-1].is_in_doubt) == (True, False)
 
 
 def test_compare_counts_identical_answers_once():

@@ -8,6 +8,7 @@ from benchmarks.attribution_figures import mechanical_list
 from servedby.fingerprint.discriminant import fit
 from servedby.fingerprint.identity import Identity, IdentityState, advance, alarm_line, update_identity
 from servedby.fingerprint.scoring import STRONGEST_ODDS, Evidence
+from servedby.fingerprint.sifting import distinct, sift
 from servedby.simulator.models import MODELS, TWINS, make_models
 from tests.support.answers import reference, write
 
@@ -30,17 +31,22 @@ def rng():
 
 
 def follow(scorer, rounds, expect=PRO.id):
-    history = [Identity()]
+    """The identity after each round."""
+    identity, history = Identity(), []
     for answers in rounds:
-        history.append(update_identity(history[-1], answers, scorer, expect, RATE))
-    return history[1:]
+        for answer in answers:
+            identity = update_identity(identity, answer, scorer, expect, RATE)
+        history.append(identity)
+    return history
 
 
 def follow_evidence(rounds, rate=RATE, relatives=()):
-    history = [Identity()]
+    identity, history = Identity(), []
     for round_ in rounds:
-        history.append(advance(history[-1], round_, set(relatives), alarm_line(rate)))
-    return history[1:]
+        for evidence in round_:
+            identity = advance(identity, evidence, set(relatives), alarm_line(rate))
+        history.append(identity)
+    return history
 
 
 def states(history):
@@ -100,23 +106,31 @@ def test_a_model_that_slips_into_counting_is_not_accused(scorer, rng):
     assert MISMATCH not in states(follow(scorer, rounds))
 
 
-def test_a_cached_answer_counts_once(scorer, rng):
-    assert set(states(follow(scorer, [write(LARGE, rng, 1) * 3] * 10))) == {UNDECIDED}
-    assert set(states(follow(scorer, [write(PRO, rng, 1) * 3] * 10))) == {UNDECIDED}
-
-
-def test_a_cached_answer_cut_to_other_counts_is_no_new_evidence(scorer, rng):
-    for model in (PRO, LARGE):
-        (answer,) = write(model, rng, 1)
-        rounds = [[answer[: 290 + 3 * round_ + place] for place in range(3)] for round_ in range(5)]
-
-        assert set(states(follow(scorer, rounds))) == {UNDECIDED}
-
-
-def test_one_fitting_answer_does_not_become_a_match_by_coming_back(scorer, rng):
+def test_a_cached_answer_counts_once_whatever_count_it_is_cut_to(rng):
     (answer,) = write(PRO, rng, 1)
 
-    assert MATCH not in states(follow(scorer, [[tuple(range(1, 301))], *[[answer]] * 6]))
+    assert distinct([answer[:count] for count in range(290, 305)]) == [answer[:290]]
+
+
+def test_a_relay_that_cycles_through_hundreds_of_answers_is_seen(rng):
+    stored = [tuple(rng.integers(1, 356, 300).tolist()) for _ in range(500)]
+
+    assert sift(stored[:1], sift(stored, b"").seen).repeated == (0,)
+
+
+def test_a_lone_foreign_answer_asks_for_more_at_once_and_then_more_often_for_a_while():
+    history = follow_evidence([each] for each in [HONEST] * 2 + [FOREIGN] + [HONEST] * 20)
+
+    assert [each.is_in_doubt for each in history[:8]] == [True, False, True, True, True, False, False, False]
+    assert [history[at].is_watchful for at in (1, 2, 10, -1)] == [False, True, True, False]
+
+
+def test_answers_that_fit_no_model_well_are_unusual_and_stop_asking():
+    odd = Evidence(odds=0.5, rival="other", is_unlike=False, fits=False)
+    first, *_, last = follow_evidence([[odd]] * 50)
+
+    assert (first.is_in_doubt, first.is_unusual) == (True, False)
+    assert (last.state, last.is_in_doubt, last.is_unusual) == (UNDECIDED, False, True)
 
 
 def test_the_same_constant_every_time_becomes_a_mismatch(scorer):
@@ -142,12 +156,6 @@ def test_identity_takes_a_second_model_in_the_bank(rng, bank, state):
     assert follow(fit(reference(bank)), [write(PRO, rng) for _ in range(3)])[-1].state is state
 
 
-def test_an_empty_round_changes_nothing(scorer, rng):
-    before, after = follow(scorer, [write(PRO, rng), []])
-
-    assert after == before
-
-
 @pytest.mark.parametrize("expect", [None, "private-model"])
 def test_a_model_that_the_bank_lacks_is_unlisted(scorer, rng, expect):
     assert states(follow(scorer, [write(PRO, rng)], expect)) == [IdentityState.UNLISTED]
@@ -157,7 +165,7 @@ def test_evidence_about_one_expected_model_is_not_held_against_another(scorer, r
     accused = follow(scorer, [write(LARGE, rng) for _ in range(3)])[-1]
 
     assert accused.state is MISMATCH
-    assert update_identity(accused, write(LARGE, rng), scorer, LARGE.id, RATE).state is MATCH
+    assert update_identity(accused, *write(LARGE, rng, 1), scorer, LARGE.id, RATE).score == 0
 
 
 def test_a_model_with_three_reference_answers_stays_undecided(rng):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks.accuracy import read_answers
-from servedby.fingerprint.identity import Identity, IdentityState, update_identity
+from servedby.fingerprint.identity import IdentityState, identity_of
 from servedby.fingerprint.modeltrace import ModelTraceBank, ModelTraceScorer
 from servedby.fingerprint.numbers import read_answer
 from servedby.fingerprint.scoring import Decision
@@ -96,9 +96,6 @@ def test_identity_holds_for_repeats_and_fails_for_every_other_family(corpus, doc
         answers = read_answers(path)
         writer = answers[0].model
         for expect in (model for model in scorer.models if model == writer or model.family != writer.family):
-            identity = Identity()
-            for start in range(0, len(answers), 3):
-                round_ = [answer.numbers for answer in answers[start : start + 3]]
-                identity = update_identity(identity, round_, scorer, expect.id, 1 / 8760)
+            identity = identity_of([answer.numbers for answer in answers], scorer, expect.id, 1 / 8760)
 
             assert (identity.state is IdentityState.MATCH) == (expect.id == writer.id), expect.id

@@ -9,7 +9,7 @@ from servedby.audit.signals import signal_alarms
 from servedby.audit.verdicts import NOT_MODEL, UNKNOWN, Alarm, AlarmKind, Severity
 from servedby.fingerprint.drift import LONGEST, SHORTEST
 from servedby.fingerprint.identity import IdentityState
-from servedby.fingerprint.scoring import ROUND_SIZE, Scorer
+from servedby.fingerprint.scoring import POOL_SIZE, Scorer
 
 # Nothing resolves a new bank's renaming of an unchanged endpoint, so its ticket lapses after a week.
 RENAMING_STANDS_FOR = 7 * 24 * 3600
@@ -52,7 +52,7 @@ def reference_left(state: MonitorState, label: str | None, scorer: Scorer, rate:
         return False
 
     trusted = yardstick.drift.baseline[-LONGEST:]
-    if not same_model(label, read(trusted[-ROUND_SIZE:], scorer).label, scorer):
+    if not same_model(label, read(trusted[-POOL_SIZE:], scorer).label, scorer):
         return True
     return (
         is_listed(label, scorer)

@@ -11,7 +11,7 @@ from servedby.audit.tracking import Track, answers_of
 from servedby.fingerprint.identity import Identity, IdentityState, update_identity
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.packing import Packed
-from servedby.fingerprint.scoring import ROUND_SIZE, Scorer
+from servedby.fingerprint.scoring import POOL_SIZE, Scorer
 
 
 class Pardon(StrEnum):
@@ -38,7 +38,9 @@ class Claim(Struct, frozen=True, omit_defaults=True):
 
 
 def update_claim(claim: Claim, answers: Sequence[Numbers], scorer: Scorer, rate: float) -> Claim:
-    return _with(claim, update_identity(claim.identity, answers, scorer, claim.expect, rate))
+    for answer in answers:
+        claim = _with(claim, update_identity(claim.identity, answer, scorer, claim.expect, rate))
+    return claim
 
 
 def restart_claim(claim: Claim, answers: Sequence[Packed], scorer: Scorer, rate: float) -> Claim:
@@ -67,7 +69,7 @@ def rescore_claim(claim: Claim, track: Track, expect: str | None, scorer: Scorer
 
 def _with(claim: Claim, identity: Identity) -> Claim:
     tally = identity.tally
-    corroborated = tally.answers > ROUND_SIZE and tally.clean_run == 0
+    corroborated = tally.answers > POOL_SIZE and tally.clean_run == 0
 
     return replace(
         claim,

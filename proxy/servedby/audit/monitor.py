@@ -26,7 +26,7 @@ from servedby.audit.yardstick import Yardstick, accept_yardstick, new_yardstick,
 from servedby.fingerprint.drift import SHORTEST, DriftState
 from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.packing import pack, unpack
-from servedby.fingerprint.scoring import ROUND_SIZE, Analysis, Scorer
+from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Scorer
 from servedby.fingerprint.sifting import sift
 
 PAGING_KINDS = (AlarmKind.ATTRIBUTION_CHANGED, AlarmKind.IDENTITY_MISMATCH, AlarmKind.DRIFT)
@@ -133,7 +133,7 @@ def change_bank(state: MonitorState, *, at: float, policy: Policy, scorer: Score
     """Read the remembered rounds with a new bank. What only the bank changed is a ticket."""
     old = state
     track = tracking.rescore(state.track, scorer)
-    latest = track.answers[-ROUND_SIZE:]
+    latest = track.answers[-POOL_SIZE:]
     analysis = scorer.analyse([unpack(answer) for answer in latest]) if latest else None
 
     if state.has_had_bank:

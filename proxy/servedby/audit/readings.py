@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from servedby.audit.verdicts import NOT_MODEL, UNKNOWN
-from servedby.fingerprint.identity import Identity, update_identity
+from servedby.fingerprint import identity
+from servedby.fingerprint.identity import Identity
 from servedby.fingerprint.packing import Packed, unpack
-from servedby.fingerprint.scoring import ROUND_SIZE, Analysis, Decision, Scorer
+from servedby.fingerprint.scoring import Analysis, Decision, Scorer
 
 
 class Reading(Struct, frozen=True):
@@ -46,8 +47,4 @@ def same_model(one: str | None, other: str | None, scorer: Scorer) -> bool:
 
 def identity_of(answers: Sequence[Packed], expect: str | None, scorer: Scorer, rate: float) -> Identity:
     """The identity test, run from its start over answers already seen."""
-    identity = Identity()
-    for start in range(0, len(answers), ROUND_SIZE):
-        batch = [unpack(answer) for answer in answers[start : start + ROUND_SIZE]]
-        identity = update_identity(identity, batch, scorer, expect, rate)
-    return identity
+    return identity.identity_of(map(unpack, answers), scorer, expect, rate)

@@ -38,12 +38,16 @@ def update_yardstick(
     yardstick: Yardstick, answers: Sequence[Answer], reference: Sequence[Answer], rate: float, seed: int
 ) -> Yardstick:
     if yardstick.paired is not None:
-        paired = update_paired_drift(yardstick.paired, _pair(answers, reference), rate, seed)
+        paired = yardstick.paired
+        for own, trusted in _pair(answers, reference):
+            paired = update_paired_drift(paired, own, trusted, rate, seed)
         if not yardstick.apart or paired.state is not DriftState.CHANGED:
             return Yardstick(paired=paired)
         yardstick = replace(yardstick, paired=paired)
 
-    return replace(yardstick, own=update_drift(yardstick.own, [each.numbers for each in answers], rate, seed))
+    for each in answers:
+        yardstick = replace(yardstick, own=update_drift(yardstick.own, each.numbers, rate, seed))
+    return yardstick
 
 
 def accept_yardstick(yardstick: Yardstick, *, alarmed: bool) -> Yardstick:

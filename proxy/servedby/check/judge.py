@@ -12,9 +12,9 @@ from servedby.bank.saved import REPORT_SCHEMA
 from servedby.check.app_prompt import compare
 from servedby.check.report import BankInfo, Frequent, IdentityVerdict, Report, ReportAnalysis, Request, Round
 from servedby.fingerprint.drift import ROUNDS_IN_A_YEAR
-from servedby.fingerprint.identity import Identity, update_identity
+from servedby.fingerprint.identity import identity_of, update_identity
 from servedby.fingerprint.numbers import Numbers
-from servedby.fingerprint.scoring import ROUND_SIZE, Analysis, Decision
+from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Decision
 from servedby.fingerprint.sifting import sift
 from servedby.fingerprint.tokenizer import TokenizerRecord, TokenizerResult
 
@@ -30,8 +30,9 @@ class Judge:
         self.request = request
         self.requested_rounds = requested_rounds
         self.rounds: list[Round] = []
-        self.identity = Identity()
         self.resolution = _resolve(bank, request)
+        self._expected = self.resolution.model if self.resolution else None
+        self.identity = identity_of([], bank.scorer, self._expected, FALSE_ALARM_RATE)
         self._seen = b""
         self._tokenizer: TokenizerRecord | None = None
         self._tokenizer_result: TokenizerResult | None = None
@@ -48,12 +49,11 @@ class Judge:
             # An answer that a cache gives again is no new evidence.
             scored = self._answers(answered) if judged.analysis else []
             sifted = sift(scored, self._seen)
-            answers = [one for index, one in enumerate(scored) if index not in sifted.repeated]
             self._seen = sifted.seen
-            expected = self.resolution.model
-            self.identity = update_identity(
-                self.identity, answers, self.bank.scorer, expected, FALSE_ALARM_RATE
-            )
+            for answer in (one for index, one in enumerate(scored) if index not in sifted.repeated):
+                self.identity = update_identity(
+                    self.identity, answer, self.bank.scorer, self._expected, FALSE_ALARM_RATE
+                )
 
         self.rounds.append(judged)
         return judged
@@ -87,9 +87,9 @@ class Judge:
 
     def _score(self, answered: Round) -> Round:
         answers = self._answers(answered)
-        if self.request.strict and len(answers) < ROUND_SIZE:
+        if self.request.strict and len(answers) < POOL_SIZE:
             return replace(
-                answered, error=f"strict mode needs {ROUND_SIZE} complete answers, and got {len(answers)}"
+                answered, error=f"strict mode needs {POOL_SIZE} complete answers, and got {len(answers)}"
             )
         if not answers:
             return replace(answered, error="no usable answer")

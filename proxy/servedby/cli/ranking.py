@@ -9,7 +9,7 @@ from rich.text import Text
 
 from servedby.cli.terminal import printable
 from servedby.fingerprint.identity import Identity, IdentityState
-from servedby.fingerprint.scoring import ROUND_SIZE, Analysis, Decision
+from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Decision
 
 CANDIDATES_SHOWN = 5
 FAMILIES_SHOWN = 3
@@ -34,7 +34,7 @@ def headline(analysis: Analysis) -> str:
 
     named = f"{analysis.prediction}, {percent(analysis.probability or 0)}"
     if analysis.decision is Decision.PARTIAL:
-        return f"{named} (partial: {analysis.answers} of {ROUND_SIZE} answers)"
+        return f"{named} (partial: {analysis.answers} of {POOL_SIZE} answers)"
     return named
 
 

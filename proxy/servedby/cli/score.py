@@ -1,13 +1,10 @@
 """``servedby score``: attribute saved answers."""
 
-import itertools
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from servedby.bank.bank import Bank
 from servedby.bank.saved import load_saved
 from servedby.check.judge import FALSE_ALARM_RATE
 from servedby.check.report import IdentityVerdict
@@ -23,9 +20,8 @@ from servedby.cli.bank.options import (
 from servedby.cli.options import JsonOption
 from servedby.cli.ranking import analysis_view, duplicates_note, identity_view
 from servedby.cli.terminal import out, print_json
-from servedby.fingerprint.identity import Identity, update_identity
-from servedby.fingerprint.numbers import Numbers
-from servedby.fingerprint.sifting import sift
+from servedby.fingerprint.identity import identity_of
+from servedby.fingerprint.sifting import distinct
 
 app = typer.Typer()
 
@@ -48,10 +44,12 @@ def score(
     rounds = load_saved(file).valid_answers()
     bank = open_bank(*choose_bank(config, source, data_dir, scorer))
 
-    distinct = _without_repeats(rounds)
-    identity = None if expect is None else _identity(distinct, bank, expected_model(bank, expect))
+    fresh = distinct([answer for answers in rounds for answer in answers])
+    identity = None
+    if expect is not None:
+        identity = identity_of(fresh, bank.scorer, expected_model(bank, expect), FALSE_ALARM_RATE)
     analyses = [bank.scorer.analyse(answers) for answers in rounds]
-    duplicates = sum(map(len, rounds)) - sum(map(len, distinct))
+    duplicates = sum(map(len, rounds)) - len(fresh)
 
     if as_json:
         document = {
@@ -68,16 +66,3 @@ def score(
         out.print(duplicates_note(duplicates))
     if identity:
         out.print(identity_view(identity), soft_wrap=not out.is_terminal)
-
-
-def _without_repeats(rounds: Sequence[Sequence[Numbers]]) -> list[list[Numbers]]:
-    repeated = set(sift([answer for answers in rounds for answer in answers], b"").repeated)
-    position = itertools.count()
-    return [[answer for answer in answers if next(position) not in repeated] for answers in rounds]
-
-
-def _identity(rounds: Sequence[Sequence[Numbers]], bank: Bank, expect: str) -> Identity:
-    identity = Identity()
-    for answers in rounds:
-        identity = update_identity(identity, answers, bank.scorer, expect, FALSE_ALARM_RATE)
-    return identity

@@ -15,7 +15,7 @@ import numpy as np
 from servedby.fingerprint.features import Floats, Integers, Rows
 from servedby.fingerprint.fitting import HeldOut
 from servedby.fingerprint.ranking import softmax
-from servedby.fingerprint.scoring import ROUND_SIZE, STRONGEST_ODDS, Model
+from servedby.fingerprint.scoring import POOL_SIZE, STRONGEST_ODDS, Model
 
 # With fewer held-out answers than this, nothing is known about how a model's answers vary.
 FEWEST_ANSWERS = 6
@@ -74,10 +74,10 @@ def calibrate(held_out: HeldOut, models: Sequence[Model], dealt: frozenset[int])
     if len(tested) < 2:
         profiles = tuple(Profile(own_twins, False, None) for own_twins in twins)
         return Calibration(
-            (UNCALIBRATED_SHARPNESS,) * ROUND_SIZE, (LOWEST_UNKNOWN_LINE,) * ROUND_SIZE, profiles
+            (UNCALIBRATED_SHARPNESS,) * POOL_SIZE, (LOWEST_UNKNOWN_LINE,) * POOL_SIZE, profiles
         )
 
-    sizes = range(1, ROUND_SIZE + 1)
+    sizes = range(1, POOL_SIZE + 1)
     sharpness = tuple(_fit_sharpness(held_out, tested, size) for size in sizes)
     unknown_lines = tuple(_fit_unknown_line(held_out, tested, size) for size in sizes)
     tolerances = _fit_tolerances(held_out, tested, twins, sharpness[0])

@@ -59,10 +59,24 @@ def likeness(answers: Sequence[Packed]) -> Gram:
 
     # So few answers give only a rough idea of a feature's spread, so it is evened out half way.
     rows /= np.sqrt(np.sqrt(np.mean(rows**2, axis=0)) + FLAT)
+    return _block_cosines(rows)
 
+
+def oddness_rank(earlier: Sequence[Packed], answer: Packed) -> int:
+    """Where one answer ranks among them all, from 1 for the one that shares their habits least.
+
+    Habits are measured from an even spread here. Centred among the answers, one stranger would cancel out.
+    """
+    rows = np.array([_habits(each) for each in (*earlier, answer)], dtype=np.float64)
+    rows -= np.repeat(np.add.reduceat(rows, _STARTS, axis=1) / _SIZES, _SIZES, axis=1)
+    shared = _block_cosines(rows).sum(axis=1)
+    return int(np.count_nonzero(shared <= shared[-1]))
+
+
+def _block_cosines(rows: NDArray[np.float64]) -> Gram:
     lengths = np.add.reduceat(rows**2, _STARTS, axis=1) + FLAT
-    rows *= np.repeat(np.sqrt(_SHARES / lengths), _SIZES, axis=1)
-    return rows @ rows.T
+    scaled: Gram = rows * np.repeat(np.sqrt(_SHARES / lengths), _SIZES, axis=1)
+    return scaled @ scaled.T
 
 
 def contrast(gram: Gram, earlier: range, later: range, level: float, rng: np.random.Generator) -> Contrast:

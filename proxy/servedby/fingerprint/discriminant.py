@@ -13,7 +13,7 @@ from servedby.fingerprint.features import Integers, Rows
 from servedby.fingerprint.fitting import Linear, assign_folds, fit_linear, hold_out, likeness_of
 from servedby.fingerprint.numbers import LARGEST, Numbers
 from servedby.fingerprint.ranking import Ranking, analyse_round, smoothed_shares
-from servedby.fingerprint.scoring import MECHANICAL, ROUND_SIZE, STRONGEST_ODDS, Analysis, Evidence, Model
+from servedby.fingerprint.scoring import MECHANICAL, POOL_SIZE, STRONGEST_ODDS, Analysis, Evidence, Model
 from servedby.fingerprint.screen import ONE_IN_A_MILLION, follows_rule, is_mechanical
 
 # Raise this with any change to the features, the fit or the calibration: cached fits are keyed by it.
@@ -122,7 +122,7 @@ class Discriminant:
 
         is_beyond = self._linear.is_beyond(rows, [len(answer) for answer in answers], best)
 
-        size = min(len(answers), ROUND_SIZE) - 1
+        size = min(len(answers), POOL_SIZE) - 1
         return Ranking(
             scores=scores.astype(np.float64),
             sharpness=self.calibration.sharpness[size],

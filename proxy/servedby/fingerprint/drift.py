@@ -1,8 +1,10 @@
 """Is this the model that answered before? Needs no bank.
 
-Each round, the latest few answers are tested against a frozen baseline, or against a trusted endpoint's
-answers to the same challenges, by permutation. The windows share the round's false-alarm rate (a union
-bound), so every look is paid for. The bound assumes exchangeable answers, and is an average over baselines.
+After each answer, the latest few are tested against a frozen baseline, or against a trusted endpoint's
+answers to the same challenges, by permutation. The windows share that answer's false-alarm rate (a union
+bound). Every answer is a look and pays its share, so a window stays valid when doubt picks its start: doubt
+decides only how soon the next answer comes. The bound assumes exchangeable answers, and is an average over
+baselines.
 """
 
 import math
@@ -13,11 +15,10 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from servedby.fingerprint.contrast import CLEAR_EFFECT, Contrast, contrast, likeness
+from servedby.fingerprint.contrast import CLEAR_EFFECT, Contrast, contrast, likeness, oddness_rank
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.packing import Packed, pack
-from servedby.fingerprint.permutation import ROUGHLY, smallest_level
-from servedby.fingerprint.scoring import ROUND_SIZE
+from servedby.fingerprint.permutation import ROUGHLY, Gram, smallest_level
 from servedby.fingerprint.sifting import sift
 
 # Each window's length in answers, and its share of the false-alarm rate.
@@ -27,10 +28,19 @@ SHORTEST, LONGEST = min(WINDOWS), max(WINDOWS)
 # The largest baseline takes the shortest window down to a rate of 3e-9, and the longest to 3e-15.
 SMALLEST_BASELINE = 12
 LARGEST_BASELINE = 96
+SHORTEST_PAIRED_WINDOW = 9
 LONGEST_PAIRED_WINDOW = 30
 
-# Just above the least that one round can show against the smallest baseline, 1 in 455.
+# Just above the least that three answers can show against the smallest baseline, 1 in 455.
+SUSPECT_WINDOW = 3
 SUSPECT_LEVEL = 1 / 400
+
+# A doubt starts when the latest answer is among this share of the oddest, or the latest two have this
+# p-value. These set what an honest target costs, and raise no alarm.
+ODD_ANSWER_SHARE = 0.04
+ODD_PAIR_LEVEL = 0.01
+# By now every window has been filled with doubted answers, so more at once would prove nothing new.
+LONGEST_DOUBT = LONGEST_PAIRED_WINDOW
 
 # A change is over when the answers are this ordinary again. The gap to the alarm line stops flapping.
 ORDINARY_LEVEL = 0.05
@@ -56,6 +66,13 @@ class Drift(msgspec.Struct, frozen=True):
     needed: int = 0
     baseline: tuple[Packed, ...] = ()
     recent: tuple[Packed, ...] = ()
+    # How many of the latest answers look odd together, counted from the one that raised the doubt.
+    odd_run: int = 0
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """More answers at once would prove a swap, or refute it."""
+        return 0 < self.odd_run <= LONGEST_DOUBT
 
 
 class Comparison(msgspec.Struct, frozen=True):
@@ -75,20 +92,20 @@ class _Look(msgspec.Struct, frozen=True):
         return self.level >= smallest_level(self.against + self.window, self.window)
 
 
-def baseline_needed(false_alarm_rate: float) -> int:
-    """The fewest whole rounds' answers against which the shortest window can reach its share."""
-    level = false_alarm_rate * WINDOWS[SHORTEST]
-    sizes = range(SMALLEST_BASELINE, LARGEST_BASELINE, ROUND_SIZE)
+def baseline_needed(rate: float) -> int:
+    """The fewest answers against which the shortest window can reach its share."""
+    level = rate * WINDOWS[SHORTEST]
+    sizes = range(SMALLEST_BASELINE, LARGEST_BASELINE)
     return next((size for size in sizes if _Look(SHORTEST, size, level).can_alarm), LARGEST_BASELINE)
 
 
-def update_drift(drift: Drift, answers: Sequence[Numbers], false_alarm_rate: float, seed: int) -> Drift:
-    """Take one round's distinct answers. The rate is per round, and the seed fixes any sampled test."""
-    if not answers:
-        return drift
+def update_drift(drift: Drift, answer: Numbers, rate: float, seed: int) -> Drift:
+    """Take one answer, which repeats no earlier one.
 
-    needed = baseline_needed(false_alarm_rate)
-    baseline, recent = drift.baseline, drift.recent + tuple(map(pack, answers))
+    `rate` is its allowed chance of a false alarm, and `seed` fixes any sampled test.
+    """
+    needed = baseline_needed(rate)
+    baseline, recent = drift.baseline, (*drift.recent, pack(answer))
 
     if drift.state is DriftState.LEARNING and len(baseline) < needed:
         baseline, recent = baseline + recent, ()
@@ -98,30 +115,25 @@ def update_drift(drift: Drift, answers: Sequence[Numbers], false_alarm_rate: flo
 
     drift = replace(drift, needed=needed, baseline=baseline[:LARGEST_BASELINE], recent=recent[-LONGEST:])
     size = len(drift.baseline)
-    looks = [_Look(window, size, false_alarm_rate * share) for window, share in WINDOWS.items()]
-    return _judge(drift, [_Look(ROUND_SIZE, size), *looks], seed)
+    looks = [_Look(window, size, rate * share) for window, share in WINDOWS.items()]
+    return _judge(drift, [_Look(SUSPECT_WINDOW, size), *looks], seed)
 
 
-def update_paired_drift(
-    drift: Drift, pairs: Sequence[tuple[Numbers, Numbers]], false_alarm_rate: float, seed: int
-) -> Drift:
-    """Take one round's pairs of a target's answer and a trusted endpoint's answer to the same challenge.
+def update_paired_drift(drift: Drift, own: Numbers, trusted: Numbers, rate: float, seed: int) -> Drift:
+    """Take a target's answer and a trusted endpoint's answer to the same challenge.
 
-    The baseline moves along with the window, so whatever befalls both sides is in both groups alike.
+    The baseline moves along with the window, so a change on both sides is in both groups alike.
     """
-    if not pairs:
-        return drift
-
-    level = false_alarm_rate / 2
-    sizes = range(SHORTEST + ROUND_SIZE, LONGEST_PAIRED_WINDOW, ROUND_SIZE)
+    level = rate / 2
+    sizes = range(SHORTEST_PAIRED_WINDOW, LONGEST_PAIRED_WINDOW)
     needed = next((size for size in sizes if _Look(size, size, level).can_alarm), LONGEST_PAIRED_WINDOW)
-    kept = needed + 2 * ROUND_SIZE
+    kept = needed + SHORTEST
 
     drift = replace(
         drift,
         needed=needed,
-        recent=(drift.recent + tuple(pack(own) for own, _ in pairs))[-kept:],
-        baseline=(drift.baseline + tuple(pack(trusted) for _, trusted in pairs))[-kept:],
+        recent=(*drift.recent, pack(own))[-kept:],
+        baseline=(*drift.baseline, pack(trusted))[-kept:],
     )
     looks = [_Look(SHORTEST, SHORTEST), _Look(needed, needed, level), _Look(kept, kept, level)]
     judged = _judge(drift, looks, seed)
@@ -129,24 +141,23 @@ def update_paired_drift(
 
 
 def compare_answers(
-    baseline: Sequence[Numbers], later: Sequence[Numbers], false_alarm_rate: float = 1 / ROUNDS_IN_A_YEAR
+    baseline: Sequence[Numbers], later: Sequence[Numbers], rate: float = 1 / ROUNDS_IN_A_YEAR
 ) -> Comparison:
-    """Run the detector over saved answers, a round at a time, until it alarms."""
+    """Run the test over saved answers until it alarms."""
     fresh = set(sift([*baseline, *later], b"").usable)
     usable = [answer for index, answer in enumerate(baseline) if index in fresh]
-    if len(usable) < baseline_needed(false_alarm_rate):
+    if len(usable) < baseline_needed(rate):
         return Comparison(DriftState.LEARNING)
 
     # Saved answers tend to be in order of wording or date, so a long file is sampled from end to end.
     size = min(len(usable), LARGEST_BASELINE)
     drift = Drift(baseline=tuple(pack(usable[index * len(usable) // size]) for index in range(size)))
 
-    for start in range(0, len(later), ROUND_SIZE):
-        taken = range(start, min(start + ROUND_SIZE, len(later)))
-        answers = [later[index] for index in taken if len(baseline) + index in fresh]
-        drift = update_drift(drift, answers, false_alarm_rate, seed=start)
+    for index, answer in enumerate(later):
+        if len(baseline) + index in fresh:
+            drift = update_drift(drift, answer, rate, seed=index)
         if drift.state is DriftState.CHANGED:
-            return Comparison(drift.state, answers_to_alarm=taken.stop)
+            return Comparison(drift.state, answers_to_alarm=index + 1)
 
     return Comparison(drift.state)
 
@@ -154,9 +165,11 @@ def compare_answers(
 def _judge(drift: Drift, looks: Sequence[_Look], seed: int) -> Drift:
     looks = [look for look in looks if look.window <= len(drift.recent)]
     if drift.state is not DriftState.CHANGED and not any(look.can_alarm for look in looks):
-        return replace(drift, state=DriftState.LEARNING, score=0.0)
+        return replace(drift, state=DriftState.LEARNING, score=0.0, odd_run=0)
 
-    results = _test(drift, looks, seed)
+    rng = np.random.default_rng(abs(seed))
+    gram = likeness(drift.baseline + drift.recent)
+    results = {look: _test(drift, gram, look, rng) for look in looks}
     lines = [(look.level, result) for look, result in results.items() if look.can_alarm]
     score = max(
         (math.log(result.p_value) / math.log(min(level, 0.5)) for level, result in lines), default=0.0
@@ -171,30 +184,38 @@ def _judge(drift: Drift, looks: Sequence[_Look], seed: int) -> Drift:
 
     if alarming or drift.state is DriftState.CHANGED:
         clear = drift.clear or any(result.clear for result in alarming)
-        return replace(drift, state=DriftState.CHANGED, score=round(max(score, 1.0), 3), clear=clear)
+        return replace(
+            drift, state=DriftState.CHANGED, score=round(max(score, 1.0), 3), clear=clear, odd_run=0
+        )
 
     suspect = any(result.p_value <= SUSPECT_LEVEL for result in results.values())
     return replace(
-        drift, state=DriftState.SUSPECT if suspect else DriftState.STABLE, score=round(abs(score), 3)
+        drift,
+        state=DriftState.SUSPECT if suspect else DriftState.STABLE,
+        score=round(abs(score), 3),
+        odd_run=max(_odd_run(drift, gram, rng), (drift.odd_run + 1) * suspect),
     )
 
 
-def _test(drift: Drift, looks: Sequence[_Look], seed: int) -> dict[_Look, Contrast]:
-    rng = np.random.default_rng(abs(seed))
-    gram = likeness(drift.baseline + drift.recent)
+def _test(drift: Drift, gram: Gram, look: _Look, rng: np.random.Generator) -> Contrast:
     middle, end = len(drift.baseline), len(gram)
-
     # Once a change is clear, no precision is needed to see whether it lasts.
-    return {
-        look: contrast(
-            gram,
-            earlier=range(middle - look.against, middle),
-            later=range(end - look.window, end),
-            level=look.level if look.can_alarm and not drift.clear else ROUGHLY,
-            rng=rng,
-        )
-        for look in looks
-    }
+    level = look.level if look.can_alarm and not drift.clear else ROUGHLY
+    return contrast(gram, range(middle - look.against, middle), range(end - look.window, end), level, rng)
+
+
+def _odd_run(drift: Drift, gram: Gram, rng: np.random.Generator) -> int:
+    """A doubt lasts while the answers since its start are odd together. Otherwise a new one may start."""
+    size, run = len(drift.baseline), drift.odd_run + 1
+
+    def p_value(window: int) -> float:
+        return _test(drift, gram, _Look(min(window, len(drift.recent)), size), rng).p_value
+
+    if oddness_rank(drift.baseline, drift.recent[-1]) <= max(1, ODD_ANSWER_SHARE * (size + 1)):
+        return run
+    if drift.odd_run and p_value(run) <= ORDINARY_LEVEL:
+        return run
+    return 2 if p_value(2) <= ODD_PAIR_LEVEL else 0
 
 
 def _is_over(drift: Drift, results: dict[_Look, Contrast]) -> bool:

@@ -20,7 +20,7 @@ from servedby.fingerprint.discriminant import (
 )
 from servedby.fingerprint.fitting import FOLDS
 from servedby.fingerprint.numbers import Numbers
-from servedby.fingerprint.scoring import ROUND_SIZE, Analysis, Decision, Model
+from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Decision, Model
 
 CALIBRATION_BINS = 10
 
@@ -93,9 +93,9 @@ def rounds_of(answers: Iterable[ReferenceAnswer]) -> list[Round]:
         groups[answer.model, answer.environment].append(answer.numbers)
 
     return [
-        Round(model, tuple(lists[start : start + ROUND_SIZE]))
+        Round(model, tuple(lists[start : start + POOL_SIZE]))
         for (model, _), lists in groups.items()
-        for start in range(0, len(lists), ROUND_SIZE)
+        for start in range(0, len(lists), POOL_SIZE)
     ]
 
 
@@ -127,7 +127,7 @@ def evaluate(
     groups = [set(ids[start::absent_groups]) for start in range(min(absent_groups, len(ids)))]
     steps = FOLDS + len(groups)
 
-    trials: dict[int, list[_Trial]] = {size: [] for size in range(1, ROUND_SIZE + 1)}
+    trials: dict[int, list[_Trial]] = {size: [] for size in range(1, POOL_SIZE + 1)}
     for done, (scorer, rounds) in enumerate(held_out_rounds(answers), start=1):
         for size, found in trials.items():
             found += _try_subsets(scorer, rounds, size)
@@ -136,7 +136,7 @@ def evaluate(
     strangers: list[_Trial] = []
     for done, group in enumerate(groups, start=FOLDS + 1):
         scorer = fit(answer for answer in answers if answer.model.id not in group)
-        strangers += _try_subsets(scorer, rounds_of(a for a in answers if a.model.id in group), ROUND_SIZE)
+        strangers += _try_subsets(scorer, rounds_of(a for a in answers if a.model.id in group), POOL_SIZE)
         on_progress(done, steps)
 
     profiles = zip(ids, whole.calibration.profiles, strict=True)

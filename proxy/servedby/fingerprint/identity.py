@@ -1,8 +1,9 @@
-"""Is this the model that the operator pays for? Evidence builds up over rounds, and fades.
+"""Is this the model that the operator pays for? Evidence builds up answer by answer, and fades.
 
 Two CUSUM charts (Page's test) run side by side. A chart adds up log-likelihood ratios and never goes
 below zero, so past honesty earns no credit. If the ratios average at most 1 for an honest endpoint, and
-its answers are independent, a chart reaches ``log(1 / rate)`` at most once in ``1 / rate`` rounds.
+its answers are independent, a chart reaches ``log(1 / rate)`` at most once in ``1 / rate`` answers.
+Every answer is a look and pays its share of the rate, so the bound holds when doubt asks for more answers.
 
 - ``rivalry`` tests for a pool in which some answers, or all, are another bank model's.
 - ``strangeness`` tests for answers that are nearly all unlike the expected model, whoever wrote them.
@@ -11,20 +12,19 @@ A ``match`` needs more than quiet charts: the latest answers must fit the expect
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from enum import StrEnum
 
 import msgspec
 from msgspec.structs import replace
 
 from servedby.fingerprint.numbers import Numbers, is_skewed
-from servedby.fingerprint.scoring import ROUND_SIZE, STRONGEST_ODDS, Evidence, Scorer
+from servedby.fingerprint.scoring import STRONGEST_ODDS, Evidence, Scorer
 from servedby.fingerprint.screen import follows_rule
-from servedby.fingerprint.sifting import DIGEST_SIZE, sift
 
-# The foreign share that the rivalry chart is tuned to. It also finds a whole swap in a round, and one in ten.
-POOL_SHARE = 0.25
-STRONGEST_STEP = math.log(1 - POOL_SHARE + POOL_SHARE * STRONGEST_ODDS)
+# The foreign share that the rivalry chart is tuned to. It also finds a whole swap, and one in ten.
+FOREIGN_SHARE = 0.25
+STRONGEST_STEP = math.log(1 - FOREIGN_SHARE + FOREIGN_SHARE * STRONGEST_ODDS)
 
 # The strangeness chart lets an honest model write an odd list, or count, this often.
 TOLERATED_UNLIKE = 0.2
@@ -35,15 +35,20 @@ LOWEST_ALARM_LINE = 2 * STRONGEST_STEP + 0.1
 # Less than one plainly foreign answer leaves a match standing.
 DOUBT_LINE = 3.0
 
-# What a round leaves of the evidence before it, so that a slight lean can't add up for ever.
-FADE = 0.98
+# What an answer leaves of the evidence before it, so that a slight lean can't add up for ever.
+FADE = 0.9933
 
 # A mismatch ends after a run of clean answers that the pool seen so far would give only this rarely.
 RELEASE_CHANCE = 0.01
-SHORTEST_RELEASE = 2 * ROUND_SIZE
+SHORTEST_RELEASE = 6
 
-MATCH_WINDOW = 2 * ROUND_SIZE
-REMEMBERED_ANSWERS = 8 * ROUND_SIZE
+# A match needs this share of answers to fit, among the latest few and among twice as many.
+MATCH_SHARE = 2 / 3
+MATCH_WINDOWS = (3, 6)
+FEWEST_TO_MATCH = 2
+
+# After this many answers with no match and no case against the model, more at once would not help.
+UNUSUAL_RUN = 6
 
 _NINETY_FIVE_PERCENT = 1.96
 
@@ -84,79 +89,90 @@ class Identity(msgspec.Struct, frozen=True):
     foreign_share: Share | None = None  # None while no answer looks foreign.
     is_clear: bool = False  # A mismatch with another family or with nothing alike, which is worth a page.
 
+    is_in_doubt: bool = False  # More answers at once would settle something.
+    is_unusual: bool = False  # Undecided for long: the answers fit neither the expected model nor another.
+
     rivalry: float = 0.0
     strangeness: float = 0.0
     tally: Tally = Tally()
     fits: tuple[bool, ...] = ()
-    seen: tuple[str, ...] = ()  # Digests of the latest answers: a cached one is no new evidence.
+    undecided_run: int = 0
+
+    @property
+    def is_watchful(self) -> bool:
+        """A foreign answer came lately. It may be a thin mixture, so answers should come more often."""
+        return self.state is not IdentityState.MISMATCH and self.foreign_share is not None
 
 
-def alarm_line(false_alarm_rate: float) -> float:
+def alarm_line(rate: float) -> float:
     """The height at which either chart says ``mismatch``. Each gets half of the rate."""
-    if not false_alarm_rate > 0:
+    if not rate > 0:
         raise ValueError("the false-alarm rate must be above zero")
-    return max(math.log(2 / false_alarm_rate), LOWEST_ALARM_LINE)
+    return max(math.log(2 / rate), LOWEST_ALARM_LINE)
+
+
+def identity_of(answers: Iterable[Numbers], scorer: Scorer, expect: str | None, rate: float) -> Identity:
+    """Run the test from its start over distinct answers, oldest first."""
+    identity = _expecting(Identity(), scorer, expect)
+    for answer in answers:
+        identity = update_identity(identity, answer, scorer, expect, rate)
+    return identity
 
 
 def update_identity(
-    identity: Identity,
-    answers: Sequence[Numbers],
-    scorer: Scorer,
-    expect: str | None,
-    false_alarm_rate: float,
+    identity: Identity, answer: Numbers, scorer: Scorer, expect: str | None, rate: float
 ) -> Identity:
-    """Take in one round. ``false_alarm_rate`` is the allowed chance of a false mismatch in a round."""
-    families = {model.id: model.family for model in scorer.models}
-    if expect is None or expect not in families:
-        return Identity(IdentityState.UNLISTED, expect)
-    if identity.expected != expect or identity.state is IdentityState.UNLISTED:
-        identity = Identity(expected=expect)
-
-    present = [answer for answer in answers if answer]
-    sifted = sift(present, bytes.fromhex("".join(identity.seen)))
-    fresh = [answer for index, answer in enumerate(present) if index not in sifted.repeated]
-    identity = replace(identity, seen=tuple(sifted.seen.hex(" ", DIGEST_SIZE).split()[-REMEMBERED_ANSWERS:]))
-    if not fresh:
+    """Take one answer, which repeats no earlier one. ``rate`` is its allowed chance of a false mismatch."""
+    identity = _expecting(identity, scorer, expect)
+    if expect is None or identity.state is IdentityState.UNLISTED:
         return identity
 
-    weighed = [weigh_answer(answer, scorer, expect) for answer in fresh]
-    fits = (evidence is not None and evidence.fits for evidence in weighed)
-    identity = replace(identity, fits=(*identity.fits, *fits)[-MATCH_WINDOW:])
-
+    families = {model.id: model.family for model in scorer.models}
     relatives = {model for model, family in families.items() if family == families[expect]}
-    usable = [evidence for evidence in weighed if evidence is not None]
-    return advance(identity, usable, relatives, alarm_line(false_alarm_rate))
+    return advance(identity, weigh_answer(answer, scorer, expect), relatives, alarm_line(rate))
 
 
-def advance(identity: Identity, round_: Sequence[Evidence], relatives: set[str], line: float) -> Identity:
-    """Move the charts by one round's evidence, and decide the state."""
-    rivalry = _chart(identity.rivalry, [_rivalry_step(evidence) for evidence in round_], line)
-    strangeness = _chart(identity.strangeness, [_strangeness_step(evidence) for evidence in round_], line)
-    height = max(rivalry, strangeness)
+def advance(identity: Identity, evidence: Evidence | None, relatives: set[str], line: float) -> Identity:
+    """Move the charts by one answer's evidence, and decide the state."""
+    fits = (*identity.fits, evidence is not None and evidence.fits)[-max(MATCH_WINDOWS) :]
+    was_mismatch = identity.state is IdentityState.MISMATCH
+    if evidence is None:
+        state = identity.state if was_mismatch or _is_match(fits) else IdentityState.UNDECIDED
+        return replace(identity, state=state, fits=fits, is_in_doubt=False)
+
+    rivalry = _chart(identity.rivalry, _rivalry_step(evidence), line)
+    strangeness = _chart(identity.strangeness, _strangeness_step(evidence), line)
 
     # Honest models write an unlike answer now and then, so it takes several to count them as foreign.
-    tally = _count(identity.tally, round_, relatives, unlike_is_foreign=strangeness > DOUBT_LINE)
+    tally = _count(identity.tally, evidence, relatives, unlike_is_foreign=strangeness > DOUBT_LINE)
 
-    was_mismatch = identity.state is IdentityState.MISMATCH
-    if height == 0 or (was_mismatch and tally.clean_run >= max(tally.release_run, SHORTEST_RELEASE)):
-        state = _match_or_undecided(identity)
-        return Identity(state, identity.expected, fits=identity.fits, seen=identity.seen)
+    is_released = was_mismatch and tally.clean_run >= max(tally.release_run, SHORTEST_RELEASE)
+    if is_released or rivalry == strangeness == 0:
+        rivalry, strangeness, tally, was_mismatch = 0.0, 0.0, Tally(), False
 
+    height = max(rivalry, strangeness)
     if was_mismatch or height >= line:
         state = IdentityState.MISMATCH
     else:
-        state = _match_or_undecided(identity) if height < DOUBT_LINE else IdentityState.UNDECIDED
+        state = IdentityState.MATCH if height < DOUBT_LINE and _is_match(fits) else IdentityState.UNDECIDED
 
-    return replace(
-        identity,
-        state=state,
+    undecided_run = identity.undecided_run + 1 if state is IdentityState.UNDECIDED else 0
+    is_unusual = undecided_run >= UNUSUAL_RUN and height < DOUBT_LINE
+    is_settled = state is IdentityState.MISMATCH or (state is IdentityState.MATCH and evidence.fits)
+    return Identity(
+        state,
+        identity.expected,
         score=height / line,
         suspect=tally.leader,
         foreign_share=_wilson(tally.foreign, tally.answers) if tally.foreign else None,
         is_clear=state is IdentityState.MISMATCH and tally.distant > tally.foreign / 2,
+        is_in_doubt=not is_settled and not is_unusual,
+        is_unusual=is_unusual,
         rivalry=rivalry,
         strangeness=strangeness,
         tally=tally,
+        fits=fits,
+        undecided_run=undecided_run,
     )
 
 
@@ -168,8 +184,17 @@ def weigh_answer(answer: Numbers, scorer: Scorer, expect: str) -> Evidence | Non
     return scorer.weigh(answer, expect)
 
 
+def _expecting(identity: Identity, scorer: Scorer, expect: str | None) -> Identity:
+    """Evidence about one expected model is not held against another."""
+    if all(model.id != expect for model in scorer.models):
+        return Identity(IdentityState.UNLISTED, expect)
+    if identity.expected != expect or identity.state is IdentityState.UNLISTED:
+        return Identity(expected=expect)
+    return identity
+
+
 def _rivalry_step(evidence: Evidence) -> float:
-    return math.log(1 - POOL_SHARE + POOL_SHARE * evidence.odds)
+    return math.log(1 - FOREIGN_SHARE + FOREIGN_SHARE * evidence.odds)
 
 
 def _strangeness_step(evidence: Evidence) -> float:
@@ -178,33 +203,27 @@ def _strangeness_step(evidence: Evidence) -> float:
     return math.log((1 - STRANGER_UNLIKE) / (1 - TOLERATED_UNLIKE))
 
 
-def _chart(height: float, steps: Sequence[float], line: float) -> float:
+def _chart(height: float, step: float, line: float) -> float:
     """The ceiling keeps a long mismatch from outlasting its cause."""
-    if not steps:
-        return height
-    return min(max(FADE * height + sum(steps), 0.0), line + STRONGEST_STEP)
+    return min(max(FADE * height + step, 0.0), line + STRONGEST_STEP)
 
 
-def _count(
-    tally: Tally, round_: Sequence[Evidence], relatives: set[str], *, unlike_is_foreign: bool
-) -> Tally:
-    foreign = [
-        evidence for evidence in round_ if evidence.odds > 1 or (evidence.is_unlike and unlike_is_foreign)
-    ]
+def _count(tally: Tally, evidence: Evidence, relatives: set[str], *, unlike_is_foreign: bool) -> Tally:
+    is_foreign = evidence.odds > 1 or (evidence.is_unlike and unlike_is_foreign)
+    is_distant = is_foreign and (evidence.is_unlike or evidence.rival not in relatives)
     tally = replace(
         tally,
-        answers=FADE * tally.answers + len(round_),
-        foreign=FADE * tally.foreign + len(foreign),
-        distant=FADE * tally.distant + sum(one.is_unlike or one.rival not in relatives for one in foreign),
+        answers=FADE * tally.answers + 1,
+        foreign=FADE * tally.foreign + is_foreign,
+        distant=FADE * tally.distant + is_distant,
     )
-    if not foreign:
-        return replace(tally, clean_run=tally.clean_run + len(round_))
+    if not is_foreign:
+        return replace(tally, clean_run=tally.clean_run + 1)
 
-    for evidence in foreign:
-        if tally.lead == 0 or evidence.rival == tally.leader:
-            tally = replace(tally, leader=evidence.rival, lead=min(tally.lead + 1, MATCH_WINDOW))
-        else:
-            tally = replace(tally, lead=tally.lead - 1)
+    if tally.lead == 0 or evidence.rival == tally.leader:
+        tally = replace(tally, leader=evidence.rival, lead=min(tally.lead + 1, max(MATCH_WINDOWS)))
+    else:
+        tally = replace(tally, lead=tally.lead - 1)
 
     least_share = _wilson(tally.foreign, tally.answers).low
     return replace(
@@ -212,12 +231,9 @@ def _count(
     )
 
 
-def _match_or_undecided(identity: Identity) -> IdentityState:
-    """A match takes two distinct answers, and two in three that fit, both just now and of late."""
-    windows = (identity.fits, identity.fits[-ROUND_SIZE:])
-    if len(identity.fits) >= 2 and all(3 * sum(window) >= 2 * len(window) for window in windows):
-        return IdentityState.MATCH
-    return IdentityState.UNDECIDED
+def _is_match(fits: tuple[bool, ...]) -> bool:
+    windows = [fits[-size:] for size in MATCH_WINDOWS]
+    return len(fits) >= FEWEST_TO_MATCH and all(sum(each) / len(each) >= MATCH_SHARE for each in windows)
 
 
 def _wilson(hits: float, total: float) -> Share:

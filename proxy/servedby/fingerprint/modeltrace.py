@@ -14,7 +14,7 @@ import numpy as np
 from servedby.fingerprint.features import Floats, bins, root_shares
 from servedby.fingerprint.numbers import LARGEST, Numbers
 from servedby.fingerprint.ranking import Ranking, analyse_round, smoothed_shares
-from servedby.fingerprint.scoring import MECHANICAL, ROUND_SIZE, STRONGEST_ODDS, Analysis, Evidence, Model
+from servedby.fingerprint.scoring import MECHANICAL, POOL_SIZE, STRONGEST_ODDS, Analysis, Evidence, Model
 from servedby.fingerprint.screen import is_mechanical
 
 SCHEMA = "robust-number-fingerprint-bank"
@@ -133,7 +133,7 @@ def _check_outline(bank: ModelTraceBank) -> None:
     if not 0 <= bank.robust.ordered_blocks.weight <= 1:
         raise ValueError("robust.ordered_blocks.weight must be from 0 to 1")
 
-    for size in range(1, ROUND_SIZE + 1):
+    for size in range(1, POOL_SIZE + 1):
         if str(size) not in bank.calibration or not 0 < bank.calibration[str(size)].beta < math.inf:
             raise ValueError(f"calibration lacks a positive beta for {size} answers")
 
@@ -149,7 +149,7 @@ class ModelTraceScorer:
         self.models = tuple(map(_model_of, bank.models))
         self._index = {model.id: index for index, model in enumerate(self.models)}
         self._families = np.array([model.family for model in self.models])
-        self._temperatures = [bank.calibration[str(size + 1)] for size in range(ROUND_SIZE)]
+        self._temperatures = [bank.calibration[str(size + 1)] for size in range(POOL_SIZE)]
 
         counts = _array("models[].counts", [entry.counts for entry in bank.models], count, LARGEST)
         self._shares = smoothed_shares(counts)
@@ -204,7 +204,7 @@ class ModelTraceScorer:
         )
 
     def _rank(self, answers: Sequence[Numbers]) -> Ranking:
-        temperature = self._temperatures[min(len(answers), ROUND_SIZE) - 1]
+        temperature = self._temperatures[min(len(answers), POOL_SIZE) - 1]
         scores = np.mean([self._score(answer) for answer in answers], axis=0)
         return Ranking(scores, temperature.beta, is_calibrated=temperature.cv_accuracy is not None)
 

@@ -19,7 +19,7 @@ Gram = NDArray[np.float64]
 Splits = NDArray[np.intp]
 
 # Listing this many splits takes a few milliseconds.
-MOST_LISTED = 20_000
+MOST_LISTED = 40_000
 
 # Sampling stops early only to accept the answers as alike, which can't add a false alarm.
 PLAIN_DRAWS = (64, 1024)
@@ -43,10 +43,12 @@ ROUNDING = 1e-9
 
 
 def smallest_level(total: int, group: int) -> float:
-    """The lowest alarm line that a perfectly separated group of this size reaches."""
-    splits = math.comb(total, group)
-    mirror_images = 2 if total == 2 * group else 1
-    return mirror_images * (1 if splits <= MOST_LISTED else SAMPLING_HEADROOM) / splits
+    """The lowest alarm line that a perfectly separated group of this size reaches.
+
+    It never rises with `total`: the last sizes that are listed promise no more than the first sampled one.
+    """
+    splits = _distinct_splits(total, group)
+    return max(1 / splits, SAMPLING_HEADROOM / max(splits, MOST_LISTED))
 
 
 def p_value(gram: Gram, group: int, level: float, rng: np.random.Generator) -> float:
@@ -60,13 +62,18 @@ def p_value(gram: Gram, group: int, level: float, rng: np.random.Generator) -> f
         if hits >= ENOUGH_HITS and hits / draws > 4 * level:
             return float((hits + 1) / (draws + 1))
 
-        if math.comb(total, group) <= MOST_LISTED:
+        if _distinct_splits(total, group) <= MOST_LISTED:
             return float(np.mean(_statistics(gram, _every_split(total, group)) >= observed))
 
     rough = _weighted_p_value(gram, group, observed, ROUGH_DRAWS, rng)
     if rough > CLEARLY_ABOVE * level:
         return rough
     return _weighted_p_value(gram, group, observed, FINAL_DRAWS, rng)
+
+
+def _distinct_splits(total: int, group: int) -> int:
+    """A split into equal halves ties with its mirror image."""
+    return math.comb(total, group) // (2 if total == 2 * group else 1)
 
 
 def _statistics(gram: Gram, members: NDArray[np.bool_]) -> NDArray[np.float64]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from servedby.fingerprint.features import Floats, value_counts
 from servedby.fingerprint.numbers import Numbers, is_skewed
-from servedby.fingerprint.scoring import ROUND_SIZE, Analysis, Candidate, Decision, Model
-from servedby.fingerprint.sifting import sift
+from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Candidate, Decision, Model
+from servedby.fingerprint.sifting import distinct
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,12 @@ def analyse_round(
 ) -> Analysis:
     """Set aside duplicates and mechanical lists, and have ``rank`` score the rest."""
     present = [tuple(answer) for answer in answers if answer]
-    repeated = sift(present, b"").repeated
-    distinct = [answer for index, answer in enumerate(present) if index not in repeated]
-    written = [answer for answer in distinct if not is_mechanical(answer)]
+    fresh = distinct(present)
+    written = [answer for answer in fresh if not is_mechanical(answer)]
 
-    skewed = sum(map(is_skewed, distinct))
-    duplicates = len(repeated)
-    screened = len(distinct) - len(written)
+    skewed = sum(map(is_skewed, fresh))
+    duplicates = len(present) - len(fresh)
+    screened = len(fresh) - len(written)
 
     # A model may slip into counting once in a round. It takes a majority to accuse the endpoint.
     if not written or screened > len(written):
@@ -59,7 +58,7 @@ def analyse_round(
 
     ranking = rank(written)
     results = _candidates(models, ranking, _similarities(written, shares))
-    named = Decision.SCORED if len(written) >= ROUND_SIZE else Decision.PARTIAL
+    named = Decision.SCORED if len(written) >= POOL_SIZE else Decision.PARTIAL
 
     families: defaultdict[str, float] = defaultdict(float)
     for candidate in results:

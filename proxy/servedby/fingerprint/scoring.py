@@ -8,7 +8,8 @@ import msgspec
 
 from servedby.fingerprint.numbers import Numbers
 
-ROUND_SIZE = 3
+# A scorer is calibrated for up to this many answers scored together.
+POOL_SIZE = 3
 
 # A bank of a few hundred answers can't vouch for anything much rarer than one in 200.
 STRONGEST_ODDS = 200.0

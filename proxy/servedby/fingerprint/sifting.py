@@ -14,8 +14,8 @@ from servedby.fingerprint.screen import follows_rule
 COMPARED = 160
 DIGEST_SIZE = 6
 
-# A day of hourly rounds.
-REMEMBERED = 72
+# Enough to see a relay that cycles through several hundred stored answers, in 6 KB of state.
+REMEMBERED = 1024
 
 
 class Sifted(msgspec.Struct, frozen=True):
@@ -25,6 +25,12 @@ class Sifted(msgspec.Struct, frozen=True):
     repeated: tuple[int, ...]
     skewed: tuple[int, ...]
     seen: bytes
+
+
+def distinct(answers: Sequence[Numbers]) -> list[Numbers]:
+    """The answers that repeat no earlier one."""
+    repeated = set(sift(answers, b"").repeated)
+    return [answer for index, answer in enumerate(answers) if index not in repeated]
 
 
 def sift(answers: Sequence[Numbers], seen: bytes) -> Sifted:
