@@ -85,7 +85,7 @@ async def test_a_mirror_may_lack_a_listed_file_unless_it_is_needed(site):
         ("down", "manifest.json: HTTP 503"),
         ("html", "manifest.json: not a bank's manifest"),
         ("corrupt", "unified_reference.jsonl: damaged"),
-        ("truncated", "0.zst: the download was cut off"),
+        ("truncated", "0.zst: the reply broke off"),
     ],
 )
 async def test_a_fault_is_named_without_the_urls_query(site, fault, cause):
@@ -97,7 +97,7 @@ async def test_a_fault_is_named_without_the_urls_query(site, fault, cause):
 
 
 @pytest.mark.parametrize(
-    ("limit", "cause"), [("SILENCE_SECONDS", "no answer"), ("DEADLINE_SECONDS", "not finished")]
+    ("limit", "cause"), [("SILENCE_SECONDS", "timed out waiting"), ("DEADLINE_SECONDS", "not finished")]
 )
 async def test_a_stalled_site_is_given_up_on(site, monkeypatch, limit, cause):
     monkeypatch.setattr(site_module, limit, 0.3)

@@ -55,6 +55,10 @@ class Rig:
             await self.plane.start(listening.dup())
         return self
 
+    @property
+    def link(self):
+        return self.plane._forwarder.plan.links["main"]
+
     def objection(self, target):
         return self.objections.get(target)
 

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import chain
 
 import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, PROCESS_COLLECTOR, Metric, generate_latest
 
 from servedby.admin import api, blind_api, evidence_api, pages, runbooks
@@ -19,12 +19,16 @@ from servedby.admin.metrics import proxy_metrics, target_metrics
 from servedby.admin.traffic_metrics import TrafficCollector
 from servedby.errors import UserError
 from servedby.files import KIB
+from servedby.http.client import MALFORMED
 from servedby.store.database import StoreError
-from servedby.traffic.wire.listener import Listener
+from servedby.traffic.faults import log_fault
 
 MAX_REQUEST_BYTES = 64 * KIB
+LONGEST_HEADER = 64 * KIB  # A browser sends the cookies of every other service on the same host.
 FIRST_READ_SECONDS = 3.0
 DRAIN_SECONDS = 1.0
+
+_CLIENTS_FAULTS = (MALFORMED, web.RequestPayloadError, ConnectionError)
 
 _SAFETY_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; frame-ancestors 'none'",
@@ -34,20 +38,31 @@ _SAFETY_HEADERS = {
 
 
 class AdminPort:
-    """Served through the data plane's listener, whose errors never quote a request's token."""
-
     def __init__(self, proxy: Proxy) -> None:
-        self._runner = web.AppRunner(_application(proxy))
+        errors = logging.Logger(__name__)
+        errors.addFilter(_log_without_quoting)
+        self._runner = web.AppRunner(
+            _application(proxy),
+            logger=errors,
+            access_log=None,
+            max_field_size=LONGEST_HEADER,
+            shutdown_timeout=DRAIN_SECONDS,
+        )
 
     async def start(self, sock: socket.socket) -> None:
         await self._runner.setup()
-        assert self._runner.server is not None
-        self._listener = Listener(self._runner.server)
-        await self._listener.start(sock)
+        await web.SockSite(self._runner, sock).start()
 
     async def stop(self) -> None:
-        await self._listener.drain(DRAIN_SECONDS)
         await self._runner.cleanup()
+
+
+def _log_without_quoting(record: logging.LogRecord) -> bool:
+    """aiohttp's own record of a malformed request quotes the offending line, which may hold the token."""
+    error = record.exc_info[1] if record.exc_info else None
+    if error and record.levelno >= logging.ERROR and not isinstance(error, _CLIENTS_FAULTS):
+        log_fault("serving the admin port", error)
+    return False
 
 
 def _application(proxy: Proxy) -> web.Application:
@@ -105,7 +120,9 @@ async def _has_verdicts(proxy: Proxy) -> bool:
 
 
 @web.middleware
-async def _explain_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _explain_errors(
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
     headers = {}
     try:
         if "/targets" in request.path and not await _has_verdicts(request.app[PROXY]):

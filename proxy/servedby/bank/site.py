@@ -14,7 +14,7 @@ from servedby.bank.file import BankFile, FileKind
 from servedby.config.values import HttpUrl
 from servedby.errors import UserError
 from servedby.files import MIB, decode_json, decode_text
-from servedby.http.connections import connector
+from servedby.http.client import BROKEN, ReplyBody, describe, environment_proxy, open_session
 
 MANIFEST = "manifest.json"
 
@@ -71,11 +71,13 @@ async def fetch_site(
 
     A mirror may list a file that it lacks, which is an error only for a ``needed`` one.
     """
-    timeout = aiohttp.ClientTimeout(total=None, connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
+    proxy = environment_proxy(str(site_url(source)))
     try:
         async with (
             asyncio.timeout(DEADLINE_SECONDS),
-            aiohttp.ClientSession(connector=connector(), timeout=timeout, trust_env=True) as session,
+            await open_session(
+                proxy=proxy, connect_timeout=SILENCE_SECONDS, read_timeout=SILENCE_SECONDS
+            ) as session,
         ):
             return await _Fetch(session, source, known, on_progress).files(needed)
     except TimeoutError as error:
@@ -162,14 +164,15 @@ class _Fetch:
                     failure = _Missing if response.status == HTTPStatus.NOT_FOUND else SiteUnavailable
                     raise failure(f"{name}: HTTP {response.status}")
 
-                async for block in response.content.iter_any():
+                content = ReplyBody(response)
+                while block := await content.read():
                     body += block
                     if len(body) > limit:
                         raise UserError(f"{name}: larger than the limit of {limit / MIB:g} MiB")
                     if on_bytes:
                         on_bytes(len(block))
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise SiteUnavailable(f"{name}: {_cause(error)}") from error
+        except BROKEN as error:
+            raise SiteUnavailable(f"{name}: {describe(error)}") from error
         return bytes(body)
 
     def _advance(self, size: int) -> None:
@@ -205,14 +208,3 @@ def _verified(kind: FileKind, name: str, parts: Sequence[bytes], digest: str) ->
     if not _has_digest(stream, digest):
         raise UserError(f"{name}: damaged: its parts do not have the SHA-256 digest {digest} that they state")
     return BankFile.from_stream(kind, name, stream)
-
-
-def _cause(error: Exception) -> str:
-    """Most of aiohttp's messages quote the URL, and with it any token in the query."""
-    if isinstance(error, TimeoutError):
-        return f"no answer for {SILENCE_SECONDS} s"
-    if isinstance(error, aiohttp.ClientConnectorError):
-        return str(error)
-    if isinstance(error, aiohttp.ClientPayloadError | aiohttp.ClientConnectionError):
-        return "the download was cut off"
-    return f"not a usable reply ({type(error).__name__})"

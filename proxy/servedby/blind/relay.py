@@ -26,7 +26,7 @@ from servedby.dialects.sse import SseParser
 from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
 from servedby.files import MIB
-from servedby.http.body import BROKEN, ReplyBody
+from servedby.http.client import BROKEN, ReplyBody
 from servedby.probes.endpoint import Endpoint
 from servedby.probes.sender import request_settings
 

@@ -1,22 +1,33 @@
 """Calling a running proxy: where it is, which token to offer, and one request."""
 
-import contextlib
-import http.client
+import asyncio
 import os
-import urllib.error
-import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
+from http import HTTPStatus
 
 import msgspec
+from yarl import URL
 
 from servedby.cli.options import parsed
 from servedby.config.values import Address, HttpUrl
 from servedby.errors import UserError
+from servedby.files import MIB
+from servedby.http.client import BROKEN, ReplyBody, describe, open_session
 from servedby.secret import Secret, SecretSource
+
+MOST_ERROR_BYTES = 1 * MIB
 
 
 class Unavailable(UserError):
     """The proxy, or its database, does not answer."""
+
+
+class ErrorReply(Exception):
+    """A status that is no success. Each port words its refusals in its own way."""
+
+    def __init__(self, status: int, body: bytes) -> None:
+        self.status = status
+        self.body = body
 
 
 class Caller:
@@ -28,27 +39,44 @@ class Caller:
         self._flag = flag
         self._token = token
 
-    @contextlib.contextmanager
-    def open(
+    def call(
         self, method: str, path: str, body: object, timeout: float, headers: Mapping[str, str] | None = None
-    ) -> Iterator[http.client.HTTPResponse]:
-        """Raises urllib's HTTPError for a refusal, which each port words in its own way."""
-        data = None if body is None else msgspec.json.encode(body)
-        headers = {"Content-Type": "application/json", **(headers or {})}
-        request = urllib.request.Request(self.url + path, data, headers, method=method)
-        if self._token is not None:
-            token = self._token.reveal().encode().decode("latin-1")  # So that urllib sends it as UTF-8.
-            request.add_unredirected_header("Authorization", f"Bearer {token}")
+    ) -> Iterator[bytes]:
+        """The reply's body, as it arrives. ``timeout`` limits silence. Raises ErrorReply or Unavailable."""
+        pieces = self._call(
+            method, path, body, timeout, {"Content-Type": "application/json", **(headers or {})}
+        )
 
-        directly = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            with directly.open(request, timeout=timeout) as reply:
-                yield reply
-        except urllib.error.HTTPError:
-            raise
-        except (OSError, http.client.HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            raise Unavailable(f"no proxy answers at {self.url} ({cause}); see {self._flag}") from None
+        async def next_piece() -> bytes:
+            return await anext(pieces, b"")
+
+        with asyncio.Runner() as runner:  # Closing it also closes `pieces`, and with that the connection.
+            try:
+                while piece := runner.run(next_piece()):
+                    yield piece
+            except BROKEN as error:
+                message = f"no proxy answers at {self.url} ({describe(error)}); see {self._flag}"
+                raise Unavailable(message) from None
+
+    async def _call(
+        self, method: str, path: str, body: object, timeout: float, headers: dict[str, str]
+    ) -> AsyncIterator[bytes]:
+        if self._token is not None:
+            headers["Authorization"] = f"Bearer {self._token.reveal()}"
+        data = None if body is None else msgspec.json.encode(body)
+        url = URL(str(URL(self.url)).rstrip("/") + path, encoded=True)  # A target's name is already quoted.
+
+        async with (
+            await open_session(connect_timeout=timeout, read_timeout=timeout) as session,
+            session.request(
+                method, url, data=data, headers=headers, allow_redirects=method == "GET"
+            ) as reply,
+        ):
+            content = ReplyBody(reply)
+            if reply.status >= HTTPStatus.MULTIPLE_CHOICES:
+                raise ErrorReply(reply.status, await content.read_up_to(MOST_ERROR_BYTES))
+            while piece := await content.read():
+                yield piece
 
 
 def read_token(variable: str, configured: SecretSource) -> Secret | None:

@@ -1,7 +1,6 @@
 """Talks to a running proxy's JSON API."""
 
-import http.client
-import urllib.error
+from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
@@ -9,7 +8,7 @@ from urllib.parse import quote
 import msgspec
 
 from servedby.admin.documents import ErrorDocument, Page, TargetDocument
-from servedby.cli.calling import Caller, Unavailable, read_token
+from servedby.cli.calling import Caller, ErrorReply, Unavailable, read_token
 from servedby.cli.terminal import printable
 from servedby.config.loading import load_config
 from servedby.config.schema import Admin
@@ -45,10 +44,9 @@ class AdminClient:
 
     def fetch(self, method: str, path: str, body: object = None, timeout: float = TIMEOUT_SECONDS) -> bytes:
         try:
-            with self._caller.open(method, f"/api/v1{path}", body, timeout) as reply:
-                return reply.read()
-        except urllib.error.HTTPError as error:
-            raise self._refusal(error.code, error.read()) from None
+            return b"".join(self._caller.call(method, f"/api/v1{path}", body, timeout))
+        except ErrorReply as error:
+            raise self._refusal(error.status, error.body) from None
 
     def _refusal(self, status: int, body: bytes) -> UserError:
         try:
@@ -56,9 +54,9 @@ class AdminClient:
         except msgspec.DecodeError:
             message = f"{self.url} answered HTTP {status}; is it the proxy's admin port?"
 
-        if status == http.client.UNAUTHORIZED:
+        if status == HTTPStatus.UNAUTHORIZED:
             message += f"; put it in {TOKEN_VARIABLE}"
-        return Unavailable(message) if status >= http.client.INTERNAL_SERVER_ERROR else UserError(message)
+        return Unavailable(message) if status >= HTTPStatus.INTERNAL_SERVER_ERROR else UserError(message)
 
 
 def target_path(name: str, action: str = "") -> str:

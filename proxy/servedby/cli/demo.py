@@ -11,7 +11,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
-import aiohttp
 import typer
 
 from servedby.admin import queries
@@ -26,6 +25,7 @@ from servedby.config.schema import Admin, BankSettings, Config, Price, Target, T
 from servedby.config.values import Address, Duration, HttpUrl
 from servedby.errors import UserError
 from servedby.fingerprint.drift import DriftState
+from servedby.http.client import BROKEN, open_session
 from servedby.logs import configure_logging
 from servedby.simulator.bank import reference_file
 from servedby.simulator.models import MODELS
@@ -145,7 +145,7 @@ async def _show_when(proxy: App, is_reached: Callable[[Verdict], bool]) -> None:
 
 
 async def _act_as_apps(url: str) -> None:
-    async with aiohttp.ClientSession() as session:
+    async with await open_session() as session:
         while True:
             for model in (*TARGETS.values(), UNAUDITED):
                 messages = [{"role": "user", "content": "Hello!"}]
@@ -155,7 +155,7 @@ async def _act_as_apps(url: str) -> None:
                     "stream": True,
                     "stream_options": {"include_usage": True},
                 }
-                with contextlib.suppress(aiohttp.ClientError):
+                with contextlib.suppress(*BROKEN):
                     async with session.post(url, json=body) as reply:
                         await reply.read()
                 await asyncio.sleep(0.1)

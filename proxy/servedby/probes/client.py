@@ -11,7 +11,7 @@ from servedby.dialects.base import UNREADABLE, RequestSettings
 from servedby.dialects.request import MODELS_PATH, endpoint_url, request_body
 from servedby.dialects.table import DIALECTS
 from servedby.files import KIB, MIB
-from servedby.http.body import BROKEN, ReplyBody
+from servedby.http.client import BROKEN, ReplyBody, describe
 from servedby.probes.http_status import retry_after, status_failure
 from servedby.probes.reply import Reply
 from servedby.probes.result import Limits, Outcome, ProbeFailure
@@ -82,7 +82,7 @@ class ProbeClient:
 
             if not timer.expired():
                 outcome = Outcome.CUT_OFF if reply.output_size else Outcome.TRANSPORT
-                raise ProbeFailure(outcome, _describe(error)) from None
+                raise ProbeFailure(outcome, describe(error)) from None
             waited = limits.deadline if timer.when() == deadline else limits.first_byte
             awaited = "the end of the stream" if reply.is_stream else "a reply"
             raise ProbeFailure(
@@ -98,7 +98,7 @@ class ProbeClient:
             ):
                 body = await ReplyBody(response).read_up_to(MOST_MODEL_LIST_BYTES)
         except BROKEN as error:
-            raise ProbeFailure(Outcome.TRANSPORT, _describe(error)) from None
+            raise ProbeFailure(Outcome.TRANSPORT, describe(error)) from None
 
         if response.status >= 300:
             raise status_failure(response.status, body, self._dialect)
@@ -118,18 +118,3 @@ class ProbeClient:
                 error = await ReplyBody(response).read_up_to(MOST_ERROR_BYTES)
                 raise status_failure(response.status, error, self._dialect)
             await reply.read(ReplyBody(response), on_chunk)
-
-
-def _describe(error: Exception) -> str:
-    """aiohttp's own words, except where they would quote a URL, whose query may hold a key."""
-    if isinstance(error, TimeoutError):
-        return "timed out while connecting"
-    if isinstance(error, aiohttp.ClientHttpProxyError):
-        return f"the proxy answered HTTP {error.status}"
-    if isinstance(error, aiohttp.ClientResponseError):
-        return f"not a valid HTTP reply: {error.message}"
-    if isinstance(error, aiohttp.ClientPayloadError):
-        return "the reply broke off"
-    if isinstance(error, aiohttp.InvalidURL):
-        return "the URL of the upstream or of its proxy is not valid"
-    return str(error) or type(error).__name__

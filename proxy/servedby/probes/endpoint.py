@@ -1,8 +1,6 @@
 """Where probes go and with which secrets, and how to keep those secrets out of what comes back."""
 
-import asyncio
 import re
-import ssl
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
@@ -13,15 +11,11 @@ from multidict import CIMultiDict
 from servedby.config.schema import Config, Target
 from servedby.dialects.base import RequestSettings
 from servedby.dialects.request import key_headers, request_headers
-from servedby.errors import UserError
-from servedby.http.connections import connector
+from servedby.http.client import open_session
 from servedby.secret import Secret
 
 # Local servers take placeholder keys such as "x" or "123". Scrubbing those would only damage answers.
 SHORTEST_SECRET = 6
-
-# Below the 5 s after which common servers drop an idle connection.
-KEEPALIVE_SECONDS = 2
 
 # PostgreSQL refuses NUL, and UTF-8 has no lone surrogates.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
@@ -51,21 +45,13 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     async def open_session(self, settings: RequestSettings) -> aiohttp.ClientSession:
-        """The User-Agent stays aiohttp's, which countless apps send. A missing one would stand out."""
         headers = CIMultiDict(request_headers(settings))
         if self.key is not None:
             headers.update(key_headers(self.url, settings.api, self.key.reveal(), self.key_header))
         headers.update({name: value.reveal() for name, value in self.headers.items()})
 
-        # A bundle of certificates takes tens of milliseconds to load.
-        tls = await asyncio.to_thread(_trust, self.ca_file) if self.ca_file else True
-        return aiohttp.ClientSession(
-            connector=connector(ssl=tls, keepalive_timeout=KEEPALIVE_SECONDS),
-            headers=headers,
-            proxy=self.proxy.reveal() if self.proxy else None,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=None, connect=self.connect_timeout),
-            max_field_size=64 * 1024,  # Gateways send long policies and cookies.
+        return await open_session(
+            headers=headers, ca_file=self.ca_file, proxy=self.proxy, connect_timeout=self.connect_timeout
         )
 
     def scrub(self, text: str) -> str:
@@ -89,10 +75,3 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
         return [
             Secret(value) for value in sorted(values, key=len, reverse=True) if len(value) >= SHORTEST_SECRET
         ]
-
-
-def _trust(ca_file: Path) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise UserError(f"{ca_file}: cannot load certificates: {error.strerror}") from error

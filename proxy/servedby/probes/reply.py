@@ -10,7 +10,7 @@ from servedby.dialects.decoding import MOST_OBJECTS, is_crowded
 from servedby.dialects.sse import EventTooLarge, SseParser
 from servedby.dialects.usage import Usage
 from servedby.files import KIB, MIB
-from servedby.http.body import CHUNK_BYTES, ReplyBody
+from servedby.http.client import CHUNK_BYTES, ReplyBody
 from servedby.probes.kinds.answer_text import AnswerText
 from servedby.probes.result import Outcome, ProbeFailure
 

@@ -221,6 +221,7 @@ async def test_there_is_no_cap_on_open_requests(rig):
 
 async def test_trailers_are_dropped_and_do_not_turn_up_in_the_next_message(rig):
     await rig.start()
+    rig.link.keeps_open_after_streams = True
     with_trailer = chunk(b"body") + b"0\r\nX-Sum: 1\r\n\r\n"
     app, upstream = await rig.open(request("/", b"", b"Transfer-Encoding: chunked") + with_trailer)
     upstream.send(STREAM_HEAD + with_trailer)

@@ -133,6 +133,7 @@ async def test_a_live_stream_outlasts_the_read_timeout_and_is_broken_off_once_it
 async def test_an_idle_connection_is_reused_and_then_dropped(rig, monkeypatch):
     monkeypatch.setattr(pool, "IDLE_SECONDS", 2.5)
     await rig.start()
+    rig.link.keeps_open_after_streams = True
     app, upstream = await rig.open(request() + request())
 
     upstream.send(STREAM_HEAD + LAST_CHUNK)

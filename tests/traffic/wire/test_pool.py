@@ -1,13 +1,16 @@
 import asyncio
 import base64
+import socket
+import threading
 
 import pytest
 
 from servedby.errors import UserError
 from servedby.secret import Secret
+from servedby.traffic.wire import pool
 from servedby.traffic.wire.downstream import Reply
 from tests.traffic.rig import upstream_at
-from tests.traffic.sockets import LAST_CHUNK, OK, STREAM_HEAD, chunk, reply, request, soon
+from tests.traffic.sockets import LAST_CHUNK, OK, STREAM_HEAD, chunk, reply, request, soon, until
 
 CREDENTIALS = "Basic " + base64.b64encode(b"user:p@ss").decode()
 
@@ -169,3 +172,65 @@ async def test_a_burst_that_arrives_with_the_close_waits_for_a_stalled_app_to_it
     while len(received) < 5000:
         received += await app.read_chunk()
     assert (received, await rig.outcome()) == (b"x" * 5000, outcome)
+
+
+async def stream(app, upstream):
+    await upstream.read_message()
+    upstream.send(STREAM_HEAD + chunk(b"data: [DONE]\n\n") + LAST_CHUNK)
+    assert (await app.read_message()).status == 200
+
+
+async def test_no_request_goes_to_a_connection_that_the_upstream_closes_just_after_a_stream(rig):
+    await rig.start()
+    app = await rig.app(request())
+    for _ in range(5):
+        upstream = await rig.upstream.accept()
+        await stream(app, upstream)
+        app.send(request())
+        asyncio.get_running_loop().call_later(0.01, upstream.close)
+
+
+async def test_connections_are_reused_after_streams_once_one_has_stayed_open_and_until_one_has_not(
+    rig, monkeypatch
+):
+    await rig.start()
+    link = rig.link
+    monkeypatch.setattr(pool, "SETTLE_SECONDS", 0.01)
+    app = await rig.app(request())
+    upstream = await rig.upstream.accept()
+    await stream(app, upstream)
+    await until(lambda: link.keeps_open_after_streams)
+
+    monkeypatch.setattr(pool, "SETTLE_SECONDS", 60)
+    for _ in range(3):
+        app.send(request())
+        await stream(app, upstream)
+
+    upstream.close()
+    await until(lambda: link.keeps_open_after_streams is False)
+
+
+async def test_upstreams_whose_names_hang_do_not_delay_a_healthy_one(rig, monkeypatch):
+    released, asked, look_up = threading.Event(), [], socket.getaddrinfo
+
+    def hang_unless_healthy(host, *args, **options):
+        if host.startswith("hangs"):
+            asked.append(host)
+            released.wait()
+        return look_up("127.0.0.1", *args)
+
+    monkeypatch.setattr(socket, "getaddrinfo", hang_unless_healthy)
+    rig.upstream = await rig.server()
+    names = [f"hangs-{number}" for number in range(40)]  # More than any default pool has threads.
+    port = rig.upstream.port
+    await rig.serve(
+        {name: upstream_at(f"http://{name}.test:{port}", prefix=f"/{name}") for name in [*names, "ok"]}
+    )
+    try:
+        for name in names:
+            await rig.app(request(f"/{name}/v1/models"))
+        await until(lambda: len(asked) == len(names))
+
+        assert (await rig.exchange(request("/ok/v1/models")))[1].body == b"ok"
+    finally:
+        released.set()

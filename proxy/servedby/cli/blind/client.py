@@ -1,8 +1,5 @@
 """Talks to the blind model and its API, on a running proxy's traffic port."""
 
-import contextlib
-import http.client
-import urllib.error
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -18,7 +15,7 @@ from servedby.blind.documents import (
     Ratings,
     SessionRequest,
 )
-from servedby.cli.calling import Caller, read_token
+from servedby.cli.calling import Caller, ErrorReply, read_token
 from servedby.cli.terminal import printable
 from servedby.config.loading import load_config
 from servedby.config.schema import Config
@@ -26,12 +23,11 @@ from servedby.dialects.base import Api, Json, RequestSettings, Update
 from servedby.dialects.sse import SseParser
 from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
-from servedby.files import MIB, decode_json
+from servedby.files import decode_json
 from servedby.secret import SecretSource
 
 TOKEN_VARIABLE = "SERVEDBY_BLIND_TOKEN"
 SILENCE_SECONDS = 600  # A model may reason for minutes before its first word.
-MOST_DOCUMENT_BYTES = 8 * MIB
 
 _OWN_ERROR = "servedby: "  # How the proxy starts its own errors.
 
@@ -68,35 +64,30 @@ class BlindClient:
         body["input" if session.api is Api.RESPONSES else "messages"] = turns
 
         parser = SseParser()
-        with self._open(f"/v1{dialect.path}", body, session) as reply:
-            while chunk := reply.read1():
-                for update in map(dialect.read_event, parser.feed(chunk)):
-                    if update.error is not None:
-                        raise _refusal(update.error)
-                    yield update
-                    if update.end:
-                        return
+        for chunk in self._send(f"/v1{dialect.path}", body, session):
+            for update in map(dialect.read_event, parser.feed(chunk)):
+                if update.error is not None:
+                    raise _refusal(update.error)
+                yield update
+                if update.end:
+                    return
         raise UserError("the reply broke off")
 
     def _call(self, path: str, kind: type[T], body: object = None, session: NewSession | None = None) -> T:
-        with self._open(path, body, session) as reply:
-            return decode_json(reply.read(MOST_DOCUMENT_BYTES), kind, f"the reply from {self._caller.url}")
+        reply = b"".join(self._send(path, body, session))
+        return decode_json(reply, kind, f"the reply from {self._caller.url}")
 
-    @contextlib.contextmanager
-    def _open(
-        self, path: str, body: object, session: NewSession | None
-    ) -> Iterator[http.client.HTTPResponse]:
+    def _send(self, path: str, body: object, session: NewSession | None) -> Iterator[bytes]:
         method = "GET" if body is None else "POST"
         headers = {SESSION_HEADER: session.session} if session else None
         try:
-            with self._caller.open(method, path, body, SILENCE_SECONDS, headers) as reply:
-                yield reply
-        except urllib.error.HTTPError as error:
-            words = DIALECTS[Api.CHAT].read_reply(error.read(MOST_DOCUMENT_BYTES)).error or ""
+            yield from self._caller.call(method, path, body, SILENCE_SECONDS, headers)
+        except ErrorReply as error:
+            words = DIALECTS[Api.CHAT].read_reply(error.body).error or ""
             if words.startswith(_OWN_ERROR):
                 raise _refusal(words) from None
             advice = "is it the traffic port of a proxy with a `blind` section?"
-            raise UserError(f"{self._caller.url} answered HTTP {error.code}; {advice}") from None
+            raise UserError(f"{self._caller.url} answered HTTP {error.status}; {advice}") from None
 
 
 def _refusal(words: str) -> UserError:

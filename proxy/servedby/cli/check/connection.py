@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import sys
-import urllib.request
 from urllib.parse import urlsplit
 
 import msgspec
@@ -19,6 +18,7 @@ from servedby.dialects.messages import TIER_FIELDS
 from servedby.dialects.request import check_extra_body
 from servedby.dialects.table import dialect_of_path
 from servedby.errors import UserError
+from servedby.http.client import environment_proxy
 from servedby.probes.endpoint import Endpoint
 from servedby.probes.sender import Prober, request_settings
 from servedby.secret import Secret
@@ -110,7 +110,7 @@ def _from_environment(flags: ConnectionFlags) -> tuple[Endpoint, RequestSettings
     url = parsed("--base-url", HttpUrl.parse, base_url)
     named = dialect_of_path(urlsplit(url).path)
     settings = RequestSettings(api=named.api if named else Api.RESPONSES, model=model)
-    return Endpoint(url=url, key=Secret(key), proxy=_proxy_for(url)), settings
+    return Endpoint(url=url, key=Secret(key), proxy=environment_proxy(url)), settings
 
 
 def _typed(flag: str, text: str | None) -> str:
@@ -126,15 +126,6 @@ def _parse_api(text: str) -> Api:
         if prefix and name.startswith(prefix):
             return api
     raise ValueError(f"{text!r} is not responses, chatcompletion (cc) or message")
-
-
-def _proxy_for(url: str) -> Secret | None:
-    """The usual proxy variables. aiohttp's own reading of them would also take credentials from .netrc."""
-    parts = urlsplit(url)
-    proxy = urllib.request.getproxies().get(parts.scheme)
-    if not proxy or urllib.request.proxy_bypass(parts.netloc):
-        return None
-    return Secret(proxy if "://" in proxy else f"http://{proxy}")
 
 
 def _pick_model(endpoint: Endpoint, settings: RequestSettings) -> str:

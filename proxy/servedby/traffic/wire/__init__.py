@@ -1,4 +1,4 @@
-"""Bytes on sockets: with ``connections``, the code that uses aiohttp below its documented interface.
+"""Bytes on sockets: with ``http.client``, the code that uses aiohttp below its documented interface.
 
 aiohttp parses HTTP, pools connections, and speaks TLS and CONNECT for us. Its ``ClientSession`` and
 ``StreamResponse`` are made for programs that write messages of their own: they add headers, drop bytes that

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+import time
 from typing import cast
 
 import aiohttp
@@ -11,11 +12,15 @@ from yarl import URL
 
 from servedby.config.schema import Upstream
 from servedby.errors import UserError
-from servedby.http.connections import DrainingProtocol, connector
+from servedby.http.client import DrainingProtocol, connector, describe, trust
 from servedby.traffic.outcomes import Failure, Outcome
 
 # Node, uvicorn and Apache close an idle connection after 5 s. A request sent just then would be lost.
 IDLE_SECONDS = 4.0
+
+# llama.cpp's server closes a connection just after a streamed reply, without saying so. It does so within
+# milliseconds, and this leaves room for a busy machine.
+SETTLE_SECONDS = 0.5
 
 # Some NAT gateways forget a connection after four silent minutes, and models can reason for longer.
 TCP_KEEPALIVE_SECONDS = 60
@@ -33,6 +38,8 @@ class Link:
         self.connect_timeout = aiohttp.ClientTimeout(connect=upstream.connect_timeout)
         self.template = aiohttp.ClientRequest("GET", origin, proxy=proxy, ssl=tls)  # Never sent.
 
+        self.keeps_open_after_streams: bool | None = None  # None until we have seen. False is final.
+
         self.target_prefix = ""
         self.own_lines = f"Host: {origin.host_port_subcomponent}\r\n".encode()
 
@@ -46,19 +53,11 @@ class Link:
     @classmethod
     async def prepare(cls, name: str, upstream: Upstream) -> "Link":
         try:
-            return cls(
-                name, upstream, await asyncio.to_thread(_trust, upstream) if upstream.ca_file else True
-            )
-        except OSError as error:
-            raise UserError(f"upstreams.{name}.ca_file: {upstream.ca_file}: {error.strerror}") from None
+            return cls(name, upstream, await trust(upstream.ca_file))
+        except UserError as error:
+            raise UserError(f"upstreams.{name}.ca_file: {error}") from None
         except ValueError:
             raise UserError(f"upstreams.{name}: its url or its proxy is not a valid URL") from None
-
-
-def _trust(upstream: Upstream) -> ssl.SSLContext:
-    context = ssl.create_default_context(cafile=upstream.ca_file)
-    context.set_alpn_protocols(["http/1.1"])
-    return context
 
 
 class UpstreamProtocol(DrainingProtocol):
@@ -70,8 +69,14 @@ class UpstreamProtocol(DrainingProtocol):
 
     cut_short = False
     used = False
+    last_stream: tuple[Link, float] | None = None  # Where and when it ended. None once another reply begins.
 
     def connection_lost(self, exc: BaseException | None) -> None:
+        if self.last_stream and self.transport:  # We let go of the transport when the close is our own.
+            link, ended_at = self.last_stream
+            if time.monotonic() - ended_at < SETTLE_SECONDS:
+                link.keeps_open_after_streams = False
+
         body = self._payload
         self.parse_the_rest()
         self._payload = None
@@ -90,9 +95,7 @@ class UpstreamProtocol(DrainingProtocol):
 
 class Pool:
     def __init__(self) -> None:
-        self._connector = connector(
-            UpstreamProtocol, limit=0, keepalive_timeout=IDLE_SECONDS, socket_factory=_socket
-        )
+        self._connector = connector(UpstreamProtocol, keepalive_timeout=IDLE_SECONDS, socket_factory=_socket)
 
     async def connect(self, link: Link) -> Connection:
         """The only retry there is: pooled connections are passed over before anything is written to them."""
@@ -111,11 +114,27 @@ class Pool:
             message = f"timed out connecting to upstream {link.name}"
             raise Failure(Outcome.TIMEOUT, 504, "upstream_timeout", message) from None
         except (aiohttp.ClientError, OSError) as error:
-            message = f"cannot reach upstream {link.name}: {_cause(error)}"
+            message = f"cannot reach upstream {link.name}: {describe(error)}"
             raise Failure(Outcome.UNREACHABLE, 502, "upstream_unreachable", message) from None
 
     async def close(self) -> None:
         await self._connector.close()
+
+
+def release_after_stream(link: Link, connection: Connection) -> None:
+    """Reuse the connection at once only if this upstream is known to keep it open. Otherwise wait and see."""
+    protocol = cast(UpstreamProtocol, connection.protocol)
+    protocol.last_stream = (link, time.monotonic())
+
+    def settle() -> None:
+        if link.keeps_open_after_streams is None and not protocol.should_close:
+            link.keeps_open_after_streams = True
+        connection.release()
+
+    if link.keeps_open_after_streams:
+        connection.release()
+    else:
+        asyncio.get_running_loop().call_later(SETTLE_SECONDS, settle)
 
 
 def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -124,19 +143,3 @@ def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
     if hasattr(socket, "TCP_KEEPIDLE"):
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, TCP_KEEPALIVE_SECONDS)
     return sock
-
-
-def _cause(error: Exception) -> str:
-    """In our own words, because aiohttp's quote URLs, and a proxy's URL may hold a password."""
-    match error:
-        case aiohttp.ClientHttpProxyError():
-            return f"the outbound proxy answered {error.status}"
-        case aiohttp.ClientProxyConnectionError():
-            return "no connection to the outbound proxy"
-        case aiohttp.ClientConnectorCertificateError():
-            return "its TLS certificate is not trusted"
-        case aiohttp.ClientSSLError():
-            return "the TLS handshake failed"
-        case aiohttp.ClientConnectorDNSError():
-            return "the host name does not resolve"
-    return "the connection failed"

@@ -13,7 +13,7 @@ from servedby.traffic import heads
 from servedby.traffic.body import RequestBody
 from servedby.traffic.outcomes import Failure, Outcome
 from servedby.traffic.wire.framing import LONGEST_LINE, MOST_HEADERS, READ_BUFFER, as_chunk
-from servedby.traffic.wire.pool import Link, UpstreamProtocol
+from servedby.traffic.wire.pool import Link, UpstreamProtocol, release_after_stream
 
 ReplyHead = RawResponseMessage
 
@@ -40,6 +40,7 @@ class Exchange:
         self._may_upgrade = False
         self._sent = False
         self._answered = False
+        self._is_streamed = False
 
     def send(self, request: web.BaseRequest, target: str, body: RequestBody, *, upgrade: bool) -> None:
         """Write what is here, which is usually everything. The rest follows while we wait for the reply."""
@@ -72,7 +73,8 @@ class Exchange:
         if head.code == SWITCHING_PROTOCOLS and not (self._may_upgrade and head.upgrade):
             raise self._failure(HttpProcessingError())
 
-        self._answered = head.code >= 200
+        self.protocol.last_stream = None
+        self._answered, self._is_streamed = head.code >= 200, bool(head.chunked)
         if not self._answered and self.protocol.connected:
             self.protocol.start_timeout()  # aiohttp stops it after any head that has no body.
         return head
@@ -107,6 +109,8 @@ class Exchange:
         if not (self._sent and self._answered and self.is_complete) or self.protocol.writing_paused:
             self.protocol.abort()
             self._connection.close()
+        elif self._is_streamed and not self.protocol.should_close:
+            release_after_stream(self._link, self._connection)
         else:
             self._connection.release()
 
