@@ -9,6 +9,7 @@ from servedby.config.schema import Config
 from servedby.traffic.forward import Forward, Forwarder, Plan
 from servedby.traffic.guard import Guard, Verdicts
 from servedby.traffic.ledger import Ledger
+from servedby.traffic.memory import Memory
 from servedby.traffic.routing import Router
 from servedby.traffic.watcher import IsProbeKey, OnClaimChange, Watcher
 from servedby.traffic.wire.listener import Handler, Listener
@@ -34,6 +35,7 @@ class DataPlane:
     ) -> None:
         self.ready = False
         self.ledger = Ledger(config)
+        self.memory = Memory()
 
         self._config = config
         self._verdicts = verdicts
