@@ -80,15 +80,35 @@ def test_messages_usage_adds_both_caches_and_accumulates():
     start = event(Api.MESSAGES, type="message_start", message={"usage": counts | {"output_tokens": 1}})
     delta = event(Api.MESSAGES, type="message_delta", usage={"input_tokens": 5, "output_tokens": 70})
 
-    assert start.usage == Usage(125, None)
-    assert start.usage.merge(delta.usage) == Usage(125, 70)
+    assert start.usage == Usage(125, cached_tokens=20)
+    assert start.usage.merge(delta.usage) == Usage(125, 70, cached_tokens=20)
 
 
 def test_chat_usage_already_includes_the_cache():
     details = {"completion_tokens_details": {"reasoning_tokens": 4}}
     counts = {"prompt_tokens": 30, "cache_read_input_tokens": 20, "completion_tokens": 9.0}
 
-    assert read_usage(msgspec.Raw(msgspec.json.encode(counts | details))) == Usage(30, 9, 4)
+    assert read_usage(msgspec.Raw(msgspec.json.encode(counts | details))) == Usage(30, 9, 4, 20)
+
+
+@pytest.mark.parametrize(
+    ("counts", "usage"),
+    [
+        ({"total_tokens": 500}, Usage(30, 470, 460)),
+        ({"total_tokens": 45, "completion_tokens_details": {"reasoning_tokens": 5}}, Usage(30, 15, 5)),
+        ({"completion_tokens_details": {"reasoning_tokens": 90}}, Usage(30, 100, 90)),
+        ({"total_tokens": 940, "cache_read_input_tokens": 900}, Usage(930, 10, None, 900)),
+        ({"iterations": [{"type": "compaction", "input_tokens": 70, "output_tokens": 5}]}, Usage(100, 15)),
+    ],
+)
+def test_tokens_that_are_billed_beside_the_main_counts_are_counted(counts, usage):
+    assert event(Api.CHAT, usage={"prompt_tokens": 30, "completion_tokens": 10} | counts).usage == usage
+
+
+@pytest.mark.parametrize("reason", ["STOP", "eos_token", "stop_sequence", "end_turn", "COMPLETE"])
+def test_any_dialect_knows_any_servers_word_for_the_end(reason):
+    assert event(Api.CHAT, choices=[{"finish_reason": reason}]).finish is Finish.STOP
+    assert event(Api.MESSAGES, type="message_delta", delta={"stop_reason": reason}).finish is Finish.STOP
 
 
 KEYS = [

@@ -6,7 +6,6 @@ import pytest
 from servedby.dialects.base import Api, RequestSettings
 from servedby.dialects.request import (
     check_extra_body,
-    endpoint_url,
     key_headers,
     request_body,
     request_headers,
@@ -16,7 +15,7 @@ from servedby.dialects.table import DIALECTS
 LMFPD_NAMES = {Api.CHAT: "chat_completions", Api.RESPONSES: "responses", Api.MESSAGES: "messages"}
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", LMFPD_NAMES)
 def test_requests_are_those_that_lmfpd_builds(api):
     path = DIALECTS[api].path
     urls = ["https://a.example", "https://a.example/api/v2/", f"http://a.example:81/v1{path}"]
@@ -33,7 +32,7 @@ def test_requests_are_those_that_lmfpd_builds(api):
         assert lmfpd.build_request(
             config | {"stream": stream, "effort": effort, "service_tier": tier}, "hi"
         ) == {
-            "url": endpoint_url(url, path),
+            "url": DIALECTS[api].url(url, settings),
             "headers": request_headers(settings) | key_headers(url, api, "k", name),
             "body": request_body(settings, "hi"),
         }
@@ -50,7 +49,9 @@ def test_messages_is_not_sent_a_tier_that_it_lacks(tier):
 def test_azure_keeps_its_query_and_gets_its_own_key_header():
     url = "https://gateway.example/openai/deployments/d?api-version=2026-01-01"
 
-    assert endpoint_url(url, "/chat/completions") == url.replace("?", "/chat/completions?")
+    assert DIALECTS[Api.CHAT].url(url, RequestSettings(api=Api.CHAT, model="m")) == url.replace(
+        "?", "/chat/completions?"
+    )
     assert key_headers(url, Api.CHAT, "k") == {"api-key": "k"}
     assert key_headers("https://r.openai.azure.com/openai/v1", Api.RESPONSES, "k") == {"api-key": "k"}
     assert key_headers(url, Api.MESSAGES, "k", "authorization") == {"authorization": "Bearer k"}
@@ -60,6 +61,30 @@ def test_messages_at_azure_gets_the_header_that_authenticates_there():
     url = "https://r.services.ai.azure.com/anthropic/v1"
 
     assert key_headers(url, Api.MESSAGES, "k") == {"api-key": "k", "x-api-key": "k"}
+
+
+def test_bedrock_gets_one_key_header():
+    url = "https://bedrock-mantle.us-east-1.api.aws/anthropic/v1"
+
+    assert key_headers(url, Api.MESSAGES, "k") == {"Authorization": "Bearer k"}
+
+
+@pytest.mark.parametrize(
+    ("api", "field"),
+    [(Api.CHAT, "max_completion_tokens"), (Api.RESPONSES, "max_output_tokens"), (Api.MESSAGES, "max_tokens")],
+)
+def test_each_dialect_spells_the_output_limit(api, field):
+    assert request_body(RequestSettings(api=api, model="m", output_limit=500), "hi")[field] == 500
+
+
+def test_a_rejected_field_gives_way_to_its_older_name_and_then_goes():
+    settings = RequestSettings(api=Api.CHAT, model="m", output_limit=500)
+
+    older = request_body(settings, "hi", {"max_completion_tokens"})
+    bare = request_body(settings, "hi", DIALECTS[Api.CHAT].optional_fields)
+
+    assert (older["max_tokens"], "max_completion_tokens" in older) == (500, False)
+    assert set(bare) == {"model", "messages", "stream"}
 
 
 def test_extra_fields_extend_replace_and_remove():

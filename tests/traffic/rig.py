@@ -95,7 +95,7 @@ class Rig:
         """The count of each (route, model, outcome), once every request is over."""
         await until(lambda: self.ledger.in_flight == 0)
         return {
-            (route.value, model, outcome.value): count
+            (route, model, outcome.value): count
             for (_, model), tally in self.ledger.tallies().items()
             for (route, outcome), count in tally.requests.items()
             if count

@@ -52,8 +52,9 @@ async def test_a_name_that_is_refused_too_long_or_not_text_is_counted_as_other(r
 
 async def test_a_model_with_traffic_and_no_target_comes_with_lines_that_audit_it(rig, tmp_path):
     await rig.start()
-    for ask in (samples.ask("messages", "1.10"), samples.ask(), request("/v1/embeddings", b'{"model": "e"}')):
-        await rig.exchange(ask)
+    await rig.exchange(samples.ask("messages", "1.10"), samples.whole_reply(samples.document("messages")))
+    for ask in (samples.ask(), request("/v1/embeddings", b'{"model": "e"}')):
+        await rig.exchange(ask, samples.whole_reply(samples.document()))
 
     [unaudited] = rig.ledger.unaudited()
     file = tmp_path / "servedby.yaml"
@@ -77,7 +78,9 @@ async def test_totals_are_handed_over_once_while_the_metrics_keep_counting(rig):
         await rig.exchange(samples.ask(), samples.streamed_reply(samples.events("chat")))
         assert [total.input_tokens for total in rig.ledger.take_totals().values()] == [11]
         assert rig.ledger.take_totals() == {}
-    await rig.exchange(samples.ask("chat", 'say "hi" \\', b"x-api-key: other"))
+    await rig.exchange(
+        samples.ask("chat", 'say "hi" \\', b"x-api-key: other"), samples.whole_reply(samples.document())
+    )
 
     metrics = scrape(rig.ledger)
     assert metrics["servedby_requests_total", MODEL, "ok", "chat", "main"] == 2

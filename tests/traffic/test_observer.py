@@ -4,12 +4,13 @@ from hypothesis import strategies as st
 from multidict import CIMultiDict
 
 from servedby.dialects.chat import Chat
+from servedby.dialects.table import route_of
 from servedby.dialects.usage import Usage
 from servedby.files import KIB, MIB
 from servedby.traffic import observer as observer_module
 from servedby.traffic.inflate import inflater
 from servedby.traffic.observer import observer_for
-from servedby.traffic.outcomes import Outcome, Route
+from servedby.traffic.outcomes import Outcome
 from servedby.traffic.tally import Totals
 from tests.traffic import samples
 from tests.traffic.rig import MODEL
@@ -19,7 +20,7 @@ from tests.traffic.sockets import STREAM_HEAD, chunk, reply, request
 
 def observe(api, pieces, encoding="identity"):
     headers = CIMultiDict({"Content-Type": "text/event-stream; charset=utf-8", "Content-Encoding": encoding})
-    observer = observer_for(Route(api), 200, headers)
+    observer = observer_for(*route_of(PATHS.get(api, f"/v1/{api}")), 200, headers)
     for piece in pieces:
         observer.feed(piece)
     observer.close()
@@ -187,3 +188,31 @@ async def test_a_reply_of_countless_objects_is_given_up_on_and_flows_on(rig):
 
 def test_a_stream_of_the_older_completions_has_a_first_token():
     assert observe("completions", [samples.event({"choices": [{"text": "Hi"}]})]).first_token_at is not None
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        samples.whole_reply(b'{"id": "1", "choices": []}'),
+        samples.whole_reply(b'{"code": 500, "msg": "no channel"}'),
+        samples.whole_reply(b"<html>Sign in</html>"),
+        samples.whole_reply(b""),
+        samples.whole_reply(b'{"data": %b}' % samples.document()),
+        samples.streamed_reply(b"data: [DONE]\n\n"),
+        samples.streamed_reply(samples.events("messages")),
+    ],
+)
+async def test_a_success_in_which_the_app_finds_no_answer_is_an_error(rig, answer):
+    await rig.start()
+
+    await rig.exchange(samples.ask(), answer)
+
+    assert await rig.outcome() == "reply_error"
+
+
+async def test_embeddings_need_no_choices(rig):
+    await rig.start()
+
+    await rig.exchange(request("/v1/embeddings"), samples.whole_reply(b'{"data": [{"embedding": [1]}]}'))
+
+    assert await rig.outcome() == "ok"

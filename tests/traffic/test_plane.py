@@ -74,7 +74,7 @@ async def test_a_configuration_that_cannot_be_used_changes_nothing(rig, tmp_path
     with pytest.raises(UserError):
         await rig.plane.reconfigure(broken)
 
-    await rig.exchange(samples.ask())
+    await rig.exchange(samples.ask(), samples.whole_reply(samples.document()))
     assert await rig.outcomes() == {("chat", "audited-model", "ok"): 1}
 
 

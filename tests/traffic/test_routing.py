@@ -17,6 +17,7 @@ from tests.traffic.sockets import request
         ("/api/v3/", "/v1", "/api/v3"),
         ("/api/v3", "/models", "/api/v3/models"),
         ("/api/v3", "/v1beta/models", "/api/v3/v1beta/models"),
+        ("/api/v1beta", "/v1beta/models", "/api/v1beta/models"),
         ("/api/v3", "/v1/a/../b", "/api/v3/a/../b"),
         ("/openai?api-version=1", "/v1/responses", "/openai/responses?api-version=1"),
         ("/openai?api-version=1", "/v1/responses?x=%2F", "/openai/responses?x=%2F&api-version=1"),

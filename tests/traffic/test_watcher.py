@@ -114,7 +114,9 @@ async def test_the_probes_key_beside_a_placeholder_is_not_another_key(rig):
     await rig.start()
     lines = (b"x-api-key: unused", b"Authorization: Bearer " + PROBE_KEY.encode())
 
-    await rig.exchange(samples.ask("messages", MODEL, *lines))
+    await rig.exchange(
+        samples.ask("messages", MODEL, *lines), samples.whole_reply(samples.document("messages"))
+    )
 
     assert await rig.outcome() == "ok"
     assert rig.ledger.foreign_key_upstreams() == []

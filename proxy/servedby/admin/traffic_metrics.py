@@ -60,7 +60,7 @@ def _counters(tallies: Mapping[tuple[str, str], Tally]) -> list[Metric]:
     )
     tokens = CounterMetricFamily(
         "servedby_tokens_total",
-        "Apps' tokens, as the upstream reports them. Reasoning is part of output.",
+        "Apps' tokens, as the upstream reports them. Cached is part of input, and reasoning of output.",
         labels=[*_BY_MODEL, "kind"],
     )
     unobserved = CounterMetricFamily(
@@ -71,9 +71,10 @@ def _counters(tallies: Mapping[tuple[str, str], Tally]) -> list[Metric]:
 
     for (upstream, model), tally in tallies.items():
         for (route, outcome), count in list(tally.requests.items()):
-            requests.add_metric([upstream, route.value, model, outcome.value], count)
+            requests.add_metric([upstream, str(route), model, outcome.value], count)
         if model or tally.input_tokens or tally.output_tokens:
             tokens.add_metric([upstream, model, "input"], tally.input_tokens)
+            tokens.add_metric([upstream, model, "cached"], tally.cached_tokens)
             tokens.add_metric([upstream, model, "output"], tally.output_tokens)
             tokens.add_metric([upstream, model, "reasoning"], tally.reasoning_tokens)
         if tally.unobserved:

@@ -6,8 +6,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 
 from servedby.blind.documents import MODEL
 from servedby.config.schema import Config
-from servedby.dialects.base import UNREADABLE
-from servedby.dialects.request import MODELS_PATH
+from servedby.dialects.base import MODELS_PATH, UNREADABLE
 from servedby.files import MIB
 from servedby.traffic.inflate import CORRUPT, inflater
 from servedby.traffic.outcomes import Failure

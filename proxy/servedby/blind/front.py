@@ -118,7 +118,7 @@ class BlindTests:
 
     async def _call_model(self, request: web.BaseRequest) -> web.StreamResponse:
         dialect = dialect_of_path(request.path)
-        if dialect is None or request.method != hdrs.METH_POST:
+        if dialect is None or not dialect.has_blind_tests or request.method != hdrs.METH_POST:
             raise Refusal(404, "no_route", "the blind token is for Chat Completions, Responses and Messages")
 
         question = Question(dialect.api, await read_body(request, MOST_QUESTION_BYTES))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from servedby.blind.refusal import Refusal
 from servedby.dialects.base import Api, Json, RequestSettings
 from servedby.dialects.request import request_body
+from servedby.dialects.table import DIALECTS
 from servedby.files import KIB, MIB, decode_json
 from servedby.traffic.body import RequestBody
 from servedby.traffic.inflate import CORRUPT, inflater
@@ -53,9 +54,9 @@ class Question:
         self.fields = decode_json(body, Json, "the request body")
         self.is_stream = self.fields.get("stream") is True
 
-        self._turns_field = "input" if api is Api.RESPONSES else "messages"
+        self._turns_field = DIALECTS[api].turns_field
         turns = self.fields.get(self._turns_field)
-        if api is Api.RESPONSES and isinstance(turns, str):
+        if self._turns_field == "input" and isinstance(turns, str):
             turns = [{"role": "user", "content": turns}]
         if not (turns and isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
             raise Refusal(400, "invalid_request", f"`{self._turns_field}` must be a list of messages")

@@ -21,7 +21,6 @@ from servedby.blind.refusal import Refusal
 from servedby.config.schema import Config, Target
 from servedby.dialects.base import UNREADABLE, Api, Json, Update
 from servedby.dialects.decoding import is_crowded
-from servedby.dialects.request import endpoint_url
 from servedby.dialects.sse import SseParser
 from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
@@ -101,13 +100,13 @@ class Relay:
     async def _ask(self, config: Config, target: Target) -> web.StreamResponse:
         settings = replace(request_settings(target), stream=self._question.is_stream)
         endpoint = await asyncio.to_thread(Endpoint.for_target, config, target)
-        beta = self._request.headers.get(_BETA_HEADER) if target.api is Api.MESSAGES else None
+        beta = self._request.headers.get(_BETA_HEADER) if self._dialect.sdk_header else None
         silence = config.upstreams[target.upstream].read_timeout
 
         async with (
             await endpoint.open_session(settings) as session,
             session.post(
-                endpoint_url(endpoint.url, self._dialect.path),
+                self._dialect.url(endpoint.url, settings),
                 data=self._question.addressed_to(settings),
                 headers={_BETA_HEADER: beta} if beta else None,
                 timeout=aiohttp.ClientTimeout(connect=endpoint.connect_timeout, sock_read=silence),

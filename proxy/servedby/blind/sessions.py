@@ -11,6 +11,7 @@ from servedby.blind.question import Opening
 from servedby.blind.refusal import Refusal
 from servedby.config.schema import Config, Target
 from servedby.dialects.base import Api
+from servedby.dialects.table import DIALECTS
 from servedby.store import blind as store
 from servedby.store.blind import Hidden, Session
 
@@ -21,7 +22,8 @@ Pool = dict[Hidden, Target]
 
 def pool_of(config: Config) -> Pool:
     chosen = config.blind.pool if config.blind else ()
-    return {hidden_as(target): target for target in config.targets if target.name in chosen or not chosen}
+    able = (target for target in config.targets if DIALECTS[target.api].has_blind_tests)
+    return {hidden_as(target): target for target in able if target.name in chosen or not chosen}
 
 
 def hidden_as(target: Target) -> Hidden:

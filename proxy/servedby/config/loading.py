@@ -8,6 +8,7 @@ from servedby.config import typed_yaml
 from servedby.config.schema import HEADER_NAME, Config, Target
 from servedby.config.typed_yaml import suggestion
 from servedby.config.values import Address, Duration, HttpUrl
+from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
 from servedby.files import MIB, read_text
 from servedby.secret import Secret
@@ -129,3 +130,8 @@ def _check_blind(config: Config, targets: dict[str, Target]) -> None:
     for name in config.blind.pool:
         if name not in targets:
             raise UserError(f"blind.pool: no target {name!r}; {suggestion(name, targets)}")
+
+    pool = [DIALECTS[targets[name].api] for name in config.blind.pool or targets]
+    unable = [dialect for dialect in pool if not dialect.has_blind_tests]
+    if unable and (config.blind.pool or unable == pool):
+        raise UserError(f"blind.pool: blind tests do not support targets with `api: {unable[0].api}`")

@@ -1,7 +1,11 @@
-"""What the three dialects have in common."""
+"""What all dialects have in common."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from enum import StrEnum
-from typing import Any, Protocol
+from types import MappingProxyType
+from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -11,6 +15,8 @@ Json = dict[str, Any]
 
 # lmfpd's word for "leave it to the provider", as a reasoning effort or a service tier.
 PROVIDER_DEFAULT = "default"
+
+MODELS_PATH = "/models"
 
 # What decoding someone else's bytes can raise. msgspec's own errors and Unicode errors are ValueErrors.
 UNREADABLE = (ValueError, RecursionError)
@@ -31,7 +37,8 @@ class RequestSettings(msgspec.Struct, frozen=True, kw_only=True):
     reasoning_effort: str | None = None
     service_tier: str | None = None
     body: Json = msgspec.field(default_factory=dict)  # Extra fields.
-    system_prompt: str | None = None  # Only for measuring what an app's prompt does. Audits send none.
+    system_prompt: str | None = None
+    output_limit: int | None = None  # Tokens, reasoning included.
 
 
 class Finish(StrEnum):
@@ -43,6 +50,15 @@ class Finish(StrEnum):
     OTHER = "other"  # A tool call, or a reason that we don't know.
 
 
+# Relays pass on the reason of the server behind them, so any of these can turn up in any dialect.
+_FINISH_WORDS = {
+    Finish.STOP: "stop stop_sequence end end_turn eos eos_token complete completed finished done normal",
+    Finish.LENGTH: "length max_tokens max_output_tokens model_length model_context_window_exceeded",
+    Finish.REFUSAL: "refusal content_filter sensitive safety recitation blocklist prohibited_content spii",
+}
+_FINISHES = {word: finish for finish, words in _FINISH_WORDS.items() for word in words.split()}
+
+
 class Update(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """What one stream event, or one whole reply, says. A default means that it says nothing of that."""
 
@@ -51,6 +67,8 @@ class Update(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     other_output: int = 0  # Characters of output that are not the answer: reasoning, tool calls, refusals.
     aside: bool | None = None  # Whether the text from here on is the model's commentary, and not its answer.
     usage: Usage | None = None  # Combine with `Usage.merge`.
+    usage_fields: tuple[str, ...] = ()  # Their names, as the upstream spells them.
+    service_tier: str | None = None
     model: str | None = None
     system_fingerprint: str | None = None
     reply_id: str | None = None
@@ -58,6 +76,7 @@ class Update(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     end: bool = False  # The reply is over: nothing follows, not even usage.
     error: str | None = None
     malformed: bool = False  # Not JSON, or not this dialect's.
+    no_answer: bool = False  # A whole reply that lacks the field in which this dialect puts its answer.
 
     @property
     def has_output(self) -> bool:
@@ -69,25 +88,89 @@ MALFORMED = Update(malformed=True)
 DONE = Update(end=True)
 
 
-class Dialect(Protocol):
+class _ListedModel(msgspec.Struct):
+    id: str
+
+
+class _ModelList(msgspec.Struct):
+    data: list[_ListedModel]
+
+
+class Dialect(ABC):
+    """The defaults are OpenAI's conventions, which most APIs follow."""
+
     api: Api
+    title: str  # For messages.
+    batch_format: str  # Its name in a bank's batches.
     path: str  # Below the base URL.
-    key_headers: tuple[str, ...]
+    routes: Mapping[str, str]  # The endings of the paths whose replies it reads, with their metric labels.
+    turns_field = "messages"  # Holds a request's conversation.
+    has_blind_tests = True
+
+    key_headers: tuple[str, ...] = ("Authorization",)
+    azure_key_headers: tuple[str, ...] = ("api-key",)
+    sdk_header: str | None = None  # A request with this header expects errors in this dialect.
+
+    # The fields of `body` that a probe can do without. An upstream may reject them by name.
+    optional_fields: tuple[str, ...] = ()
+    # When the upstream rejects a field, it may know it by an older name.
+    older_names: Mapping[str, str] = MappingProxyType({})
+
+    def url(self, base: str, settings: RequestSettings) -> str:
+        """Where to post a request, given a base URL or a whole endpoint."""
+        return self._below(base, self.path)
+
+    def models_url(self, base: str) -> str:
+        return self._below(base, MODELS_PATH)
+
+    def read_models(self, data: bytes) -> list[str]:
+        """The names in a list of models. Raises one of ``UNREADABLE``."""
+        return [model.id for model in msgspec.json.decode(data, type=_ModelList).data]
+
+    def route(self, path: str) -> str | None:
+        """The label of a path without its query, if this dialect reads the replies there."""
+        return next((label for ending, label in self.routes.items() if path.endswith(ending)), None)
+
+    def model_in_path(self, path: str) -> str:
+        """Empty for a dialect that names the model in the body."""
+        return ""
+
+    def extra_fields(self, body: Mapping[str, object]) -> Mapping[str, str]:
+        """Those fields of an extra body that OpenAI spells otherwise, under OpenAI's names."""
+        return {}
+
+    def sends_tier(self, tier: str) -> bool:
+        return True
 
     def headers(self, settings: RequestSettings) -> dict[str, str]:
         """The headers that this dialect needs, apart from the key."""
+        return {}
 
+    @abstractmethod
     def body(self, settings: RequestSettings, prompt: str) -> Json:
         """A request with one user message, without the settings' extra fields."""
 
+    @abstractmethod
     def read_event(self, data: bytes) -> Update:
         """Read the data of one server-sent event."""
 
+    @abstractmethod
     def read_reply(self, data: bytes) -> Update:
         """Read a whole JSON reply, or the body of an HTTP error."""
 
+    @abstractmethod
     def error_body(self, status: int, code: str, message: str) -> bytes:
         """An error as this dialect's SDK expects it."""
+
+    def _below(self, base: str, path: str) -> str:
+        """An origin gets ``/v1``, and the query is kept."""
+        parts = urlsplit(base)
+        root = (parts.path.rstrip("/") or "/v1").removesuffix(self.path)
+        return parts._replace(path=root + path).geturl()
+
+
+def read_finish(reason: str | None) -> Finish | None:
+    return _FINISHES.get(reason.lower(), Finish.OTHER) if reason else None
 
 
 def is_chosen(setting: str | None) -> bool:

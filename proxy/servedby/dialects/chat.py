@@ -1,5 +1,7 @@
 """OpenAI's Chat Completions, as OpenAI and the many servers that copy it speak it."""
 
+from types import MappingProxyType
+
 import msgspec
 from msgspec import Raw
 
@@ -7,28 +9,18 @@ from servedby.dialects.base import (
     MALFORMED,
     UNREADABLE,
     Api,
+    Dialect,
     Finish,
     Json,
     RequestSettings,
     Update,
     is_chosen,
     not_json,
+    read_finish,
 )
-from servedby.dialects.decoding import ABSENT, is_set, text_or_none
+from servedby.dialects.decoding import ABSENT, fields_of, is_set, text_or_none
 from servedby.dialects.failures import NO_MESSAGE, openai_error_body, read_error
 from servedby.dialects.usage import read_usage
-
-_FINISHES = {
-    "stop": Finish.STOP,
-    "length": Finish.LENGTH,
-    "content_filter": Finish.REFUSAL,
-    # Relays pass on the reason of the server behind them.
-    "end_turn": Finish.STOP,
-    "eos": Finish.STOP,
-    "completed": Finish.STOP,
-    "max_tokens": Finish.LENGTH,
-    "refusal": Finish.REFUSAL,
-}
 
 
 class _Part(msgspec.Struct, gc=False):
@@ -60,7 +52,9 @@ class _Completion(msgspec.Struct, gc=False):
     model: Raw = ABSENT
     system_fingerprint: Raw = ABSENT
     choices: list[_Choice] | None = None
+    service_tier: Raw = ABSENT
     usage: Raw = ABSENT
+    x_groq: Raw = ABSENT
     error: Raw = ABSENT
 
 
@@ -69,13 +63,15 @@ _NO_CHOICE = _Choice()
 _SILENCE = _Message()
 
 
-class Chat:
+class Chat(Dialect):
     api = Api.CHAT
+    title = "Chat Completions"
+    batch_format = "chat_completions"
     path = "/chat/completions"
-    key_headers: tuple[str, ...] = ("Authorization",)
-
-    def headers(self, settings: RequestSettings) -> dict[str, str]:
-        return {}
+    # The older endpoints report their usage and errors in the same way.
+    routes = MappingProxyType({path: api, "/completions": "completions", "/embeddings": "embeddings"})
+    optional_fields = ("stream_options", "max_completion_tokens", "max_tokens")
+    older_names = MappingProxyType({"max_completion_tokens": "max_tokens"})
 
     def body(self, settings: RequestSettings, prompt: str) -> Json:
         messages = [{"role": "user", "content": prompt}]
@@ -89,6 +85,8 @@ class Chat:
             body["stream_options"] = {"include_usage": True}
         if is_chosen(settings.service_tier):
             body["service_tier"] = settings.service_tier
+        if settings.output_limit and "max_tokens" not in settings.body:  # OpenAI refuses the two together.
+            body["max_completion_tokens"] = settings.output_limit
         return body
 
     def read_event(self, data: bytes) -> Update:
@@ -123,7 +121,7 @@ def _read(completion: _Completion, *, whole: bool) -> Update:
     if message.refusal:
         finish: Finish | None = Finish.REFUSAL
     else:
-        finish = _FINISHES.get(choice.finish_reason, Finish.OTHER) if choice.finish_reason else None
+        finish = read_finish(choice.finish_reason)
 
     other_output = len(message.refusal or "")
     if message.reasoning_content or message.reasoning:  # Some servers send the same under both names.
@@ -131,15 +129,22 @@ def _read(completion: _Completion, *, whole: bool) -> Update:
     if message.tool_calls or choice.text:
         other_output += _size(message.tool_calls) + _size(choice.text)
 
+    usage = completion.usage
+    if completion.x_groq and not is_set(usage):  # Groq's streams carry it in a field of their own.
+        usage = fields_of(completion.x_groq).get("usage", ABSENT)
+
     return Update(
         text=content,
         other_output=other_output,
-        usage=read_usage(completion.usage),
+        usage=read_usage(usage),
+        usage_fields=tuple(fields_of(usage)),
+        service_tier=text_or_none(completion.service_tier),
         model=text_or_none(completion.model),
         system_fingerprint=text_or_none(completion.system_fingerprint),
         reply_id=text_or_none(completion.id),
         finish=finish,
         end=whole,
+        no_answer=whole and not completion.choices,
         error=error or (NO_MESSAGE if choice.finish_reason == "error" else None),
     )
 

@@ -18,6 +18,10 @@ _NOTHING = (b"null", b"false", b"0", b'""', b"{}", b"[]")
 _LONGEST_NOTHING = max(map(len, _NOTHING))
 
 _decode_text = msgspec.json.Decoder(str | None).decode
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+
+# Several times the largest real `usage`.
+_LONGEST_LISTED_OBJECT = 8192
 
 
 def count_objects(data: bytes | bytearray) -> int:
@@ -32,6 +36,14 @@ def is_crowded(data: bytes | bytearray) -> bool:
 
 def is_set(field: Raw) -> bool:
     return len(field) > _LONGEST_NOTHING or (bool(field) and bytes(field) not in _NOTHING)
+
+
+def fields_of(field: Raw | bytes) -> dict[str, Raw]:
+    """The fields of a small object. Anything else has none."""
+    try:
+        return _decode_fields(field) if _LONGEST_NOTHING < len(field) <= _LONGEST_LISTED_OBJECT else {}
+    except UNREADABLE:
+        return {}
 
 
 def text_or_none(field: Raw) -> str | None:

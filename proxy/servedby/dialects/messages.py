@@ -1,7 +1,10 @@
 """Anthropic's Messages."""
 
+from types import MappingProxyType
+
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from servedby.dialects.base import (
     DONE,
@@ -9,31 +12,25 @@ from servedby.dialects.base import (
     NOTHING,
     UNREADABLE,
     Api,
-    Finish,
+    Dialect,
     Json,
     RequestSettings,
     Update,
     is_chosen,
     not_json,
+    read_finish,
 )
-from servedby.dialects.decoding import ABSENT, is_set, text_or_none
+from servedby.dialects.decoding import ABSENT, fields_of, is_set, text_or_none
 from servedby.dialects.failures import NO_MESSAGE, anthropic_error_body, read_error
-from servedby.dialects.usage import Usage, read_usage
+from servedby.dialects.usage import read_usage
 
 API_VERSION = "2023-06-01"
 FAST_MODE_BETA = "fast-mode-2026-02-01"
-MAX_TOKENS = 8192  # The API requires a limit, and the bank was collected with this one.
+# The API requires a limit. The bank was collected with this one, and some models allow no more.
+MAX_TOKENS = 8192
 
 # The field that takes each tier. Messages has no `flex` or `ultrafast`, so those are not sent.
 TIER_FIELDS = {"fast": "speed", "standard": "speed", "auto": "service_tier", "standard_only": "service_tier"}
-
-_FINISHES = {
-    "end_turn": Finish.STOP,
-    "stop": Finish.STOP,  # From relays that translate Chat Completions.
-    "max_tokens": Finish.LENGTH,
-    "model_context_window_exceeded": Finish.LENGTH,
-    "refusal": Finish.REFUSAL,
-}
 
 
 class _Block(msgspec.Struct, gc=False):
@@ -69,11 +66,23 @@ _decode_message = msgspec.json.Decoder(_Message).decode
 _NO_BLOCK = _Block()
 
 
-class Messages:
+class Messages(Dialect):
     api = Api.MESSAGES
+    title = "Messages"
+    batch_format = "messages"
     path = "/messages"
+    routes = MappingProxyType({path: api})
     # The SDK sends the first. Its older releases send the second, which is all that some relays know.
-    key_headers: tuple[str, ...] = ("Authorization", "x-api-key")
+    key_headers = ("Authorization", "x-api-key")
+    azure_key_headers = ("api-key", "x-api-key")
+    sdk_header = "anthropic-version"
+
+    def route(self, path: str) -> str | None:
+        # OpenAI's Assistants API has /threads/ID/messages.
+        return None if "/threads/" in path else super().route(path)
+
+    def sends_tier(self, tier: str) -> bool:
+        return tier in TIER_FIELDS
 
     def headers(self, settings: RequestSettings) -> dict[str, str]:
         headers = {"anthropic-version": API_VERSION}
@@ -85,7 +94,7 @@ class Messages:
         body: Json = {
             "model": settings.model,
             "messages": [{"role": "user", "content": prompt}],
-            "max_tokens": MAX_TOKENS,
+            "max_tokens": min(settings.output_limit or MAX_TOKENS, MAX_TOKENS),
             "stream": settings.stream,
         }
         if settings.system_prompt:
@@ -111,7 +120,7 @@ class Messages:
         if event.type in ("content_block_delta", "content_block_start"):
             return Update(text=_text(block), other_output=_other_output(block))
         if event.type == "message_delta":
-            return Update(usage=read_usage(event.usage), finish=_finish(block.stop_reason))
+            return replace(_read_usage(event.usage), finish=read_finish(block.stop_reason))
         if event.type == "message_start" and isinstance(event.message, _Message):
             return _read_start(event.message)
         if event.type == "error" or is_set(event.error):
@@ -126,13 +135,14 @@ class Messages:
             return MALFORMED
 
         blocks = message.content or []
-        return Update(
+        return replace(
+            _read_usage(message.usage),
             text="".join(map(_text, blocks)),
             other_output=sum(map(_other_output, blocks)),
-            usage=read_usage(message.usage),
             model=text_or_none(message.model),
             reply_id=text_or_none(message.id),
-            finish=_finish(message.stop_reason),
+            finish=read_finish(message.stop_reason),
+            no_answer=message.content is None,
             end=True,
             error=read_error(message.error),
         )
@@ -141,11 +151,21 @@ class Messages:
         return anthropic_error_body(status, code, message)
 
 
+def _read_usage(field: Raw) -> Update:
+    """The tier is reported inside the usage, and so is fast mode, which is asked for like a tier."""
+    fields = fields_of(field)
+    speed, tier = (text_or_none(fields.get(name, ABSENT)) for name in ("speed", "service_tier"))
+    return Update(
+        usage=read_usage(field), usage_fields=tuple(fields), service_tier=speed if speed == "fast" else tier
+    )
+
+
 def _read_start(message: _Message) -> Update:
     # The output count here is a placeholder. Kept, it would pass for the cost of a stream that is cut short.
-    usage = read_usage(message.usage)
-    return Update(
-        usage=usage and Usage(input_tokens=usage.input_tokens),
+    start = _read_usage(message.usage)
+    return replace(
+        start,
+        usage=start.usage and replace(start.usage, output_tokens=None, reasoning_tokens=None),
         model=text_or_none(message.model),
         reply_id=text_or_none(message.id),
     )
@@ -157,7 +177,3 @@ def _text(block: _Block) -> str:
 
 def _other_output(block: _Block) -> int:
     return len(block.thinking or block.partial_json or "")
-
-
-def _finish(reason: str | None) -> Finish | None:
-    return _FINISHES.get(reason, Finish.OTHER) if reason else None

@@ -1,16 +1,15 @@
-"""A whole request in any dialect: its URL, its headers and its body."""
+"""A whole request in any dialect: its headers and its body."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from urllib.parse import parse_qs, urlsplit
 
 import msgspec
 
 from servedby.dialects.base import Api, Json, RequestSettings
-from servedby.dialects.table import DIALECTS, dialect_of_path
-
-MODELS_PATH = "/models"
+from servedby.dialects.table import DIALECTS
 
 _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
+_AWS_HOSTS = (".api.aws", ".amazonaws.com")
 
 # Fields that would make answers incomparable with the bank's, by the reason that we give for refusing them.
 _NOT_RAW = {
@@ -28,10 +27,14 @@ _NOT_RAW = {
 
 def check_extra_body(body: Mapping[str, object]) -> None:
     """Raise ValueError if these extra fields would leave a probe anything but raw."""
+    given = {field: field for field in body}
+    for dialect in DIALECTS.values():
+        given |= dialect.extra_fields(body)
+
     for reason, fields in _NOT_RAW.items():
         for field in fields.split():
-            if field in body:
-                raise ValueError(f"`{field}` {reason}; a probe must stay raw")
+            if field in given:
+                raise ValueError(f"`{given[field]}` {reason}; a probe must stay raw")
 
     try:
         msgspec.json.encode(body)
@@ -39,11 +42,21 @@ def check_extra_body(body: Mapping[str, object]) -> None:
         raise ValueError(f"cannot be sent as JSON: {error}") from None
 
 
-def request_body(settings: RequestSettings, prompt: str) -> Json:
-    """Extra fields extend the dialect's objects, replace its other values, and remove a field when null."""
+def request_body(settings: RequestSettings, prompt: str, rejected: Collection[str] = ()) -> Json:
+    """Extra fields extend the dialect's objects, replace its other values, and remove a field when null.
+
+    ``rejected`` are those of the dialect's optional fields that the upstream does not take.
+    """
     check_extra_body(settings.body)
 
-    body = DIALECTS[settings.api].body(settings, prompt)
+    dialect = DIALECTS[settings.api]
+    body = dialect.body(settings, prompt)
+    for field in dialect.optional_fields:
+        if field in rejected and field in body:
+            value = body.pop(field)
+            if field in dialect.older_names:
+                body[dialect.older_names[field]] = value
+
     for field, value in settings.body.items():
         if value is None:
             body.pop(field, None)
@@ -62,20 +75,14 @@ def request_headers(settings: RequestSettings) -> dict[str, str]:
 
 def key_headers(url: str, api: Api, key: str, name: str | None = None) -> dict[str, str]:
     """The headers that carry the key: the one named, else Azure's for its URLs, else the dialect's."""
-    parts = urlsplit(url)
+    parts, dialect = urlsplit(url), DIALECTS[api]
+    host = parts.hostname or ""
     if name:
         names: tuple[str, ...] = (name,)
-    elif (parts.hostname or "").endswith(_AZURE_HOSTS) or "api-version" in parse_qs(parts.query):
-        names = ("api-key", "x-api-key") if api is Api.MESSAGES else ("api-key",)  # As each SDK does there.
+    elif host.endswith(_AZURE_HOSTS) or "api-version" in parse_qs(parts.query):
+        names = dialect.azure_key_headers
+    elif host.endswith(_AWS_HOSTS):
+        names = dialect.key_headers[:1]  # Bedrock answers 401 to a request with two.
     else:
-        names = DIALECTS[api].key_headers
+        names = dialect.key_headers
     return {name: f"Bearer {key}" if name.lower() == "authorization" else key for name in names}
-
-
-def endpoint_url(url: str, path: str) -> str:
-    """Put ``path`` below a base URL or beside an endpoint, keeping the query. An origin gets ``/v1``."""
-    parts = urlsplit(url)
-    base = parts.path.rstrip("/") or "/v1"
-    if dialect := dialect_of_path(base):
-        base = base.removesuffix(dialect.path)
-    return parts._replace(path=base + path).geturl()

@@ -1,5 +1,7 @@
 """OpenAI's Responses."""
 
+from types import MappingProxyType
+
 import msgspec
 from msgspec import Raw
 
@@ -8,23 +10,25 @@ from servedby.dialects.base import (
     NOTHING,
     UNREADABLE,
     Api,
+    Dialect,
     Finish,
     Json,
     RequestSettings,
     Update,
     is_chosen,
     not_json,
+    read_finish,
 )
-from servedby.dialects.decoding import ABSENT, is_set, text_or_none
+from servedby.dialects.decoding import ABSENT, fields_of, is_set, text_or_none
 from servedby.dialects.failures import NO_MESSAGE, openai_error_body, read_error
 from servedby.dialects.usage import read_usage
 
 _FINAL_STATUSES = {
     "response.completed": "completed",
+    "response.done": "completed",
     "response.incomplete": "incomplete",
     "response.failed": "failed",
 }
-_INCOMPLETE = {"max_output_tokens": Finish.LENGTH, "content_filter": Finish.REFUSAL}
 
 
 class _Part(msgspec.Struct, gc=False):
@@ -52,6 +56,7 @@ class _Response(msgspec.Struct, gc=False):
     status: Raw = ABSENT
     output: list[_Item] | None = None
     incomplete_details: _IncompleteDetails | None = None
+    service_tier: Raw = ABSENT
     usage: Raw = ABSENT
     error: Raw = ABSENT
 
@@ -70,13 +75,14 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 _decode_response = msgspec.json.Decoder(_Response).decode
 
 
-class Responses:
+class Responses(Dialect):
     api = Api.RESPONSES
+    title = "Responses"
+    batch_format = "responses"
     path = "/responses"
-    key_headers: tuple[str, ...] = ("Authorization",)
-
-    def headers(self, settings: RequestSettings) -> dict[str, str]:
-        return {}
+    routes = MappingProxyType({path: api})
+    turns_field = "input"
+    optional_fields = ("max_output_tokens", "store")
 
     def body(self, settings: RequestSettings, prompt: str) -> Json:
         messages = [{"role": "user", "content": prompt}]
@@ -87,6 +93,8 @@ class Responses:
             body["reasoning"] = {"effort": settings.reasoning_effort}
         if is_chosen(settings.service_tier):
             body["service_tier"] = settings.service_tier
+        if settings.output_limit:
+            body["max_output_tokens"] = settings.output_limit
         return body
 
     def read_event(self, data: bytes) -> Update:
@@ -133,7 +141,7 @@ def _read(response: _Response, status: str | None, *, whole: bool) -> Update:
         finish = Finish.REFUSAL
     elif "incomplete" in (status, text_or_none(response.status)):
         details = response.incomplete_details or _IncompleteDetails()
-        finish = _INCOMPLETE.get(details.reason or "", Finish.OTHER)
+        finish = read_finish(details.reason) or Finish.OTHER
     elif status == "completed":
         finish = Finish.STOP
 
@@ -141,9 +149,12 @@ def _read(response: _Response, status: str | None, *, whole: bool) -> Update:
         text=_text(parts) if whole else "",
         repeated_text="" if whole else _text(parts),
         usage=read_usage(response.usage),
+        usage_fields=tuple(fields_of(response.usage)),
+        service_tier=text_or_none(response.service_tier),
         model=text_or_none(response.model),
         reply_id=text_or_none(response.id),
         finish=finish,
+        no_answer=whole and response.output is None,
         end=whole or status is not None,
         error=read_error(response.error) or (NO_MESSAGE if status == "failed" else None),
     )

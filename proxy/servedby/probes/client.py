@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 
 from servedby.dialects.base import UNREADABLE, RequestSettings
-from servedby.dialects.request import MODELS_PATH, endpoint_url, request_body
+from servedby.dialects.request import request_body
 from servedby.dialects.table import DIALECTS
 from servedby.files import KIB, MIB
 from servedby.http.client import BROKEN, ReplyBody, describe
@@ -21,14 +21,6 @@ MOST_MODEL_LIST_BYTES = 8 * MIB
 MODEL_LIST_SECONDS = 20
 
 REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
-
-
-class _Listed(msgspec.Struct):
-    id: str
-
-
-class _ModelList(msgspec.Struct):
-    data: list[_Listed]
 
 
 def after(seconds: float) -> float:
@@ -90,7 +82,7 @@ class ProbeClient:
             ) from None
 
     async def list_models(self) -> list[str]:
-        url, headers = endpoint_url(self._url, MODELS_PATH), {"Accept": "application/json"}
+        url, headers = self._dialect.models_url(self._url), {"Accept": "application/json"}
         try:
             async with (
                 asyncio.timeout(MODEL_LIST_SECONDS),
@@ -103,12 +95,12 @@ class ProbeClient:
         if response.status >= 300:
             raise status_failure(response.status, body, self._dialect)
         try:
-            return [model.id for model in msgspec.json.decode(body, type=_ModelList).data]
+            return self._dialect.read_models(body)
         except UNREADABLE:
             raise ProbeFailure(Outcome.MALFORMED, "the reply is not a list of models") from None
 
     async def _post(self, body: bytes, reply: Reply, on_chunk: Callable[[], None]) -> None:
-        url = endpoint_url(self._url, self._dialect.path)
+        url = self._dialect.url(self._url, self._settings)
         async with self._session.post(url, data=body, allow_redirects=False) as response:
             reply.status = response.status
             reply.request_id = next(filter(None, map(response.headers.get, REQUEST_ID_HEADERS)), None)

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 import msgspec
 
+from servedby.dialects.shape import Shape
 from servedby.dialects.usage import Usage
 from servedby.fingerprint.challenges import Challenge
 from servedby.fingerprint.numbers import Numbers
@@ -62,6 +63,7 @@ class ProbeResult(msgspec.Struct, frozen=True, kw_only=True):
     reported_model: str | None = None
     system_fingerprint: str | None = None
     request_id: str | None = None
+    shape: Shape | None = None
 
     status: int | None = None
     retry_after: float | None = None  # Seconds from `finished_at`.

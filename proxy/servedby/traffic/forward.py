@@ -77,6 +77,7 @@ class Forwarder:
             return destination.model(request.query.get("model", "") if upgrade else body.model)
 
         passage.upstream, passage.route = upstream, Route.WEBSOCKET if upgrade else destination.route
+        passage.dialect = None if upgrade else destination.dialect
         try:
             if plan.guard.may_block(upstream):
                 await RequestBody.peek_model(request)
@@ -101,7 +102,7 @@ class Forwarder:
         self, exchange: Exchange, head: ReplyHead, own_lines: bytes, reply: Reply, passage: Passage
     ) -> None:
         passage.accepted = 200 <= head.code < 300
-        observer = passage.observer = observer_for(passage.route, head.code, head.headers)
+        observer = passage.observer = observer_for(passage.dialect, passage.route, head.code, head.headers)
 
         may_trickle = is_event_stream(head.headers) or (
             "Content-Length" not in head.headers and not exchange.is_complete

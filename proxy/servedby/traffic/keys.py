@@ -5,8 +5,13 @@ from collections.abc import Iterable
 from multidict import CIMultiDictProxy
 
 from servedby.config.schema import Upstream
+from servedby.dialects.table import DIALECTS
 
-_USUAL_HEADERS = ("authorization", "x-api-key", "api-key")
+_USUAL_HEADERS = tuple(
+    name.lower()
+    for dialect in DIALECTS.values()
+    for name in (*dialect.key_headers, *dialect.azure_key_headers)
+)
 
 
 def key_header_names(upstreams: Iterable[Upstream]) -> tuple[str, ...]:

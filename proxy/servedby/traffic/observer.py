@@ -11,15 +11,15 @@ import time
 
 from multidict import CIMultiDictProxy
 
-from servedby.dialects.base import Api, Dialect, Update
+from servedby.dialects.base import Dialect, Update
 from servedby.dialects.decoding import MOST_OBJECTS, count_objects, is_crowded
+from servedby.dialects.reader import ReplyReader
 from servedby.dialects.sse import EventTooLarge, SseParser
-from servedby.dialects.table import DIALECTS
 from servedby.dialects.usage import Usage
 from servedby.files import KIB, MIB
 from servedby.traffic.faults import log_fault
 from servedby.traffic.inflate import CORRUPT, Inflate, inflater
-from servedby.traffic.outcomes import Outcome, Route
+from servedby.traffic.outcomes import Outcome
 
 MOST_KEPT_BYTES = 4 * MIB  # A whole JSON reply, the end of a stream, or what one piece inflates to.
 MOST_STREAM_BYTES = 128 * MIB  # Several times the longest reply that a model can write.
@@ -29,31 +29,28 @@ _KEPT_LINES = 24  # At least eight events.
 _START_STEP = 512  # About two events, so that little is parsed past the first token.
 _TRIM_STEP = 8 * KIB
 
+_JSON_OR_STREAM = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:[{\[:]|data:|event:)")
 _ERROR_FIELD = re.compile(rb'"error"(?!: ?null)')
 _MOST_ERRORS_A_TRIM = 8
-
-# The older endpoints report their usage and errors as Chat Completions does.
-_DIALECTS = {
-    Route.CHAT: DIALECTS[Api.CHAT],
-    Route.RESPONSES: DIALECTS[Api.RESPONSES],
-    Route.MESSAGES: DIALECTS[Api.MESSAGES],
-    Route.COMPLETIONS: DIALECTS[Api.CHAT],
-    Route.EMBEDDINGS: DIALECTS[Api.CHAT],
-}
 
 
 class _PastTheBound(Exception):
     pass
 
 
-def observer_for(route: Route, status: int, headers: CIMultiDictProxy[str]) -> "Observer | None":
+def observer_for(
+    dialect: Dialect | None, route: str, status: int, headers: CIMultiDictProxy[str]
+) -> "Observer | None":
     """None for a reply that has nothing to tell."""
-    dialect = _DIALECTS.get(route)
     if dialect is None or not 200 <= status < 300:
         return None
 
     kind = _StreamObserver if is_event_stream(headers) else Observer
-    return kind(dialect, inflater(headers.get("Content-Encoding", "")))
+    return kind(
+        dialect,
+        inflater(headers.get("Content-Encoding", "")),
+        needs_answer=route == dialect.api and status == 200,
+    )
 
 
 def is_event_stream(headers: CIMultiDictProxy[str]) -> bool:
@@ -63,13 +60,15 @@ def is_event_stream(headers: CIMultiDictProxy[str]) -> bool:
 class Observer:
     """Reads a reply that is one JSON document. ``feed`` and ``close`` never raise."""
 
-    def __init__(self, dialect: Dialect, inflate: Inflate | None) -> None:
+    def __init__(self, dialect: Dialect, inflate: Inflate | None, *, needs_answer: bool) -> None:
         self.usage: Usage | None = None
         self.model: str | None = None
         self.system_fingerprint: str | None = None
         self.first_token_at: float | None = None  # On the monotonic clock.
 
-        self._dialect = dialect
+        self._reader = ReplyReader(dialect)
+        self._needs_answer = needs_answer
+        self._has_answer = False
         self._inflate = inflate
         self._kept = bytearray()
         self._failed = False
@@ -102,10 +101,15 @@ class Observer:
         """Correct what the status and the connection suggested by what the body said."""
         if self._failed:
             return Outcome.REPLY_ERROR
+        if outcome is Outcome.OK and self._needs_answer and not self.gave_up and self._lacks_answer():
+            return Outcome.REPLY_ERROR
         if outcome is Outcome.CANCELLED and self._ended:
             # SDKs hang up on the last event, without waiting for the end of the HTTP reply.
             return Outcome.OK
         return outcome
+
+    def _lacks_answer(self) -> bool:
+        return self._reader.is_foreign or not self._has_answer
 
     def _take(self, plain: bytes) -> None:
         self._kept += plain
@@ -115,7 +119,14 @@ class Observer:
     def _read_kept(self) -> None:
         if is_crowded(self._kept):
             raise _PastTheBound
-        self._note(self._dialect.read_reply(bytes(self._kept)))
+
+        body = bytes(self._kept)
+        update = self._reader.read_reply(body)
+        if not update.malformed:
+            self._note(update)
+            self._has_answer = not update.no_answer
+        elif _JSON_OR_STREAM.match(body):  # The app's SDK may well read what we can't.
+            raise _PastTheBound
 
     def _note(self, update: Update) -> None:
         if update.usage:
@@ -134,8 +145,8 @@ class Observer:
 
 
 class _StreamObserver(Observer):
-    def __init__(self, dialect: Dialect, inflate: Inflate | None) -> None:
-        super().__init__(dialect, inflate)
+    def __init__(self, dialect: Dialect, inflate: Inflate | None, *, needs_answer: bool) -> None:
+        super().__init__(dialect, inflate, needs_answer=needs_answer)
         self._start: SseParser | None = SseParser()  # None once the start has been read.
         self._lines_at_start = 0
         self._length = 0
@@ -147,6 +158,10 @@ class _StreamObserver(Observer):
         if outcome is Outcome.OK and not (self._finished or self._ended or self.gave_up):
             return Outcome.INCOMPLETE
         return outcome
+
+    def _lacks_answer(self) -> bool:
+        """A stream that just stops is incomplete, which says more."""
+        return self._reader.is_foreign or (self._ended and not (self._has_answer or self._finished))
 
     def _take(self, plain: bytes) -> None:
         self._length += len(plain)
@@ -204,7 +219,8 @@ class _StreamObserver(Observer):
             if self._objects_read > MOST_OBJECTS:
                 raise _PastTheBound
 
-            update = self._dialect.read_event(event)
+            update = self._reader.read_event(event)
             self._note(update)
             has_output |= update.has_output
+        self._has_answer |= has_output
         return has_output

@@ -4,18 +4,12 @@ from enum import StrEnum
 
 from aiohttp import web
 
-from servedby.dialects.base import Api
-from servedby.dialects.table import DIALECTS
+from servedby.dialects.table import dialect_of_caller
 
 
 class Route(StrEnum):
-    """The kind of endpoint. Paths hold ids, so they can't be labels themselves."""
+    """The labels of requests that no dialect reads. Paths hold ids, so they can't be labels themselves."""
 
-    CHAT = "chat"
-    RESPONSES = "responses"
-    MESSAGES = "messages"
-    COMPLETIONS = "completions"
-    EMBEDDINGS = "embeddings"
     WEBSOCKET = "websocket"
     OTHER = "other"
 
@@ -59,12 +53,8 @@ class Failure(Exception):
         self.code = code
 
     def reply(self, request: web.BaseRequest) -> web.Response:
-        """JSON in the caller's dialect. Chat Completions and Responses share theirs."""
-        messages = DIALECTS[Api.MESSAGES]
-        path = request.raw_path.partition("?")[0]
-        is_anthropic = "anthropic-version" in request.headers or path.endswith(messages.path)
-
-        dialect = messages if is_anthropic else DIALECTS[Api.CHAT]
+        """JSON in the caller's dialect."""
+        dialect = dialect_of_caller(request.raw_path.partition("?")[0], request.headers)
         reply = web.Response(
             status=self.status,
             body=dialect.error_body(self.status, self.code, f"servedby: {self}"),

@@ -8,32 +8,27 @@ import msgspec
 from yarl import URL
 
 from servedby.config.schema import Upstream
+from servedby.dialects.base import Dialect
+from servedby.dialects.table import route_of
 from servedby.traffic.outcomes import Failure, Outcome, Route
 
 # What apps put in front of every path, and what an upstream's own path stands in for.
 VERSION_PATH = "/v1"
 
-# In order, because /chat/completions also ends in /completions.
-_ROUTES = {
-    "/chat/completions": Route.CHAT,
-    "/responses": Route.RESPONSES,
-    "/messages": Route.MESSAGES,
-    "/completions": Route.COMPLETIONS,
-    "/embeddings": Route.EMBEDDINGS,
-}
 _AZURE_DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
 
 
 class Destination(msgspec.Struct, frozen=True, gc=False):
     upstream: str
     target: str  # The path and query to ask the upstream for.
-    route: Route
-    deployment: str  # What the app's path names, at Azure.
+    route: str
+    dialect: Dialect | None  # The one that reads the reply.
+    model_in_path: str  # Some dialects name the model there, and so does Azure.
     default_deployment: str  # What the upstream's URL names.
 
     def model(self, named: str) -> str:
-        """The model that is asked for, given the one that the request names. Azure goes by the path."""
-        return self.deployment or named or self.default_deployment
+        """The model that is asked for, given the one that the request names."""
+        return self.model_in_path or named or self.default_deployment
 
 
 class _Mount(msgspec.Struct, frozen=True):
@@ -65,8 +60,8 @@ class Router:
         path, mark, query = target.partition("?")
         mount = self._mount_of(path)
         path = path.removeprefix(mount.prefix)
-        route = _route_of(path) if method == "POST" else Route.OTHER
-        deployment = _deployment_in(path)
+        dialect, route = (route_of(path) if method == "POST" else None) or (None, Route.OTHER)
+        model = (dialect and dialect.model_in_path(path)) or _deployment_in(path)
 
         if mount.path:
             path = _below(mount.path, path)
@@ -74,7 +69,7 @@ class Router:
             mark, query = "?", _with_defaults(query, mount.query)
 
         target = (path or "/") + mark + query
-        return Destination(mount.upstream, target, route, deployment, mount.deployment)
+        return Destination(mount.upstream, target, route, dialect, model, mount.deployment)
 
     def _mount_of(self, path: str) -> _Mount:
         for mount in self._mounts:
@@ -89,21 +84,17 @@ def _starts_with(path: str, segments: str) -> bool:
     return path == segments or path.startswith(segments + "/")
 
 
-def _route_of(path: str) -> Route:
-    for ending, route in _ROUTES.items():
-        if path.endswith(ending):
-            return route
-    return Route.OTHER
-
-
 def _deployment_in(path: str) -> str:
     match = _AZURE_DEPLOYMENT.search(path)
     return unquote(match[1]) if match else ""
 
 
 def _below(base: str, path: str) -> str:
-    if _starts_with(path, VERSION_PATH):
-        path = path.removeprefix(VERSION_PATH)
+    # Apps may also repeat a longer version that the upstream's URL ends in, such as /v1beta.
+    last = base[base.rfind("/") :]
+    version = last if last.startswith(VERSION_PATH) and _starts_with(path, last) else VERSION_PATH
+    if _starts_with(path, version):
+        path = path.removeprefix(version)
     if _climbs_out(path):
         raise Failure(Outcome.REJECTED, 400, "invalid_target", "the path leads out of the upstream's URL")
     return base + path

@@ -6,7 +6,7 @@ from collections import Counter
 import msgspec
 
 from servedby.dialects.usage import Usage
-from servedby.traffic.outcomes import Outcome, Route
+from servedby.traffic.outcomes import Outcome
 
 # From a cached embedding to ten minutes of reasoning.
 BUCKET_SECONDS = (0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0)
@@ -30,10 +30,11 @@ class Histogram:
 
 class Tally:
     def __init__(self) -> None:
-        self.requests: Counter[tuple[Route, Outcome]] = Counter()
+        self.requests: Counter[tuple[str, Outcome]] = Counter()
         self.accepted = 0
         self.unobserved = 0
         self.input_tokens = 0
+        self.cached_tokens = 0
         self.output_tokens = 0
         self.reasoning_tokens = 0
         self.duration = Histogram()
@@ -42,6 +43,7 @@ class Tally:
 
     def add_usage(self, usage: Usage) -> None:
         self.input_tokens += usage.input_tokens or 0
+        self.cached_tokens += usage.cached_tokens or 0
         self.output_tokens += usage.output_tokens or 0
         self.reasoning_tokens += usage.reasoning_tokens or 0
 

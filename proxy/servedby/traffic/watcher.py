@@ -8,6 +8,7 @@ import structlog
 from multidict import CIMultiDictProxy
 
 from servedby.config.schema import Config
+from servedby.dialects.base import Dialect
 from servedby.traffic.claims import Claims
 from servedby.traffic.faults import log_fault
 from servedby.traffic.keys import key_header_names, offered_keys
@@ -26,7 +27,8 @@ class Passage(msgspec.Struct):
 
     started_at: float
     upstream: str = ""
-    route: Route = Route.OTHER
+    route: str = Route.OTHER
+    dialect: Dialect | None = None
     model: str = ""
     accepted: bool = False  # The upstream answered with a success or an upgrade.
     outcome: Outcome = Outcome.CANCELLED  # A hang-up cancels the handler, which leaves this as it is.

@@ -66,7 +66,7 @@ async def test_a_chunked_upload_goes_out_as_it_arrives(rig):
         app.send(chunk(piece))
         assert await upstream.read_chunk() == piece
 
-    upstream.send(OK)
+    upstream.send(samples.whole_reply(samples.document()))
     await app.read_message()
     assert await rig.outcomes() == {("chat", "late", "ok"): 1}
 
@@ -123,10 +123,10 @@ async def test_a_reply_that_ends_with_its_connection_is_chunked_for_the_app(rig)
     await rig.start()
     app, upstream = await rig.open()
 
-    upstream.send(b"HTTP/1.0 200 OK\r\n\r\nall of it")
+    upstream.send(b"HTTP/1.0 200 OK\r\n\r\n" + samples.document())
     upstream.close()
 
-    assert (await app.read_message()).body == b"all of it"
+    assert (await app.read_message()).body == samples.document()
     assert await rig.outcome() == "ok"
 
 
@@ -137,7 +137,7 @@ async def test_an_http_1_0_app_gets_a_stream_without_chunks(rig):
     upstream.send(STREAM_HEAD + chunk(b"all of it") + LAST_CHUNK)
 
     assert (await app.read_head()).header("Connection") == "close"
-    assert await app.read_to_end() == b"all of it"
+    assert await app.read_to_end() == samples.document()
 
 
 async def test_pipelined_requests_are_answered_in_order(rig):

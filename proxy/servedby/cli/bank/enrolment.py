@@ -24,7 +24,7 @@ from servedby.bank.reference import (
     reference_answers,
 )
 from servedby.config.schema import PROBES_PER_ROUND
-from servedby.dialects.base import Api
+from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
 from servedby.fingerprint.challenges import BUILT_IN_WORDINGS, COUNTS, Challenge, Wording
 from servedby.fingerprint.numbers import is_skewed
@@ -39,7 +39,6 @@ FEWEST_ENVIRONMENTS = 3  # Calibration holds one environment out, and needs othe
 SPARE_SHARE = 1 / 3  # Failed probes cost money too, so a run gives up after this share of them.
 LONGEST_WAIT_SECONDS = 120  # For a Retry-After. Past it, resuming later is kinder than hanging.
 
-_FORMATS = {Api.CHAT: "chat_completions", Api.RESPONSES: "responses", Api.MESSAGES: "messages"}
 _HOPELESS = (Outcome.UNAUTHORIZED, Outcome.HTTP_ERROR)
 
 
@@ -166,7 +165,11 @@ def _new_batch(prober: Prober, model: BatchModel) -> Batch:
         model=model,
         source=BatchSource(channel="enrolled", endpoint=_address(prober)),
         request=BatchRequest(
-            settings.model, _FORMATS[settings.api], settings.stream, settings.reasoning_effort, ()
+            settings.model,
+            DIALECTS[settings.api].batch_format,
+            settings.stream,
+            settings.reasoning_effort,
+            (),
         ),
         plan=BatchPlan(challenge_ids=()),
         samples=(),

@@ -61,7 +61,7 @@ class BlindClient:
     def ask(self, session: NewSession, turns: Sequence[Json]) -> Iterator[Update]:
         dialect = DIALECTS[session.api]
         body = dialect.body(RequestSettings(api=session.api, model=MODEL), prompt="")
-        body["input" if session.api is Api.RESPONSES else "messages"] = turns
+        body[dialect.turns_field] = turns
 
         parser = SseParser()
         for chunk in self._send(f"/v1{dialect.path}", body, session):

@@ -14,9 +14,8 @@ from servedby.cli.terminal import err, warn
 from servedby.config.schema import Config, Target
 from servedby.config.values import HttpUrl
 from servedby.dialects.base import Api, RequestSettings, is_chosen
-from servedby.dialects.messages import TIER_FIELDS
 from servedby.dialects.request import check_extra_body
-from servedby.dialects.table import dialect_of_path
+from servedby.dialects.table import DIALECTS, dialect_of_path
 from servedby.errors import UserError
 from servedby.http.client import environment_proxy
 from servedby.probes.endpoint import Endpoint
@@ -25,11 +24,8 @@ from servedby.secret import Secret
 
 MOST_MODELS_SHOWN = 40
 
-_API_NAMES = {
-    "responses": Api.RESPONSES,
-    "chatcompletions": Api.CHAT,
-    "cc": Api.CHAT,
-    "messages": Api.MESSAGES,
+_API_NAMES = {dialect.batch_format.replace("_", ""): api for api, dialect in DIALECTS.items()} | {
+    "cc": Api.CHAT
 }
 
 
@@ -78,9 +74,9 @@ def connect(
     if named and named.api is not settings.api:
         raise UserError(f"the URL ends in {named.path}, which does not match --api {settings.api}")
 
-    tier = settings.service_tier
-    if settings.api is Api.MESSAGES and is_chosen(tier) and tier not in TIER_FIELDS:
-        warn(f"Messages has no service tier {tier}, so none is sent")
+    dialect, tier = DIALECTS[settings.api], settings.service_tier
+    if tier and is_chosen(tier) and not dialect.sends_tier(tier):
+        warn(f"{dialect.title} has no service tier {tier}, so none is sent")
 
     return endpoint, settings if settings.model else replace(settings, model=_pick_model(endpoint, settings))
 

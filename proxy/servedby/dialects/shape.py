@@ -1,0 +1,31 @@
+"""The form of a reply apart from its content. It shows which software wrote the reply, not which model."""
+
+import re
+from collections.abc import Iterable
+
+import msgspec
+
+from servedby.dialects.base import Api
+
+# A shape is stored, so an upstream may put only a few short words in it.
+MOST_USAGE_FIELDS = 16
+_FIELD_NAME = re.compile(r"[a-zA-Z][a-zA-Z_]{0,39}(?:\d{1,2}[a-z_]{0,12})?")
+_ID_PREFIX = re.compile(r"(?:[a-z]{3,12}[-_]){0,2}")
+
+
+class Shape(msgspec.Struct, frozen=True, order=True):
+    api: Api
+    stream: bool
+    id_prefix: str = ""  # Such as `chatcmpl-` or `msg_bdrk_`.
+    id_length: int = 0  # Of what follows the prefix.
+    usage_fields: tuple[str, ...] = ()  # Sorted. Empty if the reply reported no usage.
+
+    @classmethod
+    def of(cls, api: Api, stream: bool, reply_id: str, usage_fields: Iterable[str]) -> "Shape":
+        prefix = match[0] if (match := _ID_PREFIX.match(reply_id)) else ""
+        fields = sorted(filter(_FIELD_NAME.fullmatch, usage_fields))[:MOST_USAGE_FIELDS]
+        return cls(api, stream, prefix, len(reply_id) - len(prefix), tuple(fields))
+
+    def __str__(self) -> str:
+        ids = f"ids of {self.id_length} characters" if self.id_length else "no ids"
+        return f"{ids} after `{self.id_prefix}`" if self.id_prefix else ids
