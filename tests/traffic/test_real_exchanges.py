@@ -21,7 +21,7 @@ def reported_usage(exchange):
     for document in documents(exchange):
         for holder in (document, *(document.get(key) for key in ("response", "message", "x_groq"))):
             if isinstance(holder, dict):
-                usage |= holder.get("usage") or holder.get("usageMetadata") or {}
+                usage = holder.get("usageMetadata") or usage | (holder.get("usage") or {})
     return usage
 
 

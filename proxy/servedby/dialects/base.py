@@ -26,6 +26,7 @@ class Api(StrEnum):
     CHAT = "chat"
     RESPONSES = "responses"
     MESSAGES = "messages"
+    GEMINI = "gemini"
 
 
 class RequestSettings(msgspec.Struct, frozen=True, kw_only=True):

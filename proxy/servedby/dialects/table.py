@@ -4,6 +4,7 @@ from collections.abc import Container
 
 from servedby.dialects.base import Api, Dialect
 from servedby.dialects.chat import Chat
+from servedby.dialects.gemini import Gemini
 from servedby.dialects.messages import Messages
 from servedby.dialects.responses import Responses
 
@@ -13,6 +14,7 @@ DIALECTS: dict[Api, Dialect] = {
         Chat(),
         Responses(),
         Messages(),
+        Gemini(),
     )
 }
 
