@@ -10,7 +10,7 @@ from servedby.audit.board import Board
 from servedby.audit.status import TargetView
 from servedby.bank.keeper import BankKeeper
 from servedby.config.schema import Config
-from servedby.config.typed_yaml import suggestion
+from servedby.config.values import suggestion
 from servedby.store.database import Database
 from servedby.traffic.plane import DataPlane
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from msgspec.inspect import type_info
 from msgspec.structs import replace
 
-from servedby.config import typed_yaml
+from servedby.config import document
 from servedby.config.schema import HEADER_NAME, Config, Target
-from servedby.config.typed_yaml import suggestion
-from servedby.config.values import Address, Duration, HttpUrl
+from servedby.config.values import Address, Duration, HttpUrl, suggestion
 from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
 from servedby.files import MIB, read_text
@@ -25,16 +25,17 @@ def load_config(path: Path) -> Config:
         except RuntimeError:
             raise ValueError(f"{text!r} starts in a home folder that does not exist") from None
 
-    parsers: typed_yaml.Parsers = {
+    parsers: document.Parsers = {
         Address: Address.parse,
         Duration: Duration.parse,
         HttpUrl: HttpUrl.parse,
         Path: locate,
         Secret: Secret,
     }
-    config = typed_yaml.decode(read_text(path, MAX_CONFIG_BYTES), Config, str(path), parsers)
+    text = read_text(path, MAX_CONFIG_BYTES)
 
     try:
+        config: Config = document.convert(document.parse(text), type_info(Config), parsers)
         if "://" not in config.bank.source:
             config = replace(config, bank=replace(config.bank, source=str(locate(config.bank.source))))
         return complete(config)

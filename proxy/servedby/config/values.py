@@ -1,7 +1,9 @@
 """Small values that people type, in the configuration and on the command line. Parsing raises ValueError."""
 
+import difflib
 import ipaddress
 import re
+from collections.abc import Iterable
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -94,6 +96,14 @@ class HttpUrl(str):
         except ValueError:
             raise ValueError("the URL's port is not a number up to 65535") from None
         return cls(parts._replace(path=parts.path.rstrip("/"), fragment="").geturl())
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about a word that is not among the choices."""
+    choices = list(choices)
+    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from: {', '.join(choices[:30])}" if choices else "there are none"
 
 
 def _is_one_word(text: str) -> bool:

@@ -1,0 +1,169 @@
+"""Reads YAML into msgspec structs, with errors that name the line, the key and the cause.
+
+The wanted type decides how a scalar is read, not YAML's guess: ``model: 4.10`` is the text "4.10", and
+``reasoning_effort: off`` is not a boolean.
+"""
+
+import contextlib
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+import yaml
+from msgspec import inspect
+
+from servedby.config.values import suggestion
+from servedby.errors import UserError
+
+MAX_DEPTH = 32
+MAX_VALUES = 200_000  # Counted with aliases expanded. A thousand targets need about a tenth of this.
+
+Parsers = Mapping[type, Callable[[str], object]]
+
+
+class Value(msgspec.Struct):
+    """A part of the document, and where it was written."""
+
+    content: "dict[str, Value] | list[Value] | str | None"
+    node: yaml.Node
+    key: str
+
+    def error(self, cause: str) -> UserError:
+        return UserError(": ".join(filter(None, (f"line {self.node.start_mark.line + 1}", self.key, cause))))
+
+    def entries(self) -> "dict[str, Value]":
+        """A section whose lines are all commented out has none."""
+        if not isinstance(self.content, dict | None):
+            raise self.error("expected a mapping of `key: value` lines")
+        return self.content or {}
+
+    def items(self) -> "list[Value]":
+        if not isinstance(self.content, list | None):
+            raise self.error("expected a list; start each entry with `- `")
+        return self.content or []
+
+
+def parse(text: str) -> Value:
+    try:
+        if (root := yaml.compose(text, Loader=yaml.SafeLoader)) is None:
+            raise UserError("the file is empty")
+        return _expand(root, "", 0, itertools.count())
+    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a secret.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"line {line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, OverflowError):
+        raise UserError("not valid YAML: a control character, or a \\U escape names no character") from None
+    except RecursionError:
+        raise UserError(f"nested more than {MAX_DEPTH} levels deep") from None
+
+
+def _expand(node: yaml.Node, key: str, depth: int, counter: Iterator[int]) -> Value:
+    """Follow aliases and `<<` merges, within the limits."""
+    value = Value(None, node, key)
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    if next(counter) > MAX_VALUES:
+        raise UserError(f"more than {MAX_VALUES:,} values once aliases are expanded")
+
+    if isinstance(node, yaml.SequenceNode):
+        value.content = [
+            _expand(each, f"{key}[{index}]", depth + 1, counter) for index, each in enumerate(node.value)
+        ]
+    elif isinstance(node, yaml.MappingNode):
+        value.content = _mapping(value, depth, counter)
+    elif re.search("[\0\ud800-\udfff]", node.value):  # No path or database can hold these.
+        raise value.error("holds an escaped NUL or surrogate; type the character itself")
+    elif not node.tag.endswith(":null"):
+        value.content = node.value
+    return value
+
+
+def _mapping(value: Value, depth: int, counter: Iterator[int]) -> dict[str, Value]:
+    own, merged = dict[str, Value](), dict[str, Value]()
+    for name, each in value.node.value:
+        if not isinstance(_expand(name, value.key, depth, counter).content, str):
+            raise value.error("a key must be plain text")
+        entry = _expand(each, f"{value.key}.{name.value}".lstrip("."), depth + 1, counter)
+        if name.tag.endswith(":merge"):
+            for source in entry.items() if isinstance(entry.content, list) else [entry]:
+                merged = source.entries() | merged
+        elif own.setdefault(name.value, entry) is not entry:
+            raise entry.error("this key is given twice")
+    return merged | own
+
+
+def convert(value: Value, wanted: inspect.Type, parsers: Parsers) -> Any:
+    """``parsers`` turn text into the types that msgspec does not know."""
+    match wanted:
+        case inspect.UnionType(types=types):  # Only `X | None` occurs.
+            each = next(each for each in types if not isinstance(each, inspect.NoneType))
+            return None if value.content is None else convert(value, each, parsers)
+        case inspect.StructType():
+            return _struct(value, wanted, parsers)
+        case inspect.DictType(value_type=each):
+            return {key: convert(entry, each, parsers) for key, entry in value.entries().items()}
+        case inspect.VarTupleType(item_type=each):
+            return tuple(convert(item, each, parsers) for item in value.items())
+        case inspect.AnyType():
+            return _json(value)
+
+    if not isinstance(value.content, str):
+        raise value.error("a value is missing" if value.content is None else "expected a single value")
+    try:
+        return _scalar(value.content, wanted, parsers)
+    except ValueError as error:
+        raise value.error(str(error)) from None
+
+
+def _struct(value: Value, wanted: inspect.StructType, parsers: Parsers) -> object:
+    fields, entries, values = {field.name: field for field in wanted.fields}, value.entries(), {}
+    for key, entry in entries.items():
+        if key not in fields:
+            raise entry.error(f"unknown key; {suggestion(key, fields)}")
+        values[key] = convert(entry, fields[key].type, parsers)
+        # A forgotten number must not lift a cap on spending.
+        if values[key] is None and not entry.node.value and fields[key].default is not None:
+            raise entry.error("a value is missing; write null for none")
+
+    if missing := [key for key, field in fields.items() if field.required and key not in entries]:
+        raise Value(None, value.node, f"{value.key}.{missing[0]}".lstrip(".")).error("this key is required")
+    try:
+        return msgspec.convert(values, wanted.cls)
+    except msgspec.ValidationError as error:
+        cause, _, path = str(error).partition(" - at `$.")
+        raise entries.get(re.split(r"\W", path)[0], value).error(cause[0].lower() + cause[1:]) from None
+
+
+def _scalar(text: str, wanted: inspect.Type, parsers: Parsers) -> object:
+    match wanted:
+        case inspect.CustomType(cls=kind):
+            return parsers[kind](text)
+        case inspect.BoolType():
+            if text.lower() not in yaml.SafeLoader.bool_values:
+                raise ValueError(f"expected true or false, not {text!r}")
+            return yaml.SafeLoader.bool_values[text.lower()]
+        case inspect.IntType() | inspect.FloatType():
+            with contextlib.suppress(ValueError):
+                return int(number) if (number := float(text)).is_integer() and abs(number) < 2**53 else number
+            raise ValueError(f"expected a number such as 1000000 or 2.5, not {text!r}")
+        case inspect.EnumType(cls=choices) | inspect.LiteralType(values=choices):
+            if text not in (allowed := list(map(str, choices))):
+                raise ValueError(f"{text!r} is not allowed; {suggestion(text, allowed)}")
+    return text.strip()
+
+
+def _json(value: Value) -> object:
+    if isinstance(value.content, dict):
+        return {key: _json(entry) for key, entry in value.content.items()}
+    if isinstance(value.content, list):
+        return list(map(_json, value.content))
+    if not value.node.tag.endswith((":bool", ":int", ":float")):
+        return value.content
+
+    with contextlib.suppress(ValueError, LookupError, OverflowError, yaml.YAMLError):
+        if math.isfinite(scalar := yaml.constructor.SafeConstructor().construct_object(value.node)):
+            return scalar
+    raise value.error("not a value that JSON can hold; put it in quotes to send it as text")
