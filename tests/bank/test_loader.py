@@ -64,7 +64,7 @@ async def test_a_cached_fit_that_the_scorer_cannot_read_is_made_again(site, tmp_
     assert len(fits) == 2
 
 
-@pytest.mark.parametrize("folder", ["sites", "revisions", "fits"])
+@pytest.mark.parametrize("folder", ["revisions", "fits"])
 @pytest.mark.parametrize(
     "damage", [lambda data: b"", lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]]
 )
@@ -278,3 +278,14 @@ def test_a_copy_of_a_site_in_a_folder_is_called_that(tmp_path):
 
     with pytest.raises(UserError, match="serve it over HTTP"):
         check_source(BankSettings(source=str(tmp_path)))
+
+
+async def test_a_revision_cached_on_a_wrong_clock_does_not_stay_the_latest(site, tmp_path):
+    await load_bank(settings(site), tmp_path)
+    [path] = cached_files(tmp_path, "revisions")
+    os.utime(path, (0, path.stat().st_mtime + 365 * 86_400))
+    site.publish({REFERENCE: reference(seed=1)})
+    newer = await load_bank(settings(site), tmp_path)
+    site.fault = "down"
+
+    assert (await load_bank(settings(site), tmp_path)).digest == newer.digest

@@ -1,13 +1,13 @@
 """Keeps a running proxy's bank current, and keeps the last good one whatever goes wrong."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import structlog
 
+from servedby.backoff import backoff
 from servedby.bank.bank import Bank
 from servedby.bank.enrolled import Enrolled
 from servedby.bank.loader import Loader
@@ -38,15 +38,12 @@ class BankKeeper:
         self._enrolled = Enrolled(data_dir)
         self._enrolled_seen: object = None
         self._reconfigured = asyncio.Event()
-        self._refresh_wanted = asyncio.Event()
 
     def reconfigure(self, settings: BankSettings) -> None:
         """The present bank serves until the new settings give one. A reload also re-reads a local source."""
-        if settings != self._settings:
+        if settings != self._settings or not is_site(settings.source):
             self._settings = settings
             self._reconfigured.set()
-        elif not is_site(settings.source):
-            self._refresh_wanted.set()
 
     async def run(self) -> None:
         """Run until cancelled. Never raises."""
@@ -61,19 +58,15 @@ class BankKeeper:
         loader = Loader(settings, self._data_dir, lambda text: log.warning("bank warning", detail=text))
         await self._attempt(self._load_cached(loader))
 
-        retry = FIRST_RETRY_SECONDS
+        failures = 0
         while True:
-            self._refresh_wanted.clear()
             self._enrolled_seen = await asyncio.to_thread(self._enrolled.signature)
-            refreshed = await self._attempt(self._refresh(loader))
+            failures = 0 if await self._attempt(self._refresh(loader)) else failures + 1
             self.settled.set()
 
-            if refreshed:
-                retry = FIRST_RETRY_SECONDS
-                await self._watch_enrolled(loader, settings.refresh)
-            else:
-                await self._watch_enrolled(loader, min(retry, settings.refresh))
-                retry = min(2 * retry, LONGEST_RETRY_WITH_BANK if self.bank else LONGEST_RETRY_WITHOUT_BANK)
+            longest = LONGEST_RETRY_WITH_BANK if self.bank else LONGEST_RETRY_WITHOUT_BANK
+            retry = backoff(failures, FIRST_RETRY_SECONDS, min(longest, settings.refresh))
+            await self._watch_enrolled(loader, retry or settings.refresh)
 
     async def _load_cached(self, loader: Loader) -> None:
         if cached := await loader.cached_revision():
@@ -94,11 +87,7 @@ class BankKeeper:
         """Wait until a refresh is due, and meanwhile follow the enrolled batches."""
         due = time.monotonic() + seconds
         while (left := due - time.monotonic()) > 0:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(left, ENROLLED_POLL_SECONDS)):
-                    await self._refresh_wanted.wait()
-                return
-
+            await asyncio.sleep(min(left, ENROLLED_POLL_SECONDS))
             signature = await asyncio.to_thread(self._enrolled.signature)
             if signature != self._enrolled_seen:
                 self._enrolled_seen = signature

@@ -72,12 +72,7 @@ class Loader:
             return None
 
         site = site_name(self._settings.source)
-        if self._settings.sha256 is None:
-            return await to_thread(self._cache.latest, site)
-
-        # A pinned revision can't go out of date.
-        pinned = await to_thread(self._cache.pinned, site, self._settings.sha256)
-        return (pinned, time.time()) if pinned else None
+        return await to_thread(self._cache.revision, site, self._settings.sha256)
 
     async def is_cached(self, bank: Bank) -> bool:
         cached = await self.cached_revision()
@@ -95,7 +90,7 @@ class Loader:
         revision = await self._fetch(cached[0] if cached else None, on_progress)
         bank = await self.build(revision)
         try:
-            await to_thread(self._cache.store_revision, revision, time.time())
+            await to_thread(self._cache.store_revision, revision)
         except UserError as error:
             self.warn(f"the bank could not be cached: {error}")
         return bank
@@ -105,7 +100,7 @@ class Loader:
 
     async def rebuild(self, bank: Bank) -> Bank:
         """Lay today's enrolled batches over a bank's published files, with no need for their source."""
-        return await self._with_enrolled(await to_thread(lambda: Snapshot.from_bytes(bank.snapshot())))
+        return await self._with_enrolled(bank.made_from)
 
     async def published_file(self, kind: FileKind) -> BankFile | None:
         """One of the source's files, from the cache if the source is cached."""
@@ -139,17 +134,20 @@ class Loader:
         snapshot = published.with_enrolled(enrolled)
         if enrolled and not snapshot.enrolled:
             self.warn(f"enrolled batches are left out: the {snapshot.scorer} scorer can't take more answers")
+        return await self.fitted(snapshot)
 
+    async def fitted(self, snapshot: Snapshot) -> Bank:
+        """The bank of exactly this snapshot, from a cached fit if there is one."""
         if fit := await to_thread(self._cache.fit, snapshot.digest):
             with contextlib.suppress(ValueError):  # A fit that the scorer can't read is made again.
-                return await to_thread(Bank, snapshot, fit, self._cache.folder)
+                return await to_thread(Bank, snapshot, fit)
 
         fit = await fit_in_child(snapshot)
         try:
             await to_thread(self._cache.store_fit, snapshot.digest, fit)
         except UserError as error:
             self.warn(f"the bank will be fitted again next time: {error}")
-        return await to_thread(Bank, snapshot, fit, self._cache.folder)
+        return await to_thread(Bank, snapshot, fit)
 
 
 def _read_local(source: str) -> Revision:
