@@ -1,6 +1,5 @@
 """A database that neither answers nor fails."""
 
-import asyncio
 import signal
 import socket
 import threading
@@ -25,21 +24,6 @@ async def test_a_hang_is_an_outage_which_ends_with_it(tmp_path, monkeypatch):
     await database.write(targets.save, "flagship", {})
     await database.close()
     assert (database.error, database.is_busy) == (None, False)
-
-
-async def test_a_long_transaction_is_no_outage_while_others_end(tmp_path, monkeypatch):
-    database, thaw = Database(None, tmp_path), threading.Event()
-    await database.write(targets.save, "flagship", {})
-    monkeypatch.setattr(module, "STALL_SECONDS", 2.5)
-
-    long = asyncio.create_task(database.read(lambda _: thaw.wait(30)))
-    threading.Timer(3, thaw.set).start()
-    while not long.done():
-        await database.read(targets.read_status, "flagship")
-        await asyncio.sleep(0.02)
-    await database.close()
-
-    assert long.result() is True
 
 
 async def test_sigterm_ends_a_proxy_whose_database_hangs(tmp_path):

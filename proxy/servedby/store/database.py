@@ -1,15 +1,13 @@
 """Runs transactions off the event loop, and comes back by itself from a database that was away."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import secrets
 import threading
-from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import structlog
 from sqlalchemy import Connection, Engine, delete, insert
@@ -47,12 +45,11 @@ class Database:
         self._readers = ThreadPoolExecutor(2, "database-reader")
         self._writers = ThreadPoolExecutor(3, "database-writer")
 
-        self._unfinished: set[Future[Any]] = set()
-        self._ended: Counter[ThreadPoolExecutor] = Counter()
         self._generation = 0  # How many files this process has set aside.
 
         self.error: str | None = None  # Why it last failed, until a write succeeds again.
         self.corrupt_copies = 0
+        self.is_busy = False  # After `close`: a frozen transaction would keep the interpreter from exiting.
 
     async def read(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs) -> T:
         return await self._submit(lambda connection: work(connection, *args, **kw), writes=False)
@@ -62,19 +59,15 @@ class Database:
 
     async def close(self) -> None:
         """Wait a little for running transactions. One that is cut off is lost whole, as in a crash."""
-        self._readers.shutdown(wait=False, cancel_futures=True)
-        self._writers.shutdown(wait=False, cancel_futures=True)
-        await asyncio.to_thread(concurrent.futures.wait, self._running(), CLOSE_SECONDS)
-        if not self.is_busy:
-            await asyncio.to_thread(self._disconnect)
+        closing = threading.Thread(target=self._shut_down, daemon=True)
+        closing.start()
+        await asyncio.to_thread(closing.join, CLOSE_SECONDS)
+        self.is_busy = closing.is_alive()
 
-    @property
-    def is_busy(self) -> bool:
-        """If it still is after ``close``, its threads would keep the interpreter from exiting."""
-        return bool(self._running())
-
-    def _running(self) -> list[Future[Any]]:
-        return [each for each in self._unfinished.copy() if not each.done()]
+    def _shut_down(self) -> None:
+        self._writers.shutdown(cancel_futures=True)
+        self._readers.shutdown(cancel_futures=True)
+        self._disconnect()
 
     def count_corrupt_copies(self) -> None:
         if isinstance(self._backend, SqliteFile):
@@ -82,35 +75,20 @@ class Database:
 
     async def _submit(self, work: Callable[[Connection], T], *, writes: bool) -> T:
         threads = self._writers if writes else self._readers
-        transaction = threads.submit(self._transact, work, writes)
-        self._unfinished.add(transaction)
-        transaction.add_done_callback(self._unfinished.discard)
         try:
-            result = await self._outcome(asyncio.wrap_future(transaction), threads)
-        except StoreError as error:
+            async with asyncio.timeout(STALL_SECONDS):
+                result = await asyncio.wrap_future(threads.submit(self._transact, work, writes))
+        except (StoreError, TimeoutError) as error:
+            cause = str(error) or f"the database has not answered for {STALL_SECONDS:.0f} s"
             if self.error is None:
-                log.error("database unavailable; traffic flows, auditing waits", cause=str(error))
-            self.error = str(error)
-            raise
+                log.error("database unavailable; traffic flows, auditing waits", cause=cause)
+            self.error = cause
+            raise StoreError(cause) from error
 
         if writes and self.error is not None:
             log.info("database is back")
             self.error = None
         return result
-
-    async def _outcome(self, transaction: asyncio.Future[T], threads: ThreadPoolExecutor) -> T:
-        """A long queue or a long transaction is no outage, as long as others on these threads end."""
-        try:
-            while not transaction.done():
-                ended = self._ended[threads]
-                await asyncio.wait([transaction], timeout=STALL_SECONDS)
-                if not transaction.done() and self._ended[threads] == ended:
-                    raise StoreError(f"the database has not answered for {STALL_SECONDS:.0f} s")
-        finally:
-            transaction.cancel()
-
-        self._ended[threads] += 1
-        return transaction.result()
 
     def _transact(self, work: Callable[[Connection], T], writes: bool) -> T:
         generation = self._generation

@@ -5,9 +5,10 @@ import sqlite3
 import time
 from pathlib import Path
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event
+from sqlalchemy.exc import DBAPIError
 
-from servedby.store.schema import refuse_newer
+from servedby.store.schema import is_current
 
 FILE_NAME = "servedby.db"
 LOCK_WAIT_SECONDS = 10
@@ -37,14 +38,12 @@ class SqliteFile:
 
     def check_version(self) -> None:
         """Refuse a newer version's file. Any other fault is for the audit plane to report and outlast."""
-        with (
-            contextlib.suppress(sqlite3.Error),
-            contextlib.closing(
-                sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True, timeout=0)
-            ) as connection,
-        ):
-            for (revision,) in connection.execute("SELECT version_num FROM alembic_version"):
-                refuse_newer(revision, str(self.path))
+        read_only = f"{self.path.absolute().as_uri()}?mode=ro"
+        engine = create_engine(
+            "sqlite://", creator=lambda: sqlite3.connect(read_only, uri=True, timeout=0), poolclass=NullPool
+        )
+        with contextlib.suppress(DBAPIError), engine.connect() as connection:
+            is_current(connection, str(self.path))
 
     def set_aside(self) -> None:
         """Keep a corrupt file under another name, which makes room for a new one."""
