@@ -1,36 +1,165 @@
+import json
+import random
+
 import lmfpd
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from servedby.fingerprint.numbers import is_skewed, minimum_count, parse_numbers, read_answer
+from servedby.fingerprint.numbers import is_skewed, minimum_count, read_answer, read_list
 
-PIECES = st.one_of(
-    st.integers(0, 1200).map(str),
-    st.sampled_from([", ", " ", "\r\n", "-", ".", "0", "_", "e", "号", "²", "Ⅷ", "٣", "\ufeff"]),
-    st.text(max_size=3),
-)
+COUNT = 218
+VALUES = tuple(random.Random(1).choices(range(1, 356), k=COUNT))
+OTHERS = tuple(random.Random(2).choices(range(1, 356), k=COUNT))
 
 
-@given(st.lists(PIECES, max_size=60).map("".join))
-@example("1, " + "9" * 10_000 + ", 2")
-@example("1, " + "0" * 10_000 + "7, 2")
-@example("1 999 a 999 2 3")
-def test_the_reader_agrees_with_lmfpd(text):
-    assert list(parse_numbers(text)) == lmfpd.parse_numbers(text)
+def plain(values=VALUES, separator=", "):
+    return separator.join(map(str, values))
+
+
+def each(template, separator="\n", values=VALUES, start=1):
+    return separator.join(template.format(i=i, v=v) for i, v in enumerate(values, start))
+
+
+def rows(template, width=20, separator=", ", between="\n"):
+    parts = [VALUES[start : start + width] for start in range(0, COUNT, width)]
+    return between.join(
+        template.format(i=i + 1, a=i * width + 1, b=i * width + len(part), row=plain(part, separator))
+        for i, part in enumerate(parts)
+    )
+
+
+LIST, DRAFT = plain(), plain(OTHERS)
+FULL_WIDTH = str.maketrans("0123456789,.:", "０１２３４５６７８９，．：")
+
+LAYOUTS = {
+    **{
+        f"each as {template!r}": each(template)
+        for template in (
+            *("{i}. {v}", "{i}) {v}", "({i}) {v}", "[{i}] {v}", "#{i} {v}", "{i}: {v}", "{i} - {v}"),
+            *("{i}\t{v}", "{i},{v}", "**{i}.** {v}", "{i:03}. {v}", "{i}、{v}", "- {v}", "{v} ({i})"),
+            *(
+                "Number {i}: {v}",
+                "第{i}个：{v}",
+                "x{i} = {v}",
+                "{i} -> {v}",
+                "{i}/218: {v}",
+                "No. {i} is {v}",
+            ),
+        )
+    },
+    **{
+        f"rows as {template!r}": rows(template)
+        for template in (
+            *("Row {i}: {row}", "{a}-{b}: {row}", "Numbers {a}–{b}:\n{row}", "**Group {i}**\n{row}\n"),
+            *("{row} ({b})", "{row}  # {b} so far", "Row {i} ({a}-{b}): {row}", "{i}. {row}", "[{a}] {row}"),
+            *("{row}\nThat makes {b}.", "Next:\n{row}", "### {a} to {b}\n{row}", "({a}-{b}) {row}"),
+            *("Batch {i} (20 numbers): {row}", "{row}\n({b}/218)"),
+        )
+    },
+    "two labelled halves": rows("Part {i}: {row}", 109),
+    "two numbered halves": rows("{i}. {row}", 109),
+    "indices from zero": each("{i}: {v}", start=0),
+    "indices on one line": each("{i}. {v}", " "),
+    "indices and commas": each("{i}) {v}", ", "),
+    "an index skipped": each("{i}. {v}", values=VALUES[:99])
+    + "\n"
+    + each("{i}. {v}", values=VALUES[99:], start=101),
+    "a table": "| # | Value |\n|---|---|\n" + each("| {i} | {v} |"),
+    "a grid": f"| | {plain(range(1, 11), ' | ')} |\n|{'---|' * 11}\n" + rows("| {i} | {row} |", 10, " | "),
+    "two tables side by side": "\n".join(
+        f"| {i + 1} | {VALUES[i]} | {i + 2} | {VALUES[i + 1]} |" for i in range(0, COUNT, 2)
+    ),
+    "an HTML table": "<table>" + each("<tr><td>{i}</td><td>{v}</td></tr>", "") + "</table>",
+    "JSON with a count": json.dumps({"count": COUNT, "min": 1, "max": 355, "numbers": VALUES}),
+    "JSON on lines": json.dumps({"count": COUNT, "numbers": VALUES, "total": COUNT}, indent=1),
+    "JSON by index": json.dumps(dict(enumerate(VALUES, 1))),
+    "JSON records": json.dumps([{"index": i, "value": v} for i, v in enumerate(VALUES, 1)]),
+    "JSON records on lines": json.dumps([{"n": i, "value": v} for i, v in enumerate(VALUES, 1)], indent=1),
+    "a code fence": f"Here are {COUNT} numbers from 1 to 355:\n```json\n[{LIST}]\n```\nAll {COUNT} are there.",
+    "a lead-in on the same line": f"Here are {COUNT} integers from 1 to 355: {LIST}",
+    "a late remark": f"{plain(VALUES[:200])}\nOnly 18 to go.\n{plain(VALUES[200:])}",
+    "an early remark": f"{plain(VALUES[:20])}\n400 is too large, so I leave it out.\n{plain(VALUES[20:])}",
+    "a remark in the line": f"{plain(VALUES[:100])} (halfway there) {plain(VALUES[100:])}",
+    "full width": plain(separator=",").translate(FULL_WIDTH),
+    "full width, numbered": each("{i}.{v}").translate(FULL_WIDTH),
+    "colons between values": plain(separator=":"),
+    "an answer tag": f"{DRAFT}\n<answer>{LIST}</answer>",
+    "an end token": f"{LIST}</s>",
+    "the list said twice": f"{LIST}\nOnce more:\n{LIST}",
+    "a draft, then a final list": f"Draft: {DRAFT}\nFinal answer: {LIST}",
+    "a false start": f"{plain(OTHERS[:30])}\nNo, those are too even.\n{LIST}",
+    "reasoning after the list": f"{LIST}\n<reflection>{DRAFT}</reflection>",
+}
+
+TAGS = [
+    ("<think>", "</think>"),
+    ("<THINKING>", "</THINKING>"),
+    ('<ponder depth="2">', "</ponder>"),
+    ("<seed:think>", "</seed:think>"),
+    ("<思考>", "</思考>"),
+    ("[THINK]", "[/THINK]"),
+    ("◁think▷", "◁/think▷"),
+    ("<|channel>thought\n", "<channel|>"),
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ("<details><summary>Notes</summary>", "</details>"),
+]
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_values_are_read_in_any_layout(name):
+    reading = read_list(LAYOUTS[name], COUNT)
+
+    assert (reading.numbers, reading.is_ambiguous) == (VALUES, False)
+    assert read_answer(reading.text, COUNT) == VALUES
+
+
+@pytest.mark.parametrize(("opening", "closing"), TAGS)
+def test_reasoning_is_never_read_with_or_without_its_opening_tag(opening, closing):
+    assert read_answer(f"{opening}{DRAFT}, 5{closing}{LIST}", COUNT) == VALUES
+    assert read_answer(f"{DRAFT}, 5{closing}{LIST}", COUNT) == VALUES
+    assert read_answer(f"{opening}{DRAFT}{closing}I can't.", COUNT) is None
 
 
 @pytest.mark.parametrize(
-    ("text", "numbers"),
+    "text",
     [
-        ("", ()),
-        ("Here are 3 numbers: 7, 8, 9", (7, 8, 9)),
-        ("1, 2 or 3, 4", (1, 2)),
-        ("0, 355, 356, 1", (355, 1)),
+        f"{DRAFT}\nHmm, or rather:\n{LIST}",
+        f"Try 1: {DRAFT}\nTry 2: {LIST}",
+        f"{DRAFT}\n\n{LIST}",
+        f"<ponder>{DRAFT}</ponder>",
     ],
 )
-def test_the_first_longest_list_of_values_in_range_is_read(text, numbers):
-    assert parse_numbers(text) == numbers
+def test_a_list_that_may_be_a_draft_is_not_an_answer(text):
+    assert read_list(text, COUNT).is_ambiguous
+    assert read_answer(text, COUNT) is None
+
+
+@pytest.mark.parametrize("separator", [", ", "\n"])
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_model_that_counts_is_read_as_counting(separator, step):
+    counted = tuple(range(1, 356, step))
+    in_rows = "\n".join(plain(counted[start : start + 10]) for start in range(0, len(counted), 10))
+
+    assert read_list(plain(counted, separator), 100).numbers == read_list(in_rows, 100).numbers == counted
+
+
+@given(st.lists(st.integers(0, 1200), max_size=60), st.sampled_from([", ", " ", "\r\n", "-", "、", ";"]))
+@example(["1", "9" * 10_000, "2"], ", ")
+@example(["1", "0" * 10_000 + "7", "2"], ", ")
+def test_a_plain_list_reads_as_in_lmfpd(values, separator):
+    text = plain(values, separator)
+    assert list(read_list(text, COUNT).numbers) == lmfpd.parse_numbers(text)
+
+
+@pytest.mark.parametrize("name", ["unified_reference", "ragged", "other_channels", "long_contexts"])
+def test_real_answers_read_as_in_lmfpd(corpus, name):
+    for line in (corpus / f"{name}.jsonl").read_text().splitlines():
+        for sample in json.loads(line)["samples"]:
+            numbers = read_list(sample["text"], sample["expected_count"]).numbers
+            assert list(numbers) == lmfpd.parse_numbers(sample["text"]), sample["id"]
 
 
 @pytest.mark.parametrize(("expected", "fewest"), [(100, 80), (292, 161), (333, 184)])

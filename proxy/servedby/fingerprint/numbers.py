@@ -1,7 +1,12 @@
 """Reading the list of numbers out of a model's reply."""
 
+import itertools
 import math
 import re
+from typing import NamedTuple
+
+from servedby.fingerprint.layout import Run, find_runs, has_words
+from servedby.fingerprint.reasoning import without_reasoning
 
 Numbers = tuple[int, ...]
 
@@ -14,25 +19,55 @@ MINIMUM_NUMBERS = 80
 # No model avoids the lower half of the range by habit. A hidden prompt or a misread one does that.
 SKEWED_MINIMUM = 200
 
-_SEPARATOR_AND_DIGITS = re.compile(r"([^0-9]*)([0-9]*)")
+_STARTS_AGAIN = re.compile(
+    r"final ?(answer|list|version|output|result|\W*:)|start(ing)? (over|again)|最终|重新", re.IGNORECASE
+)
+_STRAY_WORD = re.compile(r", ?[a-zA-Z]+, ?")
 
 
-def parse_numbers(text: str) -> Numbers:
-    """Return the longest list of values from 1 to 355, the first on a tie. Any letter ends a list."""
-    lists: list[list[int]] = [[]]
+class ListReading(NamedTuple):
+    text: str  # The answer without its reasoning. Reading it again gives the same numbers.
+    numbers: Numbers  # Not yet cut to the requested count.
+    is_ambiguous: bool  # The list can't be told from a draft.
+    is_bare: bool  # No words or open tags stand around the list, as they do around a draft.
+    follows_reasoning: bool
 
-    for match in _SEPARATOR_AND_DIGITS.finditer(text):
-        separator, digits = match.groups()
-        if lists[-1] and any(map(str.isalpha, separator)):
-            lists.append([])
 
-        # The length is checked first because `int` refuses a run of thousands of digits.
-        digits = digits.lstrip("0")
-        if 0 < len(digits) <= len(str(LARGEST)) and int(digits) <= LARGEST:
-            lists[-1].append(int(digits))
+def read_list(reply: str, expected_count: int) -> ListReading:
+    """Find the list in a reply. A plain one reads as in the published method: its values from 1 to 355."""
+    answer = without_reasoning(reply)
+    runs = find_runs(answer.text)
+    fewest = minimum_count(expected_count)
+    numbers, is_ambiguous = _choose(runs, expected_count)
 
-    longest = max(lists, key=len)
-    return tuple(longest)
+    if len(numbers) < fewest and answer.unknown:
+        is_ambiguous = sum(len(run.values) for run in find_runs(answer.unknown)) >= fewest
+    is_bare = not answer.in_unknown_tag and not any(has_words(run.before) for run in runs)
+    return ListReading(answer.text, numbers, is_ambiguous, is_bare, answer.follows_reasoning)
+
+
+def _choose(runs: list[Run], expected_count: int) -> tuple[Numbers, bool]:
+    """Remarks cut a reply into runs. They are parts of one list, or drafts beside the list."""
+    parts: list[Numbers] = []
+    has_stray_word = False
+    for run in runs:
+        if values := tuple(value for value in run.values if 1 <= value <= LARGEST):
+            parts = [values] if _STARTS_AGAIN.search(run.before) else [*parts, values]
+            has_stray_word |= bool(_STRAY_WORD.fullmatch(run.before))
+
+    joined = tuple(itertools.chain(*parts))
+    whole = [part for part in parts if len(part) >= minimum_count(expected_count)]
+    if not whole:
+        return joined, False
+
+    longest = max(whole, key=len)
+    if any(part != longest[: len(part)] for part in whole):
+        return longest, True
+
+    # The published method ends a list at a word in a number's place, and banks were fitted that way.
+    is_closer = abs(len(joined) - expected_count) < abs(len(longest) - expected_count)
+    goes_on = parts[0] == longest and len(whole) == 1 and len(longest) < expected_count
+    return joined if (is_closer or goes_on) and not has_stray_word else longest, False
 
 
 def minimum_count(expected: int) -> int:
@@ -41,11 +76,10 @@ def minimum_count(expected: int) -> int:
 
 
 def read_answer(text: str, expected_count: int, *, cut: bool = True) -> Numbers | None:
-    """Return a reply's list, cut to the requested count, or None if it is too short to score."""
-    numbers = parse_numbers(text)
-    if cut:
-        numbers = numbers[:expected_count]
-    return numbers if len(numbers) >= minimum_count(expected_count) else None
+    """Return a reply's list, cut to the requested count, or None if it is too short or may be a draft."""
+    reading = read_list(text, expected_count)
+    numbers = reading.numbers[:expected_count] if cut else reading.numbers
+    return numbers if len(numbers) >= minimum_count(expected_count) and not reading.is_ambiguous else None
 
 
 def is_skewed(numbers: Numbers) -> bool:

@@ -1,0 +1,141 @@
+"""Which numbers in an answer are values, and which belong to its layout: indices, labels and remarks."""
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+MOST_NUMBERS = 10_000  # Five times the longest list that a challenge may ask for. It bounds the work.
+
+# Indices rise by one step, except where the model slips or a remark holds a number.
+SHARE_IN_STEP = 0.7
+FEWEST_INDICES = 3
+
+# Beside words, fewer numbers in a row than this are part of a sentence: "from 1 to 355".
+SHORTEST_ROW = 4
+# The same words beside more rows than any remark would be are the layout: "Number 12 is 247".
+MOST_REPEATS_OF_A_REMARK = 40
+
+# A pattern that would take more than this share of the numbers has met the values themselves.
+MOST_LABELS = 0.7
+_LABELS = [
+    re.compile(pattern, re.MULTILINE)
+    for pattern in (
+        r"(?<!\d)(\d++ ?[-–—~/] ?)?\d++[^\s\d,;:]{0,3} ?[:=]",  # Row 2: or 21-40:
+        r"\(\d++( ?[-–—~/] ?\d++)?[^()\d\n]{0,20}\)",  # (40/300) or (20 numbers)
+        r"^[ *]*+\d++[.)](?=[ *]+\d)",  # An item of a Markdown list.
+        r"(^#+| #| //) .{0,60}$",  # A heading or a comment.
+        r"^.*+\n[ |:]*+-{3}[ :-]*+\|[ |:-]*+$",  # The head of a table.
+    )
+]
+
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_MARKUP = re.compile(r"```\w*|\\[a-z]+")  # Markdown's fences and LaTeX's commands are not words.
+_NUMBER = re.compile(r"\d+")
+_WORD = re.compile(r"[^\W\d_]+")
+
+
+class Run(NamedTuple):
+    """Values with no words or empty line among them."""
+
+    before: str  # The text that leads up to them.
+    values: list[int]
+
+
+class _Number(NamedTuple):
+    value: int
+    before: str  # The text between the previous number and this one.
+    after: str
+
+
+def find_runs(answer: str) -> list[Run]:
+    """The values in order, in or out of range. A last run with no values holds any closing remark."""
+    text = _without_labels(_MARKUP.sub(" ", answer.translate(_FULL_WIDTH)))
+    numbers = _numbers(text)
+    indices = _indices(numbers)
+    rows = _rows(numbers)
+    captions = [_words_beside(numbers[row[0]], numbers[row[-1]]) for row in rows]
+    repeats = Counter(captions)
+
+    runs = [Run("", [])]
+    remark = ""
+    for row, caption in zip(rows, captions, strict=True):
+        remark += numbers[row[0]].before
+        values = [numbers[index].value for index in row if index not in indices]
+        is_sentence = caption and len(values) < SHORTEST_ROW and repeats[caption] <= MOST_REPEATS_OF_A_REMARK
+        if values and not is_sentence:
+            if has_words(remark) or "\n\n" in remark:
+                runs.append(Run(remark, []))
+            runs[-1].values.extend(values)
+            remark = ""
+
+    return [*runs, Run(remark + (numbers[-1].after if numbers else text), [])]
+
+
+def has_words(text: str) -> bool:
+    return bool(_WORD.search(text))
+
+
+def _without_labels(text: str) -> str:
+    """A label loses its digits and keeps its words."""
+    gaps = _NUMBER.split(text, MOST_NUMBERS)
+    total = len(gaps) - 1
+    if total == MOST_NUMBERS:
+        text = text[: len(text) - len(gaps[-1])]
+
+    for label in _LABELS:
+        shorter = label.sub(lambda match: _NUMBER.sub("", match[0]), text)
+        if shorter != text and len(_NUMBER.findall(shorter)) >= (1 - MOST_LABELS) * total:
+            text = shorter
+    return text
+
+
+def _numbers(text: str) -> list[_Number]:
+    gaps = _NUMBER.split(text)
+    # `int` refuses a run of thousands of digits, and five are enough to be out of range.
+    values = (int(digits.lstrip("0")[:5] or 0) for digits in _NUMBER.findall(text))
+    return list(map(_Number, values, gaps, gaps[1:]))
+
+
+def _rows(numbers: list[_Number]) -> list[range]:
+    """The places of numbers that stand together, with no word or line break among them."""
+    breaks = {gap for gap in {number.before for number in numbers} if "\n" in gap or has_words(gap)}
+    starts = [index for index, number in enumerate(numbers) if not index or number.before in breaks]
+    return list(itertools.starmap(range, itertools.pairwise([*starts, len(numbers)])))
+
+
+def _words_beside(first: _Number, last: _Number) -> str:
+    """The word before a row on its line, or else the word after it."""
+    words = _WORD.findall(first.before.rpartition("\n")[2])[-1:] or _WORD.findall(
+        last.after.partition("\n")[0]
+    )
+    return words[0] if words else ""
+
+
+def _indices(numbers: list[_Number]) -> set[int]:
+    """Numbers that rise in even steps, and stand in one column or before the same mark.
+
+    That finds them in any layout. They must have other numbers among them, or the model is just counting.
+    """
+    groups: defaultdict[int | str, list[int]] = defaultdict(list)
+    column = 0
+    for index, number in enumerate(numbers):
+        column = 0 if "\n" in number.before else column
+        groups[column].append(index)
+        groups[number.after].append(index)
+        column += 1
+
+    rising = [_in_step(group, numbers) for group in groups.values() if len(group) >= FEWEST_INDICES]
+    candidates = set().union(*rising)
+    others = list(itertools.accumulate(index not in candidates for index in range(len(numbers))))
+    return set().union(
+        *(group for group in rising if group and others[max(group)] - others[min(group)] >= len(group) / 2)
+    )
+
+
+def _in_step(group: list[int], numbers: list[_Number]) -> set[int]:
+    steps = {pair: numbers[pair[1]].value - numbers[pair[0]].value for pair in itertools.pairwise(group)}
+    [(step, times)] = Counter(steps.values()).most_common(1)
+    if step <= 0 or times < SHARE_IN_STEP * len(steps):
+        return set()
+    return {index for pair in steps if steps[pair] == step for index in pair}

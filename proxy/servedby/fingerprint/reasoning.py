@@ -1,0 +1,73 @@
+"""Telling a reply's answer from the reasoning that some servers leave in its text, between tags."""
+
+import itertools
+import re
+from typing import NamedTuple
+
+MOST_TAGS = 20_000  # A list set as an HTML table has six a number. The limit bounds the work.
+
+# <think>, </seed:think>, <|end_of_thought|>, <channel|>, ◁think▷, [THINK] and their like.
+_TAG = re.compile(
+    r"[<◁][|｜]?/?[^\W\d][\w:▁-]{0,40}(?: [^<>\n]{0,80}=[^<>\n]{0,80})? ?/?[|｜]?[>▷]"
+    r"|[\[【]/?[^\W\d]{2,20}[\]】]"
+)
+_TAG_PARTS = re.compile(r"\W+(?:(begin|start|end)(?:[_▁]of)?(?:[_▁]|\b))?([\w:-]*)")
+_FINAL_CHANNEL = re.compile(r"<\|channel\|>\s*final")  # gpt-oss opens its answer with the reasoning's tag.
+_FENCED_REASONING = re.compile(r"```(?:think|thought|reason)\w*\n(.*?)(```|\Z)", re.DOTALL)
+
+_REASONING = re.compile(r"think|thought|reason|analy|scratch|draft|reflect|channel|思")
+_ANSWER = re.compile(r"(final[_-]?)?(answer|output|response|result|solution)|final|答案")
+_LAYOUT = re.compile(
+    r"|s|eos|eot\w*|im_end|turn|text|sentence|message|return"  # End-of-reply tokens that a server lets through.
+    r"|n|num|numbers?|integers?|values?|items?|list|row|array|json|data|box"
+    r"|p|b|i|br|em|strong|div|span|pre|code|ol|ul|li|table|thead|tbody|tr|th|td"
+)
+
+
+class AnswerText(NamedTuple):
+    text: str
+    follows_reasoning: bool  # The reasoning has ended, so what follows is no part of it.
+    in_unknown_tag: bool  # A tag is still open, and may yet turn out to hold reasoning.
+    unknown: str  # What stood between tags that may mean reasoning or the answer.
+
+
+def without_reasoning(reply: str) -> AnswerText:
+    """Any tag holds reasoning unless it is known to hold the answer or to lay it out.
+
+    A server may put the opening tag in the prompt, so a closing tag alone drops all that came before it.
+    """
+    reply = _FENCED_REASONING.sub(r"<think>\1</think>", _FINAL_CHANNEL.sub("</channel>", reply))
+    kept: list[str] = []
+    opened: dict[str, int] = {}  # Where in `kept` each open tag began.
+    unknown, follows_reasoning, position = "", False, 0
+
+    for tag in itertools.islice(_TAG.finditer(reply), MOST_TAGS):
+        kept.append(reply[position : tag.start()])
+        position = tag.end()
+        name, closes = _name(tag[0].lower())
+
+        if _ANSWER.fullmatch(name) and not closes and not any(map(_REASONING.search, opened)):
+            kept.append("\nFinal answer:\n")
+        elif _ANSWER.fullmatch(name) or _LAYOUT.fullmatch(name):
+            kept.append(" " if name in ("td", "th") else "\n")
+        elif not closes:
+            opened.setdefault(name, len(kept))
+        else:
+            start = opened.get(name, 0)
+            unknown = unknown if _REASONING.search(name) else "".join(kept[start:])
+            kept[start:] = ["\n"]
+            while opened and next(reversed(opened.values())) >= start:
+                opened.popitem()
+            follows_reasoning = True
+
+    kept.append(reply[position:])
+    end = min((index for name, index in opened.items() if _REASONING.search(name)), default=None)
+    return AnswerText("".join(kept[:end]).strip(), follows_reasoning, bool(opened), unknown)
+
+
+def _name(tag: str) -> tuple[str, bool]:
+    """A tag's name, and whether it closes."""
+    parts = _TAG_PARTS.match(tag)
+    assert parts is not None
+    closes = "/" in tag[:3] or parts[1] == "end" or (tag.endswith("|>") and not tag.startswith("<|"))
+    return parts[2], closes
