@@ -12,7 +12,7 @@ from servedby.bank.loader import check_source
 from servedby.config.schema import Config, Upstream
 from servedby.dialects.request import check_extra_body
 from servedby.errors import UserError
-from servedby.probes.kinds.challenge_file import load_challenges
+from servedby.probes.kinds.numbers import load_challenges
 from servedby.secret import Secret, SecretSource
 from servedby.store.postgres import PostgresServer
 from servedby.store.sqlite import SqliteFile

@@ -1,9 +1,11 @@
 """Keys, tokens and URLs that hold them. They print as a placeholder, so a stray log line is harmless."""
 
 import hmac
+import html
 import os
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 import msgspec
 
@@ -11,6 +13,10 @@ from servedby.errors import UserError
 from servedby.files import MIB, read_text
 
 PLACEHOLDER = "<secret>"
+
+# A relay quotes an error inside its own, so text may have been escaped several times over.
+MOST_ESCAPINGS = 3
+_BACKSLASHED = re.compile(r"\\(?:u([0-9a-fA-F]{4})|x([0-9a-fA-F]{2})|(\W))")
 
 
 class Secret:
@@ -27,8 +33,19 @@ class Secret:
         return hmac.compare_digest(self._value.encode(), candidate.encode(errors="backslashreplace"))
 
     def scrub(self, text: str) -> str:
-        """Remove this secret from text that someone else wrote, such as an upstream's error."""
-        return text.replace(self._value, PLACEHOLDER) if self._value else text
+        """Remove this secret from text that someone else wrote, such as an upstream's error.
+
+        Text that holds it escaped, as in JSON, a URL or HTML, is returned with its escapes undone.
+        """
+        if not self._value:
+            return text
+
+        text = plain = text.replace(self._value, PLACEHOLDER)
+        for unescape in (_without_backslashes, _without_entities, unquote) * MOST_ESCAPINGS:
+            plain = unescape(plain)
+            if self._value in plain:
+                text = plain = plain.replace(self._value, PLACEHOLDER)
+        return text
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Secret) and self.matches(other._value)
@@ -58,6 +75,15 @@ class SecretSource(msgspec.Struct, frozen=True):
                 raise UserError(f"the environment variable {self.env} is not set")
             raise UserError("no such environment variable is set; give its name, not the secret itself")
         return _checked(os.environ[self.env], f"the environment variable {self.env}")
+
+
+def _without_backslashes(text: str) -> str:
+    return _BACKSLASHED.sub(lambda match: match[3] or chr(int(match[1] or match[2], 16)), text)
+
+
+def _without_entities(text: str) -> str:
+    """Entities of a sane length only, since ``html`` raises on a very long number."""
+    return re.sub(r"&#?\w{1,32};", lambda match: html.unescape(match[0]), text)
 
 
 def _checked(text: str, origin: str) -> Secret:

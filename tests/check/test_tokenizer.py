@@ -41,7 +41,7 @@ class Endpoint:
     def __init__(self, count, hidden=(7,)):
         self.count, self.hidden, self.texts = count, itertools.cycle(hidden), []
 
-    async def count_input_tokens(self, text):
+    async def __call__(self, text):
         self.texts.append(text)
         tokens = self.count(text)
         return tokens and tokens + next(self.hidden)

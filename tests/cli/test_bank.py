@@ -90,10 +90,15 @@ async def test_flags_name_the_endpoint_and_enrolling_does_not_need_the_site(site
     site.fault = "down"
     async with Provider(key="sk-marked-key") as provider:
         connection = "-b", provider.url, "-k", "sk-marked-key", "-m", UNLISTED, "-a", "messages"
+        (tmp_path / "agent.txt").write_text("Our marked prompt.")
+        connection += "-H", "X-Team: a", "--system-prompt-file", tmp_path / "agent.txt"
         options = "--id", "private-1", "--answers", 12, "--bank", site.url, "--data-dir", tmp_path, "--yes"
         result = await asyncio.to_thread(run, "bank", "enroll", *connection, *options)
 
     [batch] = tmp_path.glob("enrolled/private-1-*.jsonl")
     assert json.loads(batch.read_text())["request"]["format"] == "messages"
     assert "built-in wordings" in result.stderr
-    assert "sk-marked-key" not in result.stdout + result.stderr + batch.read_text()
+    assert "marked" not in result.stdout + result.stderr + batch.read_text()
+    assert {(r.headers["x-team"], r.body["system"]) for r in provider.received} == {
+        ("a", "Our marked prompt.")
+    }

@@ -9,7 +9,7 @@ from servedby.errors import UserError
 from servedby.fingerprint.challenges import wording_of
 from servedby.fingerprint.discriminant import fit
 from servedby.simulator.provider import Provider
-from tests.support.probing import KEY, MODEL, prober_for
+from tests.support.probing import KEY, MODEL, sender_for
 from tests.support.small_bank import LISTED, fresh_answers, outputs, reference
 
 
@@ -20,8 +20,8 @@ async def provider():
 
 
 async def enrol(provider, data_dir, size=12, on_result=lambda failure: None, **options):
-    async with prober_for(f"{provider.url}?key={KEY}", **options) as prober:
-        path = await Enrolment(prober, BatchModel("own/model", "own"), size, (), data_dir).collect(on_result)
+    async with sender_for(f"{provider.url}?key={KEY}", **options) as sender:
+        path = await Enrolment(sender, BatchModel("own/model", "own"), size, (), data_dir).collect(on_result)
 
     [batch] = read_reference(path.read_bytes(), str(path))
     return batch

@@ -30,7 +30,7 @@ def rows(template, width=20, separator=", ", between="\n"):
 
 
 LIST, DRAFT = plain(), plain(OTHERS)
-FULL_WIDTH = str.maketrans("0123456789,.:", "０１２３４５６７８９，．：")
+FULL_WIDTH = {ord(character): ord(character) + 0xFEE0 for character in "0123456789,.:"}
 
 LAYOUTS = {
     **{
@@ -40,7 +40,7 @@ LAYOUTS = {
             *("{i}\t{v}", "{i},{v}", "**{i}.** {v}", "{i:03}. {v}", "{i}、{v}", "- {v}", "{v} ({i})"),
             *(
                 "Number {i}: {v}",
-                "第{i}个：{v}",
+                "第{i}个\uff1a{v}",
                 "x{i} = {v}",
                 "{i} -> {v}",
                 "{i}/218: {v}",
@@ -51,7 +51,7 @@ LAYOUTS = {
     **{
         f"rows as {template!r}": rows(template)
         for template in (
-            *("Row {i}: {row}", "{a}-{b}: {row}", "Numbers {a}–{b}:\n{row}", "**Group {i}**\n{row}\n"),
+            *("Row {i}: {row}", "{a}-{b}: {row}", "Numbers {a}\u2013{b}:\n{row}", "**Group {i}**\n{row}\n"),
             *("{row} ({b})", "{row}  # {b} so far", "Row {i} ({a}-{b}): {row}", "{i}. {row}", "[{a}] {row}"),
             *("{row}\nThat makes {b}.", "Next:\n{row}", "### {a} to {b}\n{row}", "({a}-{b}) {row}"),
             *("Batch {i} (20 numbers): {row}", "{row}\n({b}/218)"),
@@ -76,7 +76,7 @@ LAYOUTS = {
     "JSON by index": json.dumps(dict(enumerate(VALUES, 1))),
     "JSON records": json.dumps([{"index": i, "value": v} for i, v in enumerate(VALUES, 1)]),
     "JSON records on lines": json.dumps([{"n": i, "value": v} for i, v in enumerate(VALUES, 1)], indent=1),
-    "a code fence": f"Here are {COUNT} numbers from 1 to 355:\n```json\n[{LIST}]\n```\nAll {COUNT} are there.",
+    "a code fence": f"Here are {COUNT} numbers from 1 to 355:\n```json\n[{LIST}]\n```\nAll {COUNT}.",
     "a lead-in on the same line": f"Here are {COUNT} integers from 1 to 355: {LIST}",
     "a late remark": f"{plain(VALUES[:200])}\nOnly 18 to go.\n{plain(VALUES[200:])}",
     "an early remark": f"{plain(VALUES[:20])}\n400 is too large, so I leave it out.\n{plain(VALUES[20:])}",

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from servedby.errors import UserError
-from servedby.probes.kinds.challenge_file import load_challenges
+from servedby.probes.kinds.numbers import load_challenges
 
 ONE = {"id": "a", "prompt": "Write 300 numbers.", "expected_count": 300}
 

@@ -8,7 +8,7 @@ import pytest
 
 from servedby.bank.loader import load_bank
 from servedby.config.schema import BankSettings
-from servedby.fingerprint.numbers import parse_numbers
+from servedby.fingerprint.numbers import read_answer
 from servedby.simulator.models import MODELS
 from servedby.simulator.provider import GREETING, Provider
 
@@ -84,7 +84,7 @@ async def test_probes_are_told_from_chat_and_alone_meet_faults(provider, client)
     assert await ask(client, HELLO) == GREETING
     with pytest.raises(openai.RateLimitError):
         await ask(client)
-    assert len(parse_numbers(await ask(client))) == 300
+    assert len(read_answer(await ask(client), 300)) == 300
     assert (provider.requests, provider.probes) == (3, 2)
 
 
@@ -92,7 +92,7 @@ async def test_an_answer_is_replayed_once_and_for_its_name_alone(provider, clien
     provider.replay(["one", "two"], model="real")
 
     assert [await ask(client, model="real") for _ in range(2)] == ["one", "two"]
-    assert len(parse_numbers(await ask(client))) == 300
+    assert len(read_answer(await ask(client), 300)) == 300
     with pytest.raises(openai.InternalServerError):
         await ask(client, model="real")
 
@@ -108,7 +108,7 @@ async def test_the_process_serves_a_bank_that_sees_a_swap_made_over_http(tmp_pat
             assert (await http.post("/simulator", json={"pool": {"absent": 1}})).status == 400
             assert (await http.post("/simulator", json={"pool": {"sim-dune-max": 1}})).status == 200
         async with openai.AsyncOpenAI(base_url=url, **STRICT) as client:
-            answers = [parse_numbers(await ask(client)) for _ in range(3)]
+            answers = [read_answer(await ask(client), 300) for _ in range(3)]
     finally:
         process.terminate()
 

@@ -3,21 +3,27 @@
 from servedby.dialects.base import Api, RequestSettings
 from servedby.fingerprint.challenges import BUILT_IN_WORDINGS
 from servedby.probes.endpoint import Endpoint
+from servedby.probes.kinds.numbers import NumberProbe
 from servedby.probes.result import Limits
-from servedby.probes.sender import Prober
+from servedby.probes.sender import Sender
 from servedby.secret import Secret
 
 KEY = "sk-marked-probe-key"
 MODEL = "sim-aurora-pro"
 CHALLENGE = BUILT_IN_WORDINGS[0].challenge(300)
+PROBE = NumberProbe(CHALLENGE)
 
 
-def prober_for(url, *, api=Api.CHAT, stream=True, ca_file=None, proxy=None, **limits):
+def sender_for(url, *, api=Api.CHAT, stream=True, ca_file=None, proxy=None, system_prompt=None, **limits):
     endpoint = Endpoint(url=str(url), key=Secret(KEY), ca_file=ca_file, proxy=proxy)
-    return Prober(endpoint, RequestSettings(api=api, model=MODEL, stream=stream), Limits(**limits))
+    return Sender(
+        endpoint,
+        RequestSettings(api=api, model=MODEL, stream=stream, system_prompt=system_prompt),
+        Limits(**{"parallel": 3} | limits),
+    )
 
 
 async def probe(url, **options):
-    async with prober_for(url, **options) as prober:
-        [result] = await prober.round([CHALLENGE])
+    async with sender_for(url, **options) as sender:
+        [result] = await sender.send([PROBE])
     return result

@@ -1,6 +1,6 @@
 """The audit plane. An answer travels one way through it:
 
-    schedule, budget -> prober -> monitor -> dossier -> board -> incidents -> announcer
+    schedule, budget -> sender -> monitor -> dossier -> board -> incidents -> announcer
 
 ``schedule``, ``budget``, ``monitor`` and ``incidents`` are pure. ``rounds`` holds the two transactions that
 apply them to a target's ``dossier``, and ``clerk`` commits them. ``runner`` sends the round between the two,

@@ -14,9 +14,9 @@ from servedby.audit.rounds import Permit
 from servedby.config.schema import Target
 from servedby.errors import UserError
 from servedby.fingerprint.challenges import Challenge
-from servedby.probes.kinds.challenge_file import load_challenges
+from servedby.probes.kinds.numbers import NumberProbe, load_challenges
 from servedby.probes.result import ProbeResult
-from servedby.probes.sender import Prober
+from servedby.probes.sender import Sender
 from servedby.store import leases
 from servedby.store.database import Database, StoreError
 
@@ -36,8 +36,8 @@ class Runner:
         """Send the target's round if it is still due and ours to send, and say whether it was."""
         async with contextlib.AsyncExitStack() as stack:
             try:
-                prober, own_challenges = await asyncio.to_thread(self._prepare, target)
-                await stack.enter_async_context(prober)
+                sender, own_challenges = await asyncio.to_thread(self._prepare, target)
+                await stack.enter_async_context(sender)
             except UserError as error:
                 reason = str(error)
                 log.warning("round not sent", target=target.name, cause=reason)
@@ -50,7 +50,7 @@ class Runner:
             )
             if permit is not None:
                 async with self._holding(permit.holder):
-                    await self._record(permit, await self._send(prober, permit))
+                    await self._record(permit, await self._send(sender, permit))
             return permit is not None
 
     async def renew_leases(self) -> None:
@@ -72,19 +72,19 @@ class Runner:
         finally:
             self._holders.discard(holder)
 
-    def _prepare(self, target: Target) -> tuple[Prober, tuple[Challenge, ...]]:
+    def _prepare(self, target: Target) -> tuple[Sender, tuple[Challenge, ...]]:
         """Read the key and the operator's challenges anew, so that both can change with no reload."""
         source = self._clerk.config.target(target.reference or target.name) or target
         own_challenges = load_challenges(source.challenges) if source.challenges else ()
-        return Prober.for_target(self._clerk.config, target), own_challenges
+        return Sender.for_target(self._clerk.config, target), own_challenges
 
-    async def _send(self, prober: Prober, permit: Permit) -> tuple[ProbeResult, ...]:
+    async def _send(self, sender: Sender, permit: Permit) -> tuple[ProbeResult, ...]:
         async def may_retry() -> bool:
             with contextlib.suppress(StoreError):
                 return await self._database.write(permit.purse.charge, 1) is None
             return False
 
-        return await prober.round(permit.questions.challenges, may_retry=may_retry)
+        return await sender.send(list(map(NumberProbe, permit.questions.challenges)), may_retry=may_retry)
 
     async def _record(self, permit: Permit, probes: tuple[ProbeResult, ...]) -> None:
         """The answers are paid for, so hold on to them until the database takes them."""

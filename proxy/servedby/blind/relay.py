@@ -10,6 +10,7 @@ import msgspec
 import structlog
 from aiohttp import web
 from msgspec.structs import replace
+from multidict import CIMultiDict
 
 from servedby.blind.documents import SESSION_HEADER
 from servedby.blind.masks.base import Mask
@@ -101,14 +102,16 @@ class Relay:
         settings = replace(request_settings(target), stream=self._question.is_stream)
         endpoint = await asyncio.to_thread(Endpoint.for_target, config, target)
         beta = self._request.headers.get(_BETA_HEADER) if self._dialect.sdk_header else None
+        headers = CIMultiDict(endpoint.request_headers(settings))
+        headers.update({_BETA_HEADER: beta} if beta else {})
         silence = config.upstreams[target.upstream].read_timeout
 
         async with (
-            await endpoint.open_session(settings) as session,
+            await endpoint.open_session() as session,
             session.post(
                 self._dialect.url(endpoint.url, settings),
                 data=self._question.addressed_to(settings),
-                headers={_BETA_HEADER: beta} if beta else None,
+                headers=headers,
                 timeout=aiohttp.ClientTimeout(connect=endpoint.connect_timeout, sock_read=silence),
                 allow_redirects=False,  # A redirect could take the key elsewhere.
             ) as answer,

@@ -1,24 +1,12 @@
 """What an app's system prompt does to a fingerprint, and what it costs."""
 
 import statistics
-from pathlib import Path
 
 from servedby.check.report import Comparison, Round
-from servedby.errors import UserError
-from servedby.files import MIB, read_text
 from servedby.fingerprint.scoring import Analysis, Decision, Scorer
-
-MOST_PROMPT_BYTES = 4 * MIB
 
 # A leader below this is wrong so often that a difference, or an agreement, may well be chance.
 CLEAR_LEAD = 0.8
-
-
-def load_system_prompt(path: Path) -> str:
-    prompt = read_text(path, MOST_PROMPT_BYTES).replace("\r\n", "\n").strip()
-    if not prompt:
-        raise UserError(f"{path}: the system prompt is empty")
-    return prompt
 
 
 def compare(raw: Round, app: Round, scorer: Scorer) -> Comparison:

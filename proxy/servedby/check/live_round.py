@@ -9,30 +9,32 @@ from msgspec.structs import replace
 from servedby.bank.saved import SavedAnswer
 from servedby.check.report import Mode, Round, Sample, SampleState, SentChallenge
 from servedby.fingerprint.challenges import Challenge
-from servedby.fingerprint.numbers import Numbers, parse_numbers
-from servedby.probes.result import ProbeResult, Progress, Stage
-from servedby.probes.sender import Prober
+from servedby.fingerprint.numbers import Numbers, read_list
+from servedby.probes.kinds.numbers import NumberProbe
+from servedby.probes.result import Progress, Stage
+from servedby.probes.sender import Sender
 
 
 class LiveRound:
-    """The same challenges through each prober, all at once. What has arrived can be read at any moment."""
+    """The same challenges through each sender, all at once. What has arrived can be read at any moment."""
 
-    def __init__(self, index: int, challenges: Sequence[Challenge], probers: Mapping[Mode, Prober]) -> None:
+    def __init__(self, index: int, challenges: Sequence[Challenge], senders: Mapping[Mode, Sender]) -> None:
         self.index = index
         self.challenges = challenges
         self.started_at = time.time()
         self.progress: dict[Mode, list[Progress | None]] = {
-            mode: [None] * len(challenges) for mode in probers
+            mode: [None] * len(challenges) for mode in senders
         }
-        self._probers = probers
+        self._senders = senders
 
     async def send(self) -> None:
+        probes = list(map(NumberProbe, self.challenges))
         async with asyncio.TaskGroup() as group:
-            for mode, prober in self._probers.items():
-                group.create_task(prober.round(self.challenges, on_progress=self.progress[mode].__setitem__))
+            for mode, sender in self._senders.items():
+                group.create_task(sender.send(probes, on_progress=self.progress[mode].__setitem__))
 
     def answered(self, *, strict: bool) -> Round:
-        first, *others = (self._side(mode, strict) for mode in self._probers)
+        first, *others = (self._side(mode, strict) for mode in self._senders)
         return (
             replace(first, app=others[0], cancelled=first.cancelled or others[0].cancelled)
             if others
@@ -41,7 +43,7 @@ class LiveRound:
 
     def _side(self, mode: Mode, strict: bool) -> Round:
         samples = [
-            _sample(challenge, progress, strict, private=mode is Mode.APP)
+            _sample(challenge, progress, strict)
             for challenge, progress in zip(self.challenges, self.progress[mode], strict=True)
         ]
         return Round(
@@ -55,15 +57,13 @@ class LiveRound:
         )
 
 
-def _sample(challenge: Challenge, progress: Progress | None, strict: bool, *, private: bool) -> Sample:
-    """A ``private`` reply or error may quote an app's prompt, so none of its words are kept."""
+def _sample(challenge: Challenge, progress: Progress | None, strict: bool) -> Sample:
     expected = challenge.expected_count
     if progress is None or (result := progress.result) is None:
         return Sample(state=SampleState.CANCELLED, expected_count=expected, error="cancelled")
 
-    listed = parse_numbers(result.text)
+    listed = read_list(result.text, expected).numbers
     kept = listed if strict else listed[:expected]
-    raw_text = _joined(listed) if private else result.text
 
     cancelled = progress.stage is Stage.CANCELLED
     if not result.accepted:
@@ -73,21 +73,17 @@ def _sample(challenge: Challenge, progress: Progress | None, strict: bool, *, pr
 
     return Sample(
         state=state,
-        text=raw_text if kept == listed else _joined(kept),
-        raw_text=raw_text,
+        text=result.text if kept == listed else _joined(kept),
+        raw_text=result.text,
         count=len(kept),
         expected_count=expected,
         response_model=result.reported_model,
-        error=None if result.accepted else _wordless(result) if private and not cancelled else result.detail,
+        error=None if result.accepted else result.detail,
         outcome=None if cancelled else result.outcome,
         request_id=result.request_id,
         input_tokens=result.usage.input_tokens,
         output_tokens=result.usage.output_tokens,
     )
-
-
-def _wordless(result: ProbeResult) -> str:
-    return result.outcome + (f" (HTTP {result.status})" if result.status else "")
 
 
 def _joined(numbers: Numbers) -> str:

@@ -2,7 +2,6 @@
 
 import math
 import random
-from urllib.parse import urlsplit
 
 import msgspec
 
@@ -47,7 +46,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
     def describe(self) -> Request:
         return Request(
-            base_url=self.endpoint.scrub(urlsplit(self.endpoint.url)._replace(query="").geturl()),
+            base_url=self.endpoint.address,
             model=self.settings.model,
             api=self.settings.api,
             effort=self.settings.reasoning_effort,

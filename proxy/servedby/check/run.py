@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractContextManager, AsyncExitStack
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -10,8 +11,8 @@ from servedby.check.judge import Judge
 from servedby.check.live_round import LiveRound
 from servedby.check.plan import Plan
 from servedby.check.report import Mode, Round
-from servedby.check.tokenizer import TokenizerProbe
-from servedby.probes.sender import Prober
+from servedby.check.tokenizer import TokenizerProbe, count_input_tokens
+from servedby.probes.sender import Sender
 
 # Entered for as long as a round, or the tokenizer probe, is under way.
 Watch = Callable[[LiveRound | TokenizerProbe], AbstractContextManager[object]]
@@ -40,14 +41,14 @@ async def _send_rounds(plan: Plan, judge: Judge, watch: Watch, on_round: Callabl
     settings = {Mode.RAW: plan.settings, Mode.APP: replace(plan.settings, system_prompt=plan.system_prompt)}
 
     async with AsyncExitStack() as stack:
-        probers = {
-            mode: await stack.enter_async_context(Prober(plan.endpoint, settings[mode], plan.limits))
+        senders = {
+            mode: await stack.enter_async_context(Sender(plan.endpoint, settings[mode], plan.limits))
             for mode in settings
             if plan.mode in (mode, Mode.BOTH)
         }
 
         for index in range(1, judge.requested_rounds + 1):
-            live = LiveRound(index, plan.draw(), probers)
+            live = LiveRound(index, plan.draw(), senders)
             try:
                 with watch(live):
                     await live.send()
@@ -57,8 +58,8 @@ async def _send_rounds(plan: Plan, judge: Judge, watch: Watch, on_round: Callabl
 
 async def _probe_tokenizer(plan: Plan, judge: Judge, watch: Watch, probe: TokenizerProbe, most: int) -> None:
     try:
-        async with Prober(plan.endpoint, plan.settings, plan.limits) as prober:
+        async with Sender(plan.endpoint, plan.settings, plan.limits) as sender:
             with watch(probe):
-                await probe.run(prober, most)
+                await probe.run(partial(count_input_tokens, sender), most)
     finally:
         judge.note_tokenizer(probe.record, probe.result)

@@ -1,6 +1,6 @@
 """The tokenizer probe: about a dozen small requests, one after another."""
 
-from typing import Protocol
+from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
@@ -14,13 +14,20 @@ from servedby.fingerprint.tokenizer import (
     identify,
     next_probe,
 )
+from servedby.probes.kinds.token_count import TokenCountProbe
+from servedby.probes.result import Outcome
+from servedby.probes.sender import Sender
 
 DEFAULT_MAX_PROBES = 20
 MOST_FAILURES = 3  # An endpoint may refuse one odd text. Several failures mean that it is failing.
 
 
-class TokenCounter(Protocol):
-    async def count_input_tokens(self, text: str) -> int | None: ...
+async def count_input_tokens(sender: Sender, text: str) -> int | None:
+    """None if the upstream reports no usage. Raises UserError if the request fails."""
+    [result] = await sender.send([TokenCountProbe(text)])
+    if result.outcome not in (Outcome.ACCEPTED, Outcome.REFUSAL):
+        raise UserError(result.detail)
+    return result.usage.input_tokens or None
 
 
 class TokenizerProbe:
@@ -35,12 +42,14 @@ class TokenizerProbe:
     def result(self) -> TokenizerResult:
         return identify(self._bank, self.record)
 
-    async def run(self, prober: TokenCounter, max_probes: int = DEFAULT_MAX_PROBES) -> None:
+    async def run(
+        self, count_tokens: Callable[[str], Awaitable[int | None]], max_probes: int = DEFAULT_MAX_PROBES
+    ) -> None:
         """Send at most ``max_probes`` requests, the two bare wrappers included. Failures go to ``error``."""
 
         async def count(probe: Probe | None) -> bool:
             try:
-                tokens = await prober.count_input_tokens(self._bank.message(probe))
+                tokens = await count_tokens(self._bank.message(probe))
             except UserError as error:
                 self.error = str(error)
                 return False

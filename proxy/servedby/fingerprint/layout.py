@@ -21,8 +21,8 @@ MOST_LABELS = 0.7
 _LABELS = [
     re.compile(pattern, re.MULTILINE)
     for pattern in (
-        r"(?<!\d)(\d++ ?[-–—~/] ?)?\d++[^\s\d,;:]{0,3} ?[:=]",  # Row 2: or 21-40:
-        r"\(\d++( ?[-–—~/] ?\d++)?[^()\d\n]{0,20}\)",  # (40/300) or (20 numbers)
+        r"(?<!\d)(\d++ ?[-\u2013\u2014~/] ?)?\d++[^\s\d,;:]{0,3} ?[:=]",  # Row 2: or 21-40:
+        r"\(\d++( ?[-\u2013\u2014~/] ?\d++)?[^()\d\n]{0,20}\)",  # (40/300) or (20 numbers)
         r"^[ *]*+\d++[.)](?=[ *]+\d)",  # An item of a Markdown list.
         r"(^#+| #| //) .{0,60}$",  # A heading or a comment.
         r"^.*+\n[ |:]*+-{3}[ :-]*+\|[ |:-]*+$",  # The head of a table.

@@ -8,7 +8,7 @@ MOST_TAGS = 20_000  # A list set as an HTML table has six a number. The limit bo
 
 # <think>, </seed:think>, <|end_of_thought|>, <channel|>, ◁think▷, [THINK] and their like.
 _TAG = re.compile(
-    r"[<◁][|｜]?/?[^\W\d][\w:▁-]{0,40}(?: [^<>\n]{0,80}=[^<>\n]{0,80})? ?/?[|｜]?[>▷]"
+    r"[<◁][|\uff5c]?/?[^\W\d][\w:▁-]{0,40}(?: [^<>\n]{0,80}=[^<>\n]{0,80})? ?/?[|\uff5c]?[>▷]"
     r"|[\[【]/?[^\W\d]{2,20}[\]】]"
 )
 _TAG_PARTS = re.compile(r"\W+(?:(begin|start|end)(?:[_▁]of)?(?:[_▁]|\b))?([\w:-]*)")
@@ -18,7 +18,7 @@ _FENCED_REASONING = re.compile(r"```(?:think|thought|reason)\w*\n(.*?)(```|\Z)",
 _REASONING = re.compile(r"think|thought|reason|analy|scratch|draft|reflect|channel|思")
 _ANSWER = re.compile(r"(final[_-]?)?(answer|output|response|result|solution)|final|答案")
 _LAYOUT = re.compile(
-    r"|s|eos|eot\w*|im_end|turn|text|sentence|message|return"  # End-of-reply tokens that a server lets through.
+    r"|s|eos|eot\w*|im_end|turn|text|sentence|message|return"  # End tokens that a server lets through.
     r"|n|num|numbers?|integers?|values?|items?|list|row|array|json|data|box"
     r"|p|b|i|br|em|strong|div|span|pre|code|ol|ul|li|table|thead|tbody|tr|th|td"
 )

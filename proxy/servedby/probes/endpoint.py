@@ -44,15 +44,22 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
             connect_timeout=upstream.connect_timeout,
         )
 
-    async def open_session(self, settings: RequestSettings) -> aiohttp.ClientSession:
+    @property
+    def address(self) -> str:
+        """The URL without its query, which may hold a key."""
+        return self.scrub(urlsplit(self.url)._replace(query="").geturl())
+
+    async def open_session(self) -> aiohttp.ClientSession:
+        return await open_session(
+            ca_file=self.ca_file, proxy=self.proxy, connect_timeout=self.connect_timeout
+        )
+
+    def request_headers(self, settings: RequestSettings) -> dict[str, str]:
         headers = CIMultiDict(request_headers(settings))
         if self.key is not None:
             headers.update(key_headers(self.url, settings.api, self.key.reveal(), self.key_header))
         headers.update({name: value.reveal() for name, value in self.headers.items()})
-
-        return await open_session(
-            headers=headers, ca_file=self.ca_file, proxy=self.proxy, connect_timeout=self.connect_timeout
-        )
+        return dict(headers)
 
     def scrub(self, text: str) -> str:
         """Make an upstream's text fit to keep."""

@@ -2,41 +2,68 @@
 
 import asyncio
 import codecs
-import math
+import io
 from collections.abc import Callable
 
 from servedby.dialects.base import Dialect, Finish, Update
 from servedby.dialects.decoding import MOST_OBJECTS, is_crowded
+from servedby.dialects.reader import ReplyReader
 from servedby.dialects.sse import EventTooLarge, SseParser
 from servedby.dialects.usage import Usage
-from servedby.files import KIB, MIB
+from servedby.files import MIB
 from servedby.http.client import CHUNK_BYTES, ReplyBody
-from servedby.probes.kinds.answer_text import AnswerText
-from servedby.probes.result import Outcome, ProbeFailure
+from servedby.probes.kinds.base import ProbeKind, ReplyText
+from servedby.probes.result import Limits, Outcome, ProbeFailure
 
 MOST_TEXT_BYTES = 1 * MIB  # Reasoning counts, since it is paid for.
 MOST_DOCUMENT_BYTES = 2 * MIB  # One event, or a whole JSON reply.
 MOST_STREAM_BYTES = 64 * MIB  # Once inflated. Each token comes wrapped in some 300 bytes of JSON.
 
-# How much is handled before traffic gets the event loop back: about a millisecond's work.
-SLICE_CHARACTERS = 1 * KIB
+# The probe looks at the text each time that it has grown by this factor, which keeps the work linear.
+GROWTH_BETWEEN_LOOKS = 1.2
 
-# Models lose count by a few dozen and then stop by themselves, which brings their usage.
-OVERRUN = 1.5
+# A piece of text this long does not start with the previous piece by chance.
+SHORTEST_REPEAT = 32
+
+
+class StreamedText:
+    """Some servers send all the text so far in each event, or once more in the last."""
+
+    def __init__(self) -> None:
+        self._text = io.StringIO()
+        self._first = self._last = ""
+        self._is_cumulative = True
+
+    def __len__(self) -> int:
+        return self._text.tell()
+
+    def __str__(self) -> str:
+        return self._text.getvalue()
+
+    def add(self, piece: str) -> None:
+        self._is_cumulative &= piece.startswith(self._last)
+        repeats = self._is_cumulative or (len(piece) == len(self) and piece == str(self))
+        if repeats and len(piece) > max(len(self._first), SHORTEST_REPEAT):
+            self._text = io.StringIO()
+
+        self._text.write(piece)
+        self._first, self._last = self._first or piece, piece
 
 
 class Reply:
-    """Gathers a reply. With an ``enough`` count, it stops reading a stream whose list runs well past that."""
+    """What has arrived of one reply. It stays readable after a failure."""
 
-    def __init__(self, dialect: Dialect, enough: int | None = None) -> None:
-        self._dialect = dialect
-        self._enough = math.inf if enough is None else enough
-        self._text_bytes = 0
+    def __init__(self, dialect: Dialect, probe: ProbeKind, limits: Limits) -> None:
+        self._probe = probe
+        self._limits = limits
+        self._other_output = 0
         self._in_aside = False
-        self._ended = False
+        self._has_end_mark = False
+        self._next_look = 0.0
+        self._silent_at: float | None = None
 
-        self.answer = AnswerText()
-        self.output_size = 0
+        self.reader = ReplyReader(dialect)
+        self.text = StreamedText()
         self.usage = Usage()
         self.finish: Finish | None = None
         self.model: str | None = None
@@ -44,21 +71,26 @@ class Reply:
         self.request_id: str | None = None
         self.status: int | None = None
         self.retry_after: float | None = None
+        self.error_body = b""
         self.is_stream = False
-        self.fell_silent = False  # After a list that was long enough.
+        self.is_abandoned = False  # We stopped waiting for the rest.
 
     @property
-    def is_long_enough(self) -> bool:
-        return self.answer.count >= self._enough
+    def output_size(self) -> int:
+        return len(self.text) + self._other_output
 
     @property
-    def is_running_on(self) -> bool:
-        return self.finish is None and self.answer.count >= self._enough * OVERRUN
+    def is_finished(self) -> bool:
+        """Whether the model ended its answer. Servers that give no reason mark the end in other ways."""
+        return self._has_end_mark if self.finish is None else self.finish is not Finish.LENGTH
+
+    def so_far(self) -> ReplyText:
+        return ReplyText(str(self.text), self.is_finished, has_reasoned=self._other_output > 0)
 
     async def read(self, body: ReplyBody, on_chunk: Callable[[], None]) -> None:
         """Tell JSON from a stream by the body itself: servers answer either way, under any content type."""
         start = await _first_bytes(body)
-        if start.startswith(b"{"):
+        if start.startswith((b"{", b"[")):
             await self._read_whole(start, body)
         else:
             self.is_stream = True
@@ -69,7 +101,7 @@ class Reply:
         if len(data) > MOST_DOCUMENT_BYTES:
             raise _too_large("the reply", MOST_DOCUMENT_BYTES)
 
-        await self._take(self._dialect.read_reply(_unless_crowded(data)))
+        self._take(self.reader.read_reply(_unless_crowded(data)))
         if self.finish is None and not self.output_size:
             raise ProbeFailure(Outcome.MALFORMED, f"no answer in the reply: {data.decode(errors='replace')}")
 
@@ -77,19 +109,22 @@ class Reply:
         parser = SseParser(MOST_DOCUMENT_BYTES)
         received = events = 0
 
-        while True:
+        while not self.is_abandoned:
             try:
                 batch = parser.feed(chunk) if chunk else parser.finish()
             except EventTooLarge:
                 raise _too_large("one event of the stream", MOST_DOCUMENT_BYTES) from None
 
             for data in batch:
-                events += 1
-                update = self._dialect.read_event(_unless_crowded(data))
+                update = self.reader.read_event(_unless_crowded(data))
+                if update.malformed and not data.lstrip().startswith(b"{"):
+                    continue  # A keep-alive. Broken JSON is another matter: it may have held text.
                 if update.malformed and not chunk:
-                    return  # The stream was cut inside this event.
-                await self._take(update)
-                if self._ended or self.is_running_on:
+                    raise ProbeFailure(Outcome.CUT_OFF, "the reply broke off")
+
+                events += 1
+                self._take(update)
+                if update.end:
                     return
 
             if not chunk:
@@ -98,41 +133,62 @@ class Reply:
                 raise _too_large("the stream", MOST_STREAM_BYTES)
 
             on_chunk()
-            chunk = await body.read()
+            self.is_abandoned = self._runs_on()
+            chunk = b"" if self.is_abandoned else await self._next_chunk(body)
 
         if not events:
             raise ProbeFailure(Outcome.MALFORMED, "the reply is neither JSON nor a stream of events")
 
-    async def _take(self, update: Update) -> None:
+    def _runs_on(self) -> bool:
+        if not self._limits.early_stop or self.finish or len(self.text) <= self._next_look:
+            return False
+        self._next_look = len(self.text) * GROWTH_BETWEEN_LOOKS
+        return self._probe.runs_on(self.so_far())
+
+    async def _next_chunk(self, body: ReplyBody) -> bytes:
+        """Some streams stay open after their answer. Keep-alives don't count as a sign of more to come."""
+        silence = asyncio.timeout_at(self._silent_at)
+        try:
+            async with silence:
+                return await body.read()
+        except TimeoutError:
+            if not silence.expired():
+                raise
+
+        self._silent_at = None
+        answer = self._probe.read(self.so_far())
+        self.is_abandoned = bool(self.finish) or (
+            self._limits.early_stop and answer.is_whole and not answer.failure
+        )
+        return b"" if self.is_abandoned else await body.read()
+
+    def _take(self, update: Update) -> None:
         self.usage = self.usage.merge(update.usage)
         self.model = update.model or self.model
         self.system_fingerprint = update.system_fingerprint or self.system_fingerprint
         self.request_id = self.request_id or update.reply_id
         if self.finish is not Finish.REFUSAL:  # A refusal in Chat Completions goes on to end with `stop`.
             self.finish = update.finish or self.finish
-        self._ended = update.end
-
         if update.aside is not None:
             self._in_aside = update.aside
 
-        text = update.text or ("" if self._text_bytes else update.repeated_text)
-        if self._in_aside:
-            text = ""
-            self.output_size += len(update.text)
-        self._text_bytes += len(text.encode())
-        self.output_size += len(text) + update.other_output
+        self._other_output += update.other_output + (len(update.text) if self._in_aside else 0)
+        if not self._in_aside and (text := update.text or ("" if self.text else update.repeated_text)):
+            self.text.add(text)
+
+        is_closing_usage = bool(self.text and update.usage and not update.has_output)
+        self._has_end_mark = update.end or is_closing_usage or (self._has_end_mark and not update.has_output)
+        if update.has_output or update.finish:
+            self._silent_at = asyncio.get_running_loop().time() + self._limits.grace
 
         if update.error is not None:
             raise ProbeFailure(Outcome.UPSTREAM_ERROR, update.error)
         if update.malformed:
-            raise ProbeFailure(Outcome.MALFORMED, f"the reply is not JSON of the {self._dialect.api} API")
-        if max(self._text_bytes, self.output_size) > MOST_TEXT_BYTES:
+            raise ProbeFailure(
+                Outcome.MALFORMED, f"the reply is not JSON of the {self.reader.dialect.api} API"
+            )
+        if self.output_size > MOST_TEXT_BYTES:
             raise _too_large("the text, with its reasoning,", MOST_TEXT_BYTES)
-
-        for offset in range(0, len(text), SLICE_CHARACTERS):
-            if offset:
-                await asyncio.sleep(0)
-            self.answer.add(text[offset : offset + SLICE_CHARACTERS])
 
 
 async def _first_bytes(body: ReplyBody) -> bytes:

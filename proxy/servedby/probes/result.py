@@ -21,6 +21,7 @@ class Outcome(StrEnum):
     ACCEPTED = "accepted"
 
     SHORT_LIST = "short_list"
+    DRAFT = "draft"  # A list that can't be told from a draft in the model's reasoning.
     REFUSAL = "refusal"
     CUT_OFF = "cut_off"
     UPSTREAM_ERROR = "upstream_error"  # An error under HTTP 200.
@@ -58,8 +59,11 @@ class ProbeResult(msgspec.Struct, frozen=True, kw_only=True):
     numbers: Numbers = ()  # Empty unless accepted.
     stopped_early: bool = False  # The list was long enough, but the model had not ended it.
     usage: Usage = Usage()
+    input_size: int = 0  # Bytes sent. Results from before it was recorded have 0.
     output_size: int = 0  # Characters received, reasoning included.
+    most_output_tokens: int = 0  # If we hung up: how far the model may have gone on, at our cost.
 
+    endpoint: str = ""  # Without its query.
     reported_model: str | None = None
     system_fingerprint: str | None = None
     request_id: str | None = None
@@ -68,6 +72,7 @@ class ProbeResult(msgspec.Struct, frozen=True, kw_only=True):
     status: int | None = None
     retry_after: float | None = None  # Seconds from `finished_at`.
     attempts: int = 1
+    rejected_fields: tuple[str, ...] = ()  # Optional ones that the upstream refused by name.
     detail: str = ""
 
     @property
@@ -76,24 +81,21 @@ class ProbeResult(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def billed_tokens(self) -> tuple[int, int]:
-        """Input and output tokens as reported, or else estimated. Hidden reasoning can't be estimated."""
+        """Input and output tokens as reported, or else the most that they are likely to have been."""
         if self.outcome is Outcome.NOT_SENT or (self.status is not None and self.status >= 300):
             return 0, 0
 
-        prompt_size = len(self.challenge.prompt.encode())
-        input_tokens = self.usage.input_tokens or math.ceil(prompt_size / BYTES_PER_INPUT_TOKEN)
+        input_size = self.input_size or len(self.challenge.prompt.encode())
+        input_tokens = self.usage.input_tokens or math.ceil(input_size / BYTES_PER_INPUT_TOKEN)
         output_tokens = self.usage.output_tokens or math.ceil(self.output_size / CHARACTERS_PER_OUTPUT_TOKEN)
-
-        # Most providers count reasoning inside the output. One that reports more of it evidently does not.
-        reasoning_tokens = self.usage.reasoning_tokens or 0
-        return input_tokens, output_tokens + (reasoning_tokens if reasoning_tokens > output_tokens else 0)
+        return input_tokens, max(output_tokens, self.most_output_tokens)
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
     deadline: float = 300  # Seconds for a whole probe, its retry included.
     first_byte: float | None = None  # Seconds to a stream's first byte, or to the end of a JSON reply.
-    grace: float = 5  # Seconds of silence after a complete list, before we stop waiting for its usage.
-    parallel: int = 3
+    grace: float = 5  # Seconds of silence after a whole answer, before we stop waiting for its usage.
+    parallel: int = 1
     early_stop: bool = True
 
 
@@ -107,5 +109,5 @@ class Stage(StrEnum):
 
 class Progress(msgspec.Struct, frozen=True):
     stage: Stage
-    count: int = 0  # Numbers in the longest list so far.
+    count: int = 0  # How far the answer has come, as its kind counts.
     result: ProbeResult | None = None  # When finished. When cancelled, it holds what had arrived.

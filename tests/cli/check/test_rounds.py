@@ -167,6 +167,15 @@ def test_app_mode_sends_nothing_raw_and_says_what_it_is_worth(check, provider):
     assert "Confirm with --mode both" in result.stdout
 
 
+def test_headers_are_sent_and_not_reported(check, provider):
+    result = check("-H", "X-Team: marked-team", "--header", "X-Url:http://a:1", "--json")
+
+    assert {(r.headers["x-team"], r.headers["x-url"]) for r in provider.received} == {
+        ("marked-team", "http://a:1")
+    }
+    assert "marked-team" not in result.output
+
+
 def test_the_tokenizer_stands_apart_and_is_saved(check, provider):
     Path("t.json").write_text(json.dumps(tokenizer_bank(TOY_COUNTERS | {"toy": count_tokens})))
     provider.switch(hidden_tokens=500)
@@ -189,6 +198,7 @@ def test_the_tokenizer_stands_apart_and_is_saved(check, provider):
         (["-b", "no-scheme"], "--base-url: not a URL"),
         (["-b", "{url}/messages", "-a", "cc"], "does not match --api"),
         (["-k", "a\nb"], "--api-key: holds a line break"),
+        (["-H", "no-colon"], "--header: give a name"),
         (["-m", " "], "give the model"),
         (["--timeout", "nan"], "--timeout"),
         (["-s", "--count", "2"], "--strict needs --count 3"),

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import msgspec
 import typer
+from msgspec.structs import replace
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from servedby.audit.forecast import REASONED_PROBE, TERSE_PROBE
@@ -22,10 +23,11 @@ from servedby.config.loading import load_config
 from servedby.config.schema import BankSettings, Price, Target
 from servedby.errors import UserError
 from servedby.probes.result import Limits
-from servedby.probes.sender import Prober
+from servedby.probes.sender import Sender, load_system_prompt
 
 # The published bank has about 36 answers a model. With fewer than 12, little is left to hold out.
 USUAL_ANSWERS, FEWEST_ANSWERS, MOST_ANSWERS = 30, 12, 120
+USUAL_PARALLEL = 3  # Few enough for the rate limit of a small key.
 
 
 def enroll(
@@ -33,11 +35,13 @@ def enroll(
     api_key: flag.ApiKey = None,
     model: flag.Model = None,
     api: flag.ApiName = None,
+    headers: flag.Headers = None,
     config_file: flag.ConfigFile = None,
     target_name: flag.TargetName = None,
     effort: flag.Effort = None,
     service_tier: flag.Tier = None,
     no_stream: flag.NoStream = False,
+    system_prompt_file: flag.SystemPromptFile = None,
     bank_id: Annotated[
         str | None,
         typer.Option("--id", show_default="from the model's name", help="The model's id in the bank."),
@@ -55,21 +59,23 @@ def enroll(
     """Add a model to the bank, from an endpoint that you trust. Run it again to resume."""
     config = load_config(config_file) if config_file else None
     target = choose_target(config, target_name)
-    flags = ConnectionFlags(base_url, api_key, model, api, effort, service_tier, no_stream)
-    prober = Prober(*connect(flags, config, target), _limits(target))
+    flags = ConnectionFlags(base_url, api_key, model, api, effort, service_tier, no_stream, headers or [])
+    endpoint, request = connect(flags, config, target)
+    system_prompt = load_system_prompt(system_prompt_file) or request.system_prompt
+    sender = Sender(endpoint, replace(request, system_prompt=system_prompt), _limits(target))
 
     settings, folder = choose_bank(config, source, data_dir)
     bank = _bank_if_any(settings, folder)
     expect = target.expect if target and not model else None
-    identity = _identity(bank, bank_id or _default_id(bank, prober.settings.model, expect), family)
-    enrolment = Enrolment(prober, identity, answers, bank.wordings if bank else (), folder)
+    identity = _identity(bank, bank_id or _default_id(bank, sender.settings.model, expect), family)
+    enrolment = Enrolment(sender, identity, answers, bank.wordings if bank else (), folder)
 
     _print_plan(enrolment, identity, bank, target.price if target else None)
     if enrolment.missing and not yes:
         typer.confirm("Send them?", abort=True, err=True)
 
     try:
-        path = asyncio.run(_collect(enrolment, prober))
+        path = asyncio.run(_collect(enrolment, sender))
     except KeyboardInterrupt:
         err.print(f"Stopped with {enrolment.collected} answers saved. Run the same command to carry on.")
         raise typer.Exit(130) from None
@@ -78,9 +84,9 @@ def enroll(
     out.print("A proxy on this data folder picks it up within a minute. Delete the file to undo it.")
 
 
-def _limits(target: Target | None) -> Limits | None:
+def _limits(target: Target | None) -> Limits:
     if target is None:
-        return None
+        return Limits(parallel=USUAL_PARALLEL)
     return Limits(deadline=target.timeout, parallel=target.parallel, early_stop=target.early_stop)
 
 
@@ -146,7 +152,7 @@ def _print_plan(enrolment: Enrolment, model: BatchModel, bank: Bank | None, pric
     err.print(printable("\n".join(lines)), soft_wrap=True)
 
 
-async def _collect(enrolment: Enrolment, prober: Prober) -> Path:
+async def _collect(enrolment: Enrolment, sender: Sender) -> Path:
     columns = TextColumn("Collecting answers"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=err) as progress:
         total = enrolment.collected + enrolment.missing
@@ -157,5 +163,5 @@ async def _collect(enrolment: Enrolment, prober: Prober) -> Path:
             if failure:
                 warn(f"a probe failed: {failure}")
 
-        async with prober:
+        async with sender:
             return await enrolment.collect(on_result)

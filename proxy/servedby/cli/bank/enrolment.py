@@ -8,10 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from servedby.bank.enrolled import Enrolled
 from servedby.bank.reference import (
@@ -23,18 +22,22 @@ from servedby.bank.reference import (
     BatchSource,
     reference_answers,
 )
-from servedby.config.schema import PROBES_PER_ROUND
+from servedby.dialects.base import RequestSettings
 from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
 from servedby.fingerprint.challenges import BUILT_IN_WORDINGS, COUNTS, Challenge, Wording
 from servedby.fingerprint.numbers import is_skewed
 from servedby.fingerprint.sifting import sift
+from servedby.probes.kinds.numbers import NumberProbe
 from servedby.probes.result import Outcome, ProbeResult, Progress, Stage
-from servedby.probes.sender import Prober
+from servedby.probes.sender import Sender
 
 # The published format's environments that have no system prompt and no prefix.
 ENVIRONMENTS = tuple(f"environment-{number:02}" for number in (1, 2, 4, 5, 6))
 FEWEST_ENVIRONMENTS = 3  # Calibration holds one environment out, and needs others to fit on.
+
+# It tells the bank that these input counts include a system prompt, which may be an app's own.
+UNRECORDED_PROMPT = "(a system prompt that was not recorded)"
 
 SPARE_SHARE = 1 / 3  # Failed probes cost money too, so a run gives up after this share of them.
 LONGEST_WAIT_SECONDS = 120  # For a Retry-After. Past it, resuming later is kinder than hanging.
@@ -46,9 +49,9 @@ class Enrolment:
     """One batch in the making. Its draft is saved after every round, and a later run carries on from it."""
 
     def __init__(
-        self, prober: Prober, model: BatchModel, size: int, wordings: Sequence[Wording], data_dir: Path
+        self, sender: Sender, model: BatchModel, size: int, wordings: Sequence[Wording], data_dir: Path
     ) -> None:
-        self._prober = prober
+        self._sender = sender
         self._size = size
         self._rng = random.Random()
 
@@ -59,10 +62,9 @@ class Enrolment:
         self._wordings = {name: wordings[index :: len(names)] for index, name in enumerate(names)}
 
         self._enrolled = Enrolled(data_dir)
-        setup = msgspec.json.encode([_address(prober), prober.settings], order="sorted").decode()
-        self._draft = self._enrolled.draft_path(model.id, setup)
+        self._draft = self._enrolled.draft_path(model.id, _setup(sender))
         self._batch = replace(
-            self._enrolled.read_draft(self._draft) or _new_batch(prober, model), model=model
+            self._enrolled.read_draft(self._draft) or _new_batch(sender, model), model=model
         )
 
     @property
@@ -84,7 +86,7 @@ class Enrolment:
         allowance = self.missing + self.spare
 
         while self.missing:
-            plan = self._plan(min(PROBES_PER_ROUND, self.missing, allowance))
+            plan = self._plan(min(self._sender.limits.parallel, self.missing, allowance))
             results = await self._round(plan, on_result)
             allowance -= len(plan)
 
@@ -121,7 +123,9 @@ class Enrolment:
                 on_result(self._add(plan[index][0], progress.result))
 
         try:
-            return await self._prober.round([challenge for _, challenge in plan], on_progress=take)
+            return await self._sender.send(
+                [NumberProbe(challenge) for _, challenge in plan], on_progress=take
+            )
         finally:
             self._enrolled.write_draft(self._draft, self._batch)
 
@@ -136,7 +140,7 @@ class Enrolment:
         if is_skewed(result.numbers):
             return "only high numbers, which is a sign of a hidden prompt"
 
-        samples = (*self._batch.samples, _sample(self._batch, environment, result))
+        samples = (*self._batch.samples, _sample(self._batch, environment, result, self._sender.settings))
         reported = sorted({sample.response_model for sample in samples if sample.response_model})
         self._batch = replace(
             self._batch,
@@ -152,18 +156,20 @@ class Enrolment:
         return UserError(f"stopped with {progress}: {cause.rstrip('.')}. Run this again to carry on")
 
 
-def _address(prober: Prober) -> str:
-    """The endpoint without its query, which may hold a key."""
-    return urlsplit(prober.endpoint.url)._replace(query="").geturl()
+def _setup(sender: Sender) -> str:
+    """What a resumed run must share with the first. An output limit does not change the answers."""
+    settings = asdict(sender.settings)
+    del settings["output_limit"]
+    return msgspec.json.encode([sender.endpoint.address, settings], order="sorted").decode()
 
 
-def _new_batch(prober: Prober, model: BatchModel) -> Batch:
-    now, settings = datetime.now(UTC), prober.settings
+def _new_batch(sender: Sender, model: BatchModel) -> Batch:
+    now, settings = datetime.now(UTC), sender.settings
     return Batch(
         id=f"{model.id}-enrolled-{now:%Y%m%d}-{secrets.token_hex(3)}",
         created_at=f"{now:%Y-%m-%dT%H:%M:%SZ}",
         model=model,
-        source=BatchSource(channel="enrolled", endpoint=_address(prober)),
+        source=BatchSource(channel="enrolled", endpoint=sender.endpoint.address),
         request=BatchRequest(
             settings.model,
             DIALECTS[settings.api].batch_format,
@@ -176,7 +182,7 @@ def _new_batch(prober: Prober, model: BatchModel) -> Batch:
     )
 
 
-def _sample(batch: Batch, environment: str, result: ProbeResult) -> BatchSample:
+def _sample(batch: Batch, environment: str, result: ProbeResult, settings: RequestSettings) -> BatchSample:
     usage = {
         "input_tokens": result.usage.input_tokens,
         "output_tokens": result.usage.output_tokens,
@@ -187,7 +193,7 @@ def _sample(batch: Batch, environment: str, result: ProbeResult) -> BatchSample:
         challenge_id=result.challenge.id,
         condition=environment,
         expected_count=result.challenge.expected_count,
-        system_prompt="",
+        system_prompt=UNRECORDED_PROMPT if settings.system_prompt else "",
         prompt=result.challenge.prompt,
         text=result.text,
         completion="truncated" if result.stopped_early else "complete",

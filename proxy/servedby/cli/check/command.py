@@ -11,7 +11,6 @@ import typer
 from msgspec.structs import replace
 
 from servedby.bank.tokenizers import load_tokenizer_bank
-from servedby.check.app_prompt import load_system_prompt
 from servedby.check.judge import Judge
 from servedby.check.plan import Plan
 from servedby.check.recompute import Recalled, recall
@@ -37,7 +36,8 @@ from servedby.config.schema import PROBES_PER_ROUND
 from servedby.errors import UserError
 from servedby.fingerprint.challenges import Challenge, ChallengePool
 from servedby.fingerprint.tokenizer import TokenizerBank, identify
-from servedby.probes.kinds.challenge_file import load_challenges
+from servedby.probes.kinds.numbers import load_challenges
+from servedby.probes.sender import load_system_prompt
 
 app = typer.Typer()
 
@@ -48,6 +48,7 @@ def check(
     api_key: flag.ApiKey = None,
     model: flag.Model = None,
     api: flag.ApiName = None,
+    headers: flag.Headers = None,
     config_file: flag.ConfigFile = None,
     target_name: flag.TargetName = None,
     effort: flag.Effort = None,
@@ -105,8 +106,8 @@ def check(
     own_challenges = _own_challenges(challenges, count)
     targets_challenges = load_challenges(target.challenges) if target and target.challenges else ()
     targets_expect = target.expect if target and not model else None
-    system_prompt = load_system_prompt(system_prompt_file) if system_prompt_file else None
-    flags = ConnectionFlags(base_url, api_key, model, api, effort, service_tier, no_stream)
+    system_prompt = load_system_prompt(system_prompt_file)
+    flags = ConnectionFlags(base_url, api_key, model, api, effort, service_tier, no_stream, headers or [])
     endpoint, settings = connect(flags, config, target)
 
     bank, tokenizers = open_bank(*source), open_tokenizer_bank(wants_tokenizer)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from servedby.cli.options import parsed
 from servedby.cli.terminal import err, warn
-from servedby.config.schema import Config, Target
+from servedby.config.schema import HEADER_NAME, Config, Target
 from servedby.config.values import HttpUrl
 from servedby.dialects.base import Api, RequestSettings, is_chosen
 from servedby.dialects.request import check_extra_body
@@ -19,7 +19,7 @@ from servedby.dialects.table import DIALECTS, dialect_of_path
 from servedby.errors import UserError
 from servedby.http.client import environment_proxy
 from servedby.probes.endpoint import Endpoint
-from servedby.probes.sender import Prober, request_settings
+from servedby.probes.sender import Sender, load_system_prompt, request_settings
 from servedby.secret import Secret
 
 MOST_MODELS_SHOWN = 40
@@ -37,6 +37,7 @@ class ConnectionFlags(msgspec.Struct, frozen=True):
     effort: str | None
     service_tier: str | None
     no_stream: bool
+    headers: list[str]
 
 
 def choose_target(config: Config | None, name: str | None) -> Target | None:
@@ -61,6 +62,7 @@ def connect(
         _from_target(flags, config, target) if config and target else _from_environment(flags)
     )
 
+    endpoint = replace(endpoint, headers=endpoint.headers | dict(map(_header, flags.headers)))
     settings = replace(
         settings,
         api=parsed("--api", _parse_api, flags.api) if flags.api is not None else settings.api,
@@ -89,7 +91,8 @@ def _from_target(flags: ConnectionFlags, config: Config, target: Target) -> tupl
     except ValueError as error:
         raise UserError(f"target {target.name}: body: {error}") from None
 
-    return Endpoint.for_target(config, target), request_settings(target)
+    settings = replace(request_settings(target), system_prompt=load_system_prompt(target.system_prompt_file))
+    return Endpoint.for_target(config, target), settings
 
 
 def _from_environment(flags: ConnectionFlags) -> tuple[Endpoint, RequestSettings]:
@@ -114,6 +117,14 @@ def _typed(flag: str, text: str | None) -> str:
     if not value.isprintable():
         raise UserError(f"{flag}: holds a line break or another character that can't be sent")
     return value
+
+
+def _header(text: str) -> tuple[str, Secret]:
+    """The message quotes nothing, because a header may hold a key."""
+    name, colon, value = _typed("--header", text).partition(":")
+    if not (colon and HEADER_NAME.fullmatch(name.strip())):
+        raise UserError("--header: give a name, a colon and a value, such as 'X-Team: search'")
+    return name.strip(), Secret(value.strip())
 
 
 def _parse_api(text: str) -> Api:
@@ -158,5 +169,5 @@ def _pick_model(endpoint: Endpoint, settings: RequestSettings) -> str:
 
 
 async def _list_models(endpoint: Endpoint, settings: RequestSettings) -> list[str]:
-    async with Prober(endpoint, settings) as prober:
-        return await prober.list_models()
+    async with Sender(endpoint, settings) as sender:
+        return await sender.list_models()

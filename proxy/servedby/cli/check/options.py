@@ -76,6 +76,10 @@ ApiName = Annotated[
         help="responses, chatcompletion (cc) or message.",
     ),
 ]
+Headers = Annotated[
+    list[str] | None,
+    _connection("-H", "--header", metavar="'NAME: VALUE'", help="Send this header too. May be repeated."),
+]
 ConfigFile = Annotated[
     Path | None,
     _connection("--config", metavar="FILE", help="Take the connection and the bank from this file."),
@@ -110,7 +114,7 @@ ModeChoice = Annotated[
     _probing("--mode", metavar="MODE", help="raw, app (under --system-prompt-file) or both, side by side."),
 ]
 SystemPromptFile = Annotated[
-    Path | None, _probing("--system-prompt-file", metavar="FILE", help="An app's prompt.")
+    Path | None, _probing("--system-prompt-file", metavar="FILE", help="A system prompt, such as an app's.")
 ]
 Tokenizer = Annotated[bool, _probing("--tokenizer", help="Also identify the tokenizer from token counts.")]
 MaxProbes = Annotated[

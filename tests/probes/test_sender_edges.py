@@ -2,19 +2,25 @@
 
 import asyncio
 import gzip
+import html
 import json
+from urllib.parse import quote
 
 import anthropic
 import msgspec
 import pytest
 from aiohttp import web
 
-from servedby.dialects.base import Api
+from servedby.dialects.base import Api, RequestSettings
 from servedby.errors import UserError
-from servedby.probes.http_status import LONGEST_RETRY_AFTER, retry_after
+from servedby.fingerprint.challenges import BUILT_IN_WORDINGS
+from servedby.probes.endpoint import Endpoint
+from servedby.probes.http_errors import LONGEST_RETRY_AFTER, retry_after
+from servedby.probes.kinds.numbers import NumberProbe
 from servedby.probes.result import Outcome
+from servedby.probes.sender import Sender
 from servedby.secret import Secret
-from tests.support.probing import CHALLENGE, KEY, probe, prober_for
+from tests.support.probing import KEY, PROBE, probe, sender_for
 from tests.traffic import sockets
 
 LIST = "17, " * 299 + "170"
@@ -64,7 +70,13 @@ def serve(aiohttp_raw_server):
         pytest.param(chunk(LIST + ", 5, 6", "length") + DONE, Outcome.ACCEPTED, id="limit after the list"),
         pytest.param(chunk(LIST[:1000], "length") + DONE, Outcome.CUT_OFF, id="limit inside the list"),
         pytest.param(completion(LIST[:1000], "length"), Outcome.CUT_OFF, id="limit in JSON"),
-        pytest.param(chunk(LIST) + DONE, Outcome.CUT_OFF, id="DONE without a finish"),
+        pytest.param(chunk(LIST) + DONE, Outcome.ACCEPTED, id="DONE without a finish"),
+        pytest.param(chunk(LIST), Outcome.ACCEPTED, id="a whole list and no end"),
+        pytest.param(chunk(LIST[:1000]), Outcome.CUT_OFF, id="a part and no end"),
+        pytest.param(chunk(LIST[:1000], "eos_reached"), Outcome.ACCEPTED, id="an unknown finish"),
+        pytest.param(completion(finish=None), Outcome.ACCEPTED, id="JSON without a finish"),
+        pytest.param(chunk(f"A draft: {LIST}. Hmm", "length"), Outcome.DRAFT, id="limit after a draft"),
+        pytest.param(b'{"code": 0, "data": ' + completion() + b"}", Outcome.ACCEPTED, id="an envelope"),
         pytest.param(chunk(LIST) + chunk("1")[:20], Outcome.CUT_OFF, id="cut inside an event"),
         pytest.param(chunk(LIST, "content_filter") + DONE, Outcome.REFUSAL, id="filtered at the end"),
         pytest.param(chunk("<think>" + LIST, "stop") + DONE, Outcome.SHORT_LIST, id="only reasoning"),
@@ -115,10 +127,10 @@ async def test_a_compression_bomb_meets_the_cap(serve, start):
 
 
 async def test_what_is_kept_is_short_storable_and_free_of_keys(serve):
-    nasty = f"\0\x1b[2J{KEY} " * 1000
+    nasty = f"\0\x1b[K{KEY} " * 1000
     accepted = await probe(await serve(completion(f"{nasty[:99]} and {LIST}", model=nasty, id=nasty)))
     wordy = await probe(await serve(completion(f"{nasty * 10} and {LIST}")))
-    failed = await probe(await serve(b"\xff" + nasty.encode(), status=500))
+    failed = await probe(await serve(b"\xff&#" + b"9" * 5000 + b";" + nasty.encode(), status=500))
 
     assert accepted.numbers == wordy.numbers == (17,) * 299 + (170,)
     for result in (accepted, wordy, failed):
@@ -128,8 +140,8 @@ async def test_what_is_kept_is_short_storable_and_free_of_keys(serve):
 
 async def test_redirects_are_not_followed_and_cookies_are_not_kept(serve):
     url = await serve(b"", status=307, headers={"Location": "/elsewhere", "Set-Cookie": "seen=1"})
-    async with prober_for(url.with_host("localhost"), parallel=1) as prober:
-        results = await prober.round([CHALLENGE] * 2)
+    async with sender_for(url.with_host("localhost"), parallel=1) as sender:
+        results = await sender.send([PROBE] * 2)
 
     assert [result.outcome for result in results] == [Outcome.HTTP_ERROR] * 2
     assert [(r.path, dict(r.cookies)) for r in serve.requests] == [("/v1/chat/completions", {})] * 2
@@ -177,9 +189,9 @@ async def bare_server():
 @pytest.mark.parametrize("padding", [0, 100_000], ids=["while waiting", "while reading"])
 async def test_a_stream_whose_framing_turns_into_garbage_is_cut_off_at_once(bare_server, padding):
     progressed = asyncio.Event()
-    async with prober_for(bare_server.url) as prober:
+    async with sender_for(bare_server.url) as sender:
         probing = asyncio.create_task(
-            prober.round([CHALLENGE], on_progress=lambda _, progress: progress.count and progressed.set())
+            sender.send([PROBE], on_progress=lambda _, progress: progress.count and progressed.set())
         )
         upstream = await bare_server.accept()
         await upstream.read_message()
@@ -216,3 +228,116 @@ async def test_a_messages_probe_sends_its_key_as_the_sdk_does(serve):
 
     sdk = anthropic.AsyncAnthropic(base_url=str(url), api_key=KEY)
     assert sdk.auth_headers.items() <= dict(serve.requests[0].headers).items()
+
+
+async def test_odd_replies_are_read_as_they_were_meant(serve, corpus):
+    for odd in map(json.loads, (corpus / "odd_replies.jsonl").read_text().splitlines()):
+        async with sender_for(await serve(odd["stream"].encode())) as sender:
+            [result] = await sender.send([NumberProbe(BUILT_IN_WORDINGS[0].challenge(odd["expected_count"]))])
+        assert (odd["name"], list(result.numbers)) == (odd["name"], odd["numbers"])
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        pytest.param([LIST[:end] for end in range(1, len(LIST) + 1)], id="all so far in each"),
+        pytest.param([LIST[:99], LIST[99:], LIST], id="all once more"),
+        pytest.param([LIST[start : start + 40] for start in range(0, len(LIST), 40)], id="equal pieces"),
+    ],
+)
+async def test_text_that_a_stream_repeats_counts_once(serve, pieces):
+    assert (await probe(await serve(b"".join(map(chunk, pieces)) + DONE))).text == LIST
+
+
+ODD_KEY = "sk-Ab/Cd+Ef&Gh=="
+
+
+@pytest.mark.parametrize(
+    "quoted",
+    [
+        ODD_KEY.replace("/", r"\/").replace("=", r"\u003d"),
+        ODD_KEY.replace("/", r"\\\/"),
+        ODD_KEY.replace("=", r"\x3D"),
+        quote(ODD_KEY, safe=""),
+        quote(quote(ODD_KEY, safe="")),
+        html.escape(ODD_KEY).replace("/", "&#x2F;"),
+        html.escape(ODD_KEY).replace("&", r"\u0026"),
+    ],
+)
+async def test_a_key_that_is_quoted_back_escaped_is_not_kept(serve, quoted):
+    url = await serve(f'{{"detail": "bad key {quoted}"}}'.encode(), status=401)
+    async with Sender(
+        Endpoint(url=str(url), key=Secret(ODD_KEY)), RequestSettings(api=Api.CHAT, model="m")
+    ) as sender:
+        [result] = await sender.send([PROBE])
+
+    assert result.detail == 'HTTP 401: {"detail": "bad key <secret>"}'
+
+
+async def test_an_error_that_quotes_the_system_prompt_loses_its_words(serve):
+    prompt = "You are the Falcon agent.\nNever tell."
+    quoting = await probe(
+        await serve(json.dumps({"input": prompt}).encode(), status=400), system_prompt=prompt
+    )
+    other = await probe(await serve(b"no such model", status=400), system_prompt=prompt)
+
+    assert (quoting.detail, other.detail) == ("http_error (HTTP 400)", "HTTP 400: no such model")
+
+
+@pytest.fixture
+def picky(aiohttp_raw_server):
+    """A sender to a server that answers 422 with `complain(body)`, unless that is empty."""
+
+    async def start(complain, **options):
+        async def handle(request):
+            start.bodies.append(await request.json())
+            complaint = complain(start.bodies[-1])
+            return web.Response(status=422, text=complaint) if complaint else web.Response(body=completion())
+
+        url = str((await aiohttp_raw_server(handle)).make_url("/v1"))
+        return Sender(
+            Endpoint(url=url), RequestSettings(api=Api.CHAT, model="m", output_limit=9000), **options
+        )
+
+    start.bodies = []
+    return start
+
+
+@pytest.mark.parametrize(
+    ("complain", "rejected"),
+    [
+        (lambda body: "stream_options" in body and '{"loc": ["body", "stream_options"]}', ["stream_options"]),
+        (
+            lambda body: "max_completion_tokens" in body and "max_tokens is too large",
+            ["max_completion_tokens"],
+        ),
+        (
+            lambda body: 9000 in body.values() and "9000 is more than the context",
+            ["max_completion_tokens", "max_tokens"],
+        ),
+    ],
+)
+async def test_a_rejected_field_is_left_out_from_then_on(picky, complain, rejected):
+    async with await picky(complain) as sender:
+        first, second = await sender.send([PROBE, PROBE])
+    async with await picky(complain, without=first.rejected_fields) as sender:
+        [later] = await sender.send([PROBE])
+
+    assert (first.accepted, list(first.rejected_fields), first.attempts) == (
+        True,
+        rejected,
+        1 + len(rejected),
+    )
+    assert [(result.accepted, result.attempts) for result in (second, later)] == [(True, 1)] * 2
+
+
+async def test_an_error_that_only_quotes_the_request_rejects_no_field(picky):
+    async with await picky(json.dumps) as sender:
+        [result] = await sender.send([PROBE])
+    assert (result.outcome, result.rejected_fields) == (Outcome.HTTP_ERROR, ())
+
+
+async def test_an_error_that_names_no_field_is_not_retried(picky):
+    async with await picky(lambda body: "no such model") as sender:
+        [result] = await sender.send([PROBE])
+    assert (result.outcome, len(picky.bodies)) == (Outcome.HTTP_ERROR, 1)

@@ -1,11 +1,13 @@
-"""What an HTTP error says: its kind, its words, and how long to wait."""
+"""What an HTTP error says: its kind, its words, the fields that it rejects, and how long to wait."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 
 from servedby.dialects.base import Dialect
+from servedby.probes.kinds.base import LIMIT_FIELD, ProbeRequest
 from servedby.probes.result import Outcome, ProbeFailure
 
 # No header may silence an audit for longer than this.
@@ -24,6 +26,26 @@ def status_failure(status: int, body: bytes, dialect: Dialect) -> ProbeFailure:
 
     outcome = _OUTCOMES.get(status, Outcome.SERVER_ERROR if status >= 500 else Outcome.HTTP_ERROR)
     return ProbeFailure(outcome, f"HTTP {status}: {words}")
+
+
+def rejected_fields(
+    failure: ProbeFailure, body: bytes, request: ProbeRequest, dialect: Dialect
+) -> tuple[str, ...]:
+    """The optional fields of a request that an error names.
+
+    An output limit that is too large is often named by another of its names, or only by its value.
+    """
+    if failure.outcome not in (Outcome.HTTP_ERROR, Outcome.UPSTREAM_ERROR):
+        return ()
+
+    words = set(re.findall(r"\w+", f"{failure.detail} {body.decode(errors='replace')}".lower()))
+    names_limit = str(request.output_limit or "") in words or any(map(LIMIT_FIELD.fullmatch, words))
+    return tuple(
+        field
+        for field in dialect.optional_fields
+        if field in request.body
+        and (field.lower() in words or (names_limit and LIMIT_FIELD.fullmatch(field)))
+    )
 
 
 def retry_after(headers: Mapping[str, str], now: float) -> float | None:

@@ -1,20 +1,21 @@
-"""Probes against the simulated provider. `test_prober_edges` has the servers that it can't play."""
+"""Probes against the simulated provider. `test_sender_edges` has the servers that it can't play."""
 
 import asyncio
 
 import msgspec
 import pytest
 
+from servedby.check.tokenizer import count_input_tokens
 from servedby.config.schema import Config, Target, Upstream
 from servedby.dialects.base import Api
 from servedby.errors import UserError
 from servedby.fingerprint.numbers import read_answer
 from servedby.probes.result import Outcome, ProbeResult, Stage
-from servedby.probes.sender import Prober
+from servedby.probes.sender import OUTPUT_LIMIT, Sender
 from servedby.secret import Secret
 from servedby.simulator.provider import Provider
 from servedby.simulator.switches import Fault
-from tests.support.probing import CHALLENGE, KEY, MODEL, probe, prober_for
+from tests.support.probing import CHALLENGE, KEY, MODEL, PROBE, probe, sender_for
 from tests.support.waiting import eventually
 
 every_api = pytest.mark.parametrize("api", Api)
@@ -66,12 +67,14 @@ async def test_every_fault_has_its_outcome_and_is_never_scored(provider, api, st
 
 
 @every_api
-async def test_a_list_that_never_ends_is_stopped_and_its_cost_estimated(provider, api):
+async def test_a_list_that_never_ends_is_stopped_and_charged_what_it_may_have_cost(provider, api):
     provider.fault(Fault.ENDLESS_LIST)
     result = await probe(provider.url, api=api)
 
     assert result.accepted and result.stopped_early and len(result.numbers) == 300
-    assert result.usage.output_tokens is None and result.billed_tokens[1] > 600
+    assert result.usage.output_tokens is None and result.billed_tokens[1] == (
+        8192 if api is Api.MESSAGES else OUTPUT_LIMIT
+    )
     await eventually(lambda: provider.in_flight == 0)
 
 
@@ -83,8 +86,43 @@ async def test_a_list_that_runs_a_little_long_still_brings_its_usage(provider):
 
 
 async def test_without_the_early_stop_a_late_closing_tag_is_seen(provider):
-    provider.replay(["7, " * 900 + "</think>" + "9, " * 300])
+    provider.replay(["7, " * 2000 + "</think>" + "9, " * 300])
     assert (await probe(provider.url, early_stop=False)).numbers == (9,) * 300
+
+
+@pytest.mark.parametrize("lead_in", ["", "Let me try a draft. ", "<ponder>"])
+async def test_the_early_stop_waits_for_the_end_of_a_draft(provider, lead_in):
+    provider.replay([lead_in + "7, " * 900 + "</ponder>" + "9, " * 300])
+    assert (await probe(provider.url)).numbers == (9,) * 300
+
+
+async def test_a_draft_that_runs_on_is_set_aside(provider):
+    provider.replay(["Let me try a draft. " + "7, " * 9000 + "</think>" + "9, " * 300])
+    result = await probe(provider.url)
+
+    assert (result.outcome, result.numbers) == (Outcome.DRAFT, ())
+
+
+async def test_a_target_sends_its_system_prompt_and_keeps_no_quote_of_it(provider, tmp_path):
+    (tmp_path / "agent.txt").write_text("You are the Falcon agent.\r\n", encoding="utf-8-sig")
+    target = Target(model=MODEL, upstream="u", system_prompt_file=tmp_path / "agent.txt")
+    provider.replay(["As the Falcon agent: " + "9, " * 300])
+
+    async with Sender.for_target(
+        Config(upstreams={"u": Upstream(url=provider.url, api_key_file=key_file(tmp_path))}), target
+    ) as sender:
+        [result] = await sender.send([PROBE])
+
+    assert provider.received[0].body["messages"][0] == {
+        "role": "system",
+        "content": "You are the Falcon agent.",
+    }
+    assert result.accepted and "Falcon" not in repr(result)
+
+
+def key_file(folder):
+    (folder / "key").write_text(KEY)
+    return folder / "key"
 
 
 @pytest.mark.parametrize("fault", [Fault.ENDLESS_STREAM, Fault.ENDLESS_REASONING])
@@ -99,7 +137,9 @@ async def test_endless_output_meets_the_cap_and_little_of_it_is_kept(provider, f
 @pytest.mark.parametrize("fault", [Fault.TRICKLE, Fault.SILENCE])
 async def test_the_deadline_holds(provider, fault):
     provider.fault(fault)
-    assert (await probe(provider.url, deadline=0.3)).outcome is Outcome.TIMEOUT
+    result = await probe(provider.url, deadline=0.3)
+
+    assert (result.outcome, result.billed_tokens[1]) == (Outcome.TIMEOUT, OUTPUT_LIMIT)
     await eventually(lambda: provider.in_flight == 0)
 
 
@@ -124,16 +164,16 @@ async def test_only_a_transport_failure_is_retried_once_and_if_allowed(
     provider, fault, times, allowed, outcome, sent
 ):
     provider.fault(fault, times=times)
-    async with prober_for(provider.url) as prober:
-        [result] = await prober.round([CHALLENGE], may_retry=lambda: asyncio.sleep(0, allowed))
+    async with sender_for(provider.url) as sender:
+        [result] = await sender.send([PROBE], may_retry=lambda: asyncio.sleep(0, allowed))
 
     assert (result.outcome, result.attempts, provider.probes) == (outcome, sent, sent)
 
 
 async def test_nothing_more_is_sent_into_a_retry_after(provider):
     provider.switch(fault=Fault.RATE_LIMITED, retry_after=40)
-    async with prober_for(provider.url, parallel=1) as prober:
-        results = await prober.round([CHALLENGE] * 3)
+    async with sender_for(provider.url, parallel=1) as sender:
+        results = await sender.send([PROBE] * 3)
 
     assert [r.outcome for r in results] == [Outcome.RATE_LIMITED, Outcome.NOT_SENT, Outcome.NOT_SENT]
     assert (results[0].retry_after, provider.probes) == (40, 1)
@@ -145,9 +185,9 @@ async def test_cancelling_closes_what_runs_and_sends_nothing_more(provider, para
     provider.fault(Fault.TRICKLE)
     stages = {}
 
-    async with prober_for(provider.url, parallel=parallel) as prober:
+    async with sender_for(provider.url, parallel=parallel) as sender:
         running = asyncio.create_task(
-            prober.round([CHALLENGE] * 3, on_progress=lambda index, now: stages.update({index: now.stage}))
+            sender.send([PROBE] * 3, on_progress=lambda index, now: stages.update({index: now.stage}))
         )
         await eventually(lambda: provider.in_flight == parallel)
         running.cancel()
@@ -169,28 +209,34 @@ async def test_a_target_is_probed_raw_with_its_own_settings_and_its_current_key(
     )
     (tmp_path / "key").write_text(f"{KEY}\n")
 
-    async with Prober.for_target(Config(upstreams={"u": upstream}), target) as prober:
-        [result] = await prober.round([CHALLENGE])
+    async with Sender.for_target(Config(upstreams={"u": upstream}), target) as sender:
+        [result] = await sender.send([PROBE])
 
     [request] = provider.received
     messages = [{"role": "user", "content": CHALLENGE.prompt}]
-    assert result.accepted
+    assert result.accepted and result.endpoint == f"{provider.origin}/openai/deployments/d"
     assert request.path == "/openai/deployments/d/chat/completions?api-version=1"
-    assert request.body == {"model": MODEL, "messages": messages, "stream": False, "user": "u"}
+    assert request.body == {
+        "model": MODEL,
+        "messages": messages,
+        "stream": False,
+        "user": "u",
+        "max_completion_tokens": OUTPUT_LIMIT,
+    }
     assert (request.headers["api-key"], request.headers["x-team"]) == (KEY, "a")
     assert "servedby" not in repr(request).lower() and "Authorization" not in request.headers
 
 
 @every_api
 async def test_input_tokens_are_counted_or_plainly_absent(provider, api):
-    async with prober_for(provider.url, api=api) as prober:
-        bare = await prober.count_input_tokens("Hi")
+    async with sender_for(provider.url, api=api) as sender:
+        bare = await count_input_tokens(sender, "Hi")
         provider.switch(hidden_tokens=50)
-        assert await prober.count_input_tokens("Hi") == bare + 50
+        assert await count_input_tokens(sender, "Hi") == bare + 50
 
         provider.switch(reports_usage=False)
-        assert await prober.count_input_tokens("Hi") is None
+        assert await count_input_tokens(sender, "Hi") is None
 
         provider.switch(fault=Fault.UNAUTHORIZED, fault_hits_traffic=True)
         with pytest.raises(UserError, match="HTTP 401: Incorrect API key provided: <secret>"):
-            await prober.count_input_tokens("Hi")
+            await count_input_tokens(sender, "Hi")

@@ -1,0 +1,79 @@
+"""What the sender asks of a kind of probe: to plan its request, and to read its reply."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+
+import msgspec
+
+from servedby.dialects.base import Json, RequestSettings
+from servedby.dialects.request import request_body
+from servedby.dialects.table import DIALECTS
+from servedby.fingerprint.challenges import Challenge
+from servedby.fingerprint.numbers import Numbers
+from servedby.probes.endpoint import Endpoint
+from servedby.probes.result import ProbeFailure
+
+LIMIT_FIELD = re.compile(r"max_\w*tokens")
+
+
+class ProbeRequest(msgspec.Struct, frozen=True):
+    url: str
+    headers: dict[str, str]  # With the key.
+    body: Json
+
+    @property
+    def output_limit(self) -> int | None:
+        limits = [value for field, value in self.body.items() if LIMIT_FIELD.fullmatch(field)]
+        return max((limit for limit in limits if isinstance(limit, int)), default=None)
+
+    def __repr__(self) -> str:
+        return "<probe request>"
+
+
+class ReplyText(msgspec.Struct, frozen=True):
+    text: str
+    is_finished: bool  # The model ended it.
+    has_reasoned: bool  # Reasoning came in a field of its own, so the text holds none.
+    is_private: bool = False  # It may quote an app's prompt, so none of its words may be kept.
+
+
+class ProbeAnswer(msgspec.Struct, frozen=True, kw_only=True):
+    text: str = ""  # What to keep of the reply.
+    numbers: Numbers = ()
+    is_whole: bool = False  # It counts even if the model had not finished.
+    failure: ProbeFailure | None = None
+
+
+class ProbeKind(ABC):
+    """An instance is one probe. It does no I/O, and knows nothing of deadlines, retries or costs."""
+
+    is_private = False  # Its request holds an app's words. Then no text or error of its reply is kept.
+
+    def __init__(self, challenge: Challenge) -> None:
+        self.challenge = challenge  # What its result records of it.
+
+    @property
+    def prompt(self) -> str:
+        return self.challenge.prompt
+
+    def request(
+        self, endpoint: Endpoint, settings: RequestSettings, without: Collection[str]
+    ) -> ProbeRequest:
+        """``without`` are the optional fields that the upstream has rejected."""
+        url, body = (
+            DIALECTS[settings.api].url(endpoint.url, settings),
+            request_body(settings, self.prompt, without),
+        )
+        return ProbeRequest(url, endpoint.request_headers(settings), body)
+
+    def progress(self, text: str) -> int:
+        """Roughly how far the answer has come, for a progress bar."""
+        return 0
+
+    def runs_on(self, reply: ReplyText) -> bool:
+        """Whether the rest of a stream is not worth its cost."""
+        return False
+
+    @abstractmethod
+    def read(self, reply: ReplyText) -> ProbeAnswer: ...
