@@ -25,6 +25,7 @@ from servedby.errors import UserError
 from servedby.probes.keys import ProbeKeys
 from servedby.store import retention, traffic
 from servedby.store.database import CLOSE_SECONDS, Database, StoreError
+from servedby.store.running import RunningTargets
 from servedby.traffic.plane import DataPlane
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class App:
         self._reload_error: str | None = None
         self._reloading = asyncio.Lock()
         self._probe_keys = ProbeKeys()
+        self._running = RunningTargets()
 
         self.database = Database(config.database, config.data_dir)
         self.board = Board(config, self.database, self._clock)
@@ -78,6 +80,7 @@ class App:
             self.address = Address(*traffic_socket.getsockname()[:2])
             self.admin_address = Address(*admin_socket.getsockname()[:2])
 
+            self._running.register(self.config)
             self._read_secrets()
             await self.plane.start(traffic_socket)
             await self._admin.start(admin_socket)
@@ -101,6 +104,7 @@ class App:
     async def __aexit__(self, *_: object) -> None:
         for task in self._tasks:
             task.cancel()
+        self._running.release()
         await self.plane.drain(self.config.drain_timeout)
         await asyncio.wait(self._tasks)
 
@@ -130,6 +134,7 @@ class App:
             if self.blind:
                 self.blind.reconfigure(config)
             await asyncio.to_thread(self._read_secrets)
+            await asyncio.to_thread(self._running.register, config, is_reload=True)
 
         log.info("reloaded")
         _log_outlook(config)
@@ -147,7 +152,7 @@ class App:
             bank_error=self.keeper.error,
             bank_refresh=self.config.bank.refresh,
             database_error=self.database.error,
-            corrupt_databases=self.database.corrupt_copies,
+            corrupt_databases=self.database.is_corrupt,
             reload_error=self._reload_error,
             undelivered_notices=self.announcer.undelivered,
         )
@@ -181,7 +186,6 @@ class App:
 
     async def _do_chores(self) -> None:
         await asyncio.to_thread(self._read_secrets)
-        await asyncio.to_thread(self.database.count_corrupt_copies)
         await self._save_traffic_totals()
 
     async def _save_traffic_totals(self) -> None:
@@ -192,7 +196,7 @@ class App:
         await self.database.write(traffic.add, self._clock.now(), totals)
 
     async def _prune(self) -> None:
-        await retention.prune(self.database, self._clock.steady(), self.config.retention)
+        await retention.prune(self.database, self._clock.steady(), self.config.retention, self._started_at)
 
     async def _send_heartbeat(self) -> None:
         if self.config.heartbeat_url is not None:

@@ -63,12 +63,10 @@ async def test_a_read_only_and_then_a_corrupt_database(proxy, provider, database
         await assert_recovers_with_no_false_verdict(proxy)
 
     overwrite(database, 100, b"\xa5" * 50_000)
-    damaged = database.read_bytes()
+    damaged, probes = database.read_bytes(), provider.probes
     async with proxy, SteadyTraffic(proxy):
-        await assert_recovers_with_no_false_verdict(proxy)
         await proxy.until_metric("servedby_fault", 1, fault="database_corrupt")
-
-    assert [path.read_bytes() for path in database.parent.glob("*.corrupt-*[0-9]")] == [damaged]
+    assert (database.read_bytes(), provider.probes) == (damaged, probes)
 
 
 async def test_two_processes_on_one_data_folder_share_the_rounds_and_the_budget(tmp_path, provider):

@@ -32,7 +32,7 @@ async def test_a_pruned_journal_still_verifies_and_names_its_gap(tmp_path, provi
     async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
         for _ in range(11):
             length = (await rig.next_round())["journal_length"]
-        await retention.prune(rig.app.database, rig.clock.now(), DAY / 24)
+        await retention.prune(rig.app.database, rig.clock.now(), DAY / 24, started_at=0)
         await rig.command("evidence", "flagship", "--since", "5200w", "-o", tmp_path / "pruned.zip")
 
     replay = verify(tmp_path / "pruned.zip").replay

@@ -3,7 +3,7 @@ import pytest
 
 from servedby.secret import Secret
 from servedby.store.database import Database
-from tests.support.postgres import Postgres
+from tests.support.postgres import PgBouncer, Postgres
 
 
 @pytest.fixture(scope="package")
@@ -12,11 +12,17 @@ def postgres():
         yield server
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(scope="package")
+def pgbouncer(postgres):
+    with PgBouncer(postgres) as pooler:
+        yield pooler
+
+
+@pytest.fixture(params=["sqlite", "postgresql", "pgbouncer"])
 async def database(request, tmp_path):
     url = None
-    if request.param == "postgresql":
-        url = Secret(request.getfixturevalue("postgres").url)
+    if request.param != "sqlite":
+        url = Secret(request.getfixturevalue("pgbouncer" if request.param == "pgbouncer" else "postgres").url)
         with psycopg.connect(url.reveal()) as connection:
             connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
 

@@ -1,12 +1,10 @@
 import asyncio
 import contextlib
 import sqlite3
-import threading
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy.exc import DBAPIError
 
 from servedby.errors import UserError
 from servedby.store import outbox, sqlite, tables, targets
@@ -54,49 +52,79 @@ async def test_a_newer_versions_database_is_refused_untouched(tmp_path):
     assert path.read_bytes() == before
 
 
-@pytest.mark.parametrize("intact_bytes", [0, 4096], ids=["header", "pages"])
-async def test_a_corrupt_file_is_kept_and_a_new_one_started(tmp_path, intact_bytes):
-    path = await create(tmp_path)
-    damaged = path.read_bytes()[:intact_bytes].ljust(path.stat().st_size, b"\xa5")
-    path.write_bytes(damaged)
+DAMAGE = {
+    "header": lambda data: b"\xa5" * len(data),
+    "pages": lambda data: data[:4096].ljust(len(data), b"\xa5"),
+    "emptied": lambda data: b"",
+    "one byte left": lambda data: data[:1],
+    "one page left": lambda data: data[:4096],
+    "last page cut": lambda data: data[:-100],
+}
 
+
+@pytest.mark.parametrize("damage", DAMAGE)
+async def test_a_corrupt_file_stays_in_place_and_nothing_is_written_until_a_backup_is(tmp_path, damage):
+    path = await create(tmp_path)
+    backup = path.read_bytes()
+    path.write_bytes(damaged := DAMAGE[damage](backup))
+
+    sqlite.SqliteFile(tmp_path).check_version()
     database = Database(None, tmp_path)
-    with pytest.raises(StoreError):
-        await database.write(targets.save, "flagship", {})
-    await database.write(targets.save, "flagship", {})
+    for _ in range(2):
+        with pytest.raises(StoreError):
+            await database.write(targets.save, "flagship", {})
+    assert database.is_corrupt and "put a backup in its place" in database.error
+    assert path.read_bytes() == damaged
+
+    path.write_bytes(backup)
+    await database.write(targets.save, "other", {})
+    assert await database.read(targets.read_status, "flagship") == '{"kept":true}'
+    assert (database.is_corrupt, database.error) == (False, None)
     await database.close()
 
-    (kept,) = tmp_path.glob("*.corrupt-*[0-9]")
-    assert kept.read_bytes() == damaged
-    assert (database.corrupt_copies, database.error) == (1, None)
+
+async def test_damage_in_one_table_stops_writes_to_the_others_too(tmp_path):
+    path = await create(tmp_path)
+    with contextlib.closing(sqlite3.connect(path)) as connection:
+        [(page,)] = connection.execute("SELECT rootpage FROM sqlite_master WHERE name = 'notices'")
+    with path.open("r+b") as file:
+        file.seek((page - 1) * 4096)
+        file.write(b"\xa5" * 4096)
+
+    database = Database(None, tmp_path)
+    await database.write(targets.save, "flagship", {})
+    with pytest.raises(StoreError, match="is corrupt"):
+        await database.read(outbox.waiting)
+    path.touch()
+    with pytest.raises(StoreError, match="is corrupt"):
+        await database.write(targets.save, "flagship", {})
+
+    path.rename(tmp_path / "moved away")
+    await database.write(targets.save, "other", {})
+    assert await database.read(targets.read_status, "flagship") is None
+    await database.close()
+
+
+async def test_an_outage_is_not_called_corruption(tmp_path):
+    (tmp_path / "file").touch()
+    database = Database(None, tmp_path / "file" / "data")
+    with pytest.raises(StoreError):
+        await database.write(targets.save, "flagship", {})
+    await database.close()
+
+    assert database.error and not database.is_corrupt
+
+
+async def test_several_may_create_the_file_at_once(tmp_path):
+    databases = [Database(None, tmp_path) for _ in range(4)]
+    await asyncio.gather(*(each.write(targets.save, str(id(each)), {}) for each in databases))
+
+    assert [await databases[0].read(targets.read_status, str(id(each))) for each in databases] == ["{}"] * 4
+    await asyncio.gather(*(each.close() for each in databases))
 
 
 async def test_only_its_owner_can_read_the_file(tmp_path):
     assert (await create(tmp_path)).stat().st_mode & 0o077 == 0
-
-
-async def test_late_news_of_a_corrupt_file_does_not_cost_the_new_one(tmp_path):
-    database, started, thaw = Database(None, tmp_path), threading.Event(), threading.Event()
-
-    def meet_corruption(_connection, *, late=False):
-        if late:
-            started.set()
-            thaw.wait(30)
-        error = sqlite3.DatabaseError("database disk image is malformed")
-        error.sqlite_errorcode = sqlite3.SQLITE_CORRUPT
-        raise DBAPIError(None, None, error)
-
-    slow = asyncio.create_task(database.read(meet_corruption, late=True))
-    await asyncio.to_thread(started.wait)
-    with pytest.raises(StoreError):
-        await database.read(meet_corruption)
-    await database.write(targets.save, "flagship", {})
-    thaw.set()
-    with pytest.raises(StoreError):
-        await slow
-
-    assert await database.read(targets.read_status, "flagship") == "{}"
-    await database.close()
 
 
 async def test_marking_a_notice_twice_does_not_drop_the_next(database):
@@ -107,3 +135,20 @@ async def test_marking_a_notice_twice_does_not_drop_the_next(database):
     await database.write(outbox.mark_delivered, *first)
 
     assert len(await database.read(outbox.waiting)) == 1
+
+
+async def test_many_writes_at_once_are_all_kept(database):
+    """Past the count at which psycopg would prepare a statement, on sessions that PgBouncer shares."""
+    await asyncio.gather(*(database.write(outbox.enqueue, "slack", at, "opened") for at in range(60)))
+
+    assert len(await database.read(outbox.waiting)) == 60
+
+
+async def test_a_wait_for_a_lock_is_limited(database):
+    def limit(connection):
+        is_sqlite = connection.dialect.name == "sqlite"
+        return connection.exec_driver_sql(
+            "PRAGMA busy_timeout" if is_sqlite else "SHOW lock_timeout"
+        ).scalar()
+
+    assert await database.write(limit) in (10_000, "30s")

@@ -2,7 +2,7 @@ import asyncio
 
 from sqlalchemy import select
 
-from servedby.store import journal, leases, retention, spending, tables, targets, traffic
+from servedby.store import journal, leases, outbox, retention, spending, tables, targets, traffic
 from servedby.store.journal import SEGMENT_LENGTH, Point
 from servedby.store.spending import DaySpend, Spend
 from servedby.store.traffic import TrafficTotal
@@ -76,7 +76,7 @@ async def test_pruning_keeps_what_an_event_rests_on_and_what_is_recent(database)
     await database.write(write_hourly_history, 7, event_at=2 * SEGMENT_LENGTH)
     now = NOW + 7 * SEGMENT_LENGTH * HOUR
 
-    await retention.prune(database, now, retention=1.5 * SEGMENT_LENGTH * HOUR)
+    await retention.prune(database, now, retention=1.5 * SEGMENT_LENGTH * HOUR, started_at=NOW)
 
     kept = await database.read(lambda connection: list(journal.segments(connection, "a", 0)))
     assert [state for state, _ in kept] == [f'{{"before":{n * SEGMENT_LENGTH}}}' for n in (1, 2, 5, 6)]
@@ -84,6 +84,28 @@ async def test_pruning_keeps_what_an_event_rests_on_and_what_is_recent(database)
 
     banks = await database.read(lambda connection: connection.scalars(select(tables.banks.c.digest)).all())
     assert sorted(banks) == ["bank-1", "bank-2", "bank-5", "bank-6"]
+
+
+def count_rows(connection):
+    kept = tables.journal, tables.spending, tables.notices, tables.traffic, tables.banks
+    return [len(connection.execute(select(table)).all()) for table in kept]
+
+
+async def test_starts_on_a_clock_a_year_ahead_prune_nothing_that_a_right_clock_keeps(database):
+    await database.write(write_hourly_history, 5, event_at=0)
+    now = NOW + 5 * SEGMENT_LENGTH * HOUR
+    await database.write(spending.charge, "a", now - HOUR, Spend(1, 100, 0), extra=False)
+    await database.write(outbox.enqueue, "slack", now - HOUR, "opened")
+    await database.write(traffic.add, now - HOUR, {("main", "m"): TrafficTotal(1)})
+
+    for start in (now + 365 * DAY, now + 365 * DAY + HOUR):
+        await database.write(spending.charge, "a", start, Spend(1, 100, 0), extra=False)
+        before = await database.read(count_rows)
+        await retention.prune(database, start + 60, 90 * DAY, started_at=start)
+        assert await database.read(count_rows) == before
+
+    await retention.prune(database, now + 100 * DAY, 90 * DAY, started_at=now)
+    assert await database.read(count_rows) == [2 * SEGMENT_LENGTH, 2, 0, 0, 2]
 
 
 async def test_a_long_timeline_is_thinned_and_ends_with_the_newest_entry(database):

@@ -5,6 +5,7 @@ import pwd
 import shutil
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -50,3 +51,33 @@ class Postgres:
     def __exit__(self, *_):
         self.stop()
         shutil.rmtree(self._folder)
+
+
+class PgBouncer:
+    """In transaction mode, with fewer server sessions than a proxy has connections."""
+
+    def __init__(self, server):
+        self._program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+        if not self._program:
+            pytest.skip("PgBouncer is not installed")
+        self._server, self._port = server, free_port()
+        self.url = f"postgresql://servedby@127.0.0.1:{self._port}/postgres"
+
+    def __enter__(self):
+        settings = self._server._folder / "pgbouncer.ini"
+        settings.write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={self._server._port} user=servedby\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self._port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
+        )
+        log = self._server._folder / "pgbouncer.log"
+        with log.open("w") as file:
+            self._process = subprocess.Popen([self._program, settings], user=self._server._user, stderr=file)
+        while "process up" not in log.read_text():
+            assert self._process.poll() is None, log.read_text()
+            time.sleep(0.01)
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.wait()

@@ -40,8 +40,7 @@ class Health(msgspec.Struct, frozen=True):
         if self.reload_error is not None:
             yield fault_incident(Fault.RELOAD_FAILED, f"The old configuration stays: {self.reload_error}")
         if self.corrupt_databases:
-            detail = "A corrupt database was set aside in the data folder, and verdicts started over."
-            yield fault_incident(Fault.DATABASE_CORRUPT, detail)
+            yield fault_incident(Fault.DATABASE_CORRUPT, str(self.database_error))
 
     @property
     def _stale_after(self) -> float:

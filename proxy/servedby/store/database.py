@@ -1,8 +1,8 @@
 """Runs transactions off the event loop, and comes back by itself from a database that was away."""
 
 import asyncio
-import contextlib
 import secrets
+import sqlite3
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +17,7 @@ from servedby.errors import UserError
 from servedby.secret import Secret
 from servedby.store import schema, tables
 from servedby.store.postgres import PostgresServer
-from servedby.store.sqlite import SqliteFile, is_corruption
+from servedby.store.sqlite import CorruptFile, SqliteFile, is_corruption
 
 log = structlog.get_logger()
 
@@ -45,10 +45,8 @@ class Database:
         self._readers = ThreadPoolExecutor(2, "database-reader")
         self._writers = ThreadPoolExecutor(3, "database-writer")
 
-        self._generation = 0  # How many files this process has set aside.
-
         self.error: str | None = None  # Why it last failed, until a write succeeds again.
-        self.corrupt_copies = 0
+        self.is_corrupt = False  # The error will not pass by itself, and its text says what to do.
         self.is_busy = False  # After `close`: a frozen transaction would keep the interpreter from exiting.
 
     async def read(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs) -> T:
@@ -69,10 +67,6 @@ class Database:
         self._readers.shutdown(cancel_futures=True)
         self._disconnect()
 
-    def count_corrupt_copies(self) -> None:
-        if isinstance(self._backend, SqliteFile):
-            self.corrupt_copies = self._backend.corrupt_copies()
-
     async def _submit(self, work: Callable[[Connection], T], *, writes: bool) -> T:
         threads = self._writers if writes else self._readers
         try:
@@ -80,64 +74,59 @@ class Database:
                 result = await asyncio.wrap_future(threads.submit(self._transact, work, writes))
         except (StoreError, TimeoutError) as error:
             cause = str(error) or f"the database has not answered for {STALL_SECONDS:.0f} s"
-            if self.error is None:
+            is_corrupt = isinstance(error.__cause__, CorruptFile)
+            if self.error is None or is_corrupt != self.is_corrupt:
                 log.error("database unavailable; traffic flows, auditing waits", cause=cause)
-            self.error = cause
+            self.error, self.is_corrupt = cause, is_corrupt
             raise StoreError(cause) from error
 
         if writes and self.error is not None:
             log.info("database is back")
-            self.error = None
+            self.error, self.is_corrupt = None, False
         return result
 
     def _transact(self, work: Callable[[Connection], T], writes: bool) -> T:
-        generation = self._generation
         try:
             with self._open().execution_options(writes=writes).begin() as connection:
                 if writes and self.error is not None:
                     _write_something(connection)
                 return work(connection)
-        except (SQLAlchemyError, OSError) as error:
+        except (SQLAlchemyError, sqlite3.Error, OSError) as error:
+            self._disconnect()  # A connection remembers a file as read-only, or holds one that was replaced.
             cause = error.orig if isinstance(error, DBAPIError) else error
-            self._start_afresh(generation, is_corrupt=is_corruption(cause))
             first_line = str(cause).partition("\n")[0]
+            if is_corruption(cause) and isinstance(self._backend, SqliteFile):
+                corrupt = self._backend.note_corruption(first_line)
+                raise StoreError(str(corrupt)) from corrupt
             raise StoreError(f"the database failed: {first_line}") from error
 
     def _open(self) -> Engine:
         with self._opening:
-            if self._engine is None:
-                engine = self._backend.connect()
-                try:
-                    with engine.begin() as connection:
-                        is_current = schema.is_current(connection)
-                    if not is_current:
-                        with engine.execution_options(writes=True).begin() as connection:
-                            schema.upgrade(connection)
-                except UserError as error:
-                    raise StoreError(str(error)) from error
-                finally:
-                    engine.dispose()
-                self._engine = engine
-                self.count_corrupt_copies()
-            return self._engine
-
-    def _start_afresh(self, generation: int, *, is_corrupt: bool) -> None:
-        """A connection remembers a file as read-only, or holds one that was replaced, so keep none."""
-        with self._opening:
-            if generation != self._generation:
-                return  # The fault was in a file that another thread has replaced since.
-
-            self._disconnect()
-            if is_corrupt and isinstance(self._backend, SqliteFile):
-                with contextlib.suppress(OSError):  # It then stays in place, and goes on failing.
-                    self._backend.set_aside()
-                    self._generation += 1
-                    log.error("the database is corrupt; kept it, starting anew", path=str(self._backend.path))
+            try:
+                if isinstance(self._backend, SqliteFile):
+                    self._backend.check()
+                engine = self._engine = self._engine or _migrated(self._backend.connect())
+            except UserError as error:
+                self._disconnect()
+                raise StoreError(str(error)) from error
+            return engine
 
     def _disconnect(self) -> None:
-        if self._engine is not None:
-            self._engine.dispose()
-            self._engine = None
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.dispose()
+
+
+def _migrated(engine: Engine) -> Engine:
+    try:
+        with engine.begin() as connection:
+            is_current = schema.is_current(connection)
+        if not is_current:
+            with engine.execution_options(writes=True).begin() as connection:
+                schema.upgrade(connection)
+    finally:
+        engine.dispose()
+    return engine
 
 
 def _write_something(connection: Connection) -> None:

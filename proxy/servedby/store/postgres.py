@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from sqlalchemy import URL, Engine, create_engine, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError
 
 from servedby.errors import UserError
@@ -13,8 +13,9 @@ _DEFAULTS = {
     "connect_timeout": "5",
     "keepalives_idle": "10",
     "tcp_user_timeout": "15000",
-    "options": "-c lock_timeout=30s -c idle_in_transaction_session_timeout=120s",
 }
+# Set in each transaction, because PgBouncer refuses start-up options and shares sessions between clients.
+_TIMEOUTS = "SET LOCAL lock_timeout = '30s'; SET LOCAL idle_in_transaction_session_timeout = '120s'"
 
 
 class PostgresServer:
@@ -22,7 +23,17 @@ class PostgresServer:
         self._url = _parse(url)
 
     def connect(self) -> Engine:
-        return create_engine(self._url, pool_pre_ping=True, hide_parameters=True)
+        no_prepared_statements = {"prepare_threshold": None}  # They belong to a session too.
+        engine = create_engine(
+            self._url, connect_args=no_prepared_statements, pool_pre_ping=True, hide_parameters=True
+        )
+        if "options" not in self._url.query:
+            event.listen(engine, "begin", _set_timeouts)
+        return engine
+
+
+def _set_timeouts(connection: Connection) -> None:
+    connection.exec_driver_sql(_TIMEOUTS)
 
 
 def _parse(secret: Secret) -> URL:

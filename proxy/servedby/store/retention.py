@@ -1,6 +1,6 @@
 """Prunes old rounds, and keeps whatever a recorded event rests on."""
 
-from sqlalchemy import Connection, delete, exists, select
+from sqlalchemy import Connection, delete, exists, func, literal, select
 
 from servedby.store import tables
 from servedby.store.database import Database
@@ -9,13 +9,33 @@ from servedby.store.spending import MINUTES_A_DAY
 
 SEGMENTS_AT_ONCE = 20  # Keeps each transaction short, so that rounds can be recorded in between.
 
+# Records newer than this may come from a start on the same wrong clock. Less if `retention` is short.
+RECENT_SECONDS = 86_400
 
-async def prune(database: Database, now: float, retention: float) -> None:
+
+async def prune(database: Database, now: float, retention: float, started_at: float) -> None:
+    """``started_at`` is when this process started, on the same clock as ``now``."""
+    earlier_run = await database.read(_last_record_before, started_at - min(RECENT_SECONDS, retention / 10))
+    if earlier_run is not None:
+        # A clock that is ahead looks just like time spent switched off, so that time is not counted.
+        now -= started_at - earlier_run
+
     cutoff = now - retention
     for target in await database.read(_target_names):
         while await database.write(_prune_rounds, target, cutoff):
             pass
     await database.write(_prune_the_rest, now, cutoff)
+
+
+def _last_record_before(connection: Connection, limit: float) -> float | None:
+    times = (
+        tables.journal.c.at,
+        tables.notices.c.at,
+        tables.spending.c.minute * 60,
+        tables.traffic.c.hour * 3600,
+    )
+    latest = [connection.scalar(select(func.max(at)).where(at < literal(limit))) for at in times]
+    return max((float(at) for at in latest if at is not None), default=None)
 
 
 def _target_names(connection: Connection) -> list[str]:

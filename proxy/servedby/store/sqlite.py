@@ -1,31 +1,54 @@
 """The default database: one SQLite file in the data folder."""
 
 import contextlib
+import fcntl
 import sqlite3
-import time
 from pathlib import Path
 
 from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
+from servedby.errors import UserError
 from servedby.store.schema import is_current
 
 FILE_NAME = "servedby.db"
 LOCK_WAIT_SECONDS = 10
+SMALLEST_PAGE = 512  # Every SQLite file is a whole number of these.
 
 _CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+class CorruptFile(UserError):
+    """The file is damaged. It is never replaced: a new one could learn a substitute model as the baseline."""
 
 
 class SqliteFile:
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
-        self._inode = 0
+        self._corruption: tuple[str, object] | None = None  # What was wrong, and the file's signature then.
+
+    def check(self) -> None:
+        """Raise CorruptFile for an emptied file, and from the first sign of damage until it is sound."""
+        if self.path.exists() and ((size := self.path.stat().st_size) == 0 or size % SMALLEST_PAGE):
+            raise self.note_corruption("it was emptied or cut short")
+        if not (corruption := self._corruption):
+            return
+
+        if self.path.exists() and (self._signature() == corruption[1] or not self._is_sound()):
+            raise self.note_corruption(corruption[0])
+        self._corruption = None
+
+    def note_corruption(self, cause: str) -> CorruptFile:
+        self._corruption = cause, self._signature()
+        return CorruptFile(
+            f"the database {self.path} is corrupt ({cause}), so auditing has stopped. Stop servedby, move "
+            f"{FILE_NAME} and its -wal and -shm files away, put a backup in its place if you have one, and "
+            "start again. Without a backup, every baseline is learned anew from whatever model serves then"
+        )
 
     def connect(self) -> Engine:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
         if not self.path.exists():
-            self.path.touch(mode=0o600)
-        self._inode = self.path.stat().st_ino
+            self._create()
 
         engine = create_engine(
             URL.create("sqlite", database=str(self.path)),
@@ -38,25 +61,38 @@ class SqliteFile:
 
     def check_version(self) -> None:
         """Refuse a newer version's file. Any other fault is for the audit plane to report and outlast."""
-        read_only = f"{self.path.absolute().as_uri()}?mode=ro"
-        engine = create_engine(
-            "sqlite://", creator=lambda: sqlite3.connect(read_only, uri=True, timeout=0), poolclass=NullPool
-        )
-        with contextlib.suppress(DBAPIError), engine.connect() as connection:
-            is_current(connection, str(self.path))
+        engine = create_engine("sqlite://", creator=self._open_read_only, poolclass=NullPool)
+        with contextlib.suppress(DBAPIError, OSError, CorruptFile):
+            self.check()  # SQLite would delete the log of an emptied file, which may hold its data.
+            with engine.connect() as connection:
+                is_current(connection, str(self.path))
 
-    def set_aside(self) -> None:
-        """Keep a corrupt file under another name, which makes room for a new one."""
-        if self.path.stat().st_ino != self._inode:
-            return  # Another process on this folder was first.
+    def _create(self) -> None:
+        """The file appears with its header in place, so that an empty one is always a damaged one."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.with_suffix(".lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if self.path.exists():
+                return  # Another process was first.
 
-        kept = f"{self.path}.corrupt-{time.time_ns()}"
-        for suffix in ("-wal", "-shm", ""):
-            with contextlib.suppress(FileNotFoundError):
-                Path(f"{self.path}{suffix}").rename(kept + suffix)
+            for log in ("-wal", "-shm"):  # Those of a file that was moved away.
+                Path(f"{self.path}{log}").unlink(missing_ok=True)
+            new = self.path.with_suffix(".new")
+            new.touch(mode=0o600)
+            with contextlib.closing(sqlite3.connect(new)) as connection:
+                _use_write_ahead_log(connection, None)
+            new.replace(self.path)
 
-    def corrupt_copies(self) -> int:
-        return len(list(self.path.parent.glob(f"{FILE_NAME}.corrupt-*[0-9]")))
+    def _open_read_only(self) -> sqlite3.Connection:
+        return sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True, timeout=0)
+
+    def _is_sound(self) -> bool:
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(self._open_read_only()) as connection:
+            return bool(connection.execute("PRAGMA quick_check(1)").fetchone() == ("ok",))
+        return False
+
+    def _signature(self) -> object:
+        return self.path.exists() and ((stat := self.path.stat()).st_ino, stat.st_size, stat.st_mtime_ns)
 
 
 def is_corruption(error: BaseException | None) -> bool:
