@@ -10,13 +10,13 @@ from aiohttp import web
 
 from servedby.blind.documents import MODEL, RATINGS_PATH, SESSIONS_PATH
 from servedby.blind.question import MOST_QUESTION_BYTES
-from servedby.traffic.body import MOST_SEARCHED_BYTES
+from servedby.traffic.model_finder import MOST_DEFERRED_BYTES
 from tests.blind.conftest import PATHS, TOKEN, question
 from tests.blind.telltale import MARK
 
 CHAT = PATHS["chat"]
 LISTING = {"object": "list", "data": [{"id": "real-model"}], "has_more": False, "last_id": "real-model"}
-LONG_TURNS = [{"role": "user", "content": "x" * MOST_SEARCHED_BYTES}]
+LONG_TURNS = [{"role": "user", "content": "x" * MOST_DEFERRED_BYTES}]
 
 
 def ids(reply):

@@ -1,12 +1,15 @@
+import asyncio
+import gzip
 import json
 
 import pytest
 
 from servedby.files import MIB
+from servedby.traffic import body
 from servedby.traffic.body import MOST_SEARCHED_BYTES
 from tests.traffic import samples
 from tests.traffic.rig import MODEL
-from tests.traffic.sockets import OK, reply, request
+from tests.traffic.sockets import OK, reply, request, until
 
 CHAT = samples.PATHS["chat"]
 MISMATCH = "it answers like another model"
@@ -59,7 +62,7 @@ async def test_header_marks_the_replies_of_that_model_alone_and_observe_marks_no
 
 
 FOUND = {
-    "after a long prompt": lambda: request(CHAT, naming(after=3 * MIB)),
+    "after 32 MB": lambda: request(CHAT, naming(after=32 * MIB)),
     "before more than the bound": lambda: request(CHAT, naming(before=MOST_SEARCHED_BYTES)),
     "escaped": lambda: request(CHAT, b' \n{"mod\\u0065l": "audited\\u002dmodel"}'),
     "in an Azure path": lambda: request(f"/openai/deployments/{MODEL}/chat/completions?api-version=1", b"{}"),
@@ -77,7 +80,7 @@ async def test_the_model_is_found(blocking, case):
 @pytest.mark.parametrize("encoding", samples.COMPRESSORS)
 async def test_a_compressed_request_is_searched_up_to_the_bound_and_passes_beyond_it(blocking, encoding):
     declared = b"Content-Encoding: " + encoding.encode()
-    near, far = (samples.COMPRESSORS[encoding](naming(after=size)) for size in (MIB, 2 * MOST_SEARCHED_BYTES))
+    near, far = (samples.COMPRESSORS[encoding](naming(after=size)) for size in (32 * MIB, 44 * MIB))
 
     assert (await blocking.refusal(request(CHAT, near, declared))).status == 403
     assert (await blocking.exchange(request(CHAT, far, declared)))[0].body == far
@@ -155,3 +158,83 @@ async def test_the_upstream_may_still_refuse_a_file_before_it_is_sent(blocking):
     upstream.send(reply(status="413 Too Large"))
 
     assert (await app.read_head()).status == 413
+
+
+async def test_nothing_is_held_back_while_nothing_is_blocked(rig):
+    await rig.start(on_mismatch="block")
+    await rig.app(request(CHAT, naming(after=1000))[:-500])
+
+    upstream = await rig.upstream.accept()
+    await upstream.read_head()
+    assert await upstream.read(100) == naming(after=1000)[:100]
+
+
+async def test_a_small_request_that_inflates_to_a_huge_model_is_searched_in_short_steps(
+    blocking, monkeypatch
+):
+    turns, turn_of_each_step, feed = [0], [], body.ModelFinder.feed
+
+    def count_turn():
+        turns[:] = turns[0] + 1, asyncio.get_running_loop().call_soon(count_turn)
+
+    def note_step(finder, data, *, last):
+        turn_of_each_step.extend(turns[:1] * (len(data) // body.PIECE_BYTES))
+        feed(finder, data, last=last)
+
+    monkeypatch.setattr(body.ModelFinder, "feed", note_step)
+    bomb = gzip.compress(b'{"model": [' + b"[]," * MIB + b"[]]}")
+    count_turn()
+    forwarded, _ = await blocking.exchange(request(CHAT, bomb, b"Content-Encoding: gzip"))
+    turns[1].cancel()
+
+    assert forwarded.body == bomb
+    assert len(set(turn_of_each_step)) == len(turn_of_each_step) == 3 * MIB // body.PIECE_BYTES
+
+
+async def test_slow_uploads_make_room_so_that_a_blocked_request_still_goes_nowhere(blocking, monkeypatch):
+    monkeypatch.setattr(body, "PATIENCE_SECONDS", 1)
+    memory = blocking.plane.memory
+    memory.most_bytes = 8 * MIB
+    slow = request(CHAT, naming("other", after=3 * MIB))
+    apps = [await blocking.app(slow[:-100]) for _ in range(8)]
+    await until(lambda: memory.is_full)
+    assert memory.used < 2 * memory.most_bytes
+
+    async def answer():
+        upstream = await blocking.upstream.accept()
+        assert (await upstream.read_message()).body == naming("other", after=3 * MIB)
+        upstream.send(reply(b"", b"Connection: close"))
+
+    answers = asyncio.gather(*(answer() for _ in apps))
+    await until(lambda: not memory.is_short)
+    assert (await blocking.refusal(request(CHAT, naming(after=MIB)))).status == 403
+
+    for app in apps:
+        app.send(slow[-100:])
+    await answers
+    assert [(await app.read_message()).status for app in apps] == [200] * len(apps)
+    assert len(blocking.upstream.peers) == len(apps)
+    await until(lambda: memory.used == 0)
+
+
+@pytest.fixture
+def no_memory(blocking, monkeypatch):
+    monkeypatch.setattr(body, "PATIENCE_SECONDS", 0)
+    blocking.plane.memory.most_bytes = 0
+
+
+async def test_with_no_memory_a_blocked_request_is_stopped_before_it_is_whole(blocking, no_memory):
+    app = await blocking.app(request(CHAT, naming(after=2 * MIB)))
+
+    upstream = await blocking.upstream.accept()
+    with pytest.raises((asyncio.IncompleteReadError, ConnectionError)):
+        await upstream.read_message()
+    assert (await app.read_message()).status == 403
+    assert await blocking.outcomes() == {("chat", MODEL, "blocked"): 1}
+
+
+async def test_with_no_memory_to_inflate_a_request_the_app_is_told_to_try_again(blocking, no_memory):
+    compressed = samples.COMPRESSORS["zstd"](naming(after=8 * MIB))
+
+    assert (await blocking.refusal(request(CHAT, compressed, b"Content-Encoding: zstd"))).status == 503
+    assert blocking.upstream.peers == []

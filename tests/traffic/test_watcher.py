@@ -87,7 +87,7 @@ async def test_another_key_than_the_probes_is_warned_of_once_and_not_kept(rig, h
         (Chat, "read_event"),
         (Chat, "read_reply"),
         (Ledger, "tally"),
-        (body, "_model_in"),
+        (body.ModelFinder, "feed"),
     ],
 )
 async def test_a_fault_in_anything_that_watches_never_touches_a_request(

@@ -1,107 +1,203 @@
 """A request's body on its way through, and the model that it names."""
 
-from typing import Any
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
 
-import msgspec
 from aiohttp import HttpVersion11, web
 
-from servedby.dialects.base import UNREADABLE
-from servedby.files import MIB
+from servedby.files import KIB, MIB
 from servedby.traffic.faults import log_fault
-from servedby.traffic.inflate import CORRUPT, inflater
+from servedby.traffic.inflate import CORRUPT, WINDOW_BYTES, Inflate, inflate_whole, inflater, unchanged
+from servedby.traffic.memory import Memory
+from servedby.traffic.model_finder import ModelFinder
 
-# The SDKs write `model` after the messages, and a prompt of a million tokens is about this large.
-MOST_SEARCHED_BYTES = 4 * MIB
+MOST_SEARCHED_BYTES = 40 * MIB  # Above the 32 MB that Anthropic takes. Both as sent and as inflated.
+MOST_COPIED_BYTES = 4 * MIB  # About a million tokens of text.
+
+PIECE_BYTES = 256 * KIB  # Inflated or sent at once: about a millisecond's work.
+
+# While memory is short, a request that is still arriving after this long makes room for the others.
+PATIENCE_SECONDS = 3.0
+_POLL_SECONDS = 0.1
 
 
 class RequestBody:
-    """Hands out every byte once, and looks for the model as they pass."""
+    """Hands out every byte once, and looks for the model as they pass. All that it keeps is under the cap."""
 
-    def __init__(self, request: web.BaseRequest) -> None:
+    def __init__(self, request: web.BaseRequest, memory: Memory) -> None:
         self.model = ""  # Until it is found.
+        self.size = 0  # Bytes received so far, as they were sent.
+        self.encoding = request.headers.get("Content-Encoding", "").lower()
         self.is_invited = False  # We have answered `Expect: 100-continue` ourselves.
+        self.lacked_memory = False  # The search ended for that reason.
+
+        # Called when the search ends, before the bytes that ended it are handed out. It may raise.
+        self.on_searched: Callable[[], None] | None = None
 
         self._content = request.content
-        self._inflate = inflater(request.headers.get("Content-Encoding", ""))  # None once the search is over.
-        self._searched = bytearray()
-        self._received = 0
+        self._has_all = False
+        self._memory = memory
+        self._ahead, self._ahead_hold = bytearray(), memory.hold(for_guard=True)
+        self._copy: bytearray | None = None
+        self._copy_hold = memory.hold()
 
-        # Looking now names the model even of a request that never gets a connection.
-        first = self._search(self._content.read_nowait())
-        self._ahead = [first] if first else []
+        inflate = inflater(self.encoding)
+        self._search = _Search(inflate, self.encoding, memory) if inflate else None  # None once it is over.
 
     @classmethod
-    def of(cls, request: web.BaseRequest) -> "RequestBody":
+    def attach(cls, request: web.BaseRequest, memory: Memory) -> None:
+        request[_BODY] = cls(request, memory)
+
+    @staticmethod
+    def of(request: web.BaseRequest) -> "RequestBody":
         """A handler in front of the proxy must read through this, or what it reads won't be forwarded."""
-        body = request.get(_BODY)
-        if body is None:
-            body = request[_BODY] = cls(request)
-        return body
+        return request[_BODY]
 
     @classmethod
     async def peek_model(cls, request: web.BaseRequest) -> str:
-        """Read ahead, within the bound, until the model is known. Empty if the body does not tell."""
+        """Read ahead until the model is known. Empty if the body does not tell, or memory is too short."""
         body = cls.of(request)
-        if body._inflate is None or request.headers.get("Content-Type", "").startswith("multipart/"):
-            return body.model  # The upstream keeps its chance to refuse a file before it is sent.
+        await body.look()
 
-        body.invite(request)
-        while body._inflate is not None and not body._content.at_eof():
-            body._ahead.append(body._search(await body._content.readany()))
+        # The upstream keeps its chance to refuse a file before it is sent.
+        if body._search and not request.headers.get("Content-Type", "").startswith("multipart/"):
+            body.invite(request)
+            await body._read_ahead(lambda: body._search is None)
         return body.model
+
+    async def peek_all(self, request: web.BaseRequest) -> bytes | None:
+        """The whole body as it was sent. None if it is too large, or memory is too short."""
+        self.invite(request)
+        await self._read_ahead(lambda: self.size > MOST_SEARCHED_BYTES)
+        return bytes(self._ahead) if self._has_all else None
+
+    def replace(self, plain: bytes) -> None:
+        """After ``peek_all``: hand out these bytes instead, which are not compressed."""
+        self._ahead, self.size, self.encoding = bytearray(plain), len(plain), ""
+        self._ahead_hold.force(len(plain))
 
     def invite(self, request: web.BaseRequest) -> None:
         """Tell an app that waits for leave to send its body."""
-        if not (self._received or self.is_invited) and _waits_for_continue(request) and request.transport:
+        if not (self.size or self.is_invited) and _waits_for_continue(request) and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             self.is_invited = True
 
+    def keep_copy(self) -> None:
+        """Call it before the first byte is handed out."""
+        self._copy = bytearray()
+
+    def copy(self) -> bytes | None:
+        """The whole body, inflated. None if it was too large or cut short, or there was no room for it."""
+        if self._copy is None or not self.exhausted:
+            return None
+        return inflate_whole(bytes(self._copy), self.encoding, MOST_COPIED_BYTES)
+
     @property
     def exhausted(self) -> bool:
-        return not self._ahead and self._content.at_eof()
+        return self._has_all and not self._ahead
+
+    async def look(self) -> None:
+        """Search what has arrived, which names the model even of a request that never gets a connection."""
+        if not self.size:
+            await self._take(self._content.read_nowait())
 
     def read_nowait(self) -> bytes:
-        """What has arrived so far."""
-        arrived, self._ahead = self._ahead, []
-        if not self._content.at_eof():
-            arrived.append(self._search(self._content.read_nowait()))
-        return b"".join(arrived)
+        """The next bytes that have been searched, if there are any."""
+        piece = bytes(memoryview(self._ahead)[:PIECE_BYTES])
+        del self._ahead[:PIECE_BYTES]
+        self._ahead_hold.force(len(self._ahead))
+
+        if self._copy is not None:
+            self._copy += piece
+            if len(self._copy) > MOST_COPIED_BYTES or not self._copy_hold.resize(len(self._copy)):
+                self._drop_copy()
+        return piece
 
     async def read(self) -> bytes:
         """The next bytes, or none at the end."""
-        return self.read_nowait() or self._search(await self._content.readany())
+        if not self._ahead:
+            await self._take(await self._content.readany())
+        return self.read_nowait()
 
-    def _search(self, chunk: bytes) -> bytes:
-        self._received += len(chunk)
+    def close(self) -> None:
+        """aiohttp keeps a request until the next one comes on the same connection."""
+        self._ahead.clear()
+        self._ahead_hold.release()
+        self._drop_copy()
+        self._search = self.on_searched = None
+
+    def _drop_copy(self) -> None:
+        self._copy = None
+        self._copy_hold.release()
+
+    async def _read_ahead(self, is_enough: Callable[[], bool]) -> None:
+        impatient_at = time.monotonic() + PATIENCE_SECONDS
+        while not (is_enough() or self._has_all):
+            if self._memory.is_short and time.monotonic() > impatient_at:
+                return
+            if self._memory.is_full:
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
+
+            piece = b""
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    piece = await self._content.readany()
+            await self._take(piece)
+
+    async def _take(self, piece: bytes) -> None:
+        self.size += len(piece)
+        self._has_all = self._content.at_eof()
+        self._ahead += piece
+        self._ahead_hold.force(len(self._ahead))
+
+        search = self._search
+        if search and await search.ends_with(piece, self._has_all or self.size > MOST_SEARCHED_BYTES):
+            self.model, self.lacked_memory, self._search = search.finder.model, search.lacked_memory, None
+            if self.on_searched:
+                self.on_searched()
+
+
+class _Search:
+    def __init__(self, inflate: Inflate, encoding: str, memory: Memory) -> None:
+        self.finder = ModelFinder(memory.hold())
+        self.lacked_memory = False
+
+        self._inflate = inflate
+        self._inflated = 0
+        self._window = WINDOW_BYTES.get(encoding, WINDOW_BYTES["gzip"])
+        self._window_hold = memory.hold(for_guard=True)
+
+    async def ends_with(self, piece: bytes, is_last: bool) -> bool:
         try:
-            if self._inflate and self._is_settled_by(self._inflate(chunk, self._room)):
-                self._end_search()
+            if self._inflate is unchanged:
+                self.finder.feed(piece, last=is_last)
+                return self.finder.is_done
+            return await self._ends_with_compressed(piece, is_last)
         except CORRUPT:
-            self._end_search()
+            return True
         except Exception as error:
             log_fault("finding a request's model", error)
-            self._end_search()
-        return chunk
-
-    @property
-    def _room(self) -> int:
-        return MOST_SEARCHED_BYTES - len(self._searched)
-
-    def _is_settled_by(self, plain: bytes) -> bool:
-        """Parse the first piece, which is usually all, and after that only once more: time stays linear."""
-        is_first = not self._searched
-        self._searched += plain[: self._room]
-        is_last = self._content.at_eof() or not self._room or self._received >= MOST_SEARCHED_BYTES
-
-        if is_first and plain.lstrip()[:1] not in (b"{", b""):
             return True
-        if is_first or is_last:
-            self.model = _model_in(self._searched)
-        return is_last or bool(self.model)
 
-    def _end_search(self) -> None:
-        self._inflate = None
-        self._searched = bytearray()
+    async def _ends_with_compressed(self, piece: bytes, is_last: bool) -> bool:
+        """A few bytes can inflate to megabytes, so other requests get the event loop between the steps."""
+        while plain := self._inflate(piece, PIECE_BYTES):
+            self.finder.feed(plain, last=False)
+            self._inflated += len(plain)
+            if self.finder.is_done or self._inflated > MOST_SEARCHED_BYTES:
+                return True
+            if not self._window_hold.resize(min(self._inflated, self._window)):
+                self.lacked_memory = is_last = True
+                break
+
+            piece = plain = b""
+            await asyncio.sleep(0)
+
+        self.finder.feed(b"", last=is_last)
+        return self.finder.is_done
 
 
 _BODY = web.RequestKey("body", RequestBody)
@@ -109,28 +205,3 @@ _BODY = web.RequestKey("body", RequestBody)
 
 def _waits_for_continue(request: web.BaseRequest) -> bool:
     return request.version >= HttpVersion11 and request.headers.get("Expect", "").lower() == "100-continue"
-
-
-class _Found(Exception):
-    """Stops the decoder at the model, so the rest of the document may be missing."""
-
-
-class _NamesModel(msgspec.Struct):
-    model: _Found
-
-
-def _stop_decoding(kind: type, value: Any) -> None:
-    raise _Found(value if isinstance(value, str) else "")
-
-
-_decode = msgspec.json.Decoder(_NamesModel, dec_hook=_stop_decoding).decode
-
-
-def _model_in(start_of_json: bytearray) -> str:
-    try:
-        _decode(start_of_json)
-    except _Found as found:
-        return str(found)
-    except UNREADABLE:
-        pass
-    return ""

@@ -11,6 +11,7 @@ from servedby.traffic.body import RequestBody
 from servedby.traffic.faults import log_fault
 from servedby.traffic.guard import Guard
 from servedby.traffic.heads import wants_websocket
+from servedby.traffic.memory import Memory
 from servedby.traffic.observer import is_event_stream, observer_for
 from servedby.traffic.outcomes import Failure, Outcome, Route, outcome_of_status
 from servedby.traffic.routing import Router
@@ -38,12 +39,13 @@ class Plan(msgspec.Struct, frozen=True):
 
 
 class Forwarder:
-    def __init__(self, plan: Plan, pool: Pool, watcher: Watcher) -> None:
+    def __init__(self, plan: Plan, pool: Pool, watcher: Watcher, memory: Memory) -> None:
         self.plan = plan
         self.closing = False  # Replies then tell apps to take their next request elsewhere.
 
         self._pool = pool
         self._watcher = watcher
+        self._memory = memory
 
     async def handle(self, request: web.BaseRequest, reply: Reply | None = None) -> web.StreamResponse:
         passage, reply = Passage(time.monotonic()), Reply(request) if reply is None else reply
@@ -65,6 +67,7 @@ class Forwarder:
             reply.break_off()
         finally:
             self._watcher.finished(passage, request.headers)
+            RequestBody.of(request).close()
         return reply
 
     async def _forward(self, plan: Plan, request: web.BaseRequest, reply: Reply, passage: Passage) -> None:
@@ -76,12 +79,21 @@ class Forwarder:
             """As far as we know by now. A long body may name it late."""
             return destination.model(request.query.get("model", "") if upgrade else body.model)
 
+        def check() -> None:
+            if body.lacked_memory and not model():
+                raise Failure(
+                    Outcome.BLOCKED, 503, "proxy_busy", "too many large requests at once; try again"
+                )
+            plan.guard.check(upstream, model())
+
         passage.upstream, passage.route = upstream, Route.WEBSOCKET if upgrade else destination.route
         passage.dialect = None if upgrade else destination.dialect
         try:
+            await body.look()
             if plan.guard.may_block(upstream):
                 await RequestBody.peek_model(request)
-                plan.guard.check(upstream, model())
+                check()
+                body.on_searched = check  # If memory was too short to hold it, it is stopped on its way.
 
             link = plan.links[upstream]
             with contextlib.closing(Exchange(link, await self._pool.connect(link))) as exchange:

@@ -27,11 +27,14 @@ class Guard:
                 target.name
             )
 
-        self._blocking = {upstream for action, upstream, _ in self._targets if action is OnMismatch.BLOCK}
+        self._blocking: dict[str, list[str]] = {}
+        for (action, upstream, _), names in self._targets.items():
+            if action is OnMismatch.BLOCK:
+                self._blocking.setdefault(upstream, []).extend(names)
 
     def may_block(self, upstream: str) -> bool:
         """Only then must a request wait until its model is known."""
-        return upstream in self._blocking
+        return any(map(self._objection, self._blocking.get(upstream, ())))
 
     def check(self, upstream: str, model: str) -> None:
         """Raise Failure for a request that must not go out. It is a 403 because SDKs retry a 5xx."""

@@ -1,28 +1,32 @@
 """Decompresses a copy of a body, piece by piece, never making much more than the caller has room for."""
 
-import contextlib
 import zlib
 from collections.abc import Callable
 
 import brotli
 import zstandard
 
-from servedby.files import MIB
+from servedby.files import KIB, MIB
 
-# Takes the next piece and the room that is left. Once it has filled that room, it must not be called again.
+# Takes the next piece and the room that is left. After it has filled that room, an empty piece gets more.
 Inflate = Callable[[bytes, int], bytes]
 
 CORRUPT = (zlib.error, brotli.error, zstandard.ZstdError)
 
+# The most of its own output that a decompressor keeps. zstd's is what RFC 9659 allows in HTTP.
+WINDOW_BYTES = {"br": 16 * MIB, "zstd": 8 * MIB, "gzip": 32 * KIB}
+
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
-_LARGEST_ZSTD_WINDOW = 8 * MIB  # What RFC 9659 allows in HTTP.
+
+# zstandard has no limit on its output, so we limit its input. Four bytes can make 128 KiB, and these 2 MiB.
+_ZSTD_STEP = 64
 
 
 def inflater(content_encoding: str) -> Inflate | None:
     """None for an encoding that we can't read."""
     match content_encoding.lower():
         case "" | "identity":
-            return _unchanged
+            return unchanged
         case "gzip" | "x-gzip" | "deflate":
             return _Gzip().inflate
         case "br":
@@ -33,7 +37,17 @@ def inflater(content_encoding: str) -> Inflate | None:
     return None
 
 
-def _unchanged(data: bytes, room: int) -> bytes:
+def inflate_whole(data: bytes, content_encoding: str, limit: int) -> bytes | None:
+    """None if it can't be read, or is larger than ``limit``."""
+    inflate = inflater(content_encoding)
+    try:
+        plain = inflate(data, limit + 1) if inflate else None
+    except CORRUPT:
+        return None
+    return plain if plain is not None and len(plain) <= limit else None
+
+
+def unchanged(data: bytes, room: int) -> bytes:
     return data
 
 
@@ -42,37 +56,22 @@ class _Gzip:
         self._decompressor = zlib.decompressobj(_GZIP_OR_ZLIB)
 
     def inflate(self, data: bytes, room: int) -> bytes:
-        inflated = self._decompressor.decompress(data, room)
+        inflated = self._decompressor.decompress(self._decompressor.unconsumed_tail + data, room)
         if self._decompressor.unused_data:  # zlib would keep all that follows, without limit.
             raise zlib.error("more data after the end")
         return inflated
 
 
 class _Zstd:
-    """zstandard has no limit on its output, but it stops when the file that it writes to raises."""
-
     def __init__(self) -> None:
-        self._output = _Output()
-        decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_ZSTD_WINDOW)
-        self._writer = decompressor.stream_writer(self._output)  # type: ignore[arg-type]
+        decompressor = zstandard.ZstdDecompressor(max_window_size=WINDOW_BYTES["zstd"])
+        self._decompress = decompressor.decompressobj(read_across_frames=True).decompress
+        self._unread = bytearray()
 
     def inflate(self, data: bytes, room: int) -> bytes:
-        self._output.room = room
-        with contextlib.suppress(OverflowError):
-            self._writer.write(data)
-
-        inflated = b"".join(self._output.pieces)
-        self._output.pieces.clear()
-        return inflated
-
-
-class _Output:
-    def __init__(self) -> None:
-        self.pieces: list[bytes] = []
-        self.room = 0
-
-    def write(self, piece: bytes) -> None:
-        self.pieces.append(piece)
-        self.room -= len(piece)
-        if self.room <= 0:
-            raise OverflowError
+        self._unread += data
+        inflated = bytearray()
+        while self._unread and len(inflated) < room:
+            inflated += self._decompress(self._unread[:_ZSTD_STEP])
+            del self._unread[:_ZSTD_STEP]
+        return bytes(inflated)

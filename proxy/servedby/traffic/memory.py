@@ -7,6 +7,9 @@ MOST_BYTES = 192 * MIB  # With the proxy's own needs, well inside the 1 GiB of t
 # Copies may fill only this share, which leaves the guard room for several of the largest requests.
 SHARE_FOR_COPIES = 1 / 3
 
+# Above this share, slow uploads that the guard holds must make room.
+SHORT_SHARE = 3 / 4
+
 
 class Memory:
     """Counts, and allocates nothing. It belongs to the event loop's thread."""
@@ -14,6 +17,14 @@ class Memory:
     def __init__(self, most_bytes: int = MOST_BYTES) -> None:
         self.most_bytes = most_bytes
         self.used = 0
+
+    @property
+    def is_short(self) -> bool:
+        return self.used > self.most_bytes * SHORT_SHARE
+
+    @property
+    def is_full(self) -> bool:
+        return self.used >= self.most_bytes
 
     def hold(self, *, for_guard: bool = False) -> "Hold":
         return Hold(self, self.most_bytes if for_guard else int(self.most_bytes * SHARE_FOR_COPIES))
@@ -31,13 +42,17 @@ class Hold:
 
     def resize(self, size: int) -> bool:
         """Whether the buffer may be this large. If not, nothing has changed. Shrinking always succeeds."""
-        used = self._memory.used - self.size + size
-        if size > self.size and used > self._limit:
+        if size > self.size and self._memory.used - self.size + size > self._limit:
             return False
-        self._memory.used, self.size = used, size
+        self.force(size)
         return True
 
+    def force(self, size: int) -> None:
+        """For bytes that have arrived and can't be dropped. No more are read ahead while memory is full."""
+        self._memory.used += size - self.size
+        self.size = size
+
     def release(self) -> None:
-        self.resize(0)
+        self.force(0)
 
     __del__ = release

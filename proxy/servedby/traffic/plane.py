@@ -1,11 +1,12 @@
 """The data plane as the rest of the product sees it."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
 from servedby.config.schema import Config
+from servedby.traffic.body import RequestBody
 from servedby.traffic.forward import Forward, Forwarder, Plan
 from servedby.traffic.guard import Guard, Verdicts
 from servedby.traffic.ledger import Ledger
@@ -46,10 +47,15 @@ class DataPlane:
         """Serve on a bound socket. Raises UserError for an upstream's unusable CA file or proxy."""
         plan = await self._plan(self._config)
         self._pool = Pool()
-        self._forwarder = Forwarder(plan, self._pool, self._watcher)
+        self._forwarder = Forwarder(plan, self._pool, self._watcher, self.memory)
 
         handler = self._wrap(self._forwarder.handle) if self._wrap else self._forwarder.handle
-        self._listener = Listener(web.Server(handler, handler_cancellation=True))
+
+        def handle(request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+            RequestBody.attach(request, self.memory)
+            return handler(request)
+
+        self._listener = Listener(web.Server(handle, handler_cancellation=True))
         await self._listener.start(sock)
         self.ready = True
 

@@ -137,7 +137,7 @@ async def test_an_http_1_0_app_gets_a_stream_without_chunks(rig):
     upstream.send(STREAM_HEAD + chunk(b"all of it") + LAST_CHUNK)
 
     assert (await app.read_head()).header("Connection") == "close"
-    assert await app.read_to_end() == samples.document()
+    assert await app.read_to_end() == b"all of it"
 
 
 async def test_pipelined_requests_are_answered_in_order(rig):
@@ -251,7 +251,7 @@ async def test_an_offer_of_http_2_as_java_makes_it_is_dropped_and_the_body_passe
 
 
 async def test_a_refusal_is_read_before_the_next_write_meets_the_closed_connection(rig, monkeypatch):
-    search = RequestBody._search
+    search = RequestBody._take
 
     def refuse_meanwhile(body, piece):
         """The worst moment: the loop has polled, and is about to write. Unread bytes make this a reset."""
@@ -260,7 +260,7 @@ async def test_a_refusal_is_read_before_the_next_write_meets_the_closed_connecti
             upstream.close()
         return search(body, piece)
 
-    monkeypatch.setattr(RequestBody, "_search", refuse_meanwhile)
+    monkeypatch.setattr(RequestBody, "_take", refuse_meanwhile)
     with socket.create_server(("127.0.0.1", 0)) as listening:
         await rig.serve({"main": upstream_at(f"http://127.0.0.1:{listening.getsockname()[1]}")})
         app = await rig.app(request("/v1/files", b"", b"Content-Length: 99") + b"first")

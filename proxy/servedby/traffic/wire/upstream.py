@@ -132,6 +132,9 @@ class Exchange:
                 if not self.protocol.is_connected():
                     return
                 self._write(b"", data, last=body.exhausted)
+        except Failure as refusal:
+            self.protocol.set_exception(refusal)
+            self._transport.abort()
         except _LOST:
             # The client's loss cancels the handler. The upstream's shows in its reply, if it had sent one.
             return
