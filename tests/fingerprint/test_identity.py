@@ -121,7 +121,7 @@ def test_a_relay_that_cycles_through_hundreds_of_answers_is_seen(rng):
 def test_a_lone_foreign_answer_asks_for_more_at_once_and_then_more_often_for_a_while():
     history = follow_evidence([each] for each in [HONEST] * 2 + [FOREIGN] + [HONEST] * 20)
 
-    assert [each.is_in_doubt for each in history[:8]] == [True, False, True, True, True, False, False, False]
+    assert [each.is_in_doubt for each in history[:10]] == [True, False, *[True] * 6, False, False]
     assert [history[at].is_watchful for at in (1, 2, 10, -1)] == [False, True, True, False]
 
 

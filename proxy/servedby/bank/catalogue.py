@@ -12,6 +12,9 @@ from servedby.fingerprint.challenges import COUNTS, Wording, wording_of
 # Challenges run to about 700 characters. A longer prompt has a prefix, whether or not the sample says so.
 LONGEST_CLEAN_PROMPT = 2000
 
+# A channel can misread under one wording, so probes use every one that has drawn lists this long.
+SHORTEST_LIST = 200
+
 
 class EffortCounts(msgspec.Struct):
     """A model's token counts at one reasoning effort, from prompts with no system prompt or prefix.
@@ -66,7 +69,7 @@ class Catalogue:
                 if batch.is_reference:
                     self._count(batch, sample, wording)
                 # Enrolling one model must not change the wordings that every target is asked.
-                if wording and _is_probe_length(sample) and not enrolled:
+                if wording and (sample.expected_count or 0) >= SHORTEST_LIST and not enrolled:
                     self._models_asked[wording].add(batch.model.id)
             yield batch
 

@@ -30,7 +30,7 @@ def headline(analysis: Analysis) -> str:
     if analysis.decision is Decision.NOT_MODEL:
         return "not a language model's lists"
     if analysis.decision is Decision.UNKNOWN:
-        return f"unknown: no model of the bank fits, and {analysis.results[0].model} is the nearest"
+        return f"unknown: no model of the bank plainly fits, and {analysis.results[0].model} is the nearest"
 
     named = f"{analysis.prediction}, {percent(analysis.probability or 0)}"
     if analysis.decision is Decision.PARTIAL:
@@ -49,6 +49,11 @@ def identity_sentence(identity: Identity) -> str:
         return f"The bank lacks {expected}, so it can't be checked. `servedby bank enroll` can add it."
     if identity.state is IdentityState.MATCH:
         return f"The answers fit {expected}."
+    if identity.is_unusual:
+        return (
+            f"The answers are unusual for {expected}, but are not like another model's either. "
+            "A reseller's own prompt or sampling settings can cause this."
+        )
     if identity.state is IdentityState.UNDECIDED:
         lean = f" Some lean towards {identity.suspect}." if identity.suspect else ""
         return f"These answers neither confirm {expected} nor rule it out.{lean} More rounds may settle it."

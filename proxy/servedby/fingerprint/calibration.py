@@ -28,7 +28,7 @@ SHARPNESSES = np.geomspace(1 / 256, 4, 41)
 # Scores treat two thousand features as independent, so they need about this much tempering.
 UNCALIBRATED_SHARPNESS = 0.03
 
-# The share of a known model's rounds that may be called unknown.
+# The share of a known model's rounds that may be called unknown for being too little like it.
 UNKNOWN_RATE = 0.02
 # However alike a bank's answers are, a live endpoint may sit this far from its entry.
 HIGHEST_UNKNOWN_LINE = 0.75
@@ -43,6 +43,10 @@ TWIN_CONFUSION_ACROSS_FAMILIES = 0.2
 # Odds are discounted until honest answers average this, not 1: room for an entry that is slightly off.
 HONEST_ODDS = 0.15
 
+# A rival's lead counts up to this many times its lead in the weaker group of features. With equal groups
+# the factor would be 2, so this cuts only leads that rest on one group.
+AGREEMENT_FACTOR = 4
+
 # An answer is unlike a model if it is nearer the bank's average, and also rare for that model.
 HIGHEST_UNLIKE_LINE = 0.5
 UNLIKE_RATE = 0.02
@@ -51,7 +55,8 @@ UNLIKE_RATE = 0.02
 class Tolerance(msgspec.Struct, frozen=True):
     """How far from one model its own answers stray."""
 
-    discount: float  # Taken off the log-odds for a rival.
+    sharpness: float  # Turns a rival's lead into log-odds.
+    discount: float  # Taken off those log-odds.
     unlike_line: float
 
 
@@ -80,7 +85,7 @@ def calibrate(held_out: HeldOut, models: Sequence[Model], dealt: frozenset[int])
     sizes = range(1, POOL_SIZE + 1)
     sharpness = tuple(_fit_sharpness(held_out, tested, size) for size in sizes)
     unknown_lines = tuple(_fit_unknown_line(held_out, tested, size) for size in sizes)
-    tolerances = _fit_tolerances(held_out, tested, twins, sharpness[0])
+    tolerances = _fit_tolerances(held_out, tested, twins)
 
     across_environments = tested.keys() - dealt
     is_enough = sum(len(tested[model]) for model in across_environments) >= FEWEST_CALIBRATION_ANSWERS
@@ -91,11 +96,18 @@ def calibrate(held_out: HeldOut, models: Sequence[Model], dealt: frozenset[int])
     return Calibration(sharpness, unknown_lines, profiles)
 
 
-def split_scores(scores: Rows, claimed: Sequence[int]) -> tuple[Rows, Integers]:
-    """For each answer, how far the best model outside ``claimed`` leads the best inside, and which it is."""
-    outside = scores.copy()
-    outside[:, claimed] = -np.inf
-    return outside.max(axis=1) - scores[:, claimed].max(axis=1), outside.argmax(axis=1)
+def rival_leads(group_scores: Rows, claimed: Sequence[int]) -> tuple[Rows, Integers]:
+    """For each answer, how far the best model outside ``claimed`` leads the best inside, and which it is.
+
+    A channel's own prompt or sampling can shift which values a model picks, or their order, but seldom
+    both towards the same rival. So a rival leads only as far as both groups of features agree.
+    """
+    best = np.array(claimed)[group_scores.sum(axis=0)[:, claimed].argmax(axis=1)]
+    by_group = group_scores - np.take_along_axis(group_scores, best[None, :, None], axis=2)
+
+    leads = np.minimum(by_group.sum(axis=0), AGREEMENT_FACTOR * np.maximum(by_group.min(axis=0), 0))
+    leads[:, claimed] = -np.inf
+    return leads.max(axis=1), leads.argmax(axis=1)
 
 
 def _rounds(table: Rows, rows: Integers, size: int) -> Floats:
@@ -119,19 +131,28 @@ def _fit_sharpness(held_out: HeldOut, tested: dict[int, Integers], size: int) ->
     """Temperature scaling: the factor on the scores that gives held-out rounds the least log loss."""
     stride = math.ceil(sum(map(len, tested.values())) / MOST_CALIBRATION_ROUNDS)
     losses = np.zeros(len(SHARPNESSES))
-    normal_factors = []
 
     for model, rows in tested.items():
         scores = _rounds(held_out.scores, rows, size)
         truth = softmax(SHARPNESSES[:, None, None] * scores[::stride])[:, :, model]
         losses -= np.log(truth + 1e-300).sum(axis=1)
 
-        leads = np.delete(scores[:, [model]] - scores, model, axis=1)
-        normal_factors.append(np.median(2 * leads.mean(axis=0) / (leads.var(axis=0, ddof=1) + 1e-9)))
+    # A bank with no held-out error would ask for infinite confidence.
+    return float(min(SHARPNESSES[losses.argmin()], _normal_sharpness(held_out, tested, size)))
 
-    # A bank with no held-out error would ask for infinite confidence. The variance of a true log-odds
-    # is twice its mean when it is normal, which gives a ceiling that needs no errors.
-    return float(min(SHARPNESSES[losses.argmin()], max(np.median(normal_factors), SHARPNESSES[0])))
+
+def _normal_sharpness(held_out: HeldOut, tested: dict[int, Integers], size: int) -> float:
+    """The factor that makes a typical pair's lead a true log-odds, if leads are normal.
+
+    The variance of a normal log-odds is twice its mean. This needs no held-out errors, and is not dragged
+    down by the confusion between twins, which is no question of identity.
+    """
+    factors = []
+    for model, rows in tested.items():
+        scores = _rounds(held_out.scores, rows, size)
+        leads = np.delete(scores[:, [model]] - scores, model, axis=1)
+        factors.append(np.median(2 * leads.mean(axis=0) / (leads.var(axis=0, ddof=1) + 1e-9)))
+    return float(np.clip(np.median(factors), SHARPNESSES[0], SHARPNESSES[-1]))
 
 
 def leader_likeness(held_out: HeldOut, rows_by_model: Iterable[Integers], size: int) -> Floats:
@@ -177,17 +198,18 @@ def _find_twins(
 
 
 def _fit_tolerances(
-    held_out: HeldOut, tested: dict[int, Integers], twins: Sequence[tuple[int, ...]], sharpness: float
+    held_out: HeldOut, tested: dict[int, Integers], twins: Sequence[tuple[int, ...]]
 ) -> dict[int, Tolerance]:
     """Each model gets the more lenient of its own record and the whole bank's."""
+    sharpness = _normal_sharpness(held_out, tested, 1)
     odds: dict[int, float] = {}
     likeness: dict[int, Floats] = {}
     for model, rows in tested.items():
         claimed = [model, *twins[model]]
         if len(claimed) < len(twins):
-            margins, _ = split_scores(held_out.scores[rows], claimed)
+            leads, _ = rival_leads(held_out.group_scores[:, rows], claimed)
             strongest = math.log(STRONGEST_ODDS / HONEST_ODDS)
-            odds[model] = float(np.exp(np.minimum(sharpness * margins, strongest)).mean())
+            odds[model] = float(np.exp(np.minimum(sharpness * leads, strongest)).mean())
             likeness[model] = held_out.likeness[rows][:, claimed].max(axis=1).astype(np.float64)
     if not odds:
         return {}
@@ -197,6 +219,7 @@ def _fit_tolerances(
     bank_line = min(HIGHEST_UNLIKE_LINE, _low_line(np.concatenate(list(likeness.values())), UNLIKE_RATE))
     return {
         model: Tolerance(
+            sharpness=sharpness,
             discount=math.log(max(odds[model], bank_odds) / HONEST_ODDS),
             unlike_line=min(bank_line, _low_line(likeness[model], UNLIKE_RATE)),
         )

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from servedby.fingerprint import features
-from servedby.fingerprint.calibration import Calibration, calibrate, split_scores
+from servedby.fingerprint.calibration import Calibration, calibrate, rival_leads
 from servedby.fingerprint.challenges import COUNTS
 from servedby.fingerprint.features import Integers, Rows
 from servedby.fingerprint.fitting import Linear, assign_folds, fit_linear, hold_out, likeness_of
@@ -17,10 +18,17 @@ from servedby.fingerprint.scoring import MECHANICAL, POOL_SIZE, STRONGEST_ODDS, 
 from servedby.fingerprint.screen import ONE_IN_A_MILLION, follows_rule, is_mechanical
 
 # Raise this with any change to the features, the fit or the calibration: cached fits are keyed by it.
-FIT_VERSION = 7
+FIT_VERSION = 8
 
 # Halfway from the bank's average to a model.
 LOWEST_PLAIN_LINE = 0.5
+
+# A channel may take an answer this far below its model's line of likeness. If no rival leads, such an
+# answer is no match, and no evidence of another model either.
+UNUSUAL_REACH = 0.25
+
+# A family is not named if one group of features prefers another by over this share of the whole lead.
+MOST_DISSENT = 0.2
 
 _STORED_NUMBER = np.dtype("<f4")
 
@@ -62,6 +70,7 @@ class Discriminant:
         self._counts = counts
         self._linear = linear
         self._shares = smoothed_shares(counts.astype(np.float64))
+        self._families = np.array([model.family for model in models])
         self._index = {model.id: index for index, model in enumerate(models)}
 
     def analyse(self, answers: Sequence[Numbers]) -> Analysis:
@@ -80,17 +89,19 @@ class Discriminant:
             return MECHANICAL
 
         profile = self.calibration.profiles[self._index[expect]]
-        if profile.tolerance is None:
+        if (tolerance := profile.tolerance) is None:
             return None
 
         claimed = [self._index[expect], *profile.twins]
         rows = features.describe([answer])
-        scores = self._linear.score(rows)
-        (margin,), (rival,) = split_scores(scores, claimed)
-        log_odds = self.calibration.sharpness[0] * float(margin) - profile.tolerance.discount
+        group_scores = self._linear.score_groups(rows)
+        (lead,), (rival,) = rival_leads(group_scores, claimed)
+        log_odds = tolerance.sharpness * float(lead) - tolerance.discount
 
-        (likeness,) = likeness_of(scores, self._linear.lengths)
-        is_unlike = bool(likeness[claimed].max() < profile.tolerance.unlike_line)
+        (scores,) = group_scores.sum(axis=0)
+        likeness = likeness_of(scores, self._linear.lengths)
+        shortfall = tolerance.unlike_line - float(likeness[claimed].max())
+        is_unlike = shortfall > (0 if lead > 0 else UNUSUAL_REACH)
 
         # Some bank model is always the nearest, even to an answer from outside the bank.
         is_stranger = is_unlike and (
@@ -101,7 +112,7 @@ class Discriminant:
             odds=math.exp(min(log_odds, math.log(STRONGEST_ODDS))),
             rival=None if is_stranger else self.models[rival].id,
             is_unlike=is_unlike,
-            fits=bool(margin < 0) and not is_unlike,
+            fits=shortfall <= 0 and int(scores.argmax()) in claimed,
         )
 
     def _is_mechanical(self, answer: Numbers) -> bool:
@@ -116,23 +127,27 @@ class Discriminant:
 
     def _rank(self, answers: Sequence[Numbers]) -> Ranking:
         rows = features.describe(answers)
-        scores = self._linear.score(rows).mean(axis=0)
+        group_scores = self._linear.score_groups(rows).mean(axis=1)
+        scores = group_scores.sum(axis=0)
         best = int(scores.argmax())
         likeness = float(likeness_of(scores, self._linear.lengths)[best])
 
-        is_beyond = self._linear.is_beyond(rows, [len(answer) for answer in answers], best)
-
         size = min(len(answers), POOL_SIZE) - 1
+        is_unknown = (
+            likeness < self.calibration.unknown_lines[size]
+            or self._linear.is_beyond(rows, [len(answer) for answer in answers], best)
+            or _is_disputed(group_scores, self._families == self._families[best])
+        )
         return Ranking(
             scores=scores.astype(np.float64),
             sharpness=self.calibration.sharpness[size],
             is_calibrated=self.calibration.profiles[best].is_calibrated,
-            is_unknown=likeness < self.calibration.unknown_lines[size] or is_beyond,
+            is_unknown=is_unknown,
         )
 
     def to_bytes(self) -> bytes:
         linear = self._linear
-        arrays = (self._counts, linear.mean, linear.scale, linear.weights, linear.lengths, linear.reach)
+        arrays = (self._counts, linear.mean, linear.scale, linear.weights, linear.group_lengths, linear.reach)
         packed = (array.astype(_STORED_NUMBER).tobytes() for array in arrays)
         return msgspec.msgpack.encode(
             _Stored(FIT_VERSION, self.models, self.calibration, self._plain, *packed)
@@ -152,12 +167,23 @@ class Discriminant:
             mean=_unpack(stored.mean, features.SIZE),
             scale=_unpack(stored.scale, features.SIZE),
             weights=_unpack(stored.weights, count, features.SIZE),
-            lengths=_unpack(stored.lengths, count),
+            group_lengths=_unpack(stored.lengths, len(features.LAYOUT.groups), count),
             reach=_unpack(stored.reach, count),
         )
         return cls(
             stored.models, _unpack(stored.counts, count, LARGEST), linear, stored.calibration, stored.plain
         )
+
+
+def _is_disputed(group_scores: Rows, in_family: NDArray[np.bool_]) -> bool:
+    """Whether the value features and the order features disagree about the leading family."""
+    if in_family.all():
+        return False
+
+    def lead(scores: Rows) -> float:
+        return float(scores[in_family].max() - scores[~in_family].max())
+
+    return -min(map(lead, group_scores)) > MOST_DISSENT * lead(group_scores.sum(axis=0))
 
 
 def _unpack(data: bytes, *shape: int) -> Rows:

@@ -30,9 +30,15 @@ class Linear:
     mean: Rows
     scale: Rows
     weights: Rows  # models by features
-    lengths: Rows  # Each model's squared Mahalanobis distance from the bank's average.
+    # Each model's squared Mahalanobis distance from the bank's average: groups of features by models.
+    group_lengths: Rows
     reach: Rows  # How far from the bank's average each model's oddest answer lies.
     layout: Layout = LAYOUT
+
+    @property
+    def lengths(self) -> Rows:
+        lengths: Rows = self.group_lengths.sum(axis=0)
+        return lengths
 
     def is_beyond(self, rows: Rows, counts: Sequence[int], model: int) -> bool:
         """Whether most of these answers lie far further out than any of the model's own.
@@ -47,8 +53,17 @@ class Linear:
 
     def score(self, rows: Rows) -> Rows:
         """Nominal log-likelihoods, answers by models, relative to the bank's average answer."""
+        scores: Rows = self.score_groups(rows).sum(axis=0)
+        return scores
+
+    def score_groups(self, rows: Rows) -> Rows:
+        """The parts of ``score`` that come from the value features and from the order features."""
         standard = features.standardise(rows.copy(), self.mean, self.scale, self.layout)
-        return standard @ self.weights.T - self.lengths / 2
+        projections = np.stack(
+            [standard[:, group] @ self.weights[:, group].T for group in self.layout.groups]
+        )
+        scores: Rows = projections - self.group_lengths[:, None] / np.float32(2)
+        return scores
 
 
 @dataclass(frozen=True)
@@ -56,6 +71,7 @@ class HeldOut:
     """Every answer's scores from a fit that never saw its fold."""
 
     scores: Rows  # answers by models
+    group_scores: Rows  # groups of features by answers by models
     likeness: Rows  # answers by models
     usable: tuple[Integers, ...]  # For each model, the rows whose fit knew that model, in fold order.
 
@@ -85,16 +101,18 @@ def fit_linear(
     residuals *= reliability
 
     weights = np.empty_like(centres)
-    noise = 0.0
+    lengths = []
     for group in layout.groups:
-        weights[:, group], group_noise = _whiten(centres[:, group], residuals[:, group], counts, shrinkage)
-        noise += group_noise
+        weights[:, group], noise = _whiten(centres[:, group], residuals[:, group], counts, shrinkage)
 
-    # The mean of a few answers lies further out than the true one. Left uncorrected, that would
-    # make a model with few answers lose to any relative that has many.
-    apparent = np.einsum("mf,mf->m", weights, centres)
-    lengths = np.maximum(apparent - noise / np.maximum(counts, 1), LEAST_SIGNAL_SHARE * apparent + 1e-6)
-    return Linear(mean, scale, weights * reliability, lengths.astype(np.float32), reach, layout)
+        # The mean of a few answers lies further out than the true one. Left uncorrected, that would
+        # make a model with few answers lose to any relative that has many.
+        apparent = np.einsum("mf,mf->m", weights[:, group], centres[:, group])
+        lengths.append(
+            np.maximum(apparent - noise / np.maximum(counts, 1), LEAST_SIGNAL_SHARE * apparent + 1e-6)
+        )
+
+    return Linear(mean, scale, weights * reliability, np.array(lengths, dtype=np.float32), reach, layout)
 
 
 def _distances(rows: Rows, mean: Rows, scale: Rows) -> Rows:
@@ -182,8 +200,8 @@ def hold_out(
     layout: Layout = LAYOUT,
     shrinkage: float = SHRINKAGE,
 ) -> HeldOut:
-    scores = np.zeros((len(rows), model_count), dtype=np.float32)
-    likeness = np.zeros_like(scores)
+    scores = np.zeros((len(layout.groups), len(rows), model_count), dtype=np.float32)
+    likeness = np.zeros_like(scores[0])
     is_usable = np.zeros(len(rows), dtype=bool)
 
     for fold in np.unique(folds):
@@ -193,11 +211,12 @@ def hold_out(
             continue
 
         linear = fit_linear(rows[~tested], labels[~tested], model_count, layout, shrinkage)
-        fold_scores = linear.score(rows[tested])
-        scores[tested] = np.where(is_known, fold_scores, fold_scores.min(axis=1, keepdims=True) - 1)
-        likeness[tested] = np.where(is_known, likeness_of(fold_scores, linear.lengths), 0)
+        found = linear.score_groups(rows[tested])
+        scores[:, tested] = np.where(is_known, found, found.min(axis=-1, keepdims=True) - 1)
+        likeness[tested] = np.where(is_known, likeness_of(found.sum(axis=0), linear.lengths), 0)
         is_usable[tested] = is_known[labels[tested]]
 
     order = np.argsort(folds, kind="stable")
     order = order[is_usable[order]]
-    return HeldOut(scores, likeness, tuple(order[labels[order] == model] for model in range(model_count)))
+    usable = tuple(order[labels[order] == model] for model in range(model_count))
+    return HeldOut(scores.sum(axis=0), scores, likeness, usable)

@@ -48,7 +48,7 @@ MATCH_WINDOWS = (3, 6)
 FEWEST_TO_MATCH = 2
 
 # After this many answers with no match and no case against the model, more at once would not help.
-UNUSUAL_RUN = 6
+LONGEST_UNDECIDED = 6
 
 _NINETY_FIVE_PERCENT = 1.96
 
@@ -90,7 +90,7 @@ class Identity(msgspec.Struct, frozen=True):
     is_clear: bool = False  # A mismatch with another family or with nothing alike, which is worth a page.
 
     is_in_doubt: bool = False  # More answers at once would settle something.
-    is_unusual: bool = False  # Undecided for long: the answers fit neither the expected model nor another.
+    is_unusual: bool = False  # Undecided, as the answers fit neither the expected model nor another.
 
     rivalry: float = 0.0
     strangeness: float = 0.0
@@ -157,8 +157,12 @@ def advance(identity: Identity, evidence: Evidence | None, relatives: set[str], 
         state = IdentityState.MATCH if height < DOUBT_LINE and _is_match(fits) else IdentityState.UNDECIDED
 
     undecided_run = identity.undecided_run + 1 if state is IdentityState.UNDECIDED else 0
-    is_unusual = undecided_run >= UNUSUAL_RUN and height < DOUBT_LINE
-    is_settled = state is IdentityState.MISMATCH or (state is IdentityState.MATCH and evidence.fits)
+    is_unexplained = state is IdentityState.UNDECIDED and height < DOUBT_LINE
+    is_settled = (
+        state is IdentityState.MISMATCH
+        or (state is IdentityState.MATCH and evidence.fits)
+        or (is_unexplained and undecided_run >= LONGEST_UNDECIDED)
+    )
     return Identity(
         state,
         identity.expected,
@@ -166,8 +170,8 @@ def advance(identity: Identity, evidence: Evidence | None, relatives: set[str], 
         suspect=tally.leader,
         foreign_share=_wilson(tally.foreign, tally.answers) if tally.foreign else None,
         is_clear=state is IdentityState.MISMATCH and tally.distant > tally.foreign / 2,
-        is_in_doubt=not is_settled and not is_unusual,
-        is_unusual=is_unusual,
+        is_in_doubt=not is_settled,
+        is_unusual=is_unexplained and not tally.foreign and len(fits) == max(MATCH_WINDOWS),
         rivalry=rivalry,
         strangeness=strangeness,
         tally=tally,

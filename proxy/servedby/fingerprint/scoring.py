@@ -11,14 +11,14 @@ from servedby.fingerprint.numbers import Numbers
 # A scorer is calibrated for up to this many answers scored together.
 POOL_SIZE = 3
 
-# A bank of a few hundred answers can't vouch for anything much rarer than one in 200.
-STRONGEST_ODDS = 200.0
+# A bank of a few hundred answers can't vouch for anything much rarer than this.
+STRONGEST_ODDS = 500.0
 
 
 class Decision(StrEnum):
     SCORED = "scored"
     PARTIAL = "partial"  # Scored from fewer answers than a round has.
-    UNKNOWN = "unknown"  # A language model, but none that the bank holds.
+    UNKNOWN = "unknown"  # A language model, but not plainly one that the bank holds.
     NOT_MODEL = "not_model"  # Lists that no language model wrote.
     UNSCORABLE = "unscorable"  # No usable answer.
 
@@ -66,7 +66,7 @@ class Evidence(msgspec.Struct, frozen=True):
     # less than 1 over honest answers (an e-value). At most ``STRONGEST_ODDS``.
     odds: float
     rival: str | None  # That other model, if there is one.
-    is_unlike: bool  # Far from the claimed model, whether or not any other explains it.
+    is_unlike: bool  # Too far from the claimed model to be put down to an unusual channel.
     fits: bool  # Like the claimed model, and no rival explains it better.
 
 
