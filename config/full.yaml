@@ -33,6 +33,9 @@ upstreams:
     prefix: /vendor                   # Apps reach it at http://127.0.0.1:8080/vendor/v1.
     api_key_env: VENDOR_API_KEY
 
+defaults:                             # Any target key, for every target. Sections merge key by key.
+  interval: 1h
+
 targets:
   - name: flagship                    # Default: UPSTREAM/MODEL.
     upstream: reseller                # Optional when there is one upstream.
@@ -52,6 +55,7 @@ targets:
     model: gpt-6-sol
     price: {input: 2.50, output: 10}
     api: chat                         # Or responses, or messages.
+    # api_key_env: AUDIT_API_KEY      # Or api_key_file. Default: the upstream's.
     stream: true
     parallel: 3                       # Probes in flight at once, from 1 to 3.
     timeout: 5m                       # For each probe.

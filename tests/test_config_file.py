@@ -6,6 +6,8 @@ from servedby import preflight
 from servedby.config.loading import load_config
 from servedby.config.values import Address, Duration
 from servedby.errors import UserError
+from servedby.probes.endpoint import Endpoint
+from servedby.probes.keys import ProbeKeys
 from tests.conftest import ROOT
 
 UPSTREAM = "upstreams:\n  main:\n    url: https://api.example.com/v1\n"
@@ -86,6 +88,40 @@ def test_paths_start_from_the_files_folder_and_a_key_file_may_end_in_a_newline(l
     assert config.data_dir == tmp_path / "data"
 
 
+def test_defaults_reach_every_target_and_sections_merge_key_by_key(load):
+    first, second = load(
+        UPSTREAM + "defaults:\n  interval: 2h\n  budget: {probes_per_day: 30}\n  follow_up: {interval: 1d}\n"
+        "  body: {provider: {order: [a], sort: price}}\n"
+        "targets:\n  - {model: a, budget: , follow_up: {key: app}}\n"
+        "  - {model: b, interval: 3h, budget: {tokens_per_day: 5}, follow_up: null,"
+        " body: {provider: {order: [b]}}}"
+    ).targets
+
+    assert (first.interval, first.budget.probes_per_day, first.budget.tokens_per_day) == (7200, 30, 1_000_000)
+    assert (first.follow_up.key, first.follow_up.interval) == ("app", 86_400)
+    assert (second.interval, second.budget.probes_per_day, second.budget.tokens_per_day) == (10_800, 30, 5)
+    assert (second.follow_up, second.body) == (None, {"provider": {"order": ["b"], "sort": "price"}})
+
+
+def test_a_targets_own_key_is_the_one_that_probes_carry_and_that_apps_are_compared_with(
+    load, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SHARED", "sk-shared")
+    (tmp_path / "key").write_text("sk-own")
+    config = load(
+        UPSTREAM + "    api_key_env: NEVER_READ\ndefaults: {api_key_env: SHARED}\n"
+        "targets: [{model: a}, {model: b, api_key_file: key}]"
+    )
+    keys = ProbeKeys()
+    keys.read(config)
+
+    assert [Endpoint.for_target(config, each).key.reveal() for each in config.targets] == [
+        "sk-shared",
+        "sk-own",
+    ]
+    assert [keys.matches("main", model, "sk-own") for model in ("a", "b", "other")] == [False, True, True]
+
+
 ALIAS_BOMB = "a0: &a0 [x, x, x, x, x, x, x, x], " + ", ".join(
     f"a{level}: &a{level} [{', '.join([f'*a{level - 1}'] * 8)}]" for level in range(1, 12)
 )
@@ -155,6 +191,21 @@ MISTAKES = [
     (target(f"body: {{{ALIAS_BOMB}}}"), "once aliases are expanded"),
     (target("body: &loop {again: *loop}"), "levels deep"),
     (target("body: " + "[" * 5000), "levels deep"),
+    (UPSTREAM + "defaults: {intervall: 1h}", "line 4: defaults.intervall: unknown key; did you mean"),
+    (UPSTREAM + "defaults: [1h]", "defaults: expected a mapping"),
+    (UPSTREAM + "default: {}", "did you mean 'defaults'?"),
+    (target("interval: 1h") + "defaults: {interval: 5}", "line 6: defaults.interval: '5' is not a duration"),
+    (
+        target("budget: {}") + "defaults: {budget: {tokens_per_day: 0}}",
+        "defaults.budget.tokens_per_day: expected",
+    ),
+    (target("") + "defaults: {upstream: mian}", "defaults.upstream, for targets[0]: no upstream 'mian'"),
+    (
+        target("") + "defaults: {api_key_env: NO_SUCH}",
+        "defaults.api_key_env, for targets[0]: the environment",
+    ),
+    (target("api_key_env: NO_SUCH"), "targets[0].api_key_env: the environment variable NO_SUCH"),
+    (target("api_key_env: A, api_key_file: b"), "targets[0]: give only one of"),
     ("#" * 3_000_000, "larger than the limit of 2 MiB"),
 ]
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from yarl import URL
 
 from servedby.alerts.notify import service_name
+from servedby.bank.bank import BankIndex
 from servedby.bank.loader import check_source
 from servedby.config.schema import Config, Upstream
 from servedby.dialects.request import check_extra_body
@@ -20,16 +21,29 @@ from servedby.store.sqlite import SqliteFile
 
 def check(config: Config, origin: str) -> None:
     """Raise UserError at the first mistake. No other machine is contacted."""
-    with _blame(origin):
+    try:
         _check(config)
+    except UserError as error:
+        raise UserError(f"{origin}: {config.as_written(str(error))}") from None
+
+
+def check_expectations(config: Config, bank: BankIndex, origin: str) -> None:
+    """Not for `serve`, whose bank may change while it runs, and which must forward traffic regardless."""
+    for index, target in enumerate(config.targets):
+        if target.expect and (resolution := bank.expectation(target)).model is None:
+            cause = f"the bank has no one model named {target.expect!r}"
+            advice = resolution.hint or "`servedby bank info` lists its models"
+            message = config.as_written(f"targets[{index}].expect: {cause}; {advice}")
+            raise UserError(f"{origin}: {message}")
 
 
 def _check(config: Config) -> None:
-    probed = {target.upstream for target in config.targets}
+    probed = {target.upstream for target in config.targets if not target.has_key}
     for name, upstream in config.upstreams.items():
         _check_upstream(f"upstreams.{name}", upstream, is_probed=name in probed)
 
     for index, target in enumerate(config.targets):
+        _check_secret(f"targets[{index}].api_key", target.key)
         with _blame(f"targets[{index}].body"):
             check_extra_body(target.body)
         if target.challenges is not None:

@@ -44,7 +44,7 @@ class Rig:
             configuration(upstreams, targets),
             verdicts=self,
             on_claim_change=lambda *change: self.on_claim_change(*change),
-            is_probe_key=lambda upstream, key: self.is_probe_key(upstream, key),
+            is_probe_key=lambda upstream, model, key: self.is_probe_key(upstream, key),
             wrap=wrap,
         )
         self.ledger = self.plane.ledger

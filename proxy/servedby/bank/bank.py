@@ -1,26 +1,18 @@
 """A bank that is ready to score with."""
 
+from servedby.bank.catalogue import BankEntry
 from servedby.bank.fit import Fit, fit_snapshot
 from servedby.bank.names import ModelNames, Resolution
 from servedby.bank.snapshot import Snapshot
+from servedby.config.schema import Target
 
 
-class Bank:
-    """Never changes: a refresh makes a new one. Making one takes a while, so do that off the event loop."""
+class BankIndex:
+    """A bank's models by name. Unlike a scorer, this is quick to make."""
 
-    def __init__(self, snapshot: Snapshot, fit: Fit) -> None:
-        self.digest = snapshot.digest  # Covers the published files, the enrolled batches and the scorer.
-        self.reference_sha256 = snapshot.main.sha256  # What `bank.sha256` pins.
-        self.reference_file = str(snapshot.main.kind)  # The file that has that digest.
-        self.source = snapshot.source
-        self.fetched_at = snapshot.fetched_at
-
-        self.scorer = fit.make_scorer()
-        self.wordings = fit.wordings
-        self.entries = fit.entries
-
-        self._names = ModelNames({model: entry.api_names for model, entry in fit.entries.items()})
-        self.made_from = snapshot
+    def __init__(self, entries: dict[str, BankEntry]) -> None:
+        self.entries = entries
+        self._names = ModelNames({model: entry.api_names for model, entry in entries.items()})
 
     def resolve(self, api_name: str) -> Resolution:
         """The bank's model for the name in a request."""
@@ -29,6 +21,26 @@ class Bank:
     def resolve_expected(self, name: str) -> Resolution:
         """The bank's model for an operator's ``expect``: a bank id, or else an API name."""
         return self._names.resolve_expected(name)
+
+    def expectation(self, target: Target) -> Resolution:
+        """The bank's model that should be serving a target."""
+        return self.resolve_expected(target.expect) if target.expect else self.resolve(target.model)
+
+
+class Bank(BankIndex):
+    """Never changes: a refresh makes a new one. Making one takes a while, so do that off the event loop."""
+
+    def __init__(self, snapshot: Snapshot, fit: Fit) -> None:
+        super().__init__(fit.entries)
+        self.digest = snapshot.digest  # Covers the published files, the enrolled batches and the scorer.
+        self.reference_sha256 = snapshot.main.sha256  # What `bank.sha256` pins.
+        self.reference_file = str(snapshot.main.kind)  # The file that has that digest.
+        self.source = snapshot.source
+        self.fetched_at = snapshot.fetched_at
+
+        self.scorer = fit.make_scorer()
+        self.wordings = fit.wordings
+        self.made_from = snapshot
 
     def snapshot(self) -> bytes:
         """All that ``bank_from_snapshot`` needs to make this bank again."""

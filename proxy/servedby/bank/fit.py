@@ -48,13 +48,25 @@ def fit_snapshot(snapshot: Snapshot) -> Fit:
     return Fit(snapshot.scorer, parameters, entries, catalogue.wordings())
 
 
-def _fit_discriminant(snapshot: Snapshot, catalogue: Catalogue) -> tuple[bytes, dict[str, int]]:
-    def batches() -> Iterator[Batch]:
-        yield from catalogue.note(_batches(snapshot.main))
-        for file in snapshot.enrolled:
-            yield from catalogue.note(_batches(file), enrolled=True)
+def read_entries(snapshot: Snapshot) -> dict[str, BankEntry]:
+    """The entries without the fit. Their counts of answers include those that a fit would leave out."""
+    if snapshot.scorer != "discriminant":
+        return fit_snapshot(snapshot).entries  # It comes ready-made.
 
-    answers = reference_answers(batches())
+    catalogue, counts = Catalogue(), Counter[str]()
+    for batch in _noted_batches(snapshot, catalogue):
+        counts[batch.model.id] += len(batch.samples) if batch.is_reference else 0
+    return {model: catalogue.entry(model, count) for model, count in counts.items() if count}
+
+
+def _noted_batches(snapshot: Snapshot, catalogue: Catalogue) -> Iterator[Batch]:
+    yield from catalogue.note(_batches(snapshot.main))
+    for file in snapshot.enrolled:
+        yield from catalogue.note(_batches(file), enrolled=True)
+
+
+def _fit_discriminant(snapshot: Snapshot, catalogue: Catalogue) -> tuple[bytes, dict[str, int]]:
+    answers = reference_answers(_noted_batches(snapshot, catalogue))
     counts = Counter(answer.model.id for answer in answers)
     if not answers:
         raise ValueError("it holds no valid reference answer")

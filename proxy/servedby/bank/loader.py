@@ -7,10 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from servedby.bank import local
-from servedby.bank.bank import Bank
+from servedby.bank.bank import Bank, BankIndex
 from servedby.bank.cache import Cache, Revision
 from servedby.bank.enrolled import Enrolled
 from servedby.bank.file import BankFile, FileKind
+from servedby.bank.fit import read_entries
 from servedby.bank.site import OnProgress, SiteUnavailable, fetch_site, is_site, site_name
 from servedby.bank.snapshot import Snapshot, take_snapshot
 from servedby.bank.worker import fit_in_child
@@ -34,6 +35,17 @@ def check_source(settings: BankSettings) -> None:
 
     main = _published(settings, _read_local(settings.source)).main
     local.check_format(main.kind, Path(main.name))
+
+
+def index_at_hand(settings: BankSettings, data_dir: Path) -> BankIndex | None:
+    """The models of a local or cached bank, if there is one. Nothing is fetched, fitted or written."""
+    if not is_site(settings.source):
+        revision = _read_local(settings.source)
+    elif cached := Cache(data_dir).revision(site_name(settings.source), settings.sha256):
+        revision = cached[0]
+    else:
+        return None
+    return BankIndex(read_entries(_published(settings, revision).with_enrolled(Enrolled(data_dir).pack())))
 
 
 async def load_bank(

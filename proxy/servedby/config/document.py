@@ -31,6 +31,11 @@ class Value(msgspec.Struct):
     node: yaml.Node
     key: str
 
+    @property
+    def is_blank(self) -> bool:
+        """Nothing was written, not even null."""
+        return self.content is None and not self.node.value
+
     def error(self, cause: str) -> UserError:
         return UserError(": ".join(filter(None, (f"line {self.node.start_mark.line + 1}", self.key, cause))))
 
@@ -118,17 +123,33 @@ def convert(value: Value, wanted: inspect.Type, parsers: Parsers) -> Any:
         raise value.error(str(error)) from None
 
 
+def check_part(value: Value, wanted: inspect.Type, parsers: Parsers) -> None:
+    """Check what is there, in sections that may still lack required keys."""
+    section = wanted.types[0] if isinstance(wanted, inspect.UnionType) else wanted
+    if not isinstance(section, inspect.StructType):
+        convert(value, wanted, parsers)
+        return
+    for key, entry in value.entries().items():
+        check_part(entry, _field(section, key, entry).type, parsers)
+
+
+def _field(section: inspect.StructType, key: str, entry: Value) -> inspect.Field:
+    fields = {field.name: field for field in section.fields}
+    if key not in fields:
+        raise entry.error(f"unknown key; {suggestion(key, fields)}")
+    return fields[key]
+
+
 def _struct(value: Value, wanted: inspect.StructType, parsers: Parsers) -> object:
-    fields, entries, values = {field.name: field for field in wanted.fields}, value.entries(), {}
+    entries, values = value.entries(), {}
     for key, entry in entries.items():
-        if key not in fields:
-            raise entry.error(f"unknown key; {suggestion(key, fields)}")
-        values[key] = convert(entry, fields[key].type, parsers)
+        field = _field(wanted, key, entry)
+        values[key] = convert(entry, field.type, parsers)
         # A forgotten number must not lift a cap on spending.
-        if values[key] is None and not entry.node.value and fields[key].default is not None:
+        if values[key] is None and entry.is_blank and field.default is not None:
             raise entry.error("a value is missing; write null for none")
 
-    if missing := [key for key, field in fields.items() if field.required and key not in entries]:
+    if missing := [field.name for field in wanted.fields if field.required and field.name not in entries]:
         raise Value(None, value.node, f"{value.key}.{missing[0]}".lstrip(".")).error("this key is required")
     try:
         return msgspec.convert(values, wanted.cls)

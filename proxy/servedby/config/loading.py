@@ -6,6 +6,7 @@ from msgspec.inspect import type_info
 from msgspec.structs import replace
 
 from servedby.config import document
+from servedby.config.defaults import apply_defaults
 from servedby.config.schema import HEADER_NAME, Config, Target
 from servedby.config.values import Address, Duration, HttpUrl, suggestion
 from servedby.dialects.table import DIALECTS
@@ -35,7 +36,9 @@ def load_config(path: Path) -> Config:
     text = read_text(path, MAX_CONFIG_BYTES)
 
     try:
-        config: Config = document.convert(document.parse(text), type_info(Config), parsers)
+        root = document.parse(text)
+        defaults = apply_defaults(root, parsers)
+        config: Config = replace(document.convert(root, type_info(Config), parsers), defaults=defaults)
         if "://" not in config.bank.source:
             config = replace(config, bank=replace(config.bank, source=str(locate(config.bank.source))))
         return complete(config)
@@ -45,6 +48,13 @@ def load_config(path: Path) -> Config:
 
 def complete(config: Config) -> Config:
     """Name every target and its upstream, and refuse parts that contradict each other."""
+    try:
+        return _completed(config)
+    except UserError as error:
+        raise UserError(config.as_written(str(error))) from None
+
+
+def _completed(config: Config) -> Config:
     _check_prefixes(config)
     if config.listen == config.admin.listen and config.listen.port != 0:
         raise UserError(f"admin.listen: {config.listen} is the traffic port too; choose another")

@@ -73,11 +73,27 @@ class BankSettings(Section, frozen=True, kw_only=True):
             raise ValueError("sha256 must be 16 to 64 hexadecimal digits, as `servedby bank info` prints it")
 
 
-class Upstream(Section, frozen=True, kw_only=True):
-    url: HttpUrl
-    prefix: str = ""
+class Keyed(Section, frozen=True, kw_only=True):
+    """A section that can name the key for probes. Apps send their own."""
+
     api_key_env: Name | None = None
     api_key_file: Path | None = None
+
+    def __post_init__(self) -> None:
+        self._refuse_both("api_key_env", "api_key_file")
+
+    @property
+    def has_key(self) -> bool:
+        return bool(self.api_key_env or self.api_key_file)
+
+    @property
+    def key(self) -> SecretSource:
+        return SecretSource(self.api_key_env, self.api_key_file)
+
+
+class Upstream(Keyed, frozen=True, kw_only=True):
+    url: HttpUrl
+    prefix: str = ""
     api_key_header: Name | None = None  # None: the dialect's own, or `api-key` for Azure's URLs.
     ca_file: Path | None = None
     proxy: Secret | None = None  # The URL may hold a password.
@@ -85,16 +101,11 @@ class Upstream(Section, frozen=True, kw_only=True):
     read_timeout: Duration = Duration.parse("30m")  # Silence, not total time: a live stream has no limit.
 
     def __post_init__(self) -> None:
-        self._refuse_both("api_key_env", "api_key_file")
+        super().__post_init__()
         if self.prefix and not re.fullmatch(r"(/[\w~-][\w.~-]*)+", self.prefix, re.ASCII):
             raise ValueError("prefix must be a plain path, such as /anthropic")
         if self.api_key_header is not None and not HEADER_NAME.fullmatch(self.api_key_header):
             raise ValueError("api_key_header must be a header's name alone, such as x-api-key")
-
-    @property
-    def key(self) -> SecretSource:
-        """The key for probes. Apps send their own."""
-        return SecretSource(self.api_key_env, self.api_key_file)
 
 
 class Budget(Section, frozen=True, kw_only=True):
@@ -142,7 +153,7 @@ class ContextCheckSettings(Section, frozen=True, kw_only=True):
     interval: Duration = Duration.parse("1d")
 
 
-class Target(Section, frozen=True, kw_only=True):
+class Target(Keyed, frozen=True, kw_only=True):
     """One model name at one upstream. In a loaded configuration, ``name`` and ``upstream`` are filled in."""
 
     model: Name
@@ -190,6 +201,9 @@ class Notifier(Section, frozen=True, kw_only=True):
 class Config(Section, frozen=True, kw_only=True):
     upstreams: Annotated[dict[Name, Upstream], Meta(min_length=1)]
     targets: tuple[Target, ...] = ()
+    # Loading merges the file's defaults into the targets. What stays is where each came from, for messages:
+    # {"targets[0].interval": "defaults.interval"}.
+    defaults: dict[str, str] = msgspec.field(default_factory=dict)
 
     listen: Address = Address("127.0.0.1", 8080)
     drain_timeout: Duration = Duration.parse("30s")
@@ -206,6 +220,16 @@ class Config(Section, frozen=True, kw_only=True):
     notify: tuple[Notifier, ...] = ()
     heartbeat_url: Secret | None = None
     blind: Blind | None = None
+
+    def probe_key(self, target: Target) -> SecretSource:
+        return target.key if target.has_key else self.upstreams[target.upstream].key
+
+    def as_written(self, message: str) -> str:
+        """A message that starts with a target's key, made to point at `defaults` if the key is from there."""
+        place, _, cause = message.partition(": ")
+        if place not in self.defaults:
+            return message
+        return f"{self.defaults[place]}, for {place.partition('.')[0]}: {cause}"
 
     def target(self, name: str) -> Target | None:
         return next((target for target in self.targets if target.name == name), None)

@@ -36,7 +36,7 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
         upstream = config.upstreams[target.upstream]
         return cls(
             url=upstream.url,
-            key=upstream.key.read(),
+            key=config.probe_key(target).read(),
             key_header=upstream.api_key_header,
             headers=target.headers,
             ca_file=upstream.ca_file,

@@ -11,17 +11,20 @@ class ProbeKeys:
     """Lets traffic be compared with the probes' keys without ever handing them over."""
 
     def __init__(self) -> None:
-        self._keys: dict[str, Secret] = {}
+        self._keys: dict[
+            tuple[str, str | None], set[Secret]
+        ] = {}  # By upstream and model. None is any model.
 
     def read(self, config: Config) -> None:
-        keys = {}
-        for name in {target.upstream for target in config.targets}:
+        keys: dict[tuple[str, str | None], set[Secret]] = {}
+        for target in config.targets:
             with contextlib.suppress(UserError):  # The next round reports it.
-                if key := config.upstreams[name].key.read():
-                    keys[name] = key
+                if key := config.probe_key(target).read():
+                    for model in (target.model, None):
+                        keys.setdefault((target.upstream, model), set()).add(key)
         self._keys = keys
 
-    def matches(self, upstream: str, key: str) -> bool | None:
-        """None where there is no probe key to compare with."""
-        own = self._keys.get(upstream)
-        return own.matches(key) if own else None
+    def matches(self, upstream: str, model: str, key: str) -> bool | None:
+        """A model with no target may use any probe key of its upstream. None: there is no probe key."""
+        own = self._keys.get((upstream, model)) or self._keys.get((upstream, None))
+        return any(each.matches(key) for each in own) if own else None

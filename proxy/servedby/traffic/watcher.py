@@ -19,7 +19,7 @@ from servedby.traffic.outcomes import Outcome, Route
 log = structlog.get_logger()
 
 OnClaimChange = Callable[[str, str, str], None]  # The upstream, the model, and what changed in words.
-IsProbeKey = Callable[[str, str], bool | None]  # The upstream and an app's key. None: it has no probe key.
+IsProbeKey = Callable[[str, str, str], bool | None]  # Upstream, model and an app's key. None: no probe key.
 
 
 class Passage(msgspec.Struct):
@@ -66,7 +66,7 @@ class Watcher:
         try:
             # A key that the upstream refused says nothing about how apps are served.
             if passage.accepted:
-                self._compare_key(passage.upstream, request_headers)
+                self._compare_key(passage.upstream, passage.model, request_headers)
         except Exception as error:
             log_fault("comparing keys", error)
 
@@ -93,10 +93,10 @@ class Watcher:
         if claims and observer and (change := claims.notice(observer.model, observer.system_fingerprint)):
             self._on_claim_change(passage.upstream, passage.model, change)
 
-    def _compare_key(self, upstream: str, headers: CIMultiDictProxy[str]) -> None:
+    def _compare_key(self, upstream: str, model: str, headers: CIMultiDictProxy[str]) -> None:
         keys = offered_keys(headers, self._key_headers.get(upstream, ()))
         for key in keys:
-            if self._is_probe_key(upstream, key) is not False:
+            if self._is_probe_key(upstream, model, key) is not False:
                 return
 
         if keys:
