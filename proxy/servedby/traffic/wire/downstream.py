@@ -3,10 +3,12 @@
 import asyncio
 import socket
 import struct
+from typing import cast
 
 from aiohttp import HttpVersion11, web
 
 from servedby.traffic import heads
+from servedby.traffic.wire.connection import AppConnection
 from servedby.traffic.wire.framing import as_chunk
 from servedby.traffic.wire.upstream import ReplyHead
 
@@ -22,6 +24,7 @@ class Reply(web.StreamResponse):
         self.started = False
 
         self._request = request
+        self._connection = cast(AppConnection, request.protocol)
         self._head = b""
         self._in_chunks = False
         self._ends_with_connection = False
@@ -29,7 +32,7 @@ class Reply(web.StreamResponse):
 
     def interim(self, head: ReplyHead) -> None:
         """Dropped if the app has stopped reading. Were we to wait, aiohttp would queue them without limit."""
-        if self._request.version >= HttpVersion11 and not self._request.protocol.writing_paused:
+        if self._request.version >= HttpVersion11 and not self._connection.writing_paused:
             self._send(_encode(head, b""))
 
     def upgrade(self, head: ReplyHead, own_lines: bytes) -> None:
@@ -58,6 +61,9 @@ class Reply(web.StreamResponse):
         self._send(self._head + (as_chunk(data, last=last) if self._in_chunks else data))
         self._head, self.started = b"", True
 
+        # The size of the next chunk may start with a zero.
+        self._connection.harmless_byte = b"0" if self._in_chunks and not last else b""
+
     async def wait_for_reader(self) -> None:
         await self._request.writer.drain()
 
@@ -68,7 +74,7 @@ class Reply(web.StreamResponse):
             reset(self._request.transport)
 
     def _send(self, data: bytes) -> None:
-        transport = self._request.transport
+        transport = self._connection.transport
         if transport is None or transport.is_closing():
             raise ConnectionResetError
         transport.write(data)
