@@ -17,6 +17,7 @@ from servedby.audit.status import Problem, TargetView
 from servedby.config.schema import Config, OnMismatch
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
+from servedby.logs import STDERR
 from servedby.probes.result import Outcome
 
 # Each sample is its label values after `target`, then its value. None leaves the sample out.
@@ -186,6 +187,9 @@ def proxy_metrics(config: Config, health: Health, tasks: int) -> Iterator[Metric
         ("tasks", "Tasks on the event loop.", tasks),
     ):
         yield GaugeMetricFamily(f"servedby_{name}", help_text, value=value)
+
+    help_text = "Log lines that were lost, because their reader stalled or their disk was full."
+    yield CounterMetricFamily("servedby_log_lines_dropped", help_text, value=STDERR.dropped_lines)
 
     build = GaugeMetricFamily("servedby_build_info", "This proxy and its page.", labels=("version", "url"))
     build.add_metric((__version__, config.admin.url), 1)

@@ -20,7 +20,7 @@ from servedby.config.loading import complete, load_config
 from servedby.config.schema import Config, Target, Upstream
 from servedby.config.values import Address, HttpUrl
 from servedby.errors import UserError
-from servedby.logs import configure_logging
+from servedby.logs import STDERR, configure_logging
 
 log = structlog.get_logger()
 
@@ -91,6 +91,7 @@ async def _serve(config: Config, load: Callable[[], Config]) -> None:
     signals: asyncio.Queue[str] = asyncio.Queue()
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         asyncio.get_running_loop().add_signal_handler(signal.Signals[name], signals.put_nowait, name)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # `__main__` has held it back until now.
 
     async with App(config, load) as proxy:
         while await signals.get() == "SIGHUP":
@@ -99,4 +100,5 @@ async def _serve(config: Config, load: Callable[[], Config]) -> None:
 
     if proxy.database.is_busy:
         log.warning("exiting without waiting for the database")
+        STDERR.finish()
         os._exit(0)  # A normal exit would wait for its threads, which nothing can interrupt.
