@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import permutations
 
 from benchmarks.figure import Figure
-from servedby.audit.monitor import Answer, MonitorState, Policy, observe, verdict
-from servedby.audit.verdicts import Severity
+from servedby.detectors.alert import Severity
+from servedby.detectors.base import Answer, Context, Policy
+from servedby.detectors.monitor import MonitorState, observe_round, verdict_of
 from servedby.fingerprint.discriminant import ReferenceAnswer, fit
 from servedby.fingerprint.drift import ROUNDS_IN_A_YEAR, SMALLEST_BASELINE, DriftState, compare_answers
 from servedby.fingerprint.numbers import Numbers
@@ -71,13 +72,13 @@ def monitor_figures(
     for old, new in strangers:
         state = MonitorState()
         for state in _rounds(MonitorState(), models[old], old, scorer, rng):
-            if state.track.attribution:
+            if verdict_of(state).attribution:
                 break
-        named += verdict(state).attribution in {old.id, *scorer.twins(old.id)}
+        named += verdict_of(state).attribution in {old.id, *scorer.twins(old.id)}
 
         *_, state = _rounds(state, models[new], old, scorer, rng)
-        changed += verdict(state).attribution_changes == 1
-        paged += verdict(state).severity is Severity.PAGE
+        changed += verdict_of(state).attribution_changes == 1
+        paged += verdict_of(state).severity is Severity.PAGE
 
     total = len(strangers)
     yield Figure.count("Bank of half the answers: first attribution right within 9 answers", named, total)
@@ -92,7 +93,7 @@ def absent_model_figure(answers: Sequence[ReferenceAnswer], shuffles: int = 10, 
         scorer = fit(answer for answer in answers if answer.model != model)
         for _ in range(shuffles):
             *_, state = _rounds(MonitorState(), own, model, scorer, rng)
-            changes, runs = changes + bool(verdict(state).attribution_changes), runs + 1
+            changes, runs = changes + bool(verdict_of(state).attribution_changes), runs + 1
 
     return Figure.at_most(
         "Honest models that the bank lacks, said to change within 18 answers", changes, runs, 0.01
@@ -105,7 +106,7 @@ def _rounds(
     shuffled = [Answer(numbers) for numbers in rng.sample(answers, len(answers))]
     for start in range(0, len(shuffled), POOL_SIZE):
         round_ = shuffled[start : start + POOL_SIZE]
-        state = observe(state, round_, at=0, seed=start, policy=Policy(expect.id, RATE), scorer=scorer).state
+        state = observe_round(state, round_, Context(0, start, Policy(expect.id, RATE), scorer)).state
         yield state
 
 

@@ -18,9 +18,11 @@ import msgspec
 import numpy as np
 
 from benchmarks.figure import Figure
-from servedby.audit.monitor import Answer, MonitorState, Policy, Step, observe, verdict
-from servedby.audit.verdicts import Severity, Verdict
 from servedby.bank.reference import read_reference, reference_answers
+from servedby.detectors.alert import Severity
+from servedby.detectors.base import Answer, Context, Policy, Want
+from servedby.detectors.monitor import MonitorState, Step, observe_round, verdict_of
+from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.challenges import COUNTS
 from servedby.fingerprint.discriminant import fit
 from servedby.fingerprint.drift import ROUNDS_IN_A_YEAR
@@ -72,11 +74,11 @@ def honest_year(target: int, rounds: int, distinct: int) -> Counter[str]:
     for step in _watched(
         islice(_reshuffled(written, target), rounds), model, Remembering(simulated_scorer())
     ):
-        now = verdict(step.state)
+        now = verdict_of(step.state)
         if now.severity and now.severity is not before.severity:
             counts[now.severity] += 1
         counts["changes"] += now.attribution_changes - before.attribution_changes
-        counts["extra"] += step.wants_round
+        counts["extra"] += Want.PROBE in step.wants
         before = now
     return counts
 
@@ -104,7 +106,7 @@ def pool_figure(one_in: int, trials: int = 60) -> Figure:
         mixed = islice(_written([other] + [model] * (one_in - 1), trials + trial), LONGEST_WAIT)
 
         steps = _watched(chain(honest, mixed), model, simulated_scorer())
-        paging = (at for at, step in enumerate(steps, 1) if verdict(step.state).severity is Severity.PAGE)
+        paging = (at for at, step in enumerate(steps, 1) if verdict_of(step.state).severity is Severity.PAGE)
         waits.append(next(paging, WARM_UP_ROUNDS + LONGEST_WAIT) - WARM_UP_ROUNDS)
 
     waits.sort()
@@ -153,7 +155,7 @@ def _watched(
 ) -> Iterator[Step]:
     state, policy = MonitorState(), Policy(expect.id, rate)
     for hour, answers in enumerate(rounds):
-        step = observe(state, answers, at=3600.0 * hour, seed=hour, policy=policy, scorer=scorer)
+        step = observe_round(state, answers, Context(3600.0 * hour, 100 * hour, policy, scorer))
         state = step.state
         yield step
 

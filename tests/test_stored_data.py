@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from servedby.audit.methods import METHODS
+from servedby.audit.journal import METHODS
 from servedby.evidence.verify import verify
 from tests.support import cli
 from tests.support.rig import Rig, hourly

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import socket
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
@@ -13,10 +14,10 @@ from servedby.admin.server import AdminPort
 from servedby.alerts import heartbeat
 from servedby.alerts.announcer import Announcer
 from servedby.alerts.health import BankHealth, Health
-from servedby.audit.auditor import Auditor
 from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.audit.forecast import forecast
+from servedby.audit.scheduler import Scheduler
 from servedby.bank.keeper import BankKeeper
 from servedby.config.loading import check_reloadable
 from servedby.config.schema import Config
@@ -33,8 +34,8 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
-# The first round is worth more with the bank's wordings, but does not depend on them.
-BANK_WAIT_SECONDS = 12.0
+# A baseline keeps the wordings that it began with, and the bank's are worth this long a wait.
+BANK_WAIT_SECONDS = 45.0
 
 CHORE_SECONDS = 10.0
 PRUNE_SECONDS = 3600.0
@@ -44,7 +45,13 @@ RESTART_SECONDS = 5.0
 class App:
     """``load`` reads and checks the configuration anew, for a reload."""
 
-    def __init__(self, config: Config, load: Callable[[], Config], clock: Clock | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        load: Callable[[], Config],
+        clock: Clock | None = None,
+        rng: random.Random | None = None,
+    ) -> None:
         self.config = config
         self._load = load
         self._clock = clock or Clock()
@@ -56,8 +63,8 @@ class App:
 
         self.database = Database(config.database, config.data_dir)
         self.board = Board(config, self.database, self._clock)
-        self.auditor = Auditor(config, self.database, self.board, self._clock)
-        self.keeper = BankKeeper(config.bank, config.data_dir, self.auditor.use_bank)
+        self.scheduler = Scheduler(self.database, self.board, self._clock, self, rng or random.Random())
+        self.keeper = BankKeeper(config.bank, config.data_dir, self.scheduler.use_bank)
         self.announcer = Announcer(
             config, self.database, self.board, self._clock, lambda: self.health().incidents()
         )
@@ -65,7 +72,7 @@ class App:
         self.plane = DataPlane(
             config,
             verdicts=self,
-            on_claim_change=self.auditor.note_changed_claim,
+            on_claim_change=self.scheduler.note_changed_claim,
             is_probe_key=self._probe_keys.matches,
             wrap=self.blind.wrap if self.blind else None,
         )
@@ -92,7 +99,8 @@ class App:
             asyncio.create_task(_repeat(job, pause))
             for job, pause in (
                 (self.keeper.run, RESTART_SECONDS),
-                (self._audit, RESTART_SECONDS),
+                (self.scheduler.run, RESTART_SECONDS),
+                (self._wait_for_bank, PRUNE_SECONDS),
                 (self.announcer.run, RESTART_SECONDS),
                 (self._do_chores, CHORE_SECONDS),
                 (self._prune, PRUNE_SECONDS),
@@ -127,8 +135,7 @@ class App:
                 raise self._refuse_reload(f"unexpected {type(error).__name__}; see the log") from None
 
             self.config, self._reload_error = config, None
-            self.board.reconfigure(config)
-            self.auditor.reconfigure(config)
+            self.scheduler.reconfigure(config)
             self.announcer.reconfigure(config)
             self.keeper.reconfigure(config.bank)
             if self.blind:
@@ -142,6 +149,9 @@ class App:
     def objection(self, target: str) -> str | None:
         view = self.board.view(target)
         return sentences.summary(view, self.keeper.bank) if view and view.guard_acts else None
+
+    def seconds_since_rate_limit(self, upstream: str) -> float | None:
+        return None
 
     def health(self) -> Health:
         bank, checked_at = self.keeper.bank, self.keeper.checked_at
@@ -176,13 +186,11 @@ class App:
         if self.blind:
             self.blind.read_token()
 
-    async def _audit(self) -> None:
-        with contextlib.suppress(StoreError):
-            await self.board.refresh()
+    async def _wait_for_bank(self) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(BANK_WAIT_SECONDS):
                 await self.keeper.settled.wait()
-        await self.auditor.run()
+        self.scheduler.start_probing()
 
     async def _do_chores(self) -> None:
         await asyncio.to_thread(self._read_secrets)

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from servedby.audit.board import Board
 from servedby.audit.status import TargetStatus
-from servedby.audit.verdicts import Verdict
 from servedby.blind.documents import RATINGS_PATH, SESSIONS_PATH
 from servedby.blind.ratings import summarise
+from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.identity import IdentityState
 
 

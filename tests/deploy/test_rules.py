@@ -9,8 +9,8 @@ from aiohttp import web
 
 from servedby.admin import runbooks
 from servedby.alerts.incidents import Fault
-from servedby.audit.status import Problem
-from servedby.audit.verdicts import AlarmKind
+from servedby.audit.status import Gap
+from servedby.detectors.table import DETECTORS
 from tests.conftest import ROOT
 from tests.support.prometheus import SHIPPED, program, shipped
 
@@ -66,8 +66,8 @@ def test_everything_that_the_proxy_can_report_has_an_alert_and_words():
     expressions = "\n".join(rule["expr"] for rule in ALERTS.values())
     description = ALERTS["ServedbyModelChanged"]["annotations"]["description"]
 
-    assert [each for each in (*Fault, *Problem) if f'="{each}"' not in expressions] == []
-    assert [kind for kind in AlarmKind if f'"{kind}"' not in description] == []
+    assert [each for each in (*Fault, *Gap) if f'="{each}"' not in expressions] == []
+    assert [kind for kind in DETECTORS if f'"{kind}"' not in description] == []
 
 
 def test_the_manual_lists_every_alert_with_its_severity_and_wait():

@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from servedby.audit.methods import Methods
+from servedby.audit.journal import Methods
 from servedby.errors import UserError
 from servedby.evidence import archive
 from servedby.evidence.archive import Archive, ArchiveWriter, file_name, new_zip

@@ -1,6 +1,7 @@
 """The whole proxy inside the test's own process, on a clock that the test moves."""
 
-import asyncio
+import itertools
+import random
 
 import pytest
 import yaml
@@ -8,13 +9,16 @@ import yaml
 from servedby import preflight
 from servedby.alerts import announcer
 from servedby.app import App
-from servedby.audit import auditor
+from servedby.audit import scheduler
 from servedby.audit.clock import Clock
 from servedby.config.loading import load_config
 from tests.support.serving import PROBE_KEY, Client, settings
+from tests.support.waiting import eventually
 
 HOUR = 3600
 DAY = 24 * HOUR
+
+_SEEDS = itertools.count()  # A proxy that restarts must not ask the same challenges again.
 
 
 class MovableClock(Clock):
@@ -56,8 +60,16 @@ class Rig(Client):
         return await self.idle(name)
 
     async def settle(self):
-        """Give the background loops some turns, before asserting that nothing happened."""
-        await asyncio.sleep(0.4)
+        """Have the scheduler and the announcer do all that is due, before asserting that nothing happened."""
+
+        async def is_quiet():
+            await self.app.scheduler.tick()
+            return not self.app.scheduler.busy_targets
+
+        await self.app.keeper.settled.wait()
+        self.app.scheduler.start_probing()
+        await eventually(is_quiet)
+        await self.app.announcer._tick()
 
     def _load(self):
         config = load_config(self.config_file)
@@ -68,10 +80,10 @@ class Rig(Client):
         self._patch = pytest.MonkeyPatch()
         self._patch.setenv("PROBE_KEY", PROBE_KEY)
         self._patch.setattr("servedby.app.BANK_WAIT_SECONDS", 120)  # A busy machine fits a bank slowly.
-        self._patch.setattr(auditor, "POLL_SECONDS", 0.05)
+        self._patch.setattr(scheduler, "POLL_SECONDS", 0.05)
         self._patch.setattr(announcer, "TICK_SECONDS", 0.05)
 
-        self.app = await App(self._load(), self._load, self.clock).__aenter__()
+        self.app = await App(self._load(), self._load, self.clock, random.Random(next(_SEEDS))).__aenter__()
         self.url, self.admin = f"http://{self.app.address}", f"http://127.0.0.1:{self.app.admin_address.port}"
         return self
 

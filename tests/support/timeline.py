@@ -5,9 +5,10 @@ import functools
 import msgspec
 import numpy as np
 
-from servedby.audit import monitor
-from servedby.audit.monitor import Answer, MonitorState, Policy
 from servedby.bank.reference import read_reference, reference_answers
+from servedby.detectors import monitor
+from servedby.detectors.base import Answer, Context, Policy, Want
+from servedby.detectors.monitor import MonitorState
 from servedby.fingerprint.discriminant import fit
 from servedby.simulator.bank import PROMPTS, reference_file
 from servedby.simulator.models import MODELS, TWINS, make_models
@@ -20,7 +21,7 @@ STRANGERS = {model.id: model for model in make_models(12, seed=7)[::4]}
 STRANGER, OTHER_STRANGER, _ = STRANGERS
 EVERY_MODEL = MODELS | STRANGERS
 
-RATE = 1 / 8760
+RATE = 1 / 8760  # For one answer.
 HOUR = 3600
 
 
@@ -62,19 +63,19 @@ class Timeline:
 
     @property
     def verdict(self):
-        return monitor.verdict(self.state)
+        return monitor.verdict_of(self.state)
 
     @property
-    def alarms(self):
-        return {alarm.kind.value: alarm.severity.value for alarm in self.verdict.alarms}
+    def alerts(self):
+        return {alert.kind: alert.severity.value for alert in self.verdict.alerts}
 
     @property
     def wants_round(self):
-        return self.steps[-1].wants_round
+        return Want.PROBE in self.steps[-1].wants
 
     @property
     def ever_paged(self):
-        return any(monitor.verdict(step.state).severity == "page" for step in self.steps)
+        return any(monitor.verdict_of(step.state).severity == "page" for step in self.steps)
 
     def events(self, kind):
         return [event for step in self.steps for event in step.events if event.kind == kind]
@@ -90,17 +91,22 @@ class Timeline:
 
     def observe(self, answers, reference=()):
         self.now += HOUR
-        seed = len(self.steps)
-        given = {"at": self.now, "seed": seed, "policy": self.policy, "scorer": self.scorer}
-        return self._take(monitor.observe(self.state, answers, reference=reference, **given))
+        return self._take(monitor.observe_round(self.state, answers, self.context, reference))
+
+    def see(self, observation):
+        return self._take(monitor.observe(self.state, observation, self.context))
+
+    @property
+    def context(self):
+        return Context(self.now, 100 * len(self.steps), self.policy, self.scorer)
 
     def accept(self, reason="planned"):
-        return self._take(monitor.accept(self.state, at=self.now, reason=reason))
+        return self._take(monitor.accept(self.state, self.context, reason))
 
     def change_bank(self, scorer, **policy):
         self.scorer = scorer
         self.configure(**policy)
-        return self._take(monitor.change_bank(self.state, at=self.now, policy=self.policy, scorer=scorer))
+        return self._take(monitor.change_bank(self.state, self.context))
 
     def configure(self, **policy):
         self.policy = msgspec.structs.replace(self.policy, **policy)

@@ -7,7 +7,7 @@ from servedby.admin.access import require_operator
 from servedby.admin.context import PROXY, TARGET, target_of
 from servedby.admin.documents import AcceptRequest, RoundRequested, SuspendRequest
 from servedby.admin.exchange import body_of, paging, period, reply
-from servedby.audit.auditor import OverBudget
+from servedby.audit.scheduler import OverBudget
 from servedby.config.values import Duration
 from servedby.errors import UserError
 
@@ -58,7 +58,7 @@ async def fingerprint(request: web.Request) -> web.StreamResponse:
 async def probe(request: web.Request) -> web.StreamResponse:
     require_operator(request)
     try:
-        position = await request.app[PROXY].auditor.request_round(target_of(request).target)
+        position = await request.app[PROXY].scheduler.request_round(target_of(request).target)
     except OverBudget as error:
         raise web.HTTPConflict(text=str(error)) from None
     return reply(RoundRequested(position), status=202)
@@ -68,7 +68,7 @@ async def probe(request: web.Request) -> web.StreamResponse:
 async def accept(request: web.Request) -> web.StreamResponse:
     require_operator(request)
     wish = await body_of(request, AcceptRequest)
-    await request.app[PROXY].auditor.accept(target_of(request).target, wish.reason.strip())
+    await request.app[PROXY].scheduler.accept(target_of(request).target, wish.reason.strip())
     return await target(request)
 
 
@@ -80,14 +80,14 @@ async def suspend_guard(request: web.Request) -> web.StreamResponse:
     except ValueError as error:
         raise UserError(f"duration: {error}") from None
 
-    await request.app[PROXY].auditor.suspend_guard(target_of(request).target, float(duration))
+    await request.app[PROXY].scheduler.suspend_guard(target_of(request).target, float(duration))
     return await target(request)
 
 
 @routes.delete(f"{TARGET_PATH}/suspension")
 async def resume_guard(request: web.Request) -> web.StreamResponse:
     require_operator(request)
-    await request.app[PROXY].auditor.suspend_guard(target_of(request).target, 0)
+    await request.app[PROXY].scheduler.suspend_guard(target_of(request).target, 0)
     return await target(request)
 
 

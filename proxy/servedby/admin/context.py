@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Protocol
 from aiohttp import web
 
 from servedby.alerts.health import Health
-from servedby.audit.auditor import Auditor
 from servedby.audit.board import Board
+from servedby.audit.scheduler import Scheduler
 from servedby.audit.status import TargetView
 from servedby.bank.keeper import BankKeeper
 from servedby.config.schema import Config
@@ -24,7 +24,7 @@ class Proxy(Protocol):
     keeper: BankKeeper
     database: Database
     board: Board
-    auditor: Auditor
+    scheduler: Scheduler
     blind: "BlindTests | None"
 
     def health(self) -> Health: ...

@@ -6,9 +6,9 @@ import msgspec
 
 from servedby.admin.triage import Advice, Condition
 from servedby.alerts.health import BankHealth
-from servedby.audit.status import Counters, Problem
-from servedby.audit.verdicts import Verdict
+from servedby.audit.status import Counters
 from servedby.config.schema import OnMismatch
+from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.scoring import Analysis
 
 DATABASE_DOWN = "database_down"  # A kind of fault.
@@ -55,7 +55,7 @@ class TargetDocument(msgspec.Struct, frozen=True):
     round_requested: bool  # Ahead of the schedule, by an operator, and not yet finished.
 
     last_failure: str | None
-    problem: Problem | None
+    problem: str | None
     problem_summary: str | None
     guard: Guard
     budget: list[Allowance]

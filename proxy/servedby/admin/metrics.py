@@ -13,7 +13,7 @@ from servedby import __version__
 from servedby.admin.queries import allowances
 from servedby.alerts.health import Health
 from servedby.alerts.incidents import Fault, target_url
-from servedby.audit.status import Problem, TargetView
+from servedby.audit.status import Gap, TargetView
 from servedby.config.schema import Config, OnMismatch
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
@@ -51,7 +51,7 @@ def _attribution(view: TargetView) -> Samples:
 
 
 def _alarms(view: TargetView) -> Samples:
-    return [((each.kind, each.severity, each.before, each.after), 1) for each in view.status.verdict.alarms]
+    return [((each.kind, each.severity, each.before, each.after), 1) for each in view.status.verdict.alerts]
 
 
 def _tokens(view: TargetView) -> Samples:
@@ -102,13 +102,13 @@ _TARGET_METRICS = (
         "alarm_confidence",
         "How sure a standing alarm is, from 0 to 1.",
         ("kind",),
-        lambda view: [((each.kind,), each.confidence) for each in view.status.verdict.alarms],
+        lambda view: [((each.kind,), each.confidence) for each in view.status.verdict.alerts],
     ),
     _TargetMetric(
         "target_problem",
         "Why the audit has gone blind: 1 for the nearest cause.",
         ("problem",),
-        lambda view: _one_of(Problem, view.problem),
+        lambda view: _one_of(Gap, Gap(view.gap.kind) if view.gap else None),
     ),
     _TargetMetric(
         "guard_acting",
@@ -120,7 +120,7 @@ _TARGET_METRICS = (
         "last_round_timestamp_seconds",
         "When the last scored round ended.",
         (),
-        lambda view: [((), view.status.last_round_at)],
+        lambda view: [((), view.status.verdict.answered_at)],
     ),
     _TargetMetric(
         "probes_total",

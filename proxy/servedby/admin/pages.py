@@ -11,8 +11,8 @@ from servedby.admin.access import is_operator, require_operator
 from servedby.admin.context import PROXY, TARGET, target_of
 from servedby.admin.documents import Page
 from servedby.admin.exchange import paging, period
-from servedby.audit.entries import Entry
-from servedby.audit.history import Fingerprint, RecordedEvent
+from servedby.audit.histogram import Fingerprint
+from servedby.audit.journal import Entry, RecordedEvent
 from servedby.audit.status import TargetView
 from servedby.store.database import StoreError
 from servedby.web.habits import Histogram, habits

@@ -16,10 +16,9 @@ from servedby.admin.documents import (
     TargetDocument,
     UnauditedModel,
 )
-from servedby.alerts.incidents import describe_problem
-from servedby.audit import history
-from servedby.audit.entries import Entry
-from servedby.audit.history import Fingerprint, RecordedEvent
+from servedby.audit import histogram
+from servedby.audit.histogram import Fingerprint
+from servedby.audit.journal import Entry, RecordedEvent, latest_events, latest_rounds
 from servedby.audit.status import TargetView
 from servedby.config.schema import Budget, OnMismatch
 from servedby.store import journal
@@ -82,12 +81,12 @@ def target(proxy: Proxy, view: TargetView) -> TargetDocument:
         analysis=stored.analysis,
         fresh=view.is_fresh,
         age_seconds=view.identity_age,
-        last_round_at=stored.last_round_at,
-        next_round_at=max(stored.schedule.due_at(settings.interval, view.now), view.now),
+        last_round_at=stored.verdict.answered_at,
+        next_round_at=max(view.next_turn.at, view.now),
         round_requested=stored.schedule.operator_waits,
         last_failure=stored.last_failure,
-        problem=view.problem,
-        problem_summary=describe_problem(view),
+        problem=view.gap.kind if view.gap else None,
+        problem_summary=view.gap.summary if view.gap else None,
         guard=guard,
         budget=allowances(settings.budget, view.spent.total),
         counters=stored.counters,
@@ -111,17 +110,17 @@ async def timeline(proxy: Proxy, view: TargetView, period: float) -> list[Point]
 
 
 async def events(proxy: Proxy, view: TargetView, limit: int, cursor: int | None) -> Page[RecordedEvent]:
-    found = await proxy.database.read(history.events, view.target.name, limit + 1, cursor)
+    found = await proxy.database.read(latest_events, view.target.name, limit + 1, cursor)
     return Page(found[:limit], found[limit - 1].id if len(found) > limit else None)
 
 
 async def rounds(proxy: Proxy, view: TargetView, limit: int, cursor: int | None) -> Page[Entry]:
     """Rounds hold answers, so the caller checks access first."""
-    found = await proxy.database.read(history.rounds, view.target.name, limit + 1, cursor)
+    found = await proxy.database.read(latest_rounds, view.target.name, limit + 1, cursor)
     return Page(found[:limit], found[limit - 1].position if len(found) > limit else None)
 
 
 async def fingerprint(proxy: Proxy, view: TargetView) -> Fingerprint:
     bank, expected = proxy.keeper.bank, view.status.verdict.expected
-    latest = await proxy.database.read(history.rounds, view.target.name, history.FINGERPRINT_ROUNDS, None)
-    return await asyncio.to_thread(history.fingerprint, latest, bank, expected)
+    latest = await proxy.database.read(latest_rounds, view.target.name, histogram.FINGERPRINT_ANSWERS, None)
+    return await asyncio.to_thread(histogram.fingerprint, latest, bank, expected)

@@ -1,10 +1,12 @@
 """A target's verdict in one plain sentence."""
 
-from servedby.audit.status import TargetView, expectation
-from servedby.audit.verdicts import NOT_MODEL, UNKNOWN, Verdict
+from servedby.audit.settings import expectation
+from servedby.audit.status import TargetView
 from servedby.bank.bank import Bank
+from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
+from servedby.fingerprint.reading import NOT_MODEL, UNKNOWN
 
 MOSTLY = 0.8  # A smaller foreign share is described as a mixed pool, not as a swap.
 
@@ -23,12 +25,12 @@ _AGAINST_REFERENCE = {
 
 
 def summary(view: TargetView, bank: Bank | None) -> str:
-    if view.status.last_round_at is None:
+    if view.status.verdict.answered_at is None:
         return "No answers yet."
 
     verdict, reference = view.status.verdict, view.target.reference
     drift = _AGAINST_REFERENCE[verdict.drift].format(reference) if reference else _DRIFT[verdict.drift]
-    if view.status.last_judged_at is None:
+    if view.status.verdict.judged_at is None:
         return f"There is no bank to tell the model by; {drift}."
 
     sentence = f"{_identity(view, bank)}; {drift}."

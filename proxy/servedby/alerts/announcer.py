@@ -18,8 +18,8 @@ from servedby.alerts.incidents import Incident, target_incidents
 from servedby.alerts.notify import Notice, deliver, identify, wants
 from servedby.audit.board import Board
 from servedby.audit.clock import Clock
-from servedby.audit.verdicts import Severity
 from servedby.config.schema import Config, Notifier
+from servedby.detectors.alert import Severity
 from servedby.store import leases, outbox
 from servedby.store.database import Database, StoreError
 

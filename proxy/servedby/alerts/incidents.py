@@ -6,11 +6,11 @@ from urllib.parse import quote
 
 import msgspec
 
-from servedby.audit.status import Problem, TargetStatus, TargetView
-from servedby.audit.verdicts import Severity
-from servedby.config.values import Duration
+from servedby.audit.schedule import Trigger
+from servedby.audit.status import TargetStatus, TargetView
+from servedby.detectors.alert import Severity
 
-AFTERMATH_ROUNDS = 5  # When a swap is undone, its lesser signals take some rounds longer to clear.
+AFTERMATH_ANSWERS = 15  # When a swap is undone, its lesser signals take some answers longer to clear.
 
 
 class Fault(StrEnum):
@@ -41,7 +41,7 @@ def fault_incident(fault: Fault, detail: str, *, ripe: bool = True) -> Incident:
 
 def target_incidents(views: Iterable[TargetView], admin_url: str) -> Iterator[Incident]:
     for view in views:
-        name, alarms = view.target.name, view.status.verdict.alarms
+        name, alarms = view.target.name, view.status.verdict.alerts
         link = target_url(admin_url, name)
 
         pages = [alarm for alarm in alarms if alarm.severity is Severity.PAGE]
@@ -55,29 +55,18 @@ def target_incidents(views: Iterable[TargetView], admin_url: str) -> Iterator[In
                 title, body = f"{name}: {_words(alarm.kind)}", f"{alarm.summary}\n{link}"
                 yield Incident(f"{alarm.kind}:{name}", Severity.TICKET, title, body, ripe=stands_alone)
 
-        if view.problem is not None:
-            body = f"{describe_problem(view)}\n{link}"
-            yield Incident(f"blind:{name}", Severity.TICKET, f"{name}: {_words(view.problem)}", body)
+        if gap := view.gap:
+            yield Incident(
+                f"blind:{name}", Severity.TICKET, f"{name}: {_words(gap.kind)}", f"{gap.summary}\n{link}"
+            )
 
 
 def _tickets_stand_alone(status: TargetStatus) -> bool:
     """Not while a pending round may turn a first sign into a page, nor during a page or just after it."""
-    follows_page = status.last_paged is not None and status.entries - status.last_paged <= AFTERMATH_ROUNDS
-    return status.schedule.request is None and not follows_page
+    since_page, request = status.verdict.answers_since_page, status.schedule.request
+    follows_page = since_page is not None and since_page < AFTERMATH_ANSWERS
+    return not follows_page and not (request and request.trigger is Trigger.CONFIRMATION)
 
 
-def describe_problem(view: TargetView) -> str | None:
-    status = view.status
-    match view.problem:
-        case Problem.BUDGET_SPENT:
-            return f"Probing is paused: {status.budget_refusal}."
-        case Problem.PROBES_FAILING:
-            return f"The last {status.failed_rounds} rounds brought no usable answer ({status.last_failure})."
-        case Problem.NO_RECENT_ROUND:
-            return f"No round has brought an answer for over {Duration(view.fresh_for)}."
-        case None:
-            return None
-
-
-def _words(kind: StrEnum) -> str:
-    return kind.value.replace("_", " ")
+def _words(kind: str) -> str:
+    return kind.replace("_", " ")

@@ -9,8 +9,8 @@ import threading
 import msgspec
 
 from servedby.alerts.incidents import Incident
-from servedby.audit.verdicts import Severity
 from servedby.config.schema import Notifier
+from servedby.detectors.alert import Severity
 from servedby.errors import UserError
 from servedby.secret import Secret
 

@@ -1,11 +1,8 @@
-"""The audit plane. An answer travels one way through it:
+"""The audit plane: when each target is probed, what that may cost, and the record of what came of it.
 
-    schedule, budget -> sender -> monitor -> dossier -> board -> incidents -> announcer
+    scheduler -> round -> probes -> detectors -> journal, state -> board
 
-``schedule``, ``budget``, ``monitor`` and ``incidents`` are pure. ``rounds`` holds the two transactions that
-apply them to a target's ``dossier``, and ``clerk`` commits them. ``runner`` sends the round between the two,
-and ``auditor`` is the loop that starts it when it is due. The database is the only truth: ``board`` is each
-replica's copy of it, which metrics, pages and the guard read without I/O.
-
-It may import the store, the bank, the dialects and the mathematics, and never ``traffic``.
+``schedule``, ``pacing`` and ``budget`` decide whether a round may go. The database is the only truth:
+``state`` makes every change to a target in it, and ``board`` is this replica's copy of each ``status``,
+which metrics, pages and the guard read without I/O.
 """

@@ -1,15 +1,19 @@
 """This replica's copy of every target's status. Readers never wait, and the last copy outlives an outage."""
 
 import asyncio
-from collections.abc import Mapping
+import secrets
+from collections.abc import Collection, Mapping
 
 import msgspec
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from servedby.audit.clock import Clock
-from servedby.audit.status import TargetStatus, TargetView, decode_status
+from servedby.audit.settings import settings_of
+from servedby.audit.status import Difference, TargetStatus, TargetView, decode_status
+from servedby.bank.bank import Bank
 from servedby.config.schema import Config
-from servedby.store import spending, targets
+from servedby.store import leases, spending, targets
 from servedby.store.database import Database
 from servedby.store.spending import DaySpend
 
@@ -18,7 +22,7 @@ SPENDING_MAX_AGE = 30.0  # Spending also changes with no write, as it ages out o
 
 class _Row(msgspec.Struct, frozen=True):
     revision: int = 0
-    status: TargetStatus = msgspec.field(default_factory=TargetStatus)
+    status: TargetStatus = TargetStatus()
 
 
 _BLANK = _Row()
@@ -31,24 +35,40 @@ class Board:
         self._rows: dict[str, _Row] = {}
         self._spent: dict[str, DaySpend] = {}
         self._spent_at = 0.0
+        self._leases: Collection[str] = ()
         self._refreshing = asyncio.Lock()
 
-        self.loaded = asyncio.Event()  # Until then, a blank status means "not read yet", not "no alarm".
+        self.replica = secrets.token_hex(8)  # This process's name in the database.
+        self.bank: Bank | None = None
+        self.loaded = asyncio.Event()  # Until then, a blank status means "not read yet", not "no alert".
         self.reconfigure(config)
 
     def reconfigure(self, config: Config) -> None:
-        self._targets = {target.name: target for target in config.targets}
-        self._rows = {name: self._rows.get(name, _BLANK) for name in self._targets}
+        self.config = config
+        self.settings = settings_of(config)
+        self._rows = {name: self._rows.get(name, _BLANK) for name in self.settings}
 
     def view(self, name: str) -> TargetView | None:
-        return self._view(name, self._clock.now()) if name in self._targets else None
+        return self._view(name, self._clock.now()) if name in self.settings else None
 
     def views(self) -> list[TargetView]:
         now = self._clock.now()
-        return [self._view(name, now) for name in self._targets]
+        return [self._view(name, now) for name in self.settings]
 
     def status(self, name: str) -> TargetStatus:
+        """As stored, whatever its subject."""
         return self._rows.get(name, _BLANK).status
+
+    def is_being_probed(self, name: str) -> bool:
+        return leases.of_target(name) in self._leases
+
+    def difference(self, name: str, status: TargetStatus, held: Collection[str]) -> Difference | None:
+        """A replica's settings and bank stay in force for as long as it runs, so that none undoes another."""
+        if status.owner == self.replica or leases.of_replica(status.owner) not in held:
+            return None
+        if status.settings != self.settings[name].digest:
+            return Difference.SETTINGS
+        return None if status.bank in (None, self.bank and self.bank.digest) else Difference.BANK
 
     async def refresh(self, only: str | None = None) -> None:
         async with self._refreshing:
@@ -56,8 +76,8 @@ class Board:
             known = {name: self._rows.get(name, _BLANK).revision for name in ([only] if only else self._rows)}
             with_all_spending = now - self._spent_at > SPENDING_MAX_AGE
 
-            rows, spent = await self._database.read(_read, known, now, with_all_spending)
-            self._rows.update((name, row) for name, row in rows.items() if name in self._targets)
+            rows, spent, self._leases = await self._database.read(self._read, known, now, with_all_spending)
+            self._rows.update((name, row) for name, row in rows.items() if name in self.settings)
             if with_all_spending:
                 self._spent, self._spent_at = spent, now
             else:
@@ -67,16 +87,25 @@ class Board:
                 self.loaded.set()
 
     def _view(self, name: str, now: float) -> TargetView:
-        target = self._targets[name]
-        return TargetView(
-            target, self._rows[name].status.about(target), self._spent.get(name, DaySpend()), now
-        )
+        settings, status = self.settings[name], self.status(name)
+        difference = self.difference(name, status, self._leases)
 
+        # A verdict belongs to one endpoint. A replica that differs only in `expect` follows the other.
+        subject = settings.subject
+        if difference and status.subject:
+            subject = replace(subject, expect=status.subject.expect)
+        if status.subject != subject:
+            status = status.started_over()
 
-def _read(
-    connection: Connection, known: Mapping[str, int], now: float, with_all_spending: bool
-) -> tuple[dict[str, _Row], dict[str, DaySpend]]:
-    changed = targets.changed_since(connection, known)
-    rows = {name: _Row(revision, decode_status(text)) for name, (revision, text) in changed.items()}
-    spenders = known if len(known) == 1 else changed  # A charge alone changes no status.
-    return rows, spending.last_day(connection, now, None if with_all_spending else spenders)
+        reference = self.status(settings.target.reference) if settings.target.reference else None
+        spent = self._spent.get(name, DaySpend())
+        return TargetView(settings.target, status, spent, now, status.is_ahead_of(reference), difference)
+
+    def _read(
+        self, connection: Connection, known: Mapping[str, int], now: float, with_all_spending: bool
+    ) -> tuple[dict[str, _Row], dict[str, DaySpend], Collection[str]]:
+        changed = targets.changed_since(connection, known)
+        rows = {name: _Row(revision, decode_status(text)) for name, (revision, text) in changed.items()}
+        spenders = known if len(known) == 1 else changed  # A charge alone changes no status.
+        spent = spending.last_day(connection, now, None if with_all_spending else spenders)
+        return rows, spent, leases.held(connection, self._clock.now())

@@ -1,26 +1,34 @@
-"""What probing costs, whether a round may be sent, and each round's share of the false alarms."""
+"""What probes cost, whether they may be sent, and each answer's share of the false alarms."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 import msgspec
+from msgspec.structs import replace
+from sqlalchemy import Connection
 
 from servedby.audit.schedule import Trigger
-from servedby.config.schema import PROBES_PER_ROUND, Budget, Config, Target
+from servedby.config.schema import Budget, Config, Target
+from servedby.probes.result import Outcome, ProbeResult
+from servedby.store import spending
 from servedby.store.spending import DaySpend, Spend
+from servedby.store.statements import serialise
 
 DAY = 86_400
 
-# Bounds the looks at a target's data even where its budget is generous, and so its false alarms.
-EXTRA_ROUNDS_A_DAY = 24
+# Beyond the schedule. This bounds the looks at a target's data even where its budget is generous.
+EXTRA_PROBES_A_DAY = 72
 
-# Rounds that an upstream's claims set off may use this much of the leftover. Confirmations keep the rest.
-CLAIM_SHARE = 0.5
+# Rounds that can wait get this much of the extra probes, and of what the schedule leaves of a budget.
+# Confirmations keep the rest.
+SPARE_SHARE = 2 / 3
+_CANNOT_WAIT = (Trigger.CONFIRMATION, Trigger.CONFIGURATION)
+
+# Several times what the most thoughtful model spends. A larger bill is paid, but by its own target alone.
+LARGEST_PLAUSIBLE_TOKENS = 50_000
 
 NEWEST_PROBE_WEIGHT = 0.2
-
-# An estimate that no budget fits would stop the very probes that correct it. Real probes stay far below this.
-LARGEST_ESTIMATE_TOKENS = 100_000
+HIGHEST_FALSE_ALARM_RATE = 0.05
 
 
 class ProbeSize(msgspec.Struct, frozen=True):
@@ -31,8 +39,10 @@ class ProbeSize(msgspec.Struct, frozen=True):
     measured: int = 0
 
     def including(self, input_tokens: int, output_tokens: int) -> Self:
-        input_tokens = min(input_tokens, LARGEST_ESTIMATE_TOKENS)
-        output_tokens = min(output_tokens, LARGEST_ESTIMATE_TOKENS)
+        """An estimate that no budget fits would stop the very probes that correct it."""
+        if input_tokens + output_tokens > LARGEST_PLAUSIBLE_TOKENS:
+            return self
+
         weight = max(NEWEST_PROBE_WEIGHT, 1 / (self.measured + 1))
         return type(self)(
             self.input_tokens + weight * (input_tokens - self.input_tokens),
@@ -51,7 +61,23 @@ def expected_cost(target: Target, size: ProbeSize) -> Spend:
 
 
 def scheduled_per_day(target: Target, size: ProbeSize) -> Spend:
-    return expected_cost(target, size) * (PROBES_PER_ROUND * DAY / target.interval)
+    return expected_cost(target, size) * (DAY / target.interval)
+
+
+def extra_probes_a_day(target: Target) -> float:
+    return max(EXTRA_PROBES_A_DAY, DAY / target.interval)
+
+
+def false_alarm_rate(config: Config, target: Target) -> float:
+    """The chance of a false page that one answer may take.
+
+    Each target gets an equal share, spread over the most answers that it can get. So the bound holds
+    however many of them a doubt asks for.
+    """
+    caps = (target.budget.probes_per_day, config.budget.probes_per_day)
+    answers_a_day = min([DAY / target.interval + extra_probes_a_day(target), *filter(None, caps)])
+    rate = config.false_alarms_per_year / len(config.targets) / (365 * answers_a_day)
+    return min(rate, HIGHEST_FALSE_ALARM_RATE)
 
 
 def exceeded_cap(budget: Budget, spend: Spend) -> str | None:
@@ -66,26 +92,6 @@ def exceeded_cap(budget: Budget, spend: Spend) -> str | None:
     return None
 
 
-class Account(msgspec.Struct, frozen=True):
-    """One budget, with what was spent under it and what the schedule needs of it."""
-
-    owner: str
-    budget: Budget
-    spent: DaySpend
-    scheduled: Spend
-
-    def refusal(self, amount: Spend, trigger: Trigger) -> str | None:
-        if cap := exceeded_cap(self.budget, self.spent.total + amount):
-            return f"{self.owner} {cap} is spent"
-        if trigger in (Trigger.SCHEDULE, Trigger.OPERATOR):
-            return None
-
-        extra = (self.spent.extra + amount) * (1 / _share(trigger))
-        if cap := exceeded_cap(self.budget, self.scheduled + extra):
-            return f"the schedule needs the rest of {self.owner} {cap}"
-        return None
-
-
 def refusal(
     config: Config,
     target: Target,
@@ -95,33 +101,84 @@ def refusal(
     sizes: Mapping[str, ProbeSize],
 ) -> str | None:
     """Why ``amount`` may not be spent on this target now, or None if it may."""
-
-    def scheduled(each: Target) -> Spend:
-        return scheduled_per_day(each, sizes.get(each.name, ProbeSize()))
-
     own = spent.get(target.name, DaySpend())
-    extra_rounds = (own.extra + amount).probes / PROBES_PER_ROUND
     is_automatic = trigger not in (Trigger.SCHEDULE, Trigger.OPERATOR)
-    if is_automatic and extra_rounds > EXTRA_ROUNDS_A_DAY * _share(trigger):
-        return "the day's extra rounds are used up"
+    can_wait = is_automatic and trigger not in _CANNOT_WAIT
+    if is_automatic and (own.extra + amount).probes > extra_probes_a_day(target) * (
+        SPARE_SHARE if can_wait else 1
+    ):
+        return "the day's extra probes are used up"
 
-    if reason := Account("the target's", target.budget, own, scheduled(target)).refusal(amount, trigger):
-        return reason
-    if not config.budget.is_set:
-        return None
+    for owner, budget, day, targets in (
+        ("the target's", target.budget, own, (target,)),
+        (
+            "the shared",
+            config.budget,
+            sum(spent.values(), DaySpend()),
+            config.targets if config.budget.is_set else (),
+        ),
+    ):
+        if cap := exceeded_cap(budget, day.total + amount):
+            return f"{owner} {cap} is spent"
 
-    everyone = sum(spent.values(), DaySpend()), sum(map(scheduled, config.targets), Spend())
-    return Account("the shared", config.budget, *everyone).refusal(amount, trigger)
+        needs = (scheduled_per_day(each, sizes.get(each.name, ProbeSize())) for each in targets)
+        if can_wait and (cap := exceeded_cap(budget, sum(needs, (day.extra + amount) * (1 / SPARE_SHARE)))):
+            return f"the schedule needs the rest of {owner} {cap}"
+    return None
 
 
-def false_alarm_rate(config: Config, target: Target) -> float:
-    """The chance of a false page that one round may take: an equal share a target, spread over its rounds."""
-    caps = (target.budget.probes_per_day, config.budget.probes_per_day)
-    rounds_a_day = min(
-        [DAY / target.interval + EXTRA_ROUNDS_A_DAY, *(cap / PROBES_PER_ROUND for cap in caps if cap)]
-    )
-    return min(config.false_alarms_per_year / len(config.targets) / (365 * rounds_a_day), 0.05)
+def bill(probe: ProbeResult, usual: ProbeSize) -> tuple[int, int]:
+    """A reply with no usage may hide its reasoning, so it is taken to cost no less than the usual one."""
+    input_tokens, output_tokens = probe.billed_tokens
+    if probe.usage.output_tokens is None and (probe.accepted or probe.outcome is Outcome.TIMEOUT):
+        return input_tokens, max(output_tokens, round(usual.output_tokens))
+    return input_tokens, output_tokens
 
 
-def _share(trigger: Trigger) -> float:
-    return CLAIM_SHARE if trigger is Trigger.CLAIM else 1
+class Reservation(msgspec.Struct, frozen=True):
+    """Probes are charged an estimate before they are sent, and the difference once their usage is known."""
+
+    config: Config
+    target: Target
+    trigger: Trigger
+    at: float  # On the steady clock.
+    sizes: Mapping[str, ProbeSize]  # Of every target that shares a budget with this one, itself included.
+    estimate: Spend  # Of one probe.
+    probes: int = 0  # How many have been charged.
+
+    def room(self, connection: Connection, most: int) -> tuple[int, str | None]:
+        """How many of ``most`` probes the budgets allow, and if none, why not."""
+        serialise(connection, "budget")
+        sharing = None if self.config.budget.is_set else self.sizes
+        spent = spending.last_day(connection, self.at, sharing, seen_by=self.target.name)
+
+        reason = None
+        for probes in range(most, 0, -1):
+            reason = refusal(
+                self.config, self.target, self.estimate * probes, self.trigger, spent, self.sizes
+            )
+            if reason is None:
+                return probes, None
+        return 0, reason
+
+    def charge(self, connection: Connection, most: int) -> Self | str:
+        """Charge as many of ``most`` probes as fit, or say why none does."""
+        probes, reason = self.room(connection, most)
+        if reason is not None:
+            return reason
+        self._add(connection, self.estimate * probes)
+        return replace(self, probes=probes)
+
+    def settle(self, connection: Connection, bills: Iterable[tuple[int, int]]) -> Spend:
+        """Replace the estimate by each sent probe's input and output tokens, and return their cost."""
+        costs = [probe_cost(self.target, *each) for each in bills]
+        largest = LARGEST_PLAUSIBLE_TOKENS + 2 * self.estimate.tokens
+        excess = sum((cost - self.estimate for cost in costs if cost.tokens > largest), Spend())
+
+        actual = sum(costs, Spend())
+        self._add(connection, actual - self.estimate * self.probes, excess)
+        return actual
+
+    def _add(self, connection: Connection, amount: Spend, excess: Spend | None = None) -> None:
+        is_extra = self.trigger is not Trigger.SCHEDULE
+        spending.charge(connection, self.target.name, self.at, amount, extra=is_extra, excess=excess)

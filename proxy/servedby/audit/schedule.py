@@ -1,45 +1,58 @@
-"""When a target's next round is due."""
+"""When a target's next round is due, and how many probes it has. A quiet target gets one an interval."""
 
 import random
 from enum import StrEnum
+from typing import Self
 
 import msgspec
 from msgspec.structs import replace
 
-JITTER = 0.15  # Either way, so that a relay can't learn the beat and the mean interval stays as configured.
+from servedby.detectors.base import Want
+from servedby.detectors.verdict import Verdict
+from servedby.fingerprint.drift import DriftState
+from servedby.fingerprint.scoring import POOL_SIZE
 
-LONGEST_BACKOFF_FACTOR = 16
-LONGEST_PAUSE = 4 * 3600.0  # However often probes fail, and whatever Retry-After says.
-BUDGET_RECHECK_SECONDS = 60.0
+JITTER = 0.15  # Either way, so that a relay can't learn the beat and the mean interval stays as configured.
+WATCH_SHARE = 0.25  # Of an interval: the gap between probes after a lone foreign answer.
 REFERENCE_PATIENCE = 0.5  # Of an interval: how long a target waits for its reference's next round.
+
+FIRST_RETRY = 60.0  # Doubles with each failed round, up to the least of these:
+LONGEST_RETRY_INTERVALS = 16
+LONGEST_RETRY_UNANSWERED = 900.0  # Whoever is setting a target up should not wait long to see it work.
+LONGEST_PAUSE = 4 * 3600.0  # Also whatever Retry-After says.
+
+BUDGET_RECHECK_SECONDS = 60.0
 CLOCK_TOLERANCE = 60.0  # Replicas' clocks may differ this much before we conclude that one was set back.
 
 
 class Trigger(StrEnum):
-    SCHEDULE = "schedule"
+    """Why a round is sent, the most urgent first."""
+
     OPERATOR = "operator"
-    CONFIRMATION = "confirmation"
-    CLAIM = "claim"  # The model name or system fingerprint in forwarded replies changed.
     CONFIGURATION = "configuration"
+    CONFIRMATION = "confirmation"
+    TRAFFIC = "claim"  # Something in the forwarded replies changed.
+    RETRY = "retry"
+    SCHEDULE = "schedule"
+    WATCH = "watch"
+    LEARNING = "learning"
 
+    @property
+    def rank(self) -> int:
+        return list(Trigger).index(self)
 
-class Request(msgspec.Struct, frozen=True):
-    """A wish for a round ahead of the schedule."""
-
-    trigger: Trigger
-    at: float
+    @property
+    def probes(self) -> int:
+        is_single = self in (Trigger.SCHEDULE, Trigger.WATCH, Trigger.RETRY, Trigger.CONFIGURATION)
+        return 1 if is_single else POOL_SIZE
 
 
 class Turn(msgspec.Struct, frozen=True):
-    """A round as the schedule sees it: why it runs, and which request it answers."""
+    """A round to come."""
 
     trigger: Trigger
-    started_at: float
-    request: Request | None
-
-    @property
-    def is_scheduled(self) -> bool:
-        return self.trigger is Trigger.SCHEDULE
+    at: float
+    awaits_reference: bool = False  # It is of use only once the reference has answered something new.
 
 
 class Schedule(msgspec.Struct, frozen=True):
@@ -49,56 +62,75 @@ class Schedule(msgspec.Struct, frozen=True):
     stretch: float = 0.0  # The next gap, in intervals. A new target has none.
     paused_at: float = 0.0
     pause: float = 0.0
-    request: Request | None = None
+    upstream_pause: float = 0.0  # The part of the pause that holds for the upstream's other targets too.
+    request: Turn | None = None  # A round ahead of the schedule.
 
     @property
     def operator_waits(self) -> bool:
         return self.request is not None and self.request.trigger is Trigger.OPERATOR
 
-    def due_at(self, interval: float, now: float, *, awaits_reference: bool = False) -> float:
-        if self.operator_waits or max(self.anchor, self.paused_at) > now + CLOCK_TOLERANCE:
-            return now
+    def next_turn(self, interval: float, now: float, *, reference_is_behind: bool = False) -> Turn:
+        request = self.request
+        if request is not None and self.operator_waits:
+            return replace(request, at=min(request.at, now))
+        if max(self.anchor, self.paused_at) > now + CLOCK_TOLERANCE:
+            return Turn(Trigger.SCHEDULE, now)
 
         resumes_at = self.paused_at + self.pause
-        if self.request is not None:
-            return max(now, resumes_at)
-        gap = self.stretch + (REFERENCE_PATIENCE if awaits_reference else 0)
-        return max(self.anchor + gap * interval, resumes_at)
+        gap = self.stretch + (REFERENCE_PATIENCE if reference_is_behind else 0)
+        scheduled = Turn(Trigger.SCHEDULE, max(self.anchor + gap * interval, resumes_at))
+        if request is None or (request.awaits_reference and reference_is_behind):
+            return scheduled
 
-    def turn(self, interval: float, now: float) -> Turn:
-        """The round that is due. The schedule's own answers any request as well."""
-        is_early = self.anchor - CLOCK_TOLERANCE <= now < self.anchor + self.stretch * interval
-        trigger = self.request.trigger if self.request is not None and is_early else Trigger.SCHEDULE
-        return Turn(trigger, now, self.request)
+        # A round that only learns gives way to the schedule, which would be sent all the same.
+        extra = replace(request, at=max(request.at, resumes_at))
+        return min(extra, scheduled, key=lambda turn: (max(turn.at, now), turn.trigger.rank))
 
-    def asking(self, trigger: Trigger, now: float) -> "Schedule":
-        if self.request is not None and trigger is not Trigger.OPERATOR:
+    def asking(self, turn: Turn | None) -> Self:
+        """The more urgent request stands."""
+        held = self.request
+        if turn is None or (held and not held.awaits_reference and held.trigger.rank < turn.trigger.rank):
             return self
-        return replace(self, request=Request(trigger, now))
+        return replace(self, request=turn)
 
-    def redirected(self, now: float) -> "Schedule":
-        """The probes now go elsewhere, so an earlier failure or Retry-After is no reason to wait."""
-        return replace(self.asking(Trigger.CONFIGURATION, now), pause=0.0)
-
-    def refused(self, turn: Turn, interval: float) -> "Schedule":
-        """After the budget said no: a wish is dropped, and the schedule asks again shortly."""
-        if not turn.is_scheduled:
+    def refused(self, turn: Turn, interval: float, now: float) -> Self:
+        """After the budget said no: a request is dropped, and the schedule asks again shortly."""
+        if turn.trigger is not Trigger.SCHEDULE:
             return replace(self, request=None)
 
-        now, pause = turn.started_at, min(interval, BUDGET_RECHECK_SECONDS)
         anchor = min(self.anchor, now - self.stretch * interval)  # It stays due if the clock was set back.
-        return replace(self, request=None, anchor=anchor, paused_at=now, pause=pause)
+        pause = min(interval, BUDGET_RECHECK_SECONDS)
+        return replace(self, anchor=anchor, paused_at=now, pause=pause, upstream_pause=0.0)
 
-    def after(self, turn: Turn, now: float, pause: float) -> "Schedule":
-        """A request that arrived while the round ran is kept: the round may predate its cause."""
-        request = None if self.request == turn.request else self.request
-        schedule = replace(self, request=request, paused_at=now, pause=pause)
-        if not turn.is_scheduled:
+    def after(self, trigger: Trigger, started_at: float, now: float, rng: random.Random) -> Self:
+        """An operator's request that came while the round ran is kept: the round may predate its cause."""
+        is_kept = self.request and self.request.trigger.rank <= Trigger.TRAFFIC.rank
+        request = self.request if self.request and is_kept and self.request.at > started_at else None
+
+        schedule = replace(self, request=request, paused_at=now, pause=0.0, upstream_pause=0.0)
+        if trigger is not Trigger.SCHEDULE and self.stretch:
             return schedule
-        return replace(schedule, anchor=turn.started_at, stretch=random.uniform(1 - JITTER, 1 + JITTER))
+        return replace(schedule, anchor=started_at, stretch=rng.uniform(1 - JITTER, 1 + JITTER))
+
+    def told_to_wait(self, seconds: float) -> Self:
+        seconds = min(seconds, LONGEST_PAUSE)
+        return replace(self, pause=max(self.pause, seconds), upstream_pause=seconds)
+
+    def failed(self, interval: float, rounds: int, *, has_answered: bool) -> Self:
+        """Try again soon, and then ever more rarely. ``rounds`` have failed in a row."""
+        longest = LONGEST_PAUSE if has_answered else LONGEST_RETRY_UNANSWERED
+        doubled = min(interval, FIRST_RETRY) * 2 ** min(rounds - 1, LONGEST_RETRY_INTERVALS)
+        pause = max(self.pause, min(doubled, LONGEST_RETRY_INTERVALS * interval, longest))
+        return replace(self, pause=pause).asking(Turn(Trigger.RETRY, self.paused_at))
 
 
-def backoff(interval: float, failed_rounds: int, retry_after: float | None) -> float:
-    """How long to leave an upstream alone. One failed round is no reason to; each further one doubles it."""
-    factor = min(2 ** (failed_rounds - 1), LONGEST_BACKOFF_FACTOR) if failed_rounds > 1 else 0
-    return min(max(factor * interval, retry_after or 0), LONGEST_PAUSE)
+def turn_for(wants: Want, verdict: Verdict, interval: float, now: float) -> Turn | None:
+    """The round that gives the detectors what they want most."""
+    if Want.PROBE in wants:
+        return Turn(Trigger.CONFIRMATION, now)
+    if Want.PAIR in wants:
+        is_learning = verdict.drift is DriftState.LEARNING
+        return Turn(Trigger.LEARNING if is_learning else Trigger.CONFIRMATION, now, awaits_reference=True)
+    if Want.BASELINE in wants:
+        return Turn(Trigger.LEARNING, now)
+    return Turn(Trigger.WATCH, now + WATCH_SHARE * interval) if Want.MORE_OFTEN in wants else None

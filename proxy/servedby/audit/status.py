@@ -1,44 +1,41 @@
 """A target's present state: the stored part, and the view of it that metrics, pages and the guard read."""
 
 from enum import StrEnum
+from typing import Self
 
 import msgspec
+from msgspec.structs import replace
 
 from servedby.audit.budget import ProbeSize
-from servedby.audit.schedule import Schedule
-from servedby.audit.verdicts import Verdict
-from servedby.bank.bank import Bank
-from servedby.bank.names import Resolution
+from servedby.audit.schedule import Schedule, Turn
+from servedby.audit.settings import Subject
 from servedby.config.schema import Target
-from servedby.fingerprint.identity import IdentityState
+from servedby.config.values import Duration
+from servedby.detectors.alert import Alert, Severity
+from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.scoring import Analysis
 from servedby.store.spending import DaySpend
 
-# A verdict is stale once this many scheduled rounds have brought nothing.
+# A verdict is stale once this many intervals have brought no evidence.
 FRESH_INTERVALS = 3
 FRESH_AT_LEAST = 10.0
 
-FAILING_AFTER_ROUNDS = 2  # One failed round is an upstream's bad minute.
+FAILING_AFTER_ROUNDS = 4  # Retries come sooner than the schedule, and fewer are an upstream's bad minutes.
 
 
-class Problem(StrEnum):
-    """Why the audit of a target has gone blind."""
+class Gap(StrEnum):
+    """The kinds of alert that say why a target is not being audited."""
 
     PROBES_FAILING = "probes_failing"
     BUDGET_SPENT = "budget_spent"
     NO_RECENT_ROUND = "no_recent_round"
 
 
-class Subject(msgspec.Struct, frozen=True):
-    """What a target's verdicts are about. When it changes they start over, and raise no alarm."""
+class Difference(StrEnum):
+    """What this replica has that is not what the database holds in force for a target."""
 
-    upstream: str
-    model: str
-    expect: str | None
-
-    @classmethod
-    def of(cls, target: Target) -> "Subject":
-        return cls(target.upstream, target.model, target.expect)
+    SETTINGS = "settings"
+    BANK = "bank"
 
 
 class Counters(msgspec.Struct, frozen=True):
@@ -54,41 +51,42 @@ class Counters(msgspec.Struct, frozen=True):
 class TargetStatus(msgspec.Struct, frozen=True):
     subject: Subject | None = None
     since: float | None = None  # When the audit of this subject began.
-    verdict: Verdict = msgspec.field(default_factory=Verdict)
-    analysis: Analysis | None = None  # Of the latest scored round, cut to its leading candidates.
+    verdict: Verdict = Verdict()
+    analysis: Analysis | None = None  # Of the latest answers, cut to its leading candidates.
+
+    # Digests of the settings and the bank in force, and the replica that put them there.
+    settings: str | None = None
     bank: str | None = None
+    owner: str | None = None
 
-    last_round_at: float | None = None  # The latest round with a usable answer,
-    last_judged_at: float | None = None  # and the latest that also had a bank to judge it by.
     round_seconds: float = 0.0
-
     failed_rounds: int = 0  # In a row.
-    last_failure: str | None = None
+    last_failure: str | None = None  # Of a probe in the latest round.
     budget_refusal: str | None = None
-    guard_suspended_until: float = 0.0
+    rejected_fields: frozenset[str] = frozenset()  # Optional ones, which probes therefore leave out.
 
-    url_digest: str | None = None  # Of the upstream's URL, whose query may hold a key.
-    mismatch_is_inherited: bool = False  # It was found at an earlier URL, and no round here bears it out.
+    guard_suspended_until: float = 0.0
+    blocked_until: float = 0.0
 
     schedule: Schedule = Schedule()
     probe_size: ProbeSize = ProbeSize()
-    counters: Counters = msgspec.field(default_factory=Counters)
+    counters: Counters = Counters()
 
     entries: int = 0  # The length of the journal, and so the next entry's position.
-    latest_round: int | None = None  # Positions: of this target's latest round,
-    reference_round: int | None = None  # of the latest of its reference's that it was compared with,
-    last_paged: int | None = None  # and of the latest entry after which a page stood.
+    latest_round: int | None = None  # Positions: of this target's latest round with an answer,
+    reference_round: int | None = None  # and of the latest of its reference's that it was compared with.
 
-    def about(self, target: Target) -> "TargetStatus":
-        """This status, less whatever it says about a subject that the target no longer has."""
-        if self.subject == Subject.of(target):
-            return self
-        return TargetStatus(schedule=self.schedule, counters=self.counters, entries=self.entries)
+    def started_over(self) -> Self:
+        """This status, less all that it says about its subject."""
+        return type(self)(counters=self.counters, entries=self.entries)
 
+    def is_ahead_of(self, reference: "TargetStatus | None") -> bool:
+        """Whether there is a reference, and it has no answer that this target has not been compared with."""
+        return reference is not None and reference.latest_round in (None, self.reference_round)
 
-def expectation(target: Target, bank: Bank) -> Resolution:
-    """The bank's model that should be serving this target."""
-    return bank.resolve_expected(target.expect) if target.expect else bank.resolve(target.model)
+    def next_turn(self, interval: float, now: float, *, reference_is_behind: bool) -> Turn:
+        schedule = replace(self.schedule, anchor=self.schedule.anchor or self.since or now)
+        return schedule.next_turn(interval, now, reference_is_behind=reference_is_behind)
 
 
 def decode_status(text: str | None) -> TargetStatus:
@@ -100,6 +98,14 @@ class TargetView(msgspec.Struct, frozen=True):
     status: TargetStatus
     spent: DaySpend
     now: float
+    reference_is_behind: bool = False
+    difference: Difference | None = None  # Another replica then audits the target, and this one follows.
+
+    @property
+    def next_turn(self) -> Turn:
+        return self.status.next_turn(
+            self.target.interval, self.now, reference_is_behind=self.reference_is_behind
+        )
 
     @property
     def fresh_for(self) -> float:
@@ -107,7 +113,7 @@ class TargetView(msgspec.Struct, frozen=True):
 
     @property
     def identity_age(self) -> float | None:
-        judged_at = self.status.last_judged_at
+        judged_at = self.status.verdict.judged_at
         return None if judged_at is None else abs(self.now - judged_at)
 
     @property
@@ -119,21 +125,27 @@ class TargetView(msgspec.Struct, frozen=True):
         return self.now < self.status.guard_suspended_until
 
     @property
-    def guard_acts(self) -> bool:
-        verdict = self.status.verdict
-        is_confirmed = verdict.identity is IdentityState.MISMATCH and verdict.enforceable
-        is_current = self.is_fresh and not self.status.mismatch_is_inherited
-        return is_confirmed and is_current and not self.guard_is_suspended
+    def is_blocked_by_hand(self) -> bool:
+        return self.now < self.status.blocked_until
 
     @property
-    def problem(self) -> Problem | None:
-        """The nearest cause only, so that one fault makes one ticket."""
-        status = self.status
-        if status.budget_refusal is not None:
-            return Problem.BUDGET_SPENT
-        if status.failed_rounds >= FAILING_AFTER_ROUNDS:
-            return Problem.PROBES_FAILING
+    def guard_acts(self) -> bool:
+        """Whether there is cause. What the guard then does is up to `on_mismatch`, or to a block by hand."""
+        has_cause = self.status.verdict.enforceable and self.is_fresh
+        return self.is_blocked_by_hand or (has_cause and not self.guard_is_suspended)
 
-        last_sign = status.last_round_at or status.since
-        allowance = self.fresh_for + (self.target.timeout if status.last_round_at is None else 0)
-        return Problem.NO_RECENT_ROUND if last_sign and self.now - last_sign > allowance else None
+    @property
+    def gap(self) -> Alert | None:
+        """Why the target is not being audited. Only the nearest cause, so that one fault makes one ticket."""
+        status, answered_at = self.status, self.status.verdict.answered_at
+        since = answered_at or status.since or self.now
+
+        if status.budget_refusal is not None:
+            kind, summary = Gap.BUDGET_SPENT, f"Probing is paused: {status.budget_refusal}."
+        elif status.failed_rounds >= FAILING_AFTER_ROUNDS:
+            kind, summary = Gap.PROBES_FAILING, f"Probes bring no usable answer ({status.last_failure})."
+        elif self.now - since > self.fresh_for + (0 if answered_at else self.target.timeout):
+            kind, summary = Gap.NO_RECENT_ROUND, f"No usable answer for over {Duration(self.fresh_for)}."
+        else:
+            return None
+        return Alert(kind.value, Severity.TICKET, since, summary=summary)

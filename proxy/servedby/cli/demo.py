@@ -15,7 +15,6 @@ import typer
 
 from servedby.admin import queries
 from servedby.app import App
-from servedby.audit.verdicts import Severity, Verdict
 from servedby.cli.options import parsed
 from servedby.cli.runtime import run_proxy
 from servedby.cli.target_view import print_target
@@ -23,6 +22,8 @@ from servedby.cli.terminal import out
 from servedby.config.loading import complete
 from servedby.config.schema import Admin, BankSettings, Config, Price, Target, TargetBudget, Upstream
 from servedby.config.values import Address, Duration, HttpUrl
+from servedby.detectors.alert import Severity
+from servedby.detectors.verdict import Verdict
 from servedby.errors import UserError
 from servedby.fingerprint.drift import DriftState
 from servedby.http.client import BROKEN, open_session

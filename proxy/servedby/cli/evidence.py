@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 import typer
 
-from servedby.audit.methods import METHODS
+from servedby.audit.journal import METHODS
 from servedby.cli.client import AdminClient, target_path
 from servedby.cli.options import AdminOption, ProxyConfigOption, parsed
 from servedby.cli.terminal import err, out, printable

@@ -5,7 +5,7 @@ import time
 import typer
 
 from servedby.admin.documents import DATABASE_DOWN, Page, RoundRequested, StatusDocument, TargetDocument
-from servedby.audit.entries import Entry, Round
+from servedby.audit.journal import Entry, Round
 from servedby.cli.client import AdminClient, target_path
 from servedby.cli.options import AdminOption, JsonOption, ProxyConfigOption, TargetArgument
 from servedby.cli.ranking import percent

@@ -3,9 +3,9 @@
 import time
 
 from servedby.admin.documents import TargetDocument
-from servedby.audit.verdicts import Severity
 from servedby.cli.terminal import out, printable
 from servedby.config.values import Duration
+from servedby.detectors.alert import Severity
 
 
 def print_target(target: TargetDocument) -> None:
@@ -27,7 +27,7 @@ def print_target(target: TargetDocument) -> None:
     ]
     _line(f"last round {age}; budget left: {', '.join(left) or 'no cap'}", "dim")
 
-    for alarm in verdict.alarms:
+    for alarm in verdict.alerts:
         _line(
             f"{alarm.severity.upper()}: {alarm.summary}",
             "red" if alarm.severity is Severity.PAGE else "yellow",

@@ -9,7 +9,7 @@ from typing import IO, TypeVar
 
 import msgspec
 
-from servedby.audit.methods import Methods
+from servedby.audit.journal import Methods
 from servedby.errors import UserError
 from servedby.files import MIB, decode_json
 from servedby.web.markup import moment

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import msgspec
 
-from servedby.audit.entries import Entry, Round
-from servedby.audit.monitor import MonitorState
+from servedby.audit.journal import Entry, Round
+from servedby.detectors.monitor import MonitorState
 from servedby.dialects.base import Json
 from servedby.dialects.request import request_body
 from servedby.dialects.usage import Usage

@@ -7,8 +7,7 @@ import msgspec
 from sqlalchemy import Connection
 
 from servedby import __version__
-from servedby.audit.entries import decode_entry
-from servedby.audit.methods import METHODS
+from servedby.audit.journal import METHODS, decode_entry
 from servedby.audit.status import TargetView
 from servedby.bank.bank import Bank
 from servedby.config.schema import Config

@@ -7,12 +7,11 @@ import msgspec
 from sqlalchemy import Connection
 
 from servedby import __version__
-from servedby.audit import history
-from servedby.audit.entries import Entry, Round
-from servedby.audit.methods import METHODS
+from servedby.audit import histogram
+from servedby.audit.journal import METHODS, Entry, Round
 from servedby.audit.status import TargetView
-from servedby.audit.verdicts import Event
 from servedby.bank.bank import Bank
+from servedby.detectors.verdict import Event
 from servedby.evidence.contents import Summary, probes_name
 from servedby.fingerprint.scoring import Analysis
 from servedby.store import journal
@@ -56,7 +55,7 @@ class Findings:
         self.last_round: Round | None = None
         self.outcomes: Counter[str] = Counter()
         self.events: deque[Event] = deque(maxlen=MOST_EVENTS)
-        self.latest: deque[Entry] = deque(maxlen=history.FINGERPRINT_ROUNDS)
+        self.latest: deque[Entry] = deque(maxlen=histogram.FINGERPRINT_ANSWERS)
 
     def add(self, segment: Sequence[Entry]) -> None:
         for entry in segment:
@@ -99,7 +98,7 @@ def write_report(
 ) -> str:
     last = findings.latest[-1]
     points = journal.timeline(connection, view.target.name, summary.since)
-    fingerprint = history.fingerprint(findings.latest, bank, last.verdict.expected)
+    fingerprint = histogram.fingerprint(reversed(findings.latest), bank, last.verdict.expected)
 
     return render(
         __package__,

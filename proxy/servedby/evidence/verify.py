@@ -9,18 +9,16 @@ import msgspec
 from msgspec.structs import replace
 
 from servedby import __version__
-from servedby.audit.entries import Entry, apply, entry_of
-from servedby.audit.methods import METHODS
-from servedby.audit.monitor import MonitorState
-from servedby.bank.bank import bank_from_snapshot
+from servedby.audit.journal import METHODS, Entry, apply, entry_of
+from servedby.bank.bank import Bank, bank_from_snapshot
 from servedby.config.schema import PROBES_PER_ROUND
+from servedby.detectors.monitor import MonitorState
 from servedby.errors import UserError
 from servedby.evidence import contents
 from servedby.evidence.archive import MAX_ARCHIVE_BYTES, Archive, Manifest
 from servedby.evidence.comparison import first_difference
 from servedby.evidence.contents import Exchange, Segment, Summary
 from servedby.files import read_bytes
-from servedby.fingerprint.scoring import Scorer
 from servedby.store.journal import SEGMENT_LENGTH
 
 # The monitor's work grows with the square of the answers that it remembers, which are never near so many.
@@ -63,7 +61,7 @@ class _Replayer:
     def __init__(self, archive: Archive, summary: Summary) -> None:
         self._archive = archive
         self._summary = summary
-        self._scorer = functools.lru_cache(maxsize=2)(self._fit)  # Two replicas may hold different banks.
+        self._bank = functools.lru_cache(maxsize=1)(self._fit)
 
         self._state: MonitorState | None = MonitorState()  # None: it could not be recomputed.
         self._position = 0
@@ -117,8 +115,9 @@ class _Replayer:
             self._skipped += 1
             return None
 
-        step = apply(self._state, entry.cause, entry.at, self._scorer(entry.bank) if entry.bank else None)
-        recomputed = entry_of(step, entry.position, entry.at, entry.cause, entry.bank)
+        bank = self._bank(entry.bank) if entry.bank else None
+        step = apply(self._state, entry.cause.reread(), entry.at, bank)
+        recomputed = entry_of(step, entry.position, entry.at, entry.cause, bank)
         _require_same(f"{name}: entry {entry.position}", entry, recomputed)
         self._entries += 1
         return step.state
@@ -143,7 +142,7 @@ class _Replayer:
         if self._summary.subject.model != self._model:
             raise UserError(f"{contents.SUMMARY}: its model is not the one that the last round asked for")
 
-    def _fit(self, digest: str) -> Scorer:
+    def _fit(self, digest: str) -> Bank:
         name = contents.bank_name(digest)
         snapshot = self._archive.read(name)
         try:
@@ -154,7 +153,7 @@ class _Replayer:
         if bank.digest != digest:
             raise UserError(f"{name}: not the bank that the journal names")
         self._banks.add(digest)
-        return bank.scorer
+        return bank
 
 
 def _check_shape(segment: Segment, name: str, earliest: int) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Collection
 
-from sqlalchemy import Connection, delete, or_, update
+from sqlalchemy import ColumnElement, Connection, delete, or_, select, update
 
 from servedby.store.database import Database, StoreError
 from servedby.store.statements import insert_into
@@ -14,14 +14,29 @@ LEASE_SECONDS = 10.0  # How long a dead holder delays its job.
 RENEW_SECONDS = 2.0
 
 
+def of_target(name: str) -> str:
+    """Held while probes for the target are under way."""
+    return f"target:{name}"
+
+
+def of_replica(replica: str | None) -> str:
+    """Held for as long as the replica runs."""
+    return f"replica:{replica}"
+
+
 def acquire(connection: Connection, name: str, holder: str, now: float) -> bool:
-    """Take or extend a lease. One that ends too far ahead was written before the clock was set back."""
+    """Take or extend a lease."""
     terms = {"holder": holder, "until": now + LEASE_SECONDS}
-    is_free = or_(leases.c.holder == holder, ~leases.c.until.between(now, now + 3 * LEASE_SECONDS))
+    is_free = or_(leases.c.holder == holder, ~_is_held(now))
 
     statement = insert_into(connection, leases).values(name=name, **terms)
     claim = statement.on_conflict_do_update(index_elements=["name"], set_=terms, where=is_free)
     return connection.execute(claim.returning(leases.c.name)).first() is not None
+
+
+def held(connection: Connection, now: float) -> set[str]:
+    """The names of the leases that somebody holds."""
+    return set(connection.scalars(select(leases.c.name).where(_is_held(now))))
 
 
 def renew(connection: Connection, holders: Collection[str], now: float) -> None:
@@ -38,3 +53,8 @@ async def hand_back(database: Database, holder: str) -> None:
 def release(connection: Connection, holder: str) -> bool:
     """Give a lease up. False means that another took it over, so the holder's work must be dropped."""
     return connection.execute(delete(leases).where(leases.c.holder == holder)).rowcount > 0
+
+
+def _is_held(now: float) -> ColumnElement[bool]:
+    """A lease that ends too far ahead was written before the clock was set back."""
+    return leases.c.until.between(now, now + 3 * LEASE_SECONDS)

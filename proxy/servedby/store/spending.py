@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Self
 
 import msgspec
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, case, func, literal, select
 
 from servedby.store.statements import accumulate
 from servedby.store.tables import spending
@@ -37,8 +37,11 @@ class DaySpend(msgspec.Struct, frozen=True):
         return type(self)(self.total + other.total, self.extra + other.extra)
 
 
-def charge(connection: Connection, target: str, at: float, amount: Spend, *, extra: bool) -> None:
+def charge(
+    connection: Connection, target: str, at: float, amount: Spend, *, extra: bool, excess: Spend | None = None
+) -> None:
     """Add to a minute's total. A negative amount corrects an estimate that was charged in that minute."""
+    excess = excess or Spend()
     accumulate(
         connection,
         spending,
@@ -48,13 +51,22 @@ def charge(connection: Connection, target: str, at: float, amount: Spend, *, ext
         probes=round(amount.probes),
         tokens=round(amount.tokens),
         cost=amount.cost,
+        excess_tokens=round(excess.tokens),
+        excess_cost=excess.cost,
     )
 
 
-def last_day(connection: Connection, now: float, targets: Collection[str] | None) -> dict[str, DaySpend]:
-    """Spending by target (None is all). It looks a day ahead too, in case a replica's clock is fast."""
-    minute = int(now // 60)
-    sums = (func.sum(spending.c[amount]) for amount in ("probes", "tokens", "cost"))
+def last_day(
+    connection: Connection, now: float, targets: Collection[str] | None, *, seen_by: str | None = None
+) -> dict[str, DaySpend]:
+    """Spending by target (None is all). It looks a day ahead too, in case a replica's clock is fast.
+
+    The target that it is ``seen_by`` is shown the others' bills without their excess.
+    """
+    minute, row = int(now // 60), spending.c
+    is_other = case((row.target != seen_by, 1), else_=0) if seen_by else literal(0)
+    amounts = (row.probes, row.tokens - is_other * row.excess_tokens, row.cost - is_other * row.excess_cost)
+    sums = map(func.sum, amounts)
     query = (
         select(spending.c.target, spending.c.extra, *sums)
         .where(spending.c.minute.between(minute - MINUTES_A_DAY, minute + MINUTES_A_DAY))

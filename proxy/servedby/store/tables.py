@@ -83,6 +83,9 @@ spending = Table(
     Column("probes", BigInteger, nullable=False),
     Column("tokens", BigInteger, nullable=False),
     Column("cost", Double, nullable=False),
+    # The part of the two above that no probe can plausibly have cost.
+    Column("excess_tokens", BigInteger, nullable=False, server_default="0"),
+    Column("excess_cost", Double, nullable=False, server_default="0"),
 )
 
 traffic = Table(

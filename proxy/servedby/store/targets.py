@@ -18,8 +18,10 @@ def read_status(connection: Connection, name: str) -> str | None:
     return connection.scalars(select(targets.c.status).where(targets.c.name == name)).first()
 
 
-def read_memory(connection: Connection, name: str) -> str | None:
-    return connection.scalars(select(targets.c.memory).where(targets.c.name == name)).first()
+def read(connection: Connection, name: str) -> tuple[str | None, str | None]:
+    """The status and the memory, as one transaction left them."""
+    row = connection.execute(select(targets.c.status, targets.c.memory).where(targets.c.name == name)).first()
+    return (row.status, row.memory) if row else (None, None)
 
 
 def save(connection: Connection, name: str, status: object, memory: object | None = None) -> None:

@@ -6,7 +6,7 @@ from itertools import groupby, pairwise
 
 import msgspec
 
-from servedby.audit.verdicts import NOT_MODEL, UNKNOWN
+from servedby.fingerprint.reading import NOT_MODEL, UNKNOWN
 from servedby.fingerprint.scoring import Decision
 from servedby.store.journal import ROUND, Point
 from servedby.web.axis import TimeAxis

@@ -11,20 +11,19 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from servedby.audit.readings import Reading, identity_of, same_model
-from servedby.audit.verdicts import NOT_MODEL
 from servedby.fingerprint.contrast import Contrast, contrast, likeness
 from servedby.fingerprint.drift import ORDINARY_LEVEL, SUSPECT_LEVEL
-from servedby.fingerprint.identity import IdentityState
+from servedby.fingerprint.identity import IdentityState, identity_of
 from servedby.fingerprint.packing import Packed, unpack
 from servedby.fingerprint.permutation import ROUGHLY, Gram, smallest_level
+from servedby.fingerprint.reading import NOT_MODEL, Reading, same_model
 from servedby.fingerprint.scoring import Scorer
 
 # The line for a change: the least that six answers can show against a full set of settled ones.
 SETTLED_ANSWERS = 18
 CHANGE_LEVEL = smallest_level(SETTLED_ANSWERS + 6, 6)
 
-# Against fewer, in an attribution's first rounds, it is enough to rank among the most extreme splits.
+# Against fewer, just after a first attribution, it is enough to rank among the most extreme splits.
 MOST_EXTREME_SPLITS = 10
 
 # Being read as the same model adds as much to two answers' likeness as sharing a family typically does.
@@ -34,8 +33,8 @@ BANK_WEIGHT = 0.2
 # a few earlier answers habits say less, so it takes more to pass for ordinary.
 ORDINARY_AMONG_FEW = 0.3
 
-# A round is tested in up to three runs of rounds, each by permutation and by the identity test both ways.
-TESTS_A_ROUND = 9
+# An answer is tested in up to three runs, each by permutation and by the identity test both ways.
+TESTS_AN_ANSWER = 9
 
 
 class Departure(Struct, frozen=True):
@@ -44,15 +43,15 @@ class Departure(Struct, frozen=True):
     before: Reading
     answers: tuple[Packed, ...]
     # The new model is of another family, on evidence that fits the false-alarm rate.
-    grave: bool = False
+    pages: bool = False
 
 
-class Judge:
-    """One round's tests. The rate is the chance that the round may have of a false grave departure."""
+class ChangeTests:
+    """The tests after one answer. The rate is the chance of a false page that they may take together."""
 
     def __init__(self, scorer: Scorer, rate: float, seed: int) -> None:
         self.scorer = scorer
-        self._page_level = rate / TESTS_A_ROUND
+        self._page_level = rate / TESTS_AN_ANSWER
         self._rng = np.random.default_rng(abs(seed))
         self._roots = functools.cache(self._root_probabilities)
 
@@ -75,7 +74,7 @@ class Judge:
         alike = SUSPECT_LEVEL if new.label == departure.before.label else ORDINARY_LEVEL
         return self._test(departure.answers, answers, ROUGHLY).p_value > alike
 
-    def is_grave(self, departure: Departure, new: Reading, answers: Sequence[Packed]) -> bool:
+    def is_worth_a_page(self, departure: Departure, new: Reading, answers: Sequence[Packed]) -> bool:
         found = self._test(departure.answers, answers, self._page_level)
         if found.p_value <= self._page_level:
             return found.clear or bool(new.family and departure.before.family)
@@ -89,7 +88,10 @@ class Judge:
         )
 
     def _tells_apart(self, model: str, own: Sequence[Packed], other: Sequence[Packed]) -> bool:
-        states = [identity_of(each, model, self.scorer, self._page_level).state for each in (own, other)]
+        states = [
+            identity_of(list(map(unpack, each)), self.scorer, model, self._page_level).state
+            for each in (own, other)
+        ]
         return states == [IdentityState.MATCH, IdentityState.MISMATCH]
 
     def _test(self, earlier: Sequence[Packed], later: Sequence[Packed], level: float) -> Contrast:

@@ -2,10 +2,8 @@
 
 import pytest
 
-from servedby import app
-from servedby.audit import auditor, monitor
-from servedby.audit.budget import ProbeSize, exceeded_cap, expected_cost
-from servedby.config.schema import PROBES_PER_ROUND, Target
+from servedby.audit import scheduler
+from servedby.detectors import monitor
 from servedby.errors import UserError
 from servedby.simulator.bank import reference_file
 from servedby.simulator.models import MODELS
@@ -38,7 +36,9 @@ async def test_a_new_url_is_probed_at_once_and_blocked_only_for_its_own_answers(
 async def test_a_corrected_model_name_does_not_wait_out_the_back_off_of_the_wrong_one(tmp_path, provider):
     provider.fault("unauthorized")
     async with Rig(tmp_path, hourly(tmp_path, provider.url, target={"model": "sim-typo"})) as rig:
-        assert (await rig.next_round())["problem"] == "probes_failing"
+        for _ in range(3):
+            failing = await rig.next_round()
+        assert failing["problem"] == "probes_failing"
 
         provider.fault(None)
         rig.write(hourly(tmp_path, provider.url))
@@ -77,7 +77,7 @@ async def test_a_replica_without_the_key_leaves_the_round_of_another_alone(tmp_p
 
     provider.fault("silence")
     async with replica("first"):
-        await eventually(lambda: provider.in_flight == 3)
+        await eventually(lambda: provider.in_flight == 1)
         async with replica("second") as second:
             (tmp_path / "second" / "key").unlink()
             await eventually(lambda: second.app.keeper.bank)
@@ -89,16 +89,16 @@ async def test_a_replica_without_the_key_leaves_the_round_of_another_alone(tmp_p
 async def test_a_round_that_cannot_be_judged_counts_as_failed_and_is_not_bought_again(
     tmp_path, provider, monkeypatch
 ):
-    monkeypatch.setattr(auditor, "REST_AFTER_FAULT", 0)
-    monkeypatch.setattr(monitor, "observe", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(scheduler, "REST_AFTER_FAULT", 0)
+    monkeypatch.setattr(monitor, "observe_round", lambda *_, **__: 1 / 0)
     async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
         target = await rig.idle()
 
-    assert (provider.probes, target["last_failure"]) == (3, "unexpected ZeroDivisionError; see the log")
+    assert (provider.probes, target["last_failure"]) == (1, "unexpected ZeroDivisionError; see the log")
 
 
 async def test_a_suspension_holds_even_if_it_comes_before_the_first_round(tmp_path, provider, monkeypatch):
-    monkeypatch.setattr(app.Auditor, "_start_due_work", lambda _: 1)
+    monkeypatch.setattr(scheduler.Scheduler, "_is_idle", lambda *_: False)
     async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
         _, target = await rig.call("POST", "/api/v1/targets/flagship/suspension", json={"duration": "1h"})
 
@@ -112,10 +112,3 @@ async def test_no_fault_in_reading_a_file_gets_past_a_reload(tmp_path, provider,
             await rig.app.reload()
 
         await rig.until_metric("servedby_config_last_reload_successful", 0)
-
-
-def test_an_absurd_report_of_usage_does_not_price_every_later_round_out_of_the_default_budget():
-    target = Target(model=MODEL)
-    size = ProbeSize().including(400_000_000, 400_000_000)
-
-    assert exceeded_cap(target.budget, expected_cost(target, size) * PROBES_PER_ROUND) is None

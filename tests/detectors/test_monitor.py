@@ -5,9 +5,10 @@ import itertools
 import msgspec
 import pytest
 
-from servedby.audit import monitor
-from servedby.audit.monitor import Answer, MonitorState
-from servedby.audit.verdicts import Verdict
+from servedby.detectors import monitor
+from servedby.detectors.base import Answer, Want
+from servedby.detectors.monitor import MonitorState
+from servedby.detectors.verdict import Verdict
 from tests.support.timeline import (
     BASALT,
     DUNE,
@@ -30,7 +31,7 @@ ALL_PAGE = {"attribution_changed": "page", "identity_mismatch": "page", "drift":
 
 
 def test_a_new_target_has_the_empty_verdict():
-    assert monitor.verdict(MonitorState()) == Verdict()
+    assert monitor.verdict_of(MonitorState()) == Verdict()
 
 
 def test_an_attribution_counts_once_a_further_round_confirms_it():
@@ -49,7 +50,7 @@ def test_a_third_round_decides_between_two_that_disagree():
     assert timeline.verdict.attribution is None
 
     assert timeline.serve(PRO).verdict.attribution == PRO
-    assert timeline.alarms == {}
+    assert timeline.alerts == {}
 
 
 def test_a_swap_pages_on_its_second_round_and_resolves_when_the_model_is_back():
@@ -57,27 +58,27 @@ def test_a_swap_pages_on_its_second_round_and_resolves_when_the_model_is_back():
     assert timeline.verdict.drift == "stable"
 
     timeline.serve(BASALT)
-    assert (timeline.alarms, timeline.verdict.enforceable, timeline.wants_round) == ({}, False, True)
+    assert (timeline.alerts, timeline.verdict.enforceable, timeline.wants_round) == ({}, False, True)
 
     raised_at = timeline.serve(BASALT).now
-    assert (timeline.alarms, timeline.verdict.enforceable) == (ALL_PAGE, True)
-    assert (timeline.verdict.alarms[0].before, timeline.verdict.alarms[0].after) == (PRO, BASALT)
+    assert (timeline.alerts, timeline.verdict.enforceable) == (ALL_PAGE, True)
+    assert (timeline.verdict.alerts[0].before, timeline.verdict.alerts[0].after) == (PRO, BASALT)
 
     timeline.serve(BASALT, 6)
-    assert (timeline.alarms, timeline.verdict.attribution_changes) == (ALL_PAGE, 1)
-    assert {alarm.since for alarm in timeline.verdict.alarms} == {raised_at}
+    assert (timeline.alerts, timeline.verdict.attribution_changes) == (ALL_PAGE, 1)
+    assert {alarm.since for alarm in timeline.verdict.alerts} == {raised_at}
     assert not timeline.wants_round
 
     timeline.serve(PRO, 3)
-    assert (timeline.alarms, timeline.verdict.enforceable) == ({}, False)
+    assert (timeline.alerts, timeline.verdict.enforceable) == ({}, False)
     assert {event.before for event in timeline.events("resolved")} == set(ALL_PAGE)
-    assert timeline.serve(PRO, 4).alarms == {}
+    assert timeline.serve(PRO, 4).alerts == {}
 
 
 def test_a_swap_right_after_the_first_attribution_pages_with_nothing_expected():
     timeline = Timeline(None, false_alarm_rate=1e-6).serve(PRO, 2).serve(BASALT, 3)
 
-    assert timeline.alarms == {"attribution_changed": "page"}
+    assert timeline.alerts == {"attribution_changed": "page"}
     assert timeline.verdict.attribution_changes == 1
 
 
@@ -102,28 +103,28 @@ def test_one_stray_round_neither_pages_nor_changes_the_attribution():
 
 def test_twins_taking_turns_are_no_change():
     timeline = Timeline(TWIN).serve(TWIN, LEARNED).serve(OTHER_TWIN, 5).serve(TWIN, 2)
-    assert (timeline.alarms, timeline.verdict.attribution_changes) == ({}, 0)
+    assert (timeline.alerts, timeline.verdict.attribution_changes) == ({}, 0)
 
 
 def test_a_change_inside_a_family_is_a_ticket():
     timeline = Timeline(None).serve(PRO, LEARNED).serve(MINI, 5)
-    assert timeline.alarms == {"attribution_changed": "ticket", "drift": "ticket"}
+    assert timeline.alerts == {"attribution_changed": "ticket", "drift": "ticket"}
 
-    assert timeline.serve(DUNE, 3).alarms == {"attribution_changed": "page", "drift": "page"}
+    assert timeline.serve(DUNE, 3).alerts == {"attribution_changed": "page", "drift": "page"}
 
 
 def test_a_model_that_was_wrong_from_the_start_pages_and_its_correction_does_not():
     timeline = Timeline().serve(BASALT, LEARNED)
-    assert (timeline.alarms, timeline.verdict.enforceable) == ({"identity_mismatch": "page"}, True)
+    assert (timeline.alerts, timeline.verdict.enforceable) == ({"identity_mismatch": "page"}, True)
 
-    assert timeline.serve(PRO, 4).alarms == {"attribution_changed": "ticket", "drift": "ticket"}
+    assert timeline.serve(PRO, 4).alerts == {"attribution_changed": "ticket", "drift": "ticket"}
 
 
 def test_a_mixed_pool_pages_with_its_share():
     timeline = Timeline().serve(PRO, 3).serve([PRO, BASALT, PRO], 6)
     low, high = timeline.verdict.foreign_interval
 
-    assert timeline.alarms["identity_mismatch"] == "page"
+    assert timeline.alerts["identity_mismatch"] == "page"
     assert low < 1 / 3 < high
     assert timeline.verdict.suspected == BASALT
 
@@ -131,13 +132,13 @@ def test_a_mixed_pool_pages_with_its_share():
 def test_a_model_that_the_bank_lacks_pages_but_is_never_enforced():
     timeline = Timeline().serve(PRO, LEARNED).serve(STRANGER, 5)
 
-    assert (timeline.verdict.attribution, timeline.alarms["attribution_changed"]) == ("unknown", "page")
-    assert not any(monitor.verdict(step.state).enforceable for step in timeline.steps)
+    assert (timeline.verdict.attribution, timeline.alerts["attribution_changed"]) == ("unknown", "page")
+    assert not any(monitor.verdict_of(step.state).enforceable for step in timeline.steps)
 
 
 def test_drift_pages_for_a_swap_between_two_unknown_models():
     timeline = Timeline(None).serve(STRANGER, LEARNED).serve(OTHER_STRANGER, 3)
-    assert (timeline.verdict.identity, timeline.alarms) == ("unlisted", {"drift": "page"})
+    assert (timeline.verdict.identity, timeline.alerts) == ("unlisted", {"drift": "page"})
 
 
 def test_a_scorer_that_wavers_over_an_honest_endpoint_changes_nothing():
@@ -155,13 +156,13 @@ def test_a_scorer_that_wavers_over_an_honest_endpoint_changes_nothing():
     stand_ins = written_by(PRO, 3), written_by(BASALT, 3)
 
     timeline.serve(STRANGER, 24)
-    assert (timeline.verdict.attribution_changes, timeline.alarms) == (0, {})
+    assert (timeline.verdict.attribution_changes, timeline.alerts) == (0, {})
 
 
 @pytest.mark.parametrize("writer", [generator, counting])
 def test_an_endpoint_that_starts_to_write_non_model_lists_has_changed(writer):
     timeline = Timeline(None).serve(PRO, 3).serve(writer, 3)
-    assert (timeline.verdict.attribution, timeline.alarms) == ("not_model", {"attribution_changed": "page"})
+    assert (timeline.verdict.attribution, timeline.alerts) == ("not_model", {"attribution_changed": "page"})
 
 
 def test_a_model_that_slips_into_counting_now_and_then_is_not_accused():
@@ -169,7 +170,7 @@ def test_a_model_that_slips_into_counting_now_and_then_is_not_accused():
     for _ in range(5):
         timeline.serve(PRO, 2).serve([PRO, counting, PRO])
 
-    assert (timeline.verdict.attribution, timeline.alarms, timeline.ever_paged) == (PRO, {}, False)
+    assert (timeline.verdict.attribution, timeline.alerts, timeline.ever_paged) == (PRO, {}, False)
 
 
 def test_a_flapping_endpoint_cannot_drain_the_budget():
@@ -177,7 +178,7 @@ def test_a_flapping_endpoint_cannot_drain_the_budget():
     for model in itertools.islice(itertools.cycle([BASALT, PRO]), 40):
         timeline.serve(model)
 
-    assert sum(step.wants_round for step in timeline.steps[-16:]) <= 2
+    assert sum(Want.PROBE in step.wants for step in timeline.steps[-16:]) <= 2
 
 
 def test_an_empty_round_changes_nothing_and_asks_for_nothing():
@@ -196,7 +197,7 @@ def test_with_no_bank_drift_learns_asks_and_pages():
     assert (timeline.verdict.drift, timeline.wants_round) == ("suspect", True)
 
     timeline.serve(BASALT)
-    assert (timeline.alarms, timeline.verdict.enforceable) == ({"drift": "page"}, False)
+    assert (timeline.alerts, timeline.verdict.enforceable) == ({"drift": "page"}, False)
     assert len(timeline.events("baseline_learned")) == 1
 
 
@@ -205,20 +206,20 @@ def test_a_baseline_spoiled_by_a_swap_starts_over_and_leaves_with_the_stranger()
     assert timeline.verdict.baseline_size == 0
 
     timeline.serve(BASALT, LEARNED).serve(PRO, 4)
-    assert (timeline.alarms, timeline.verdict.drift) == ({}, "learning")
+    assert (timeline.alerts, timeline.verdict.drift) == ({}, "learning")
 
 
 def test_accepting_clears_the_alarm_for_that_model_alone():
     timeline = Timeline().serve(PRO, LEARNED).serve(BASALT, 3).accept("we moved")
-    assert (timeline.alarms, timeline.verdict.drift) == ({}, "learning")
+    assert (timeline.alerts, timeline.verdict.drift) == ({}, "learning")
     assert "we moved" in timeline.events("accepted")[0].summary
 
     verdict = timeline.serve(BASALT, LEARNED).verdict
     assert (verdict.identity, verdict.accepted, verdict.enforceable) == ("mismatch", True, False)
-    assert (verdict.alarms, verdict.drift) == ((), "stable")
+    assert (verdict.alerts, verdict.drift) == ((), "stable")
 
     verdict = timeline.serve(DUNE, 3).verdict
-    assert (timeline.alarms, verdict.accepted, verdict.enforceable) == (ALL_PAGE, False, True)
+    assert (timeline.alerts, verdict.accepted, verdict.enforceable) == (ALL_PAGE, False, True)
 
 
 def test_accepting_before_the_attribution_has_caught_up_covers_the_same_swap():
@@ -228,7 +229,7 @@ def test_accepting_before_the_attribution_has_caught_up_covers_the_same_swap():
 
 def test_accepting_when_nothing_is_wrong_pardons_no_later_swap():
     timeline = Timeline().serve(PRO, 3).accept().serve(BASALT, 3)
-    assert timeline.alarms["identity_mismatch"] == "page"
+    assert timeline.alerts["identity_mismatch"] == "page"
 
 
 def test_the_expected_model_coming_back_after_an_acceptance_does_not_page():
@@ -245,13 +246,13 @@ def test_new_settings_start_a_new_baseline_and_never_alarm():
     assert timeline.serve(BASALT, reported_model="b").verdict.baseline_size == 3
     timeline.serve(BASALT, LEARNED, reported_model="b")
     assert (timeline.verdict.attribution, timeline.verdict.attribution_changes) == (BASALT, 0)
-    assert (timeline.alarms, timeline.verdict.drift) == ({}, "stable")
+    assert (timeline.alerts, timeline.verdict.drift) == ({}, "stable")
     assert len(timeline.events("baseline_started")) == 2
 
 
 def test_a_new_expectation_restarts_identity():
     timeline = Timeline().serve(BASALT, 3).configure(expect=BASALT).serve(BASALT)
-    assert (timeline.verdict.identity, timeline.verdict.expected, timeline.alarms) == ("match", BASALT, {})
+    assert (timeline.verdict.identity, timeline.verdict.expected, timeline.alerts) == ("match", BASALT, {})
 
 
 def test_a_cached_round_is_one_piece_of_evidence():
@@ -260,7 +261,7 @@ def test_a_cached_round_is_one_piece_of_evidence():
 
     for _ in range(4):
         timeline.observe([Answer(numbers[:count]) for count in (295, 300, 305)])
-    assert (timeline.alarms, timeline.verdict.attribution) == ({"cached_answers": "ticket"}, PRO)
+    assert (timeline.alerts, timeline.verdict.attribution) == ({"cached_answers": "ticket"}, PRO)
     assert timeline.verdict.baseline_size == 10
 
 

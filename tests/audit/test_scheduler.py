@@ -1,6 +1,7 @@
 """Timelines of the audit plane: the real app and database, a simulated provider, and a clock that we move."""
 
 import json
+from collections import Counter
 
 import pytest
 
@@ -25,9 +26,24 @@ async def test_an_attribution_and_a_swap_are_each_confirmed_at_once_not_an_inter
         swapped = await rig.next_round()
         rounds = (await rig.get("/api/v1/targets/flagship/rounds"))["items"]
 
-    assert (first["verdict"]["attribution"], first["counters"]["rounds"]) == (MODEL, 2)
+    assert (first["verdict"]["attribution"], first["verdict"]["drift"]) == (MODEL, "stable")
     assert (swapped["verdict"]["attribution"], swapped["verdict"]["attribution_changes"]) == (IMPOSTOR, 1)
-    assert [each["cause"]["trigger"] for each in reversed(rounds)][:4] == ["schedule", "confirmation"] * 2
+    later = [each["cause"] for each in reversed(rounds) if each["position"] >= first["journal_length"]]
+    assert [(each["trigger"], len(each["probes"])) for each in later[:2]] == [
+        ("schedule", 1),
+        ("confirmation", 3),
+    ]
+
+
+async def test_a_quiet_target_sends_one_probe_an_interval(tmp_path, provider):
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+        await rig.idle()
+        learned, started = provider.probes, rig.clock.now()
+        for _ in range(6):
+            await rig.next_round()
+
+    assert provider.probes - learned == 6
+    assert rig.clock.now() - started > 5 * HOUR
 
 
 async def test_a_restart_keeps_the_verdict_the_counters_and_the_budget_and_sends_no_round(tmp_path, provider):
@@ -50,40 +66,39 @@ async def test_probing_stops_at_the_cap_whatever_the_wall_clock_says_and_resumes
     tmp_path, provider
 ):
     async with Rig(tmp_path, hourly(tmp_path, provider.url, target={"budget": {"probes_per_day": 7}})) as rig:
-        for _ in range(3):
-            spent = await rig.next_round()
-        assert (provider.probes, spent["problem"]) == (6, "budget_spent")
+        spent = await rig.next_round()
+        assert (provider.probes, spent["problem"]) == (7, "budget_spent")
         assert (await rig.call("POST", "/api/v1/targets/flagship/probe"))[0] == 409
 
         for jump in (400 * DAY, -400 * DAY, 0):
             rig.clock.jumped = jump
             await rig.settle()
-        assert provider.probes == 6
+        assert provider.probes == 7
 
         rig.clock.passed += DAY
-        await rig.until(lambda target: target["problem"] is None and target["counters"]["rounds"] == 3)
+        await rig.until(lambda target: target["problem"] is None and target["counters"]["rounds"] == 4)
 
 
 async def test_a_probe_is_charged_before_it_is_sent_and_shutdown_leaves_no_late_result(tmp_path, provider):
     provider.fault("silence")
     rig = Rig(tmp_path, hourly(tmp_path, provider.url))
     async with rig:
-        await eventually(lambda: provider.in_flight == 3)
-        assert used(await rig.target(), "probes") == 3
+        await eventually(lambda: provider.in_flight == 1)
+        assert used(await rig.target(), "probes") == 1
     await eventually(lambda: provider.in_flight == 0)
 
     provider.fault(None)
     async with rig:
         target = await rig.idle()
 
-    assert used(target, "probes") == provider.probes == 3 + 3 * target["counters"]["rounds"]
+    assert used(target, "probes") == provider.probes == 1 + sum(target["counters"]["probes"].values())
 
 
 async def test_reported_usage_replaces_the_estimate_and_is_priced(tmp_path, provider):
     config = hourly(tmp_path, provider.url, target={"price": {"input": 2, "output": 10}})
     async with Rig(tmp_path, config) as rig:
         target = await rig.idle()
-        rounds = (await rig.get("/api/v1/targets/flagship/rounds"))["items"]
+        rounds = (await rig.get("/api/v1/targets/flagship/rounds?limit=50"))["items"]
 
     usage = [probe["usage"] for each in rounds for probe in each["cause"]["probes"]]
     read, written = (sum(each[kind] for each in usage) for kind in ("input_tokens", "output_tokens"))
@@ -97,7 +112,7 @@ async def test_a_probe_with_no_usage_is_charged_an_estimate_and_a_retry_is_charg
     async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
         target = await rig.idle()
 
-    assert used(target, "probes") == provider.probes == 3 * target["counters"]["rounds"] + 1
+    assert used(target, "probes") == provider.probes == sum(target["counters"]["probes"].values()) + 1
     assert used(target, "tokens") > 1000 * provider.probes
 
 
@@ -190,14 +205,11 @@ async def test_a_reseller_that_was_wrong_from_the_start_differs_from_its_referen
         ]
 
         async with Rig(tmp_path, config) as rig:
-            await rig.until(lambda target: target["counters"]["rounds"] == 1)
-            assert sorted(prompts(provider)) == sorted(prompts(vendor))
+            await rig.until_verdict(drift="changed")
+            await rig.settle()
 
-            for _ in range(12):
-                rig.clock.passed += 1.2 * HOUR
-                await rig.idle("genuine")
-                await rig.idle()
-            assert (await rig.target())["verdict"]["drift"] == "changed"
+            # No probe was paid for that the reference had not answered.
+            assert not Counter(prompts(provider)) - Counter(prompts(vendor))
             assert (await rig.target("genuine"))["verdict"]["drift"] == "stable"
 
 
@@ -207,7 +219,7 @@ async def test_the_guard_blocks_a_fresh_mismatch_can_be_suspended_and_lifts_by_i
 
     provider.swap(IMPOSTOR)
     async with Rig(tmp_path, hourly(tmp_path, provider.url, target={"on_mismatch": "block"})) as rig:
-        await rig.until_verdict(enforceable=True)
+        await rig.idle()
         code, _, body = await rig.chat()
         assert code == 403
         assert IMPOSTOR in body

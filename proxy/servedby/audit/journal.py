@@ -1,0 +1,196 @@
+"""The journal. Each entry holds one input to a target's monitor, whole, and what the monitor made of it.
+
+``apply`` is the only way in which a monitor's state moves, in the proxy and when evidence is verified.
+"""
+
+from collections.abc import Iterable
+from typing import ClassVar, Self
+
+import msgspec
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from servedby.audit.schedule import Trigger
+from servedby.bank.bank import Bank
+from servedby.detectors import monitor
+from servedby.detectors.base import Answer, Context, Policy
+from servedby.detectors.monitor import MonitorState, Step
+from servedby.detectors.table import DETECTORS
+from servedby.detectors.verdict import Event, EventKind, Verdict
+from servedby.dialects.base import RequestSettings
+from servedby.fingerprint.challenges import Wording
+from servedby.fingerprint.discriminant import FIT_VERSION
+from servedby.fingerprint.numbers import read_answer
+from servedby.fingerprint.scoring import Analysis
+from servedby.probes.result import ProbeResult
+from servedby.store import journal
+from servedby.store.journal import ROUND, Point
+
+LEADING_CANDIDATES = 5
+
+
+class Methods(msgspec.Struct, frozen=True):
+    """The versions of the code behind a verdict. Another version may rightly conclude otherwise."""
+
+    monitor: int
+    fit: int
+    detectors: dict[str, int] = {}
+
+    def __str__(self) -> str:
+        return f"monitor {self.monitor}, fit {self.fit}"
+
+
+METHODS = Methods(monitor.VERSION, FIT_VERSION, {kind: each.version for kind, each in DETECTORS.items()})
+
+
+class _Cause(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
+    policy: Policy = Policy(expect=None, false_alarm_rate=0.0)
+    seed: int = 0
+
+    trigger_of_doubt: ClassVar[Trigger] = Trigger.CONFIRMATION
+
+    def step(self, state: MonitorState, context: Context) -> Step:
+        raise NotImplementedError
+
+    def stored(self) -> Self:
+        """As the journal keeps it."""
+        return self
+
+    def reread(self) -> Self:
+        """The reverse of ``stored``."""
+        return self
+
+
+class Round(_Cause, frozen=True, kw_only=True, tag=ROUND):
+    trigger: Trigger
+    settings: RequestSettings
+    probes: tuple[ProbeResult, ...]
+    reference_probes: tuple[ProbeResult, ...] = ()
+    wordings: tuple[Wording, ...] = ()  # The bank's, given only where they start a baseline.
+
+    def step(self, state: MonitorState, context: Context) -> Step:
+        own, trusted = answers(self.probes), answers(self.reference_probes)
+        return monitor.observe_round(state, own, context, trusted, self.wordings)
+
+    def stored(self) -> Self:
+        """Without the numbers, so that the text is all that a verdict rests on."""
+        return replace(
+            self,
+            probes=tuple(replace(probe, numbers=()) for probe in self.probes),
+            reference_probes=tuple(replace(probe, numbers=()) for probe in self.reference_probes),
+        )
+
+    def reread(self) -> Self:
+        return replace(self, probes=_parsed(self.probes), reference_probes=_parsed(self.reference_probes))
+
+
+class Acceptance(_Cause, frozen=True, kw_only=True, tag="acceptance"):
+    reason: str
+
+    def step(self, state: MonitorState, context: Context) -> Step:
+        return monitor.accept(state, context, self.reason)
+
+
+class BankChange(_Cause, frozen=True, kw_only=True, tag="bank_change"):
+    def step(self, state: MonitorState, context: Context) -> Step:
+        return monitor.change_bank(state, context)
+
+
+class Restart(_Cause, frozen=True, kw_only=True, tag="restart"):
+    """The target now names another endpoint, model or expectation."""
+
+    def step(self, state: MonitorState, context: Context) -> Step:
+        summary = "The target was reconfigured, so its verdicts start over."
+        return Step(MonitorState(), (Event(EventKind.BASELINE_STARTED, context.at, summary=summary),))
+
+
+Cause = Round | Acceptance | BankChange | Restart
+
+
+class Entry(msgspec.Struct, frozen=True):
+    position: int
+    at: float
+    cause: Cause
+    bank: str | None  # The digest of the bank that judged it.
+    analysis: Analysis | None  # Of the latest few answers. None if this entry brought no evidence.
+    verdict: Verdict
+    events: tuple[Event, ...]
+    methods: Methods
+    evidence: int | None = None  # How many of its answers were evidence. Version 0.1 did not count them.
+
+    def point(self) -> Point:
+        analysis, verdict = self.analysis, self.verdict
+        best = analysis.results[0] if analysis and analysis.results else None
+        decision = analysis.decision.value if analysis else None
+        return Point(
+            position=self.position,
+            at=self.at,
+            kind=str(self.cause.__struct_config__.tag),
+            bank=self.bank,
+            decision="unscorable" if isinstance(self.cause, Round) and self.evidence == 0 else decision,
+            prediction=best.model if best else None,
+            probability=best.probability if best else None,
+            attribution=verdict.attribution,
+            identity=verdict.identity,
+            drift=verdict.drift,
+            drift_score=verdict.drift_score,
+        )
+
+
+class RecordedEvent(msgspec.Struct, frozen=True):
+    id: int
+    position: int
+    event: Event
+
+
+def apply(state: MonitorState, cause: Cause, at: float, bank: Bank | None) -> Step:
+    return cause.step(state, Context(at, cause.seed, cause.policy, bank.scorer if bank else None))
+
+
+def entry_of(step: Step, position: int, at: float, cause: Cause, bank: Bank | None) -> Entry:
+    analysis = step.analysis
+    if analysis is not None:
+        leaders = analysis.results[:LEADING_CANDIDATES]
+        families = {each.family: analysis.families.get(each.family, 0.0) for each in leaders}
+        analysis = replace(analysis, results=leaders, families=families)
+
+    digest, verdict = bank.digest if bank else None, monitor.verdict_of(step.state)
+    return Entry(position, at, cause.stored(), digest, analysis, verdict, step.events, METHODS, step.evidence)
+
+
+def decode_entry(text: str | bytes) -> Entry:
+    return msgspec.json.decode(text, type=Entry)
+
+
+def latest_rounds(connection: Connection, target: str, limit: int, before: int | None) -> list[Entry]:
+    return [decode_entry(text) for text in journal.latest_rounds(connection, target, limit, before)]
+
+
+def latest_events(connection: Connection, target: str, limit: int, before: int | None) -> list[RecordedEvent]:
+    return [
+        RecordedEvent(event_id, position, msgspec.json.decode(text, type=Event))
+        for event_id, position, text in journal.latest_events(connection, target, limit, before)
+    ]
+
+
+def answers(probes: Iterable[ProbeResult]) -> list[Answer]:
+    return [
+        Answer(
+            numbers=probe.numbers,
+            wording=probe.challenge.wording,
+            expected_count=probe.challenge.expected_count,
+            input_tokens=probe.usage.input_tokens,
+            reasoning_tokens=probe.usage.reasoning_tokens,
+            reported_model=probe.reported_model,
+            shape=probe.shape,
+        )
+        for probe in probes
+        if probe.numbers
+    ]
+
+
+def _parsed(probes: Iterable[ProbeResult]) -> tuple[ProbeResult, ...]:
+    return tuple(
+        replace(each, numbers=(each.accepted and read_answer(each.text, each.challenge.expected_count)) or ())
+        for each in probes
+    )

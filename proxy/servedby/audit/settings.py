@@ -1,0 +1,86 @@
+"""A target's settings as the audit stores and compares them. No digest here depends on a key."""
+
+import hashlib
+from collections.abc import Iterable
+
+import msgspec
+
+from servedby.audit.budget import false_alarm_rate
+from servedby.bank.bank import Bank
+from servedby.bank.names import Resolution
+from servedby.config.schema import Config, Target
+from servedby.detectors.base import Policy
+from servedby.fingerprint.challenges import ChallengePool
+
+
+class Subject(msgspec.Struct, frozen=True):
+    """What a target's verdicts are about. When it changes they start over, and raise no alert."""
+
+    upstream: str
+    model: str
+    expect: str | None
+    url_digest: str  # The URL itself may hold a key.
+
+
+class TargetSettings(msgspec.Struct, frozen=True):
+    target: Target
+    subject: Subject
+    digest: str  # Of all that replicas must agree on. Paths and secrets may rightly differ.
+    false_alarm_rate: float
+
+    def policy(self, expect: str | None, setup: str = "") -> Policy:
+        target = self.target
+        return Policy(
+            expect=expect,
+            false_alarm_rate=self.false_alarm_rate,
+            setup=setup,
+            has_reference=target.reference is not None,
+            model=target.model,
+            api=str(target.api),
+            aliases=target.aliases,
+            reasoning_effort=target.reasoning_effort,
+            has_system_prompt=target.system_prompt_file is not None,
+        )
+
+
+def settings_of(config: Config) -> dict[str, TargetSettings]:
+    settings = {}
+    for target in config.targets:
+        url = config.upstreams[target.upstream].url
+        subject = Subject(target.upstream, target.model, target.expect, _digest(url.encode()))
+        digest = _digest(_encode((target, subject, config.false_alarms_per_year)))
+        settings[target.name] = TargetSettings(target, subject, digest, false_alarm_rate(config, target))
+    return settings
+
+
+def expectation(target: Target, bank: Bank) -> Resolution:
+    """The bank's model that should be serving this target."""
+    return bank.resolve_expected(target.expect) if target.expect else bank.resolve(target.model)
+
+
+def setup_digest(config: Config, target: Target, pool: ChallengePool, system_prompt: str | None) -> str:
+    """Of all that the operator controls and that may shift the answers. Header values may be rotating keys.
+
+    A baseline lasts for as long as this does, so a release that changed its form would reset every one.
+    """
+    reference = config.target(target.reference) if target.reference else None
+    trusted = reference and (reference.upstream, _request_fields(reference, None))
+    return _digest(
+        _encode((_request_fields(target, system_prompt), sorted(target.headers), pool.digest, trusted))
+    )
+
+
+def _request_fields(target: Target, system_prompt: str | None) -> dict[str, object]:
+    names = ("api", "model", "stream", "reasoning_effort", "service_tier", "body")
+    return {name: getattr(target, name) for name in names} | {"system_prompt": system_prompt}
+
+
+def _encode(parts: Iterable[object]) -> bytes:
+    def number_or_nothing(value: object) -> float | None:
+        return float(value) if isinstance(value, float) else None
+
+    return msgspec.json.encode(parts, order="sorted", enc_hook=number_or_nothing)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

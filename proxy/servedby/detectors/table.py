@@ -1,0 +1,42 @@
+"""The detectors, in the order in which they run. Each sees the verdict as those above it have left it."""
+
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from servedby.detectors import (
+    attribution,
+    bank_changed_verdict,
+    cached_answers,
+    drift,
+    identity,
+    input_tokens,
+    reasoning_tokens,
+    reported_model,
+    skewed_answers,
+)
+from servedby.detectors.base import Detector
+
+_ROWS: tuple[Detector[Any], ...] = (
+    attribution.DETECTOR,
+    identity.DETECTOR,
+    drift.DETECTOR,
+    bank_changed_verdict.DETECTOR,
+    cached_answers.DETECTOR,
+    skewed_answers.DETECTOR,
+    input_tokens.DETECTOR,
+    reasoning_tokens.DETECTOR,
+    reported_model.DETECTOR,
+)
+
+DETECTORS = {detector.kind: detector for detector in _ROWS}
+
+# A struct with a field for each detector's memory. One that a stored state lacks starts from its defaults.
+if TYPE_CHECKING:
+    Memories = Any
+else:
+    Memories = msgspec.defstruct(
+        "Memories",
+        [(each.kind, each.memory, msgspec.field(default_factory=each.memory)) for each in _ROWS],
+        frozen=True,
+    )
