@@ -341,3 +341,13 @@ async def test_an_error_that_names_no_field_is_not_retried(picky):
     async with await picky(lambda body: "no such model") as sender:
         [result] = await sender.send([PROBE])
     assert (result.outcome, len(picky.bodies)) == (Outcome.HTTP_ERROR, 1)
+
+
+async def test_a_server_that_refuses_two_key_headers_gets_one(aiohttp_raw_server):
+    async def handle(request):
+        if "Authorization" in request.headers and "x-api-key" in request.headers:
+            return web.Response(status=401, text="must not include both 'authorization' and 'x-api-key'")
+        return web.json_response({"content": [{"type": "text", "text": LIST}], "stop_reason": "end_turn"})
+
+    result = await probe((await aiohttp_raw_server(handle)).make_url("/v1"), api=Api.MESSAGES)
+    assert (result.accepted, result.rejected_fields) == (True, ("x-api-key",))

@@ -31,14 +31,19 @@ def status_failure(status: int, body: bytes, dialect: Dialect) -> ProbeFailure:
 def rejected_fields(
     failure: ProbeFailure, body: bytes, request: ProbeRequest, dialect: Dialect
 ) -> tuple[str, ...]:
-    """The optional fields of a request that an error names.
+    """The optional fields and headers of a request that an error names.
 
     An output limit that is too large is often named by another of its names, or only by its value.
     """
+    words = set(re.findall(r"\w+", f"{failure.detail} {body.decode(errors='replace')}".lower()))
+    if failure.outcome is Outcome.UNAUTHORIZED:  # Bedrock takes either key header, but not both.
+        has_two = len(dialect.key_headers) > 1 and all(
+            name in request.headers for name in dialect.key_headers
+        )
+        return dialect.key_headers[1:] if has_two and words & {"both", "authorization"} else ()
     if failure.outcome not in (Outcome.HTTP_ERROR, Outcome.UPSTREAM_ERROR):
         return ()
 
-    words = set(re.findall(r"\w+", f"{failure.detail} {body.decode(errors='replace')}".lower()))
     names_limit = str(request.output_limit or "") in words or any(map(LIMIT_FIELD.fullmatch, words))
     return tuple(
         field

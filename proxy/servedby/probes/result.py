@@ -57,6 +57,7 @@ class ProbeResult(msgspec.Struct, frozen=True, kw_only=True):
 
     text: str = ""  # The answer, without reasoning. If accepted, `read_answer` gives `numbers` from it.
     numbers: Numbers = ()  # Empty unless accepted.
+    recalled: tuple[bool, ...] = ()  # Which facts of a context check came back, in the text's order.
     stopped_early: bool = False  # The list was long enough, but the model had not ended it.
     usage: Usage = Usage()
     input_size: int = 0  # Bytes sent. Results from before it was recorded have 0.

@@ -172,7 +172,8 @@ class Sender:
             request = plainer
 
         # An error may quote the whole request. Then leaving fields out has not helped, and teaches nothing.
-        learnt = rejected if result.outcome is not Outcome.HTTP_ERROR or plainer != request else frozenset()
+        is_still_refused = plainer == request and result.outcome in (Outcome.HTTP_ERROR, Outcome.UNAUTHORIZED)
+        learnt = frozenset() if is_still_refused else rejected
         self._without |= learnt
         return replace(
             result, started_at=started_at, attempts=attempts, rejected_fields=tuple(sorted(learnt))
@@ -257,6 +258,7 @@ class Sender:
             finished_at=time.time(),
             text=answer.text,
             numbers=() if failure else answer.numbers,
+            recalled=() if failure else answer.recalled,
             stopped_early=not (failure or reply.is_finished),
             usage=reply.usage,
             input_size=input_size,

@@ -41,6 +41,7 @@ class ReplyText(msgspec.Struct, frozen=True):
 class ProbeAnswer(msgspec.Struct, frozen=True, kw_only=True):
     text: str = ""  # What to keep of the reply.
     numbers: Numbers = ()
+    recalled: tuple[bool, ...] = ()
     is_whole: bool = False  # It counts even if the model had not finished.
     failure: ProbeFailure | None = None
 
@@ -60,12 +61,16 @@ class ProbeKind(ABC):
     def request(
         self, endpoint: Endpoint, settings: RequestSettings, without: Collection[str]
     ) -> ProbeRequest:
-        """``without`` are the optional fields that the upstream has rejected."""
-        url, body = (
+        """``without`` are the optional fields and headers that the upstream has rejected."""
+        return ProbeRequest(
             DIALECTS[settings.api].url(endpoint.url, settings),
+            {
+                name: value
+                for name, value in endpoint.request_headers(settings).items()
+                if name not in without
+            },
             request_body(settings, self.prompt, without),
         )
-        return ProbeRequest(url, endpoint.request_headers(settings), body)
 
     def progress(self, text: str) -> int:
         """Roughly how far the answer has come, for a progress bar."""
