@@ -60,7 +60,7 @@ def main(
         Path | None, typer.Option(metavar="FOLDER", help=f"Write {BANK_FILE} there, and exit.")
     ] = None,
 ) -> None:
-    """Serve simulated models in the three dialects. POST /simulator changes how they behave."""
+    """Serve simulated models in every dialect. POST /simulator changes how they behave."""
     try:
         address = Address.parse(listen)
     except ValueError as error:

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from servedby.simulator.models import SimulatedModel
+from servedby.simulator.tokens import hidden_reasoning, tokenizer_of
 
 # The clean environments of the published format, each with a wording of its own.
 PROMPTS = {
@@ -33,6 +34,9 @@ PROMPTS = {
 }
 COUNTS = range(292, 334)
 CHALLENGES_PER_ENVIRONMENT = 3
+
+# Most answers were asked for with no effort. The others show what each model spends at these.
+EFFORTS = (None, "low", None, "high", None)
 
 # A fixed date keeps the file, and so the bank's digest, the same for the same seed.
 CREATED_AT = "2026-01-01T00:00:00Z"
@@ -81,6 +85,15 @@ def _sample(model: SimulatedModel, index: int, rng: np.random.Generator) -> dict
     count = int(rng.integers(COUNTS.start, COUNTS.stop))
     prompt = PROMPTS[environment].format(count=count)
     challenge_id = f"query-{index + 1:02}"
+    text = ", ".join(map(str, model.answer(count, rng, prompt)))
+
+    tokenizer, effort = tokenizer_of(model.family), EFFORTS[index % len(EFFORTS)]
+    thought = hidden_reasoning(effort, np.random.default_rng(zlib.crc32(text.encode())))
+    usage = {
+        "prompt_tokens": sum(tokenizer.count_turns([prompt])),
+        "completion_tokens": tokenizer.count(text) + thought,
+        "completion_tokens_details": {"reasoning_tokens": thought},
+    }
 
     return {
         "id": f"{model.id}:{challenge_id}",
@@ -89,9 +102,10 @@ def _sample(model: SimulatedModel, index: int, rng: np.random.Generator) -> dict
         "expected_count": count,
         "system_prompt": "",
         "prompt": prompt,
-        "text": ", ".join(map(str, model.answer(count, rng, prompt))),
+        "text": text,
         "completion": "complete",
         "finish_reason": "stop",
         "response_model": model.id,
-        "usage": None,
+        "reasoning_effort": effort,
+        "usage": usage,
     }

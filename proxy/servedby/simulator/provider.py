@@ -1,4 +1,4 @@
-"""The simulated provider: three dialects, a list of models, and switches.
+"""The simulated provider: every dialect, a list of models, and switches.
 
     async with Provider() as provider:
         ...  # Point a client at provider.url.
@@ -9,34 +9,33 @@ shows them with the counts. Add ``?model=NAME`` to change how one name alone is 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import msgspec
-import numpy as np
 from aiohttp import web
 from msgspec.structs import asdict, replace
 
 from servedby.config.values import Address
 from servedby.dialects.base import UNREADABLE, Api, Dialect
-from servedby.dialects.table import DIALECTS
-from servedby.dialects.usage import Usage
+from servedby.dialects.table import DIALECTS, dialect_of_path
 from servedby.files import MIB
 from servedby.simulator.delivery import deliver, error_response, refuse_outright
 from servedby.simulator.models import MODELS, SimulatedModel
-from servedby.simulator.question import Question, count_tokens
+from servedby.simulator.question import Question
+from servedby.simulator.replies import Replies, is_affected
 from servedby.simulator.switches import Fault, Switches
 from servedby.simulator.wire import WRITERS
 
 EVERY_MODEL = "*"
 ANY_PORT = Address("127.0.0.1", 0)
-MESSAGE_TOKENS = 4  # What a chat template adds to each message.
 SHORT_LIST = 20
 REMEMBERED_REQUESTS = 200
 MOST_REQUEST_BYTES = 16 * MIB
 
 GREETING = "Hello! I am a simulated model, and this is all that I have to say."
+
+HONEST = Switches()
 
 
 class Received(msgspec.Struct, frozen=True):
@@ -46,7 +45,7 @@ class Received(msgspec.Struct, frozen=True):
 
 
 class Provider:
-    """With a ``key``, it refuses any other. ``tokenizer`` counts the input tokens that it reports."""
+    """With a ``key``, it refuses any other."""
 
     url: str  # Once started. It ends in /v1.
 
@@ -56,12 +55,10 @@ class Provider:
         *,
         seed: int | None = 0,
         key: str | None = None,
-        tokenizer: Callable[[str], int] = count_tokens,
     ) -> None:
         self._models = models
-        self._rng = np.random.default_rng(seed)
+        self._replies = Replies(models, seed)
         self._key = key
-        self._tokenizer = tokenizer
         self._switches = {EVERY_MODEL: Switches()}
 
         self.requests = 0
@@ -72,8 +69,7 @@ class Provider:
         self.app = web.Application(client_max_size=MOST_REQUEST_BYTES)
         self.app.router.add_get("/{base:(.*/)?}models", self._list_models)
         self.app.router.add_route("*", "/simulator", self._control)
-        for dialect in DIALECTS.values():
-            self.app.router.add_post("/{base:(.*/)?}" + dialect.path[1:], partial(self._handle, dialect))
+        self.app.router.add_post("/{path:.*}", self._handle)
 
     async def start(self, address: Address = ANY_PORT) -> Self:
         self._runner = web.AppRunner(
@@ -142,18 +138,24 @@ class Provider:
         data = [
             {"id": m.id, "display_name": m.display_name, **openai, **anthropic} for m in self._models.values()
         ]
-        return web.json_response({"object": "list", "data": data, "has_more": False})
+        gemini = [{"name": f"models/{name}"} for name in self._models]
+        return web.json_response({"object": "list", "data": data, "has_more": False, "models": gemini})
 
-    async def _handle(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        if (dialect := dialect_of_path(request.path)) is None:
+            raise web.HTTPNotFound
         try:
             body = msgspec.json.decode(await request.read(), type=dict[str, Any])
-            question = msgspec.convert(body, Question)
+            question = Question.read(dialect, request.path, body, _key_of(request))
         except UNREADABLE as error:
             return error_response(dialect, 400, "invalid_request", str(error))
 
         self.received.append(Received(request.path_qs, request.headers, body))
         self.requests += 1
         self.probes += question.count is not None
+        if rejected := [field for field in self.switches(question.model).rejects if field in body]:
+            return error_response(dialect, 400, "unknown_parameter", f"Unknown parameter: {rejected[0]}")
+
         self.in_flight += 1
         try:
             return await self._answer(request, dialect, question, serial=self.requests)
@@ -164,33 +166,33 @@ class Provider:
         self, request: web.Request, dialect: Dialect, question: Question, serial: int
     ) -> web.StreamResponse:
         name = question.model if question.model in self._switches else EVERY_MODEL
-        switches = self._switches[name]
+        switches = self._switches[name] if is_affected(question, self._switches[name]) else HONEST
 
-        key = _key_of(request)
-        fault = self._take_fault(name, question) if self._key in (None, key) else Fault.UNAUTHORIZED
-        if (refusal := await refuse_outright(request, dialect, fault, switches, key)) is not None:
+        is_authorized = self._key in (None, question.key)
+        fault = self._take_fault(name, question, switches) if is_authorized else Fault.UNAUTHORIZED
+        if (refusal := await refuse_outright(request, dialect, fault, switches, question.key)) is not None:
             return refusal
 
         if question.model not in self._models and not switches.pool and switches.replay is None:
             return error_response(dialect, 404, "model_not_found", f"There is no model {question.model}.")
-        if (text := self._take_text(name, question, fault)) is None:
+        model = self._replies.choose_model(question, switches)
+        if (text := self._take_text(name, model, question, switches, fault)) is None:
             return error_response(dialect, 503, "replay_exhausted", "Every answer has been replayed.")
 
         writer = WRITERS[dialect.api](
             serial=serial,
+            host=self._replies.choose_host(switches.hosts),
             model=switches.claimed_model or question.model,
             system_fingerprint=switches.system_fingerprint,
+            service_tier=switches.service_tier or question.service_tier,
             text=text,
             reasoning=switches.reasoning,
-            usage=self._usage(dialect.api, question, switches, text),
+            usage=self._replies.usage(model, question, switches, text),
             refused=fault is Fault.REFUSAL,
         )
-        return await deliver(
-            request, dialect, writer, fault, stream=bool(question.stream), pause=switches.pause
-        )
+        return await deliver(request, dialect, writer, fault, stream=question.stream, pause=switches.pause)
 
-    def _take_fault(self, name: str, question: Question) -> Fault | None:
-        switches = self._switches[name]
+    def _take_fault(self, name: str, question: Question, switches: Switches) -> Fault | None:
         if switches.fault_times == 0 or (question.count is None and not switches.fault_hits_traffic):
             return None
 
@@ -198,35 +200,20 @@ class Provider:
             self._switches[name] = replace(switches, fault_times=switches.fault_times - 1)
         return switches.fault
 
-    def _take_text(self, name: str, question: Question, fault: Fault | None) -> str | None:
-        switches = self._switches[name]
+    def _take_text(
+        self, name: str, model: str, question: Question, switches: Switches, fault: Fault | None
+    ) -> str | None:
         if fault is Fault.REFUSAL:
             return "I can't help with that."
-        if (count := question.count) is None:
-            return GREETING
-        if fault is Fault.SHORT_LIST:
+        if question.count is not None and fault is Fault.SHORT_LIST:
             return ", ".join(map(str, range(1, SHORT_LIST + 1)))
-
-        if switches.replay is not None:
-            self._switches[name] = replace(switches, replay=switches.replay[1:])
+        if question.count is not None and switches.replay is not None:
+            self._switches[name] = replace(self._switches[name], replay=switches.replay[1:])
             return next(iter(switches.replay), None)
-
-        pool = switches.pool or {question.model: 1}
-        shares = np.array(list(pool.values()))
-        model = self._models[self._rng.choice(list(pool), p=shares / shares.sum())]
-        return ", ".join(map(str, model.answer(count, self._rng, "".join(question.texts))))
-
-    def _usage(self, api: Api, question: Question, switches: Switches, text: str) -> Usage | None:
-        options = question.stream_options
-        is_unasked = api is Api.CHAT and question.stream and not (options and options.include_usage)
-        if is_unasked or not switches.reports_usage:
-            return None
-
-        read = sum(MESSAGE_TOKENS + self._tokenizer(message) for message in question.texts)
-        thought = count_tokens(switches.reasoning)
-        return Usage(read + switches.hidden_tokens, count_tokens(text) + thought, thought)
+        return self._replies.text(model, question, switches) or GREETING
 
 
 def _key_of(request: web.Request) -> str:
     bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
-    return bearer or request.headers.get("x-api-key") or request.headers.get("api-key", "")
+    others = map(request.headers.get, ("x-api-key", "api-key", "x-goog-api-key"))
+    return bearer or next(filter(None, others), request.query.get("key", ""))

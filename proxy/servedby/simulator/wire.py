@@ -9,6 +9,10 @@ import msgspec
 from servedby.dialects.base import Api, Json
 from servedby.dialects.sse import encode_event
 from servedby.dialects.usage import Usage
+from servedby.simulator.switches import Host
+
+# The prefix of each host's ids, where it is not the dialect's own, and the length of what follows.
+_IDS = {Host.VENDOR: ("", 24), Host.CLOUD: ("cloud_", 32), Host.RELAY: ("gen-", 20)}
 
 
 @dataclass
@@ -16,8 +20,10 @@ class Writer(ABC):
     """One reply. A stream is ``start``, ``think``, ``open_answer``, any number of ``say``, and ``end``."""
 
     serial: int
+    host: Host
     model: str
     system_fingerprint: str
+    service_tier: str | None
     text: str
     reasoning: str
     usage: Usage | None
@@ -44,6 +50,21 @@ class Writer(ABC):
 
     @abstractmethod
     def fail(self, message: str) -> bytes: ...
+
+    @abstractmethod
+    def _counts(self, usage: Usage) -> Json: ...
+
+    def _usage(self) -> Json | None:
+        if self.usage is None:
+            return None
+        return self._counts(self.usage) | ({"cost": 0} if self.host is Host.RELAY else {})
+
+    def _id(self, usual_prefix: str) -> str:
+        prefix, length = _IDS[self.host]
+        return f"{prefix or usual_prefix}{self.serial:0{length}}"
+
+    def _tier(self, field: str = "service_tier") -> Json:
+        return {field: self.service_tier} if self.service_tier else {}
 
 
 class ChatWriter(Writer):
@@ -75,8 +96,8 @@ class ChatWriter(Writer):
         return "refusal" if self.refused else "content"
 
     def _head(self, kind: str) -> Json:
-        head = {"id": f"chatcmpl-{self.serial}", "object": kind, "created": self.created}
-        return head | {"model": self.model, "system_fingerprint": self.system_fingerprint}
+        head = {"id": self._id("chatcmpl-"), "object": kind, "created": self.created}
+        return head | self._tier() | {"model": self.model, "system_fingerprint": self.system_fingerprint}
 
     def _chunk(self, **fields: object) -> bytes:
         return encode_event(msgspec.json.encode(self._head("chat.completion.chunk") | fields))
@@ -84,14 +105,13 @@ class ChatWriter(Writer):
     def _delta(self, delta: Json, finish_reason: str | None = None) -> bytes:
         return self._chunk(choices=[{"index": 0, "delta": delta, "finish_reason": finish_reason}])
 
-    def _usage(self) -> Json | None:
-        if self.usage is None:
-            return None
+    def _counts(self, usage: Usage) -> Json:
         return {
-            "prompt_tokens": self.usage.input_tokens,
-            "completion_tokens": self.usage.output_tokens,
-            "total_tokens": _total(self.usage),
-            "completion_tokens_details": {"reasoning_tokens": self.usage.reasoning_tokens},
+            "prompt_tokens": usage.input_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": _total(usage),
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
 
@@ -144,9 +164,14 @@ class ResponsesWriter(Writer):
         return _typed_event(f"response.{kind}", sequence_number=self._sequence_number, **fields)
 
     def _response(self, status: str, output: list[Json]) -> Json:
-        head = {"id": f"resp_{self.serial}", "object": "response", "created_at": self.created}
+        head = {"id": self._id("resp_"), "object": "response", "created_at": self.created}
         tools = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
-        return head | tools | {"model": self.model, "status": status, "output": output, "error": None}
+        return (
+            head
+            | tools
+            | self._tier()
+            | {"model": self.model, "status": status, "output": output, "error": None}
+        )
 
     def _thoughts(self, text: str) -> list[Json]:
         summary = [{"type": "summary_text", "text": text}]
@@ -163,15 +188,13 @@ class ResponsesWriter(Writer):
             return {"type": "refusal", "refusal": text}
         return {"type": "output_text", "text": text, "annotations": []}
 
-    def _usage(self) -> Json | None:
-        if self.usage is None:
-            return None
+    def _counts(self, usage: Usage) -> Json:
         return {
-            "input_tokens": self.usage.input_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens": self.usage.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": self.usage.reasoning_tokens},
-            "total_tokens": _total(self.usage),
+            "input_tokens": usage.input_tokens,
+            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": usage.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "total_tokens": _total(usage),
         }
 
 
@@ -181,7 +204,9 @@ class MessagesWriter(Writer):
         return self._head() | self._stop() | {"content": content, "usage": self._usage()}
 
     def start(self) -> bytes:
-        usage = self.usage and {"input_tokens": self.usage.input_tokens, "output_tokens": 1}
+        usage = self._usage()
+        if usage:
+            usage |= {"output_tokens": 1, "output_tokens_details": {"thinking_tokens": 0}}
         events = _typed_event("message_start", message=self._head() | {"content": [], "usage": usage})
         for block in self._thoughts(""):
             events += _typed_event("content_block_start", index=0, content_block=block)
@@ -217,7 +242,7 @@ class MessagesWriter(Writer):
         return 1 if self.reasoning else 0
 
     def _head(self) -> Json:
-        return {"id": f"msg_{self.serial}", "type": "message", "role": "assistant", "model": self.model}
+        return {"id": self._id("msg_"), "type": "message", "role": "assistant", "model": self.model}
 
     def _stop(self) -> Json:
         return {"stop_reason": "refusal" if self.refused else "end_turn", "stop_sequence": None}
@@ -225,20 +250,60 @@ class MessagesWriter(Writer):
     def _thoughts(self, text: str) -> list[Json]:
         return [{"type": "thinking", "thinking": text, "signature": "simulated"}] if self.reasoning else []
 
-    def _usage(self) -> Json | None:
-        if self.usage is None:
-            return None
-        return {
-            "input_tokens": self.usage.input_tokens,
-            "output_tokens": self.usage.output_tokens,
-            "output_tokens_details": {"thinking_tokens": self.usage.reasoning_tokens},
+    def _counts(self, usage: Usage) -> Json:
+        return self._tier() | {
+            "input_tokens": (usage.input_tokens or 0) - (usage.cached_tokens or 0),
+            "cache_read_input_tokens": usage.cached_tokens,
+            "output_tokens": usage.output_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
         }
+
+
+class GeminiWriter(Writer):
+    def whole(self) -> Json:
+        thoughts = [{"text": self.reasoning, "thought": True}] if self.reasoning else []
+        return self._last([*thoughts, {"text": self.text}])
+
+    def start(self) -> bytes:
+        return b""
+
+    def think(self, piece: str) -> bytes:
+        return encode_event(msgspec.json.encode(self._chunk([{"text": piece, "thought": True}])))
+
+    def say(self, piece: str) -> bytes:
+        return encode_event(msgspec.json.encode(self._chunk([{"text": piece}])))
+
+    def end(self) -> bytes:
+        return encode_event(msgspec.json.encode(self._last([{"text": ""}])))
+
+    def fail(self, message: str) -> bytes:
+        error = {"code": 503, "message": message, "status": "UNAVAILABLE"}
+        return encode_event(msgspec.json.encode({"error": error}))
+
+    def _chunk(self, parts: list[Json], **ending: str) -> Json:
+        candidate = {"index": 0, "content": {"role": "model", "parts": parts}, **ending}
+        return {"candidates": [candidate], "modelVersion": self.model, "responseId": self._id("")}
+
+    def _last(self, parts: list[Json]) -> Json:
+        chunk = self._chunk(parts, finishReason="SAFETY" if self.refused else "STOP")
+        return chunk | ({"usageMetadata": self._usage()} if self.usage else {})
+
+    def _counts(self, usage: Usage) -> Json:
+        counts = {
+            "promptTokenCount": usage.input_tokens,
+            "cachedContentTokenCount": usage.cached_tokens,
+            "candidatesTokenCount": (usage.output_tokens or 0) - (usage.reasoning_tokens or 0),
+            "thoughtsTokenCount": usage.reasoning_tokens,
+            "totalTokenCount": _total(usage),
+        }
+        return {field: count for field, count in counts.items() if count} | self._tier("serviceTier")
 
 
 WRITERS: dict[Api, type[Writer]] = {
     Api.CHAT: ChatWriter,
     Api.RESPONSES: ResponsesWriter,
     Api.MESSAGES: MessagesWriter,
+    Api.GEMINI: GeminiWriter,
 }
 
 

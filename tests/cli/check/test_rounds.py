@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from servedby.simulator.question import count_tokens
+from servedby.simulator.tokens import tokenizer_of
 from tests.support.probing import KEY, MODEL
 from tests.support.small_bank import as_lines, batches, outputs
 from tests.support.tokenizer_bank import TOY_COUNTERS, tokenizer_bank
@@ -177,7 +177,9 @@ def test_headers_are_sent_and_not_reported(check, provider):
 
 
 def test_the_tokenizer_stands_apart_and_is_saved(check, provider):
-    Path("t.json").write_text(json.dumps(tokenizer_bank(TOY_COUNTERS | {"toy": count_tokens})))
+    Path("t.json").write_text(
+        json.dumps(tokenizer_bank(TOY_COUNTERS | {"toy": tokenizer_of("sim-aurora").count}))
+    )
     provider.switch(hidden_tokens=500)
     result = check("--tokenizer-bank", "t.json", "--max-probes", "6", "--output", "report.json")
     report = json.loads(Path("report.json").read_text())
