@@ -36,7 +36,9 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
             advice = f" ({resolution.hint}; set `expect` if it is the same model)" if resolution.hint else ""
             out.print(printable(f"    Not in the bank, so only drift is watched{advice}."), soft_wrap=True)
 
-    expected = forecast(settings)
+    expected = forecast(settings, bank)
     out.print(expected.summary, soft_wrap=True)
+    for note in expected.notes:
+        out.print(printable(f"  {note}"), soft_wrap=True)
     for warning in expected.warnings:
         err.print(f"warning: {warning}", style="yellow", soft_wrap=True)
