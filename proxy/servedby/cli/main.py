@@ -15,6 +15,7 @@ from servedby.errors import UserError
 
 # Each name is a module of this package that defines ``app``.
 COMMANDS = {
+    "init": "Write a configuration for an upstream's models.",
     "serve": "Run the proxy.",
     "demo": "Run the whole product against a simulated provider, offline.",
     "check": "Audit an endpoint once, now, with no proxy.",

@@ -1,0 +1,171 @@
+import asyncio
+import signal
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from aiohttp import web
+from typer.testing import CliRunner
+
+from servedby.bank.fit import fit_snapshot
+from servedby.cli.init import trial
+from servedby.cli.main import app
+from tests.support.cli import SERVEDBY
+from tests.support.small_bank import REFERENCE, as_lines, batches
+
+KEY = "sk-init-key-51c2"
+LIST = ", ".join(str(number * 37 % 355 + 1) for number in range(340))
+REPLIES = {
+    "chat/completions": {"choices": [{"message": {"content": LIST}, "finish_reason": "stop"}]},
+    "messages": {"type": "message", "content": [{"type": "text", "text": LIST}], "stop_reason": "end_turn"},
+}
+SPELLED = "[tag] vendor/sim-dune-max-20260101"
+
+
+@pytest.fixture
+async def upstream(aiohttp_raw_server):
+    """A reseller. One model speaks only Messages, one refuses an effort, and one is down."""
+    state = SimpleNamespace(paid=[], posts=0)
+    state.models = [
+        SPELLED,
+        "sim-aurora-pro",
+        "sim-basalt-large",
+        "sim-cirrus-flash",
+        "novel-1",
+        "text-embedding-3",
+    ]
+
+    async def handle(request):
+        if request.headers.get("Authorization") != f"Bearer {KEY}":
+            return web.json_response({"error": {"message": "wrong key"}}, status=401)
+        if request.method == "GET":
+            return web.json_response({"data": [{"id": name} for name in state.models]})
+
+        state.posts += 1
+        body, route = await request.json(), request.path.removeprefix("/v1/")
+        model = body.get("model")
+        if route != ("messages" if model == "sim-aurora-pro" else "chat/completions"):
+            return web.json_response({"error": {"message": "no such route"}}, status=404)
+        if model == "silent":
+            await asyncio.Event().wait()
+        if model == "sim-cirrus-flash":
+            return web.json_response({"error": {"message": "no channel"}}, status=503)
+        if model == "sim-basalt-large" and "reasoning_effort" in body:
+            return web.json_response({"error": {"message": "unknown reasoning_effort"}}, status=400)
+        state.paid.append(model)
+        return web.json_response(REPLIES[route])
+
+    state.url = str((await aiohttp_raw_server(handle)).make_url("/v1"))
+    return state
+
+
+@pytest.fixture
+def init(tmp_path, upstream, monkeypatch):
+    async def fit_here(snapshot):
+        return fit_snapshot(snapshot)
+
+    monkeypatch.setattr("servedby.bank.loader.fit_in_child", fit_here)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setattr(trial, "RETRY_PAUSE_SECONDS", 0)
+    monkeypatch.chdir(tmp_path)
+    documents = batches()
+    for batch in documents:
+        batch["request"]["reasoning_effort"] = "low"
+    (tmp_path / REFERENCE).write_bytes(as_lines(documents))
+
+    async def init(*flags, url=upstream.url, typed=""):
+        arguments = ["init", "--upstream", url, "--bank", REFERENCE, *flags]
+        return await asyncio.to_thread(CliRunner().invoke, app, arguments, input=typed)
+
+    return init
+
+
+def targets(path):
+    assert CliRunner().invoke(app, ["config", "check", str(path)]).exit_code == 0
+    return {each.pop("model"): each for each in yaml.safe_load(path.read_text())["targets"]}
+
+
+async def test_yes_takes_what_the_bank_has_and_pays_one_probe_for_each(init, upstream, tmp_path):
+    result = await init("--yes", "--output", "new/servedby.yaml", url=f"{upstream.url}?token=hunter2")
+
+    assert targets(tmp_path / "new/servedby.yaml") == {
+        SPELLED: {"expect": "sim-dune-max", "reasoning_effort": "low"},
+        "sim-aurora-pro": {"expect": "sim-aurora-pro", "api": "messages", "reasoning_effort": "low"},
+        "sim-basalt-large": {"expect": "sim-basalt-large"},
+    }
+    assert sorted(upstream.paid) == [SPELLED, "sim-aurora-pro", "sim-basalt-large"]
+    assert "sim-cirrus-flash: left out: HTTP 503: no channel" in result.output
+    assert "text-embedding" not in result.output
+
+    everything = result.output + (tmp_path / "new/servedby.yaml").read_text()
+    assert KEY not in everything and "hunter2" not in everything
+
+
+async def test_the_operator_picks_and_a_mistake_is_asked_again(init, tmp_path):
+    result = await init(typed="9\nnovel-2\n2 - 3, novel-1\ny\n")
+
+    assert "9 is not between 1 and 5" in result.output and "did you mean 'novel-1'?" in result.output
+    assert list(targets(tmp_path / "servedby.yaml")) == ["novel-1", "sim-aurora-pro", "sim-basalt-large"]
+    assert targets(tmp_path / "servedby.yaml")["novel-1"] == {}
+
+
+@pytest.mark.parametrize("typed", ["\nn\n", "\n", ""])
+async def test_nothing_is_spent_or_written_without_consent(init, upstream, tmp_path, typed):
+    result = await init(typed=typed)
+
+    assert (result.exit_code, upstream.posts, (tmp_path / "servedby.yaml").exists()) == (1, 0, False)
+    assert ("Estimated cost of the trial: 4 probes" in result.output) == bool(typed)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--output", REFERENCE], "is never overwritten"),
+        (["--output", f"{REFERENCE}/below"], "cannot write"),
+        (["--api-key-env", "NO_SUCH"], "NO_SUCH is not set"),
+        (["--api-key-env", "HOME"], "could not be listed: HTTP 401"),
+        (["--upstream", f"http://127.0.0.1:9/{KEY}/v1"], "the URL holds the key"),
+        (["--model", " "], "--model: a name is"),
+    ],
+)
+async def test_a_mistake_is_found_before_anything_is_spent(init, upstream, flags, message):
+    result = await init("--yes", *flags)
+
+    assert (message in str(result.exception), upstream.posts) == (True, 0), result.exception
+
+
+async def test_no_file_is_left_when_no_model_answers(init, tmp_path):
+    result = await init("--yes", "--model", "sim-cirrus-flash")
+
+    assert "no file was written" in str(result.exception)
+    assert not (tmp_path / "servedby.yaml").exists()
+
+
+async def test_an_interrupt_keeps_the_trials_that_were_paid_for(init, upstream, tmp_path):
+    flags = [
+        "--upstream",
+        upstream.url,
+        "--bank",
+        REFERENCE,
+        "--yes",
+        "--model",
+        SPELLED,
+        "--model",
+        "silent",
+    ]
+    process = await asyncio.create_subprocess_exec(*SERVEDBY, "init", *flags, stderr=asyncio.subprocess.PIPE)
+    await process.stderr.readuntil(b"answers with api chat")
+    process.send_signal(signal.SIGINT)
+
+    assert (b"has the models tried so far" in await process.stderr.read(), await process.wait()) == (
+        True,
+        130,
+    )
+    assert list(targets(tmp_path / "servedby.yaml")) == [SPELLED]
+
+
+@pytest.mark.parametrize("name", ["4.10", "null", "a: b #c", '"x"\\', "模型 🙂", "*a"])
+async def test_any_name_stays_text_in_the_file(init, tmp_path, name):
+    await init("--yes", "--model", name)
+
+    assert list(targets(tmp_path / "servedby.yaml")) == [name]
