@@ -1,7 +1,7 @@
 # Every key, with its default unless a comment says otherwise. docs/configuration.md is the reference.
 # Relative paths start from this file's folder.
 
-listen: 127.0.0.1:8080                # Apps' base URL is http://127.0.0.1:8080/v1.
+listen: 127.0.0.1:8080                # Apps' base URL is http://127.0.0.1:8080/v1. null: only audit.
 drain_timeout: 30s                    # After SIGTERM, how long streams may take to finish.
 
 admin:
@@ -42,7 +42,10 @@ targets:
     model: gpt-6-sol
     expect: gpt-6-sol                 # Default: the bank's name for `model`.
     reference: genuine                # Test for drift against this target. Default: against its own past.
-    on_mismatch: observe              # Or header, or block.
+    on_mismatch: observe              # Or header, block or failover.
+    # failover: genuine               # With `on_mismatch: failover`: the target that takes the requests.
+    # failover_keys:                  # Apps' keys that may borrow its key. Default: this target's probe key.
+    #   - api_key_env: APP_KEY        # Or api_key_file.
     interval: 1h
     budget:                           # Caps on any 24 hours; null is no cap.
       probes_per_day: 120

@@ -19,14 +19,17 @@ from servedby.audit.clock import Clock
 from servedby.audit.forecast import forecast
 from servedby.audit.scheduler import Scheduler
 from servedby.bank.keeper import BankKeeper
+from servedby.config.failover import failover_warnings
 from servedby.config.loading import check_reloadable
 from servedby.config.schema import Config
 from servedby.config.values import Address
 from servedby.errors import UserError
+from servedby.fingerprint.identity import IdentityState
 from servedby.probes.keys import ProbeKeys
 from servedby.store import retention, traffic
 from servedby.store.database import CLOSE_SECONDS, Database, StoreError
 from servedby.store.running import RunningTargets
+from servedby.traffic.guard import Objection
 from servedby.traffic.plane import DataPlane
 
 if TYPE_CHECKING:
@@ -82,9 +85,10 @@ class App:
 
     async def __aenter__(self) -> "App":
         with contextlib.ExitStack() as sockets:
-            traffic_socket = sockets.enter_context(_bind(self.config.listen, "listen"))
+            listen = self.config.listen
+            traffic_socket = sockets.enter_context(_bind(listen, "listen")) if listen else None
             admin_socket = sockets.enter_context(_bind(self.config.admin.listen, "admin.listen"))
-            self.address = Address(*traffic_socket.getsockname()[:2])
+            self.address = Address(*traffic_socket.getsockname()[:2]) if traffic_socket else None
             self.admin_address = Address(*admin_socket.getsockname()[:2])
 
             self._running.register(self.config)
@@ -93,7 +97,8 @@ class App:
             await self._admin.start(admin_socket)
             sockets.pop_all()
 
-        log.info("listening", traffic=f"http://{self.address}", admin=f"http://{self.admin_address}")
+        traffic_url = f"http://{self.address}" if self.address else None
+        log.info("listening", traffic=traffic_url, admin=f"http://{self.admin_address}")
         _log_outlook(self.config)
         self._tasks = [
             asyncio.create_task(_repeat(job, pause))
@@ -146,9 +151,20 @@ class App:
         log.info("reloaded")
         _log_outlook(config)
 
-    def objection(self, target: str) -> str | None:
+    def doubted_targets(self) -> list[str]:
+        return self.board.guarded
+
+    def objection(self, target: str) -> Objection | None:
         view = self.board.view(target)
-        return sentences.summary(view, self.keeper.bank) if view and view.guard_acts else None
+        if view is None or not view.guard_acts:
+            return None
+        by_hand = "An operator has blocked it for a while."
+        reason = by_hand if view.is_blocked_by_hand else sentences.summary(view, self.keeper.bank)
+        return Objection(reason, view.guard_action)
+
+    def has_mismatch(self, target: str) -> bool:
+        verdict = view.status.verdict if (view := self.board.view(target)) else None
+        return verdict is not None and verdict.identity is IdentityState.MISMATCH and not verdict.accepted
 
     def seconds_since_rate_limit(self, upstream: str) -> float | None:
         return None
@@ -233,10 +249,12 @@ def _bind(address: Address, key: str) -> socket.socket:
 
 
 def _log_outlook(config: Config) -> None:
+    if config.listen is None:
+        log.info("auditing only: `listen` is null, so there is no traffic port")
     if config.admin.public_url is None and config.admin.listen.is_wildcard:
         log.warning("links in alerts will not work until admin.public_url says where the status page is")
 
     expected = forecast(config)
     log.info(expected.summary)
-    for warning in expected.warnings:
+    for warning in (*expected.warnings, *failover_warnings(config)):
         log.warning(warning)

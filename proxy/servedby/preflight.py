@@ -44,6 +44,8 @@ def _check(config: Config) -> None:
 
     for index, target in enumerate(config.targets):
         _check_secret(f"targets[{index}].api_key", target.key)
+        for place, named in enumerate(target.failover_keys):
+            _check_secret(f"targets[{index}].failover_keys[{place}].api_key", named.key)
         with _blame(f"targets[{index}].body"):
             check_extra_body(target.body)
         if target.challenges is not None:

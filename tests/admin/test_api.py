@@ -12,6 +12,8 @@ OPERATOR_CALLS = [
     ("POST", f"{FLAGSHIP}/accept"),
     ("POST", f"{FLAGSHIP}/suspension"),
     ("DELETE", f"{FLAGSHIP}/suspension"),
+    ("POST", f"{FLAGSHIP}/block"),
+    ("DELETE", f"{FLAGSHIP}/block"),
     ("POST", "/api/v1/reload"),
     ("GET", f"{FLAGSHIP}/rounds"),
 ]

@@ -6,6 +6,7 @@ import socket
 from servedby.config.loading import complete
 from servedby.config.schema import Config, OnMismatch, Target, Upstream
 from servedby.config.values import HttpUrl
+from servedby.traffic.guard import Objection
 from servedby.traffic.plane import DataPlane
 from tests.traffic.sockets import OK, Peer, Server, request, until
 
@@ -25,6 +26,7 @@ class Rig:
     def __init__(self):
         self.plane = None
         self.objections = {}
+        self.mismatches = set()
         self.claim_changes = []
         self._servers = []
         self._apps = []
@@ -40,8 +42,9 @@ class Rig:
         return await self.serve({"main": upstream_at(self.upstream.url + path, **settings)}, [target])
 
     async def serve(self, upstreams, targets=(), wrap=None):
+        self.config = configuration(upstreams, targets)
         self.plane = DataPlane(
-            configuration(upstreams, targets),
+            self.config,
             verdicts=self,
             on_claim_change=lambda *change: self.on_claim_change(*change),
             is_probe_key=lambda upstream, model, key: self.is_probe_key(upstream, key),
@@ -60,7 +63,13 @@ class Rig:
         return self.plane._forwarder.plan.links["main"]
 
     def objection(self, target):
-        return self.objections.get(target)
+        return Objection(self.objections[target], self.config.target(target).on_mismatch)
+
+    def doubted_targets(self):
+        return self.objections
+
+    def has_mismatch(self, target):
+        return target in self.mismatches
 
     def on_claim_change(self, *change):
         self.claim_changes.append(change)

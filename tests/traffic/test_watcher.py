@@ -81,7 +81,7 @@ async def test_another_key_than_the_probes_is_warned_of_once_and_not_kept(rig, h
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (Rig, "objection"),
+        (Rig, "doubted_targets"),
         (Rig, "on_claim_change"),
         (Rig, "is_probe_key"),
         (Chat, "read_event"),

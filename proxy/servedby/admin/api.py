@@ -5,7 +5,7 @@ from aiohttp import web
 from servedby.admin import queries
 from servedby.admin.access import require_operator
 from servedby.admin.context import PROXY, TARGET, target_of
-from servedby.admin.documents import AcceptRequest, RoundRequested, SuspendRequest
+from servedby.admin.documents import AcceptRequest, GuardOrder, RoundRequested
 from servedby.admin.exchange import body_of, paging, period, reply
 from servedby.audit.scheduler import OverBudget
 from servedby.config.values import Duration
@@ -75,12 +75,7 @@ async def accept(request: web.Request) -> web.StreamResponse:
 @routes.post(f"{TARGET_PATH}/suspension")
 async def suspend_guard(request: web.Request) -> web.StreamResponse:
     require_operator(request)
-    try:
-        duration = Duration.parse((await body_of(request, SuspendRequest)).duration)
-    except ValueError as error:
-        raise UserError(f"duration: {error}") from None
-
-    await request.app[PROXY].scheduler.suspend_guard(target_of(request).target, float(duration))
+    await request.app[PROXY].scheduler.suspend_guard(target_of(request).target, await _seconds(request))
     return await target(request)
 
 
@@ -89,6 +84,27 @@ async def resume_guard(request: web.Request) -> web.StreamResponse:
     require_operator(request)
     await request.app[PROXY].scheduler.suspend_guard(target_of(request).target, 0)
     return await target(request)
+
+
+@routes.post(f"{TARGET_PATH}/block")
+async def block(request: web.Request) -> web.StreamResponse:
+    require_operator(request)
+    await request.app[PROXY].scheduler.block(target_of(request).target, await _seconds(request))
+    return await target(request)
+
+
+@routes.delete(f"{TARGET_PATH}/block")
+async def end_block(request: web.Request) -> web.StreamResponse:
+    require_operator(request)
+    await request.app[PROXY].scheduler.block(target_of(request).target, 0)
+    return await target(request)
+
+
+async def _seconds(request: web.Request) -> float:
+    try:
+        return float(Duration.parse((await body_of(request, GuardOrder)).duration))
+    except ValueError as error:
+        raise UserError(f"duration: {error}") from None
 
 
 # Last, because its pattern would also match the paths above.

@@ -34,6 +34,11 @@ class Guard(msgspec.Struct, frozen=True):
     on_mismatch: OnMismatch
     acting: bool
     suspended_until: float | None
+    action: OnMismatch = (
+        OnMismatch.OBSERVE
+    )  # What it does now. A block by hand can differ from `on_mismatch`.
+    blocked_until: float | None = None  # By hand.
+    failover: str | None = None  # The spare target.
 
 
 class TargetDocument(msgspec.Struct, frozen=True):
@@ -95,7 +100,7 @@ class AcceptRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     reason: Annotated[str, msgspec.Meta(max_length=1000, pattern=r"\S")]
 
 
-class SuspendRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class GuardOrder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     duration: str
 
 

@@ -112,9 +112,9 @@ _TARGET_METRICS = (
     ),
     _TargetMetric(
         "guard_acting",
-        "1 while the guard marks or blocks this target's traffic.",
+        "1 while the guard marks, blocks or fails over this target's traffic.",
         (),
-        lambda view: [((), view.guard_acts and view.target.on_mismatch is not OnMismatch.OBSERVE)],
+        lambda view: [((), view.guard_action is not OnMismatch.OBSERVE)],
     ),
     _TargetMetric(
         "last_round_timestamp_seconds",

@@ -65,7 +65,10 @@ def target(proxy: Proxy, view: TargetView) -> TargetDocument:
     settings, stored = view.target, view.status
     guard = Guard(
         on_mismatch=settings.on_mismatch,
-        acting=view.guard_acts and settings.on_mismatch is not OnMismatch.OBSERVE,
+        acting=view.guard_action is not OnMismatch.OBSERVE,
+        action=view.guard_action,
+        blocked_until=stored.blocked_until if view.is_blocked_by_hand else None,
+        failover=settings.failover if settings.on_mismatch is OnMismatch.FAILOVER else None,
         suspended_until=stored.guard_suspended_until if view.guard_is_suspended else None,
     )
     return TargetDocument(

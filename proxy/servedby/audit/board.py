@@ -12,7 +12,7 @@ from servedby.audit.clock import Clock
 from servedby.audit.settings import settings_of
 from servedby.audit.status import Difference, TargetStatus, TargetView, decode_status
 from servedby.bank.bank import Bank
-from servedby.config.schema import Config
+from servedby.config.schema import Config, OnMismatch
 from servedby.store import leases, spending, targets
 from servedby.store.database import Database
 from servedby.store.spending import DaySpend
@@ -47,6 +47,7 @@ class Board:
         self.config = config
         self.settings = settings_of(config)
         self._rows = {name: self._rows.get(name, _BLANK) for name in self.settings}
+        self._find_guarded()
 
     def view(self, name: str) -> TargetView | None:
         return self._view(name, self._clock.now()) if name in self.settings else None
@@ -78,6 +79,7 @@ class Board:
 
             rows, spent, self._leases = await self._database.read(self._read, known, now, with_all_spending)
             self._rows.update((name, row) for name, row in rows.items() if name in self.settings)
+            self._find_guarded()
             if with_all_spending:
                 self._spent, self._spent_at = spent, now
             else:
@@ -85,6 +87,19 @@ class Board:
 
             if only is None:
                 self.loaded.set()
+
+    def _find_guarded(self) -> None:
+        """The targets whose guard may be acting, so that no request has to ask about all the others."""
+        now = self._clock.now()
+        self.guarded = [
+            name
+            for name, row in self._rows.items()
+            if row.status.blocked_until > now
+            or (
+                row.status.verdict.enforceable
+                and self.settings[name].target.on_mismatch is not OnMismatch.OBSERVE
+            )
+        ]
 
     def _view(self, name: str, now: float) -> TargetView:
         settings, status = self.settings[name], self.status(name)

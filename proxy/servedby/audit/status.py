@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from servedby.audit.budget import ProbeSize
 from servedby.audit.schedule import Schedule, Turn
 from servedby.audit.settings import Subject
-from servedby.config.schema import Target
+from servedby.config.schema import OnMismatch, Target
 from servedby.config.values import Duration
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.verdict import Verdict
@@ -133,6 +133,13 @@ class TargetView(msgspec.Struct, frozen=True):
         """Whether there is cause. What the guard then does is up to `on_mismatch`, or to a block by hand."""
         has_cause = self.status.verdict.enforceable and self.is_fresh
         return self.is_blocked_by_hand or (has_cause and not self.guard_is_suspended)
+
+    @property
+    def guard_action(self) -> OnMismatch:
+        """What the guard does to requests now."""
+        if self.is_blocked_by_hand and self.target.on_mismatch is not OnMismatch.FAILOVER:
+            return OnMismatch.BLOCK
+        return self.target.on_mismatch if self.guard_acts else OnMismatch.OBSERVE
 
     @property
     def gap(self) -> Alert | None:

@@ -9,6 +9,7 @@ from servedby import preflight
 from servedby.audit.forecast import forecast
 from servedby.bank.loader import index_at_hand
 from servedby.cli.terminal import err, out, printable
+from servedby.config.failover import failover_warnings
 from servedby.config.loading import load_config
 
 app = typer.Typer(no_args_is_help=True)
@@ -40,5 +41,5 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
     out.print(expected.summary, soft_wrap=True)
     for note in expected.notes:
         out.print(printable(f"  {note}"), soft_wrap=True)
-    for warning in expected.warnings:
+    for warning in (*expected.warnings, *failover_warnings(settings)):
         err.print(f"warning: {warning}", style="yellow", soft_wrap=True)

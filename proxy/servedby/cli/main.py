@@ -25,6 +25,7 @@ COMMANDS = {
     "status": "Show what a running proxy knows about its targets.",
     "probe": "Have a running proxy probe a target now.",
     "accept": "Record that a target's change was legitimate.",
+    "block": "Apply a target's guard by hand for a while.",
     "suspend": "Suspend a target's guard for a while.",
     "gate": "Exit 0 only if a target is a fresh match.",
     "evidence": "Export a target's evidence, or verify an archive.",

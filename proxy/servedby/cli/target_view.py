@@ -35,7 +35,9 @@ def print_target(target: TargetDocument) -> None:
     if target.problem_summary is not None:
         _line(f"TICKET: {target.problem_summary}", "yellow")
     if target.guard.acting:
-        _line(f"The guard is acting: {target.guard.on_mismatch}.", "red")
+        _line(f"The guard is acting: {target.guard.action}.", "red")
+    if target.guard.blocked_until is not None:
+        _line(f"Blocked by hand for another {Duration(target.guard.blocked_until - time.time())}.")
     if target.guard.suspended_until is not None:
         _line(f"The guard is suspended for another {Duration(target.guard.suspended_until - time.time())}.")
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from servedby.config import document
 from servedby.config.defaults import apply_defaults
+from servedby.config.failover import check_failover
 from servedby.config.schema import HEADER_NAME, Config, Target
 from servedby.config.values import Address, Duration, HttpUrl, suggestion
 from servedby.dialects.table import DIALECTS
@@ -56,7 +57,7 @@ def complete(config: Config) -> Config:
 
 def _completed(config: Config) -> Config:
     _check_prefixes(config)
-    if config.listen == config.admin.listen and config.listen.port != 0:
+    if config.listen == config.admin.listen and config.admin.listen.port != 0:
         raise UserError(f"admin.listen: {config.listen} is the traffic port too; choose another")
 
     targets: dict[str, Target] = {}
@@ -70,7 +71,10 @@ def _completed(config: Config) -> Config:
         _check_reference(target, targets, f"targets[{index}].reference")
         _check_target(target, config, f"targets[{index}]")
     _check_blind(config, targets)
-    return replace(config, targets=tuple(targets.values()))
+
+    config = replace(config, targets=tuple(targets.values()))
+    check_failover(config)
+    return config
 
 
 def check_reloadable(old: Config, new: Config) -> None:
@@ -86,6 +90,9 @@ def check_reloadable(old: Config, new: Config) -> None:
 
 
 def _check_prefixes(config: Config) -> None:
+    if config.listen is None:
+        return  # No request is routed.
+
     owners: dict[str, str] = {}
     for name, upstream in config.upstreams.items():
         owner = owners.setdefault(upstream.prefix, name)
@@ -135,6 +142,8 @@ def _check_blind(config: Config, targets: dict[str, Target]) -> None:
         return
     if config.blind.token_env is None and config.blind.token_file is None:
         raise UserError("blind.token_env: required (or token_file), because blind tests spend your keys")
+    if config.listen is None:
+        raise UserError("blind: blind tests are served on the traffic port, which `listen: null` turns off")
     if not targets:
         raise UserError("blind: needs at least one target to hide")
 

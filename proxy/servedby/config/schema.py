@@ -164,6 +164,7 @@ class Target(Keyed, frozen=True, kw_only=True):
     aliases: tuple[Name, ...] = ()  # Other names that replies may report for this model.
     on_mismatch: OnMismatch = OnMismatch.OBSERVE
     failover: Name | None = None  # The spare target.
+    failover_keys: tuple[Keyed, ...] = ()  # Apps' keys that may borrow the spare's. Default: the probes'.
 
     interval: Duration = Duration.parse("1h")
     budget: TargetBudget = TargetBudget()
@@ -205,7 +206,7 @@ class Config(Section, frozen=True, kw_only=True):
     # {"targets[0].interval": "defaults.interval"}.
     defaults: dict[str, str] = msgspec.field(default_factory=dict)
 
-    listen: Address = Address("127.0.0.1", 8080)
+    listen: Address | None = Address("127.0.0.1", 8080)  # None: audit, and carry no traffic.
     drain_timeout: Duration = Duration.parse("30s")
     admin: Admin = Admin()
 
@@ -223,6 +224,12 @@ class Config(Section, frozen=True, kw_only=True):
 
     def probe_key(self, target: Target) -> SecretSource:
         return target.key if target.has_key else self.upstreams[target.upstream].key
+
+    def spare_of(self, target: Target) -> Target | None:
+        return self.target(target.failover or "") if target.on_mismatch is OnMismatch.FAILOVER else None
+
+    def failover_keys(self, target: Target) -> list[SecretSource]:
+        return [each.key for each in target.failover_keys] or [self.probe_key(target)]
 
     def as_written(self, message: str) -> str:
         """A message that starts with a target's key, made to point at `defaults` if the key is from there."""

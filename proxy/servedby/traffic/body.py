@@ -67,16 +67,18 @@ class RequestBody:
             await body._read_ahead(lambda: body._search is None)
         return body.model
 
-    async def peek_all(self, request: web.BaseRequest) -> bytes | None:
+    async def peek_all(self, request: web.BaseRequest) -> bytearray | None:
         """The whole body as it was sent. None if it is too large, or memory is too short."""
         self.invite(request)
         await self._read_ahead(lambda: self.size > MOST_SEARCHED_BYTES)
-        return bytes(self._ahead) if self._has_all else None
+        return self._ahead if self._has_all else None
 
-    def replace(self, plain: bytes) -> None:
-        """After ``peek_all``: hand out these bytes instead, which are not compressed."""
+    def replace(self, plain: bytes) -> bool:
+        """After ``peek_all``: hand out these bytes instead, which are not compressed. False for no room."""
+        if not self._ahead_hold.resize(len(plain)):
+            return False
         self._ahead, self.size, self.encoding = bytearray(plain), len(plain), ""
-        self._ahead_hold.force(len(plain))
+        return True
 
     def invite(self, request: web.BaseRequest) -> None:
         """Tell an app that waits for leave to send its body."""

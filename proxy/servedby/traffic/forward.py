@@ -2,15 +2,17 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 import msgspec
 from aiohttp import web
 
 from servedby.traffic.body import RequestBody
+from servedby.traffic.failover import Failover, reply_header
 from servedby.traffic.faults import log_fault
-from servedby.traffic.guard import Guard
-from servedby.traffic.heads import wants_websocket
+from servedby.traffic.guard import Block, Guard
+from servedby.traffic.heads import RequestHead, wants_websocket
 from servedby.traffic.memory import Memory
 from servedby.traffic.observer import is_event_stream, observer_for
 from servedby.traffic.outcomes import Failure, Outcome, Route, outcome_of_status
@@ -35,6 +37,7 @@ class Plan(msgspec.Struct, frozen=True):
 
     router: Router
     guard: Guard
+    failover: Failover
     links: dict[str, Link]
 
 
@@ -66,41 +69,40 @@ class Forwarder:
             log_fault("relaying a reply", error)
             reply.break_off()
         finally:
-            self._watcher.finished(passage, request.headers)
+            self._watcher.finished(passage, passage.head.headers if passage.head else request.headers)
             RequestBody.of(request).close()
         return reply
 
     async def _forward(self, plan: Plan, request: web.BaseRequest, reply: Reply, passage: Passage) -> None:
         destination = plan.router.locate(request.method, request.raw_path)
-        upstream, body = destination.upstream, RequestBody.of(request)
-        upgrade = wants_websocket(request.headers)
+        body, upgrade = RequestBody.of(request), wants_websocket(request.headers)
+        spare = None
 
         def model() -> str:
             """As far as we know by now. A long body may name it late."""
-            return destination.model(request.query.get("model", "") if upgrade else body.model)
+            named = request.query.get("model", "") if upgrade else body.model
+            return spare.model if spare else destination.model(named)
 
-        def check() -> None:
-            if body.lacked_memory and not model():
-                raise Failure(
-                    Outcome.BLOCKED, 503, "proxy_busy", "too many large requests at once; try again"
-                )
-            plan.guard.check(upstream, model())
-
-        passage.upstream, passage.route = upstream, Route.WEBSOCKET if upgrade else destination.route
+        passage.upstream, passage.route = (
+            destination.upstream,
+            Route.WEBSOCKET if upgrade else destination.route,
+        )
         passage.dialect = None if upgrade else destination.dialect
+        passage.head = RequestHead(request.method, destination.target, request.headers, request.raw_headers)
         try:
             await body.look()
-            if plan.guard.may_block(upstream):
-                await RequestBody.peek_model(request)
-                check()
-                body.on_searched = check  # If memory was too short to hold it, it is stopped on its way.
+            if block := await _block_of(request, plan.guard.blocks(destination.upstream), model):
+                if block.spare is None:
+                    raise block.refusal()
+                passage.head = await plan.failover.readdress(request, destination, block, block.spare)
+                spare, passage.upstream = block.spare, block.spare.upstream
 
-            link = plan.links[upstream]
+            link = plan.links[passage.upstream]
             with contextlib.closing(Exchange(link, await self._pool.connect(link))) as exchange:
-                exchange.send(request, destination.target, body, upgrade=upgrade)
+                exchange.send(passage.head, body, upgrade=upgrade)
                 head = await _final_head(exchange, reply, body)
 
-                own_lines = plan.guard.header(upstream, model())
+                own_lines = reply_header(spare) if spare else plan.guard.header(passage.upstream, model())
                 if head.code == SWITCHING_PROTOCOLS:
                     passage.accepted, passage.outcome = True, Outcome.OK
                     reply.upgrade(head, own_lines)
@@ -137,6 +139,34 @@ class Forwarder:
             chunk = await exchange.read()
 
         passage.outcome = outcome_of_status(head.code)
+
+
+async def _block_of(
+    request: web.BaseRequest, blocks: dict[str, Block], model: Callable[[], str]
+) -> Block | None:
+    """Hold the request until its model is known. If memory is too short, it is checked on its way."""
+    if not blocks:
+        return None
+    body = RequestBody.of(request)
+
+    def stop_if_blocked() -> None:
+        if block := blocks.get(model()):
+            raise block.refusal(
+                "memory was short, so it had begun to go to the first upstream" if block.spare else ""
+            )
+        if body.lacked_memory:
+            raise _busy()
+
+    await RequestBody.peek_model(request)
+    if body.lacked_memory and not model():
+        raise _busy()
+    if model() not in blocks:
+        body.on_searched = stop_if_blocked
+    return blocks.get(model())
+
+
+def _busy() -> Failure:
+    return Failure(Outcome.BLOCKED, 503, "proxy_busy", "too many large requests at once; try again")
 
 
 async def _final_head(exchange: Exchange, reply: Reply, body: RequestBody) -> ReplyHead:

@@ -1,7 +1,9 @@
-"""Acts on a mismatch, for the targets that ask for it. When in doubt, it lets a request pass."""
+"""Acts on a mismatch for the targets that ask for it, and on a block by hand. In doubt, a request passes."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Protocol
+
+import msgspec
 
 from servedby.config.schema import OnMismatch, Target
 from servedby.traffic.faults import log_fault
@@ -10,47 +12,73 @@ from servedby.traffic.outcomes import Failure, Outcome
 _MISMATCH_HEADER = b"X-Servedby-Verdict: mismatch\r\n"
 
 
-class Verdicts(Protocol):
-    def objection(self, target: str) -> str | None:
-        """The reason to act, while a mismatch is confirmed and fresh and the guard is not suspended.
+class Objection(msgspec.Struct, frozen=True):
+    reason: str
+    action: OnMismatch
 
-        Called on the path of a request, so it must not wait for anything.
-        """
+
+class Verdicts(Protocol):
+    """Called on the path of a request, so nothing here may wait."""
+
+    def doubted_targets(self) -> Collection[str]:
+        """All that may have an objection. Usually none, which every request learns at no cost."""
+
+    def objection(self, target: str) -> Objection | None:
+        """During a block by hand, or while a mismatch is confirmed and fresh and the guard not suspended."""
+
+    def has_mismatch(self, target: str) -> bool:
+        """Whether or not the guard acts on it."""
+
+
+class Block(msgspec.Struct, frozen=True):
+    """A target whose upstream must not get its model's requests."""
+
+    target: Target
+    reason: str
+    spare: Target | None = None
+
+    def refusal(self, no_failover_because: str = "") -> Failure:
+        """It is a 403 because SDKs retry a 5xx."""
+        message = f"requests for {self.target.model} are blocked (target {self.target.name}): {self.reason}"
+        if no_failover_because:
+            message += f" Not sent to {self.target.failover} instead, because {no_failover_because}."
+        return Failure(Outcome.BLOCKED, 403, "model_mismatch", message)
 
 
 class Guard:
     def __init__(self, targets: Iterable[Target], verdicts: Verdicts) -> None:
         self._verdicts = verdicts
-        self._targets: dict[tuple[OnMismatch, str, str], list[str]] = {}
-        for target in targets:
-            self._targets.setdefault((target.on_mismatch, target.upstream, target.model), []).append(
-                target.name
-            )
+        self._targets = {target.name: target for target in targets}
 
-        self._blocking: dict[str, list[str]] = {}
-        for (action, upstream, _), names in self._targets.items():
-            if action is OnMismatch.BLOCK:
-                self._blocking.setdefault(upstream, []).extend(names)
-
-    def may_block(self, upstream: str) -> bool:
-        """Only then must a request wait until its model is known."""
-        return any(map(self._objection, self._blocking.get(upstream, ())))
-
-    def check(self, upstream: str, model: str) -> None:
-        """Raise Failure for a request that must not go out. It is a 403 because SDKs retry a 5xx."""
-        for target in self._targets.get((OnMismatch.BLOCK, upstream, model), ()):
-            if reason := self._objection(target):
-                message = f"requests for {model} are blocked (target {target}): {reason}"
-                raise Failure(Outcome.BLOCKED, 403, "model_mismatch", message)
+    def blocks(self, upstream: str) -> dict[str, Block]:
+        """By model. Only while there are any must a request wait until its model is known."""
+        blocks: dict[str, Block] = {}
+        for target, objection in self._objections(upstream):
+            if objection.action is OnMismatch.FAILOVER:
+                blocks[target.model] = Block(
+                    target, objection.reason, self._targets.get(target.failover or "")
+                )
+            elif objection.action is OnMismatch.BLOCK:
+                blocks.setdefault(target.model, Block(target, objection.reason))
+        return blocks
 
     def header(self, upstream: str, model: str) -> bytes:
         """The line to add to a reply's head, if any."""
-        targets = self._targets.get((OnMismatch.HEADER, upstream, model))
-        return _MISMATCH_HEADER if targets and any(map(self._objection, targets)) else b""
+        for target, objection in self._objections(upstream):
+            if target.model == model and objection.action is OnMismatch.HEADER:
+                return _MISMATCH_HEADER
+        return b""
 
-    def _objection(self, target: str) -> str | None:
+    def may_stand_in(self, spare: Target) -> bool:
+        return not (self._verdicts.has_mismatch(spare.name) or spare.model in self.blocks(spare.upstream))
+
+    def _objections(self, upstream: str) -> list[tuple[Target, Objection]]:
+        found = []
         try:
-            return self._verdicts.objection(target)
+            for name in self._verdicts.doubted_targets():
+                target = self._targets.get(name)
+                if target and target.upstream == upstream and (objection := self._verdicts.objection(name)):
+                    found.append((target, objection))
         except Exception as error:
             log_fault("reading a verdict", error)
-            return None
+        return found

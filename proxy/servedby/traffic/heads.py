@@ -5,8 +5,8 @@ aiohttp's own writer is not used, because it adds headers and drops bytes that a
 
 from collections.abc import Iterable
 
-from aiohttp import web
-from multidict import CIMultiDictProxy
+import msgspec
+from multidict import CIMultiDict, CIMultiDictProxy
 
 RawHeaders = Iterable[tuple[bytes, bytes]]
 
@@ -29,11 +29,29 @@ def wants_websocket(headers: CIMultiDictProxy[str]) -> bool:
     return headers.get("Upgrade", "").lower() == "websocket" and b"upgrade" in _connection_options(headers)
 
 
-def request_head(request: web.BaseRequest, target: str, own_lines: bytes) -> bytes:
-    """``own_lines`` holds the upstream's Host, and whatever else belongs to the next hop."""
-    first_line = _as_received(f"{request.method} {target} HTTP/1.1\r\n")
-    lines = _end_to_end(request.raw_headers, request.headers, _NOT_IN_REQUESTS)
-    return b"".join((first_line, own_lines, lines, b"\r\n"))
+class RequestHead(msgspec.Struct, frozen=True):
+    """A request as its upstream gets it, before the headers of the app's own hop are taken out."""
+
+    method: str
+    target: str  # The path and query.
+    headers: CIMultiDictProxy[str]
+    raw_headers: RawHeaders
+
+    @classmethod
+    def of(cls, method: str, target: str, headers: list[tuple[str, str]]) -> "RequestHead":
+        raw_headers = [(_as_received(name), _as_received(value)) for name, value in headers]
+        return cls(method, target, CIMultiDictProxy(CIMultiDict(headers)), raw_headers)
+
+    @staticmethod
+    def decoded(raw_headers: RawHeaders) -> list[tuple[str, str]]:
+        """In the app's own spelling, which aiohttp's parsed headers don't keep."""
+        return [(name.decode(), value.decode(errors="surrogateescape")) for name, value in raw_headers]
+
+    def encode(self, target_prefix: str, own_lines: bytes) -> bytes:
+        """``own_lines`` holds the upstream's Host, and whatever else belongs to the next hop."""
+        first_line = _as_received(f"{self.method} {target_prefix}{self.target} HTTP/1.1\r\n")
+        lines = _end_to_end(self.raw_headers, self.headers, _NOT_IN_REQUESTS)
+        return b"".join((first_line, own_lines, lines, b"\r\n"))
 
 
 def reply_head(

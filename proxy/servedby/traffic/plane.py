@@ -7,6 +7,7 @@ from aiohttp import web
 
 from servedby.config.schema import Config
 from servedby.traffic.body import RequestBody
+from servedby.traffic.failover import Failover
 from servedby.traffic.forward import Forward, Forwarder, Plan
 from servedby.traffic.guard import Guard, Verdicts
 from servedby.traffic.ledger import Ledger
@@ -43,8 +44,8 @@ class DataPlane:
         self._wrap = wrap
         self._watcher = Watcher(config, self.ledger, on_claim_change, is_probe_key)
 
-    async def start(self, sock: socket.socket) -> None:
-        """Serve on a bound socket. Raises UserError for an upstream's unusable CA file or proxy."""
+    async def start(self, sock: socket.socket | None) -> None:
+        """Serve on a bound socket, if there is one. Raises UserError for an unusable CA file or proxy."""
         plan = await self._plan(self._config)
         self._pool = Pool()
         self._forwarder = Forwarder(plan, self._pool, self._watcher, self.memory)
@@ -56,7 +57,8 @@ class DataPlane:
             return handler(request)
 
         self._listener = Listener(web.Server(handle, handler_cancellation=True))
-        await self._listener.start(sock)
+        if sock:
+            await self._listener.start(sock)
         self.ready = True
 
     async def reconfigure(self, config: Config) -> None:
@@ -77,4 +79,5 @@ class DataPlane:
 
     async def _plan(self, config: Config) -> Plan:
         links = {name: await Link.prepare(name, upstream) for name, upstream in config.upstreams.items()}
-        return Plan(Router(config.upstreams), Guard(config.targets, self._verdicts), links)
+        guard = Guard(config.targets, self._verdicts)
+        return Plan(Router(config.upstreams), guard, Failover(config, guard), links)

@@ -11,6 +11,7 @@ from servedby.config.schema import Config
 from servedby.dialects.base import Dialect
 from servedby.traffic.claims import Claims
 from servedby.traffic.faults import log_fault
+from servedby.traffic.heads import RequestHead
 from servedby.traffic.keys import key_header_names, offered_keys
 from servedby.traffic.ledger import Ledger
 from servedby.traffic.observer import Observer
@@ -33,6 +34,7 @@ class Passage(msgspec.Struct):
     accepted: bool = False  # The upstream answered with a success or an upgrade.
     outcome: Outcome = Outcome.CANCELLED  # A hang-up cancels the handler, which leaves this as it is.
     observer: Observer | None = None
+    head: RequestHead | None = None  # As sent to `upstream`: after a failover, with the spare's key.
 
 
 class Watcher:

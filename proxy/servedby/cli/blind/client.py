@@ -45,6 +45,7 @@ class BlindClient:
         token = read_token(TOKEN_VARIABLE, config.blind.token if config.blind else SecretSource())
         if token is None:
             raise UserError(f"put the blind access token in {TOKEN_VARIABLE}, or give --config")
+        assert config.listen is not None  # Loading refuses `blind` without it.
         self._caller = Caller("--url", url, config.listen, token)
 
     def start(self, other_than: NewSession | None = None) -> NewSession:

@@ -4,7 +4,7 @@ import asyncio
 import select
 from typing import cast
 
-from aiohttp import ClientError, EofStream, web
+from aiohttp import ClientError, EofStream
 from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
@@ -42,7 +42,7 @@ class Exchange:
         self._answered = False
         self._is_streamed = False
 
-    def send(self, request: web.BaseRequest, target: str, body: RequestBody, *, upgrade: bool) -> None:
+    def send(self, request: heads.RequestHead, body: RequestBody, *, upgrade: bool) -> None:
         """Write what is here, which is usually everything. The rest follows while we wait for the reply."""
         self.protocol.set_response_params(
             skip_payload=request.method == "HEAD",
@@ -55,7 +55,7 @@ class Exchange:
             max_headers=MOST_HEADERS,
         )
         own_lines = self._link.own_lines + heads.UPGRADE if upgrade else self._link.own_lines
-        head = heads.request_head(request, self._link.target_prefix + target, own_lines)
+        head = request.encode(self._link.target_prefix, own_lines)
 
         self._may_upgrade = upgrade
         self._chunked = "Transfer-Encoding" in request.headers
