@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import Self
 from urllib.parse import urlsplit
 
-_SECONDS_IN = {"w": 604_800, "d": 86_400, "h": 3_600, "m": 60, "s": 1}
-_DURATION_PART = r"(\d+(?:\.\d+)?)\s*([wdhms])\s*"
-_LONGEST_DURATION = 100 * 365 * _SECONDS_IN["d"]  # Keeps every date that we compute representable.
+_SECONDS_IN = {"y": 31_536_000, "w": 604_800, "d": 86_400, "h": 3_600, "m": 60, "s": 1}
+_DURATION_PART = r"(\d+(?:\.\d+)?)\s*([ywdhms])\s*"
+_LONGEST_DURATION = 100 * _SECONDS_IN["y"]  # Keeps every date that we compute representable.
 
 
 class Duration(float):
