@@ -56,6 +56,7 @@ class Timeline:
     def __init__(self, expect=PRO, *, has_bank=True, seed=0, **policy):
         self.policy = Policy(expect, **{"false_alarm_rate": RATE, "setup": "first", **policy})
         self.scorer = bank() if has_bank else None
+        self.entries = {}
         self.rng = np.random.default_rng(seed)
         self.state = MonitorState()
         self.now = 0
@@ -98,7 +99,7 @@ class Timeline:
 
     @property
     def context(self):
-        return Context(self.now, 100 * len(self.steps), self.policy, self.scorer)
+        return Context(self.now, 100 * len(self.steps), self.policy, self.scorer, self.entries)
 
     def accept(self, reason="planned"):
         return self._take(monitor.accept(self.state, self.context, reason))

@@ -144,7 +144,8 @@ class RecordedEvent(msgspec.Struct, frozen=True):
 
 
 def apply(state: MonitorState, cause: Cause, at: float, bank: Bank | None) -> Step:
-    return cause.step(state, Context(at, cause.seed, cause.policy, bank.scorer if bank else None))
+    scorer, entries = (bank.scorer, bank.entries) if bank else (None, {})
+    return cause.step(state, Context(at, cause.seed, cause.policy, scorer, entries))
 
 
 def entry_of(step: Step, position: int, at: float, cause: Cause, bank: Bank | None) -> Entry:
@@ -182,6 +183,7 @@ def answers(probes: Iterable[ProbeResult]) -> list[Answer]:
             input_tokens=probe.usage.input_tokens,
             reasoning_tokens=probe.usage.reasoning_tokens,
             reported_model=probe.reported_model,
+            output_tokens=probe.usage.output_tokens,
             shape=probe.shape,
         )
         for probe in probes

@@ -1,6 +1,7 @@
 """A target's settings as the audit stores and compares them. No digest here depends on a key."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 
 import msgspec
@@ -10,7 +11,12 @@ from servedby.bank.bank import Bank
 from servedby.bank.names import Resolution
 from servedby.config.schema import Config, Target
 from servedby.detectors.base import Policy
+from servedby.dialects.model_names import ModelName
 from servedby.fingerprint.challenges import ChallengePool
+
+# Parts of the names of fields by which a target's `body` can add to the prompt, or set the reasoning.
+_INPUT_FIELDS = re.compile("system|instruction|tool|template|format|schema", re.IGNORECASE)
+_REASONING_FIELDS = re.compile("reason|think|effort", re.IGNORECASE)
 
 
 class Subject(msgspec.Struct, frozen=True):
@@ -27,9 +33,10 @@ class TargetSettings(msgspec.Struct, frozen=True):
     subject: Subject
     digest: str  # Of all that replicas must agree on. Paths and secrets may rightly differ.
     false_alarm_rate: float
+    is_asked_like_reference: bool
 
     def policy(self, expect: str | None, setup: str = "") -> Policy:
-        target = self.target
+        target, body = self.target, str(self.target.body)
         return Policy(
             expect=expect,
             false_alarm_rate=self.false_alarm_rate,
@@ -39,7 +46,9 @@ class TargetSettings(msgspec.Struct, frozen=True):
             api=str(target.api),
             aliases=target.aliases,
             reasoning_effort=target.reasoning_effort,
-            has_system_prompt=target.system_prompt_file is not None,
+            adds_input=bool(target.system_prompt_file or _INPUT_FIELDS.search(body)),
+            sets_reasoning=bool(ModelName.parse(target.model).mode or _REASONING_FIELDS.search(body)),
+            is_asked_like_reference=self.is_asked_like_reference,
         )
 
 
@@ -49,7 +58,11 @@ def settings_of(config: Config) -> dict[str, TargetSettings]:
         url = config.upstreams[target.upstream].url
         subject = Subject(target.upstream, target.model, target.expect, _digest(url.encode()))
         digest = _digest(_encode((target, subject, config.false_alarms_per_year)))
-        settings[target.name] = TargetSettings(target, subject, digest, false_alarm_rate(config, target))
+        reference = config.target(target.reference or "")
+        is_alike = reference is not None and _asking(reference) == _asking(target)
+        settings[target.name] = TargetSettings(
+            target, subject, digest, false_alarm_rate(config, target), is_alike
+        )
     return settings
 
 
@@ -68,6 +81,16 @@ def setup_digest(config: Config, target: Target, pool: ChallengePool, system_pro
     return _digest(
         _encode((_request_fields(target, system_prompt), sorted(target.headers), pool.digest, trusted))
     )
+
+
+def _asking(target: Target) -> tuple[object, ...]:
+    """The settings that bear on a probe's token counts."""
+    fields = {
+        name: value
+        for name, value in target.body.items()
+        if _INPUT_FIELDS.search(text := f"{name} {value}") or _REASONING_FIELDS.search(text)
+    }
+    return target.reasoning_effort, ModelName.parse(target.model).mode, target.system_prompt_file, fields
 
 
 def _request_fields(target: Target, system_prompt: str | None) -> dict[str, object]:

@@ -1,12 +1,13 @@
 """What a detector is, what it is given, and what it returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Flag, StrEnum, auto
 from typing import Generic, TypeVar
 
 from msgspec import Struct
 
+from servedby.bank.catalogue import BankEntry
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.verdict import TrafficState, Verdict
 from servedby.dialects.shape import Shape
@@ -30,6 +31,7 @@ class Answer(Observation, frozen=True):
     input_tokens: int | None = None
     reasoning_tokens: int | None = None
     reported_model: str | None = None
+    output_tokens: int | None = None  # Reasoning is included.
     shape: Shape | None = None
 
     # The monitor fills these in.
@@ -83,7 +85,9 @@ class Policy(Struct, frozen=True):
     api: str = ""
     aliases: tuple[str, ...] = ()
     reasoning_effort: str | None = None
-    has_system_prompt: bool = False
+    adds_input: bool = False  # By a system prompt or by fields in its body, so the bank's counts don't apply.
+    sets_reasoning: bool = False  # By its name or its body, and not only by `reasoning_effort`.
+    is_asked_like_reference: bool = False  # So the two should report the same token counts.
 
 
 class Want(Flag):
@@ -118,6 +122,7 @@ class Context:
     seed: int
     policy: Policy
     scorer: Scorer | None
+    entries: Mapping[str, BankEntry] = field(default_factory=dict)  # The bank's, by model.
 
     # The monitor fills these in for each detector.
     kind: str = ""
