@@ -60,7 +60,8 @@ DELETE FROM journal; DELETE FROM checkpoints; DELETE FROM events;
 
 INSERT INTO journal
     SELECT name, n, hours.at, kind, bank, decision, prediction, probability, attribution, identity, drift,
-        drift_score, iif(name = '{timed}', json_set(document, '$.position', n, '$.at', hours.at), '')
+        drift_score, iif(name = '{timed}', json_set(document, '$.position', n, '$.at', hours.at), ''),
+        traffic
     FROM hours CROSS JOIN day ON day.position = source CROSS JOIN names;
 INSERT INTO events (target, position, at, document)
     SELECT name, n, at, json_set(document, '$.at', at)

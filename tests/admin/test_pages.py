@@ -1,7 +1,6 @@
 import html
 import re
 
-from servedby.store import journal
 from servedby.store.database import StoreError
 from tests.support.rig import DAY, Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL
@@ -40,17 +39,6 @@ async def test_the_page_says_what_the_api_says_from_a_swap_to_its_acceptance(tmp
         await rig.call("POST", "/api/v1/targets/flagship/accept", json={"reason": "agreed"})
         assert (await rig.idle())["condition"] == "accepted"
         assert "Accepted: agreed" in await text_of(rig, "/targets/flagship")
-
-
-async def test_thinning_a_timeline_keeps_the_rounds_that_changed_a_verdict(tmp_path, provider):
-    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
-        for _ in range(12):
-            length = (await rig.next_round())["journal_length"]
-        events = (await rig.get("/api/v1/targets/flagship/events?limit=3"))["items"]
-        points = await rig.app.database.read(journal.timeline, "flagship", 0, 3)
-
-    assert {event["position"] for event in events} < {point.position for point in points}
-    assert len(points) < length
 
 
 async def test_targets_come_in_pages_with_the_urgent_ones_first(tmp_path, provider):

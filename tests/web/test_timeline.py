@@ -9,9 +9,11 @@ from servedby.web.timeline import MOST_LANES, timeline
 START = 1_800_000_000
 
 
-def point(position, hour=None, model="a", identity="match", decision="scored", score=0.1):
+def point(position, hour=None, model="a", identity="match", decision="scored", score=0.1, kind="round"):
     at = START + HOUR * (position if hour is None else hour)
-    return Point(position, at, "round", "bank", decision, model, 0.9, "a", identity, "stable", score)
+    return Point(
+        position, at, kind, "bank", decision, model, 0.9, "a", identity, "stable", score, "consistent"
+    )
 
 
 def plot(points, hours_later=0):
@@ -38,11 +40,28 @@ def test_failed_rounds_do_not_keep_a_verdict_fresh():
     assert span.end == START + 3 * HOUR
 
 
-def test_thinned_rounds_leave_no_gap_and_a_short_mismatch_stays_on_top():
-    points = [point(0), point(4000, identity="mismatch"), point(4001), point(8000)]
-    drawn = plot(points)
+def test_entries_of_other_kinds_keep_no_verdict_fresh_and_are_no_rounds():
+    windows = [point(100 * hour, hour, kind="window") for hour in range(1, 9)]
+    drawn = plot([point(0), *windows, point(900, hour=9)], hours_later=1)
 
-    assert drawn.is_thinned and drawn.score.count("M") == 1
+    for spans in (drawn.identity, drawn.traffic):
+        assert [(span.start - START, span.end - START) for span in spans] == [
+            (0, 3 * HOUR),
+            (9 * HOUR, 10 * HOUR),
+        ]
+    assert drawn.lanes[0].rounds == 2
+
+
+def test_a_period_of_failed_rounds_alone_has_no_verdict():
+    drawn = plot([point(position, model=None, decision="unscorable") for position in range(3)])
+    assert (drawn.identity, drawn.drift, drawn.score) == ([], [], "")
+
+
+def test_thinned_rounds_leave_no_gap_and_a_short_mismatch_stays_on_top():
+    hours = sorted([*range(0, 8000, 10), 4001])
+    drawn = plot([point(hour, identity="mismatch" if hour == 4000 else "match") for hour in hours])
+
+    assert drawn.score.count("M") == 1
     assert (drawn.identity[-1].state, drawn.identity[-1].width) == ("mismatch", 0.25)
 
 

@@ -24,7 +24,7 @@ from servedby.fingerprint.numbers import read_answer
 from servedby.fingerprint.scoring import Analysis
 from servedby.probes.result import ProbeResult
 from servedby.store import journal
-from servedby.store.journal import ROUND, Point
+from servedby.store.journal import NO_EVIDENCE, ROUND, Point
 
 LEADING_CANDIDATES = 5
 
@@ -127,13 +127,14 @@ class Entry(msgspec.Struct, frozen=True):
             at=self.at,
             kind=str(self.cause.__struct_config__.tag),
             bank=self.bank,
-            decision="unscorable" if isinstance(self.cause, Round) and self.evidence == 0 else decision,
+            decision=NO_EVIDENCE if isinstance(self.cause, Round) and self.evidence == 0 else decision,
             prediction=best.model if best else None,
             probability=best.probability if best else None,
             attribution=verdict.attribution,
             identity=verdict.identity,
             drift=verdict.drift,
             drift_score=verdict.drift_score,
+            traffic=verdict.traffic,
         )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import msgspec
-from sqlalchemy import Connection, func, insert, select
+from sqlalchemy import Connection, Integer, cast, func, insert, select
 
 from servedby.store.statements import encode, insert_into
 from servedby.store.tables import banks, checkpoints, events, journal
@@ -11,6 +11,7 @@ from servedby.store.tables import banks, checkpoints, events, journal
 # A segment is a checkpoint and the entries up to the next. It is replayed, kept or pruned as a whole.
 SEGMENT_LENGTH = 48
 ROUND = "round"
+NO_EVIDENCE = "unscorable"  # The `decision` of a round with no answer that counts.
 
 TIMELINE_POINTS = 750  # A month of hourly rounds. Longer periods are thinned.
 
@@ -29,6 +30,7 @@ class Point(msgspec.Struct, frozen=True):
     identity: str
     drift: str
     drift_score: float
+    traffic: str | None = None  # Version 0.1 did not judge it.
 
 
 _POINT = select(*(journal.c[name] for name in Point.__struct_fields__))
@@ -90,17 +92,28 @@ def last_position(connection: Connection, target: str) -> int | None:
 
 
 def timeline(connection: Connection, target: str, since: float, limit: int = TIMELINE_POINTS) -> list[Point]:
-    """About ``limit`` evenly spaced entries, oldest first and ending with the newest.
+    """The period's rounds, oldest first, and its entries of any kind that have events.
 
-    Entries with events come on top of those, so that thinning hides no short incident.
+    Past ``limit`` rounds, the period is cut into that many slices of time. Each gives its last round with
+    evidence and its last without, so that thinning hides neither an outage nor a short incident.
     """
-    first, last = first_position(connection, target, since), last_position(connection, target)
-    if first is None or last is None:
+    first = first_position(connection, target, since)
+    if first is None:
         return []
+
+    is_round = (journal.c.target == target, journal.c.kind == ROUND, journal.c.position >= first)
+    extent = select(func.count(), func.min(journal.c.at), func.max(journal.c.at)).where(*is_round)
+    count, start, end = connection.execute(extent).one()
+
+    rounds = select(journal.c.position).where(*is_round)
+    if count > limit:
+        time_slice = cast((journal.c.at - start) * (limit / max(end - start, 1)), Integer)
+        has_failed = journal.c.decision == NO_EVIDENCE
+        rounds = select(func.max(journal.c.position)).where(*is_round).group_by(time_slice, has_failed)
 
     eventful = select(events.c.position).where(events.c.target == target, events.c.position >= first)
     positions = {
-        *range(last, first - 1, -((last - first) // limit + 1)),
+        *connection.scalars(rounds),
         *connection.scalars(eventful.order_by(events.c.id.desc()).limit(limit)),
     }
     query = _POINT.where(journal.c.target == target, journal.c.position.in_(positions))

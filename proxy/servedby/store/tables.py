@@ -42,7 +42,10 @@ journal = Table(
     Column("drift", Text, nullable=False),
     Column("drift_score", Double, nullable=False),
     Column("document", Text, nullable=False),
+    Column("traffic", Text),
     Index("journal_by_time", "target", "at"),
+    # Rounds are a small part of a busy target's journal. This finds them without reading any other row.
+    Index("journal_by_kind", "target", "kind", "position", "at", "decision"),
     Index("journal_by_bank", "bank"),
 )
 

@@ -8,13 +8,14 @@ import msgspec
 
 from servedby.fingerprint.reading import NOT_MODEL, UNKNOWN
 from servedby.fingerprint.scoring import Decision
-from servedby.store.journal import ROUND, Point
+from servedby.store.journal import NO_EVIDENCE, ROUND, TIMELINE_POINTS, Point
 from servedby.web.axis import TimeAxis
 from servedby.web.markup import model_name
 
 MOST_LANES = 6
 SHORTEST_MARK = 0.15  # Of a lane's height, so that an unsure reading still shows.
 NARROWEST_SPAN = 0.25  # So that an hour's mismatch still shows in a year.
+DENSE_FROM = 150  # Points. From here on, thick strokes would run together.
 
 # The drift score's alarm line is at 1. The plot leaves room above it, and cuts off what would flatten it.
 LOWEST_CEILING, HIGHEST_CEILING = 1.4, 3.0
@@ -47,10 +48,10 @@ class Timeline(msgspec.Struct, frozen=True):
     lanes: list[Lane]
     identity: list[Span]
     drift: list[Span]
+    traffic: list[Span]
     score: str  # An SVG path.
     highest_score: float
     alarm_line: float
-    is_thinned: bool
     is_dense: bool
 
 
@@ -60,14 +61,14 @@ class _Held(msgspec.Struct, frozen=True):
 
 
 def timeline(points: Sequence[Point], now: float, fresh_for: float, expected: str | None) -> Timeline | None:
-    """A verdict is drawn until the next, or until it went stale. So an outage shows as a gap."""
+    """A verdict is drawn until the next, or until its evidence went stale. So an outage shows as a gap."""
     if not points:
         return None
 
     # Half a step of room, so that the first mark does not sit on the frame.
     first = min(point.at for point in points)
     axis = TimeAxis.covering(first - (now - first) / len(points) / 2, now)
-    stretches = _unbroken(_held(points, axis.end, fresh_for))
+    stretches = _unbroken(_held(points, axis, fresh_for))
 
     highest = max(point.drift_score for point in points)
     ceiling = min(max(1.1 * highest, LOWEST_CEILING), HIGHEST_CEILING)
@@ -76,31 +77,37 @@ def timeline(points: Sequence[Point], now: float, fresh_for: float, expected: st
         lanes=_lanes(points, _spans(stretches, axis, lambda point: point.attribution), axis, expected),
         identity=_spans(stretches, axis, lambda point: point.identity),
         drift=_spans(stretches, axis, lambda point: point.drift),
+        traffic=_spans(stretches, axis, lambda point: point.traffic),
         score="".join(_score_line(stretch, axis, ceiling) for stretch in stretches),
         highest_score=highest,
         alarm_line=_height(1 / ceiling),
-        is_thinned=points[-1].position - points[0].position >= len(points),
-        is_dense=len(points) > 150,
+        is_dense=len(points) > DENSE_FROM,
     )
 
 
-def _held(points: Sequence[Point], end: float, fresh_for: float) -> list[_Held]:
-    """Rounds that were thinned out are taken to have kept the verdict fresh. A failed one does not."""
-    held, stale_at, skipped = [], 0.0, True
-    for point, later in zip(points, [*points[1:], None], strict=True):
-        steps = later.position - point.position if later else 1
-        if point.decision != Decision.UNSCORABLE or skipped or steps > 1:
-            stale_at = point.at + steps * fresh_for
+def _held(points: Sequence[Point], axis: TimeAxis, fresh_for: float) -> list[_Held]:
+    """Only a round with evidence keeps a verdict fresh."""
+    answered = [point for point in points if point.kind == ROUND and point.decision != NO_EVIDENCE]
+    stale_after = {point.position: point.at + fresh_for for point in answered}
+
+    # Thinning leaves up to two slices of time between rounds. Such a gap is no outage, and is a pixel or two.
+    thinned_gap = 2 * (axis.end - axis.start) / TIMELINE_POINTS
+    for point, later in pairwise(answered):
+        if later.at - point.at <= fresh_for + thinned_gap:
+            stale_after[point.position] = max(later.at, point.at + fresh_for)
+
+    held, stale_at = [], 0.0
+    for point, ends_at in zip(points, [*(each.at for each in points[1:]), axis.end], strict=True):
+        stale_at = stale_after.get(point.position, stale_at)
         if point.at < stale_at:
-            held.append(_Held(point, min(later.at if later else end, stale_at)))
-        skipped = steps > 1
+            held.append(_Held(point, min(ends_at, stale_at)))
     return held
 
 
 def _unbroken(held: list[_Held]) -> list[list[_Held]]:
-    stretches = [[held[0]]]
-    for earlier, each in pairwise(held):
-        if earlier.until < each.point.at:
+    stretches: list[list[_Held]] = []
+    for each in held:
+        if not stretches or stretches[-1][-1].until < each.point.at:
             stretches.append([])
         stretches[-1].append(each)
     return stretches
@@ -142,7 +149,7 @@ def _lanes(
     lanes = [lane(model_name(name), {name}) for name in named]
     if others:
         lanes.append(lane("other models", others))
-    if failed := [point for point in rounds if point.decision == Decision.UNSCORABLE]:
+    if failed := [point for point in rounds if point.decision == NO_EVIDENCE]:
         lanes.append(Lane("no usable answer", len(failed), _marks(failed, axis), []))
     return lanes
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from alembic import op
-from sqlalchemy import BigInteger, Column, Double, text
+from sqlalchemy import BigInteger, Column, Double, Text, text
 
 revision = "0003"
 down_revision = "0002"
@@ -17,6 +17,8 @@ ANSWERS_A_ROUND = 3  # In revision 0002.
 def upgrade() -> None:
     op.add_column("spending", Column("excess_tokens", BigInteger, nullable=False, server_default="0"))
     op.add_column("spending", Column("excess_cost", Double, nullable=False, server_default="0"))
+    op.add_column("journal", Column("traffic", Text))
+    op.create_index("journal_by_kind", "journal", ["target", "kind", "position", "at", "decision"])
 
     connection = op.get_bind()
     for name, status_text, memory_text in connection.execute(

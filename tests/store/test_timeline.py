@@ -1,0 +1,24 @@
+from servedby.store import journal
+from servedby.store.journal import NO_EVIDENCE, ROUND, Point
+
+ROUNDS = range(0, 200, 5)  # The entries between them are of another kind.
+FAILED, EVENTFUL = 55, 101
+
+
+def write_history(connection):
+    for position in range(200):
+        kind = ROUND if position in ROUNDS else "window"
+        decision = NO_EVIDENCE if position == FAILED else "scored"
+        point = Point(position, 60.0 * position, kind, None, decision, "a", 1, "a", "match", "stable", 0)
+        journal.append(connection, "t", point, {}, {})
+    journal.add_event(connection, "t", EVENTFUL, 0, {})
+
+
+async def test_a_timeline_is_made_of_rounds_and_thinning_keeps_failures_events_and_the_newest(database):
+    await database.write(write_history)
+
+    whole = [point.position for point in await database.read(journal.timeline, "t", 0, len(ROUNDS))]
+    thinned = {point.position for point in await database.read(journal.timeline, "t", 0, 4)}
+
+    assert whole == sorted([*ROUNDS, EVENTFUL])
+    assert {FAILED, EVENTFUL, ROUNDS[-1]} < thinned < set(whole) and len(thinned) <= 7
