@@ -24,6 +24,10 @@ EXTRA_PROBES_A_DAY = 72
 SPARE_SHARE = 2 / 3
 _CANNOT_WAIT = (Trigger.CONFIRMATION, Trigger.CONFIGURATION)
 
+# A schedule that exceeds its budget pauses every day anyway. It must not cancel other settings altogether.
+ASKED_FOR_SHARE = 1 / 4
+_ASKED_FOR = (Trigger.CONTEXT_CHECK,)
+
 # Several times what the most thoughtful model spends. A larger bill is paid, but by its own target alone.
 LARGEST_PLAUSIBLE_TOKENS = 50_000
 
@@ -62,6 +66,12 @@ def expected_cost(target: Target, size: ProbeSize) -> Spend:
 
 def scheduled_per_day(target: Target, size: ProbeSize) -> Spend:
     return expected_cost(target, size) * (DAY / target.interval)
+
+
+def context_check_cost(target: Target, size: ProbeSize) -> Spend:
+    """Its answer is about as long as a number list."""
+    check = target.context_check
+    return probe_cost(target, check.tokens + size.input_tokens, size.output_tokens) if check else Spend()
 
 
 def extra_probes_a_day(target: Target) -> float:
@@ -122,9 +132,16 @@ def refusal(
             return f"{owner} {cap} is spent"
 
         needs = (scheduled_per_day(each, sizes.get(each.name, ProbeSize())) for each in targets)
-        if can_wait and (cap := exceeded_cap(budget, sum(needs, (day.extra + amount) * (1 / SPARE_SHARE)))):
+        if can_wait and (cap := cap_without_room(budget, sum(needs, Spend()), day.extra + amount, trigger)):
             return f"the schedule needs the rest of {owner} {cap}"
     return None
+
+
+def cap_without_room(budget: Budget, schedule: Spend, extra: Spend, trigger: Trigger) -> str | None:
+    """The name of a cap in which a day's schedule leaves too little for probes that can wait."""
+    if trigger in _ASKED_FOR and exceeded_cap(budget, schedule):
+        return exceeded_cap(budget, extra * (1 / ASKED_FOR_SHARE))
+    return exceeded_cap(budget, schedule + extra * (1 / SPARE_SHARE))
 
 
 def bill(probe: ProbeResult, usual: ProbeSize) -> tuple[int, int]:

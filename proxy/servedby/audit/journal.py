@@ -14,6 +14,7 @@ from servedby.audit.schedule import Trigger
 from servedby.bank.bank import Bank
 from servedby.detectors import monitor
 from servedby.detectors.base import Answer, Context, Policy
+from servedby.detectors.lost_context import Recall
 from servedby.detectors.monitor import MonitorState, Step
 from servedby.detectors.table import DETECTORS
 from servedby.detectors.verdict import Event, EventKind, Verdict
@@ -84,6 +85,16 @@ class Round(_Cause, frozen=True, kw_only=True, tag=ROUND):
         return replace(self, probes=_parsed(self.probes), reference_probes=_parsed(self.reference_probes))
 
 
+class ContextCheck(_Cause, frozen=True, kw_only=True, tag="context_check"):
+    tokens: int
+    probe: ProbeResult
+
+    def step(self, state: MonitorState, context: Context) -> Step:
+        if not self.probe.accepted:
+            return Step(state)
+        return monitor.observe(state, Recall(self.tokens, self.probe.recalled), context)
+
+
 class Acceptance(_Cause, frozen=True, kw_only=True, tag="acceptance"):
     reason: str
 
@@ -104,7 +115,7 @@ class Restart(_Cause, frozen=True, kw_only=True, tag="restart"):
         return Step(MonitorState(), (Event(EventKind.BASELINE_STARTED, context.at, summary=summary),))
 
 
-Cause = Round | Acceptance | BankChange | Restart
+Cause = Round | ContextCheck | Acceptance | BankChange | Restart
 
 
 class Entry(msgspec.Struct, frozen=True):

@@ -36,6 +36,7 @@ class Trigger(StrEnum):
     SCHEDULE = "schedule"
     WATCH = "watch"
     LEARNING = "learning"
+    CONTEXT_CHECK = "context_check"
 
     @property
     def rank(self) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import random
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,6 +13,7 @@ import structlog
 
 from servedby.audit.board import Board
 from servedby.audit.clock import Clock
+from servedby.audit.context_check import ContextCheckRunner, context_check_due
 from servedby.audit.journal import Acceptance
 from servedby.audit.pacing import MOST_PROBES_AT_ONCE, Pace
 from servedby.audit.round import RoundRunner
@@ -69,8 +71,8 @@ class Scheduler:
 
     def reconfigure(self, config: Config) -> None:
         self._board.reconfigure(config)
-        for name, job in self._jobs.items():
-            if self._board.settings.get(name) != job.settings:
+        for job in self._jobs.values():
+            if self._board.settings.get(job.settings.target.name) != job.settings:
                 job.task.cancel()
         self.states.news.set()
 
@@ -145,7 +147,7 @@ class Scheduler:
         await self._board.refresh()
 
         by_upstream = defaultdict(list)
-        room = CATCH_UPS_AT_ONCE - sum(job.holder is None for job in self._jobs.values())
+        room = CATCH_UPS_AT_ONCE - sum(not job.probes for job in self._jobs.values())
         for view in self._board.views():
             by_upstream[view.target.upstream].append(view)
             if room > 0 and self._is_idle(view) and self.states.is_behind(view.target.name):
@@ -187,12 +189,33 @@ class Scheduler:
                 self._start(self._board.settings[target.name], _run(runner), probes, runner.holder)
                 in_flight, self._last_start[upstream] = in_flight + probes, now
                 pace = Pace(views, now, refused_at)
+
+        if in_flight < MOST_PROBES_AT_ONCE:
+            self._start_context_check(views, pace)
         return wait
 
+    def _start_context_check(self, views: Sequence[TargetView], pace: Pace) -> None:
+        """They are long, so an upstream gets one at a time."""
+        key = f"{Trigger.CONTEXT_CHECK}\0{views[0].target.upstream}"  # No target's name holds a NUL.
+        dues = ((context_check_due(view.target, view.status, view.now), view) for view in views)
+        ready = ((due, view) for due, view in dues if due is not None and not view.difference)
+        due, view = min(ready, key=lambda each: each[0], default=(math.inf, views[0]))
+
+        if key not in self._jobs and pace.earliest(Turn(Trigger.CONTEXT_CHECK, due)) <= view.now:
+            settings = self._board.settings[view.target.name]
+            self._start(settings, ContextCheckRunner(self.states, settings, self._rng).run(), 1, key=key)
+
     def _start(
-        self, settings: TargetSettings, work: Awaitable[None], probes: int = 0, holder: str | None = None
+        self,
+        settings: TargetSettings,
+        work: Awaitable[None],
+        probes: int = 0,
+        holder: str | None = None,
+        key: str = "",
     ) -> None:
+        """Work with a ``key`` of its own runs beside the target's rounds."""
         name = settings.target.name
+        key = key or name
 
         async def guarded() -> None:
             try:
@@ -204,11 +227,11 @@ class Scheduler:
                 await asyncio.sleep(REST_AFTER_FAULT)
 
         def done(_: object) -> None:
-            del self._jobs[name]
+            del self._jobs[key]
             self.states.news.set()
 
-        self._jobs[name] = _Job(settings, asyncio.create_task(guarded()), probes, holder)
-        self._jobs[name].task.add_done_callback(done)
+        self._jobs[key] = _Job(settings, asyncio.create_task(guarded()), probes, holder)
+        self._jobs[key].task.add_done_callback(done)
 
     async def _edit(self, target: Target, change: Callable[[TargetState], T]) -> T:
         """The loop may not have seen this target yet, and would then start it over and undo the change."""

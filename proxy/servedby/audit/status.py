@@ -65,6 +65,9 @@ class TargetStatus(msgspec.Struct, frozen=True):
     budget_refusal: str | None = None
     rejected_fields: frozenset[str] = frozenset()  # Optional ones, which probes therefore leave out.
 
+    context_checked_at: float | None = None
+    context_failure: str | None = None  # Why the latest context check brought no answer.
+
     guard_suspended_until: float = 0.0
     blocked_until: float = 0.0
 

@@ -88,6 +88,7 @@ class Policy(Struct, frozen=True):
     adds_input: bool = False  # By a system prompt or by fields in its body, so the bank's counts don't apply.
     sets_reasoning: bool = False  # By its name or its body, and not only by `reasoning_effort`.
     is_asked_like_reference: bool = False  # So the two should report the same token counts.
+    checks_context: bool = False
 
 
 class Want(Flag):

@@ -11,6 +11,7 @@ from servedby.detectors import (
     drift,
     identity,
     input_tokens,
+    lost_context,
     reasoning_tokens,
     reported_model,
     skewed_answers,
@@ -27,6 +28,7 @@ _ROWS: tuple[Detector[Any], ...] = (
     input_tokens.DETECTOR,
     reasoning_tokens.DETECTOR,
     reported_model.DETECTOR,
+    lost_context.DETECTOR,
 )
 
 DETECTORS = {detector.kind: detector for detector in _ROWS}

@@ -43,7 +43,7 @@ class ContextProbe(ProbeKind):
 
         paragraphs = []
         for place, (name, code) in enumerate(zip(names, self._codes, strict=True)):
-            paragraph = filler[place::FACTS]
+            paragraph = filler[place * sentences // FACTS : (place + 1) * sentences // FACTS]
             paragraph.insert(len(paragraph) // 2, f"The code of the {name} is {code}.")
             paragraphs.append(" ".join(paragraph))
 
