@@ -2,7 +2,7 @@
 
 import statistics
 
-from servedby.check.report import Comparison, Round
+from servedby.check.report import Comparison, ReportAnalysis, Round
 from servedby.fingerprint.scoring import Analysis, Decision, Scorer
 
 # A leader below this is wrong so often that a difference, or an agreement, may well be chance.
@@ -25,7 +25,15 @@ def compare(raw: Round, app: Round, scorer: Scorer) -> Comparison:
     are_twins = first is not None and second in scorer.twins(first)
     # A prompt that takes clearly attributed answers away from every model is no matter of chance.
     is_clear = _is_clear(raw.analysis) and (second is None or _is_clear(app.analysis))
-    return Comparison(first == second and app.is_ranked, are_twins or not is_clear, prompt_tokens)
+    other_family = _is_other_family(raw.analysis, app.analysis)
+    ambiguous = (are_twins or not is_clear) and not other_family
+    return Comparison(first == second and app.is_ranked, ambiguous, prompt_tokens, other_family)
+
+
+def _is_other_family(raw: Analysis, app: ReportAnalysis) -> bool:
+    """A prompt may blur a fingerprint, or move it to a relative, but seldom to another family."""
+    family = app.family_prediction or ""
+    return app.families.get(family, 0) >= CLEAR_LEAD and raw.families.get(family, 0) <= 1 - CLEAR_LEAD
 
 
 def _is_clear(analysis: Analysis) -> bool:

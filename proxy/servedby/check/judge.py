@@ -10,16 +10,24 @@ from servedby.bank.bank import Bank
 from servedby.bank.names import Resolution
 from servedby.bank.saved import REPORT_SCHEMA
 from servedby.check.app_prompt import compare
-from servedby.check.report import BankInfo, Frequent, IdentityVerdict, Report, ReportAnalysis, Request, Round
-from servedby.fingerprint.drift import ROUNDS_IN_A_YEAR
-from servedby.fingerprint.identity import identity_of, update_identity
+from servedby.check.monitor import OneOffMonitor
+from servedby.check.report import (
+    BankInfo,
+    ContextReport,
+    ContextSample,
+    Frequent,
+    IdentityVerdict,
+    Report,
+    ReportAnalysis,
+    Request,
+    Round,
+)
+from servedby.detectors import lost_context
+from servedby.detectors.lost_context import Recall
+from servedby.fingerprint.identity import Identity
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Decision
-from servedby.fingerprint.sifting import sift
 from servedby.fingerprint.tokenizer import TokenizerRecord, TokenizerResult
-
-# With no schedule to go by: one false alarm in a year of hourly rounds.
-FALSE_ALARM_RATE = 1 / ROUNDS_IN_A_YEAR
 
 
 class Judge:
@@ -31,13 +39,16 @@ class Judge:
         self.requested_rounds = requested_rounds
         self.rounds: list[Round] = []
         self.resolution = _resolve(bank, request)
-        self._expected = self.resolution.model if self.resolution else None
-        self.identity = identity_of([], bank.scorer, self._expected, FALSE_ALARM_RATE)
-        self._seen = b""
+        self._monitor = OneOffMonitor(bank.scorer, self.resolution.model if self.resolution else None)
+        self._context: ContextReport | None = None
         self._tokenizer: TokenizerRecord | None = None
         self._tokenizer_result: TokenizerResult | None = None
         self.cancelled = False
         self._created_at = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+    @property
+    def identity(self) -> Identity:
+        return self._monitor.identity
 
     def add(self, answered: Round) -> Round:
         judged = self._score(answered)
@@ -45,18 +56,16 @@ class Judge:
             app = self._score(answered.app)
             judged = replace(judged, app=app, comparison=compare(judged, app, self.bank.scorer))
 
-        if self.resolution is not None:
-            # An answer that a cache gives again is no new evidence.
-            scored = self._answers(answered) if judged.analysis else []
-            sifted = sift(scored, self._seen)
-            self._seen = sifted.seen
-            for answer in (one for index, one in enumerate(scored) if index not in sifted.repeated):
-                self.identity = update_identity(
-                    self.identity, answer, self.bank.scorer, self._expected, FALSE_ALARM_RATE
-                )
-
+        self._monitor.add_round(self._answers(answered) if judged.analysis else [])
         self.rounds.append(judged)
         return judged
+
+    def add_context_check(self, tokens: int, check: ContextSample) -> None:
+        if check.error is None:
+            self._monitor.add(Recall(tokens, check.recalled))
+        alert = self._monitor.alert(lost_context.DETECTOR.kind)
+        earlier = self._context.checks if self._context else ()
+        self._context = ContextReport(tokens, (*earlier, check), alert.summary if alert else None)
 
     def note_tokenizer(self, record: TokenizerRecord, result: TokenizerResult | None) -> None:
         """It goes into the report, and into no ranking or verdict."""
@@ -76,6 +85,7 @@ class Judge:
             rounds=tuple(self.rounds),
             most_frequent=_most_frequent(self.rounds),
             identity=IdentityVerdict.of(self.identity) if self.resolution is not None else None,
+            context=self._context,
             tokenizer=self._tokenizer,
             tokenizer_result=self._tokenizer_result,
         )

@@ -29,6 +29,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     mode: Mode
     system_prompt: str | None
     expect: str | None
+    context_tokens: int | None
 
     @property
     def limits(self) -> Limits:
@@ -38,6 +39,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             parallel=self.parallel,
             early_stop=self.early_stop and not self.strict,
         )
+
+    def settings_for(self, mode: Mode) -> RequestSettings:
+        if mode is Mode.RAW:
+            return self.settings
+        return msgspec.structs.replace(self.settings, system_prompt=self.system_prompt)
 
     def draw(self) -> tuple[Challenge, ...]:
         if isinstance(self.challenges, tuple):

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from servedby.bank.saved import SAVED_LIMIT, SavedAnswer, read_saved
-from servedby.check.report import Request, Round, Sample, SampleState, SentChallenge
+from servedby.check.report import ContextReport, Request, Round, Sample, SampleState, SentChallenge
 from servedby.files import decode_json, read_text
 from servedby.fingerprint.tokenizer import TokenizerRecord
 
@@ -26,7 +26,7 @@ class _BatchSample(msgspec.Struct):
     completion: str | None = None
 
 
-class _Context(msgspec.Struct):
+class _Beside(msgspec.Struct):
     """What a report, or a reference batch, holds beside its answers."""
 
     request: Request | None = None
@@ -35,6 +35,7 @@ class _Context(msgspec.Struct):
     cancelled: bool = False
     requested_rounds: int | None = None
     tokenizer: TokenizerRecord | None = None
+    context: ContextReport | None = None
 
 
 class Recalled(msgspec.Struct, frozen=True):
@@ -43,17 +44,18 @@ class Recalled(msgspec.Struct, frozen=True):
     requested_rounds: int
     cancelled: bool
     tokenizer: TokenizerRecord | None
+    context: ContextReport | None
 
 
 def recall(path: Path, *, strict: bool) -> Recalled:
     """A report that was made in strict mode stays strict."""
     text = read_text(path, SAVED_LIMIT)
-    saved, context = read_saved(text, str(path)), _read_context(text, str(path))
+    saved, beside = read_saved(text, str(path)), _read_beside(text, str(path))
     strict = strict or saved.strict
 
     # A file that packs more than three answers into a round has been regrouped, and its notes no longer fit.
-    notes = context.rounds if len(context.rounds) == len(saved.rounds) else [[]] * len(saved.rounds)
-    incomplete = {sample.text for sample in context.samples if sample.completion != SampleState.COMPLETE}
+    notes = beside.rounds if len(beside.rounds) == len(saved.rounds) else [[]] * len(saved.rounds)
+    incomplete = {sample.text for sample in beside.samples if sample.completion != SampleState.COMPLETE}
 
     rounds = []
     for index, (outputs, note) in enumerate(zip(saved.rounds, notes, strict=True), start=1):
@@ -66,20 +68,21 @@ def recall(path: Path, *, strict: bool) -> Recalled:
         )
 
     return Recalled(
-        request=replace(context.request or Request(), strict=strict),
+        request=replace(beside.request or Request(), strict=strict),
         rounds=tuple(rounds),
-        requested_rounds=context.requested_rounds or len(rounds),
-        cancelled=context.cancelled,
-        tokenizer=context.tokenizer,
+        requested_rounds=beside.requested_rounds or len(rounds),
+        cancelled=beside.cancelled,
+        tokenizer=beside.tokenizer,
+        context=beside.context,
     )
 
 
-def _read_context(text: str, name: str) -> _Context:
+def _read_beside(text: str, name: str) -> _Beside:
     try:
         msgspec.json.decode(text, type=dict[str, msgspec.Raw])
     except msgspec.DecodeError:
-        return _Context()  # A bare array, or a batch on each line.
-    return decode_json(text, _Context, name)
+        return _Beside()  # A bare array, or a batch on each line.
+    return decode_json(text, _Beside, name)
 
 
 def _round(index: int, outputs: tuple[SavedAnswer, ...], note: _SavedRound, strict: bool) -> Round:

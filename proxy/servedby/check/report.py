@@ -82,10 +82,25 @@ class ReportAnalysis(Analysis, frozen=True, kw_only=True):
     used_outputs: int
 
 
-class Comparison(msgspec.Struct, frozen=True):
+class Comparison(msgspec.Struct, frozen=True, omit_defaults=True):
     agree: bool | None  # None: one side has no ranking.
     ambiguous: bool
     prompt_tokens: int | None  # The input tokens that the app's prompt added to a request.
+    other_family: bool = (
+        False  # The app's side clearly reads as another family, so the relay may route by request.
+    )
+
+
+class ContextSample(msgspec.Struct, frozen=True):
+    recalled: tuple[bool, ...]  # For each fact, in their order in the text.
+    input_tokens: int | None = None
+    error: str | None = None
+
+
+class ContextReport(msgspec.Struct, frozen=True):
+    tokens: int
+    checks: tuple[ContextSample, ...]
+    loss: str | None = None  # The region that was lost repeatedly, in words.
 
 
 class Round(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
@@ -139,6 +154,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     most_frequent: Frequent | None = None
     identity: IdentityVerdict | None = None
+    context: ContextReport | None = None
     tokenizer: TokenizerRecord | None = None
     tokenizer_result: TokenizerResult | None = None
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from servedby.bank.saved import load_saved
-from servedby.check.judge import FALSE_ALARM_RATE
+from servedby.check.monitor import OneOffMonitor
 from servedby.check.report import IdentityVerdict
 from servedby.cli.bank.options import (
     BankOption,
@@ -20,7 +20,6 @@ from servedby.cli.bank.options import (
 from servedby.cli.options import JsonOption
 from servedby.cli.ranking import analysis_view, duplicates_note, identity_view
 from servedby.cli.terminal import out, print_json
-from servedby.fingerprint.identity import identity_of
 from servedby.fingerprint.sifting import distinct
 
 app = typer.Typer()
@@ -47,7 +46,10 @@ def score(
     fresh = distinct([answer for answers in rounds for answer in answers])
     identity = None
     if expect is not None:
-        identity = identity_of(fresh, bank.scorer, expected_model(bank, expect), FALSE_ALARM_RATE)
+        monitor = OneOffMonitor(bank.scorer, expected_model(bank, expect))
+        for answers in rounds:
+            monitor.add_round(answers)
+        identity = monitor.identity
     analyses = [bank.scorer.analyse(answers) for answers in rounds]
     duplicates = sum(map(len, rounds)) - len(fresh)
 

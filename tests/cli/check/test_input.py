@@ -48,8 +48,9 @@ def test_strict_mode_takes_only_complete_answers(check):
     ("raw", "app", "said", "unsaid"),
     [
         (outputs(MODEL), outputs(MODEL, seed=1), "The two agree.", "ambiguous"),
-        (outputs(MODEL), outputs("sim-dune-max"), "Trust the raw one", "ambiguous"),
-        (outputs(MODEL, 1), outputs("sim-dune-max"), "This sample is ambiguous", "agree.\n"),
+        (outputs(MODEL), outputs("sim-aurora-mini"), "Trust the raw one", "ambiguous"),
+        (outputs(MODEL), outputs("sim-dune-max"), "may route by request", "Trust"),
+        (outputs(MODEL, 1), outputs("sim-aurora-mini"), "This sample is ambiguous", "agree.\n"),
         (outputs(MODEL), [], "can't be compared", "Trust"),
     ],
 )

@@ -159,6 +159,28 @@ def test_both_modes_get_the_same_challenges_and_the_prompt_is_not_kept(check, pr
     assert "marked" not in str(entry["app"])
 
 
+def test_an_app_side_of_another_family_is_not_dismissed(check, provider):
+    Path("prompt.txt").write_text("Be brief.")
+    provider.switch(applies_to="with_system_prompt", pool={"sim-basalt-large": 1})
+    result = check("--mode", "both", "--system-prompt-file", "prompt.txt", "--output", "report.json")
+
+    assert "may route by request" in result.stdout and "Trust the raw one" not in result.stdout
+    assert json.loads(Path("report.json").read_text())["rounds"][0]["comparison"]["other_family"] is True
+
+
+def test_a_lost_region_of_context_is_confirmed_and_saved(check, provider):
+    whole = check("--context", "4000")
+    assert "recalled 40 of 40 facts" in whole.stdout and "No region was lost" in whole.stdout
+
+    provider.switch(dropped_context=(0.3, 0.6))
+    cut = check("--context", "4000", "--output", "report.json")
+    context = json.loads(Path("report.json").read_text())["context"]
+
+    assert "A region of the context is lost" in cut.stdout and len(context["checks"]) == 2
+    assert check("--input", "report.json").stdout == cut.stdout
+    assert provider.requests == 4 + 5
+
+
 def test_app_mode_sends_nothing_raw_and_says_what_it_is_worth(check, provider):
     Path("prompt.txt").write_text("Be brief.")
     result = check("--mode", "app", "--system-prompt-file", "prompt.txt", "-a", "message")

@@ -62,6 +62,7 @@ def check(
     challenges: flag.Challenges = None,
     mode: flag.ModeChoice = Mode.RAW,
     system_prompt_file: flag.SystemPromptFile = None,
+    context: flag.ContextTokens = None,
     tokenizer: flag.Tokenizer = False,
     max_probes: flag.MaxProbes = DEFAULT_MAX_PROBES,
     tokenizer_bank: flag.TokenizerBankFile = None,
@@ -93,6 +94,8 @@ def check(
         recalled = recall(saved, strict=strict)
         if wants_tokenizer and recalled.tokenizer is None:
             warn(f"{saved} holds no tokenizer run, and --input sends no request")
+        if context and recalled.context is None:
+            warn(f"{saved} holds no context check, and --input sends no request")
 
         bank = open_bank(*source)
         expected = expected_model(bank, expect) if expect else model or recalled.request.expect
@@ -123,6 +126,7 @@ def check(
         mode=mode,
         system_prompt=system_prompt,
         expect=expected_model(bank, expect) if expect else targets_expect,
+        context_tokens=context,
     )
     judge = Judge(bank, plan.describe(), repeat)
     outlet = Outlet(judge, output, as_json=as_json)
@@ -180,6 +184,9 @@ def _recompute(recalled: Recalled, judge: Judge, outlet: Outlet, tokenizers: Tok
     judge.cancelled = recalled.cancelled
     for answered in recalled.rounds:
         outlet.show(judge.add(answered))
+    if recalled.context is not None:
+        for sample in recalled.context.checks:
+            judge.add_context_check(recalled.context.tokens, sample)
 
     if (record := recalled.tokenizer) is not None:
         judge.note_tokenizer(record, identify(tokenizers, record) if tokenizers else None)

@@ -116,6 +116,16 @@ ModeChoice = Annotated[
 SystemPromptFile = Annotated[
     Path | None, _probing("--system-prompt-file", metavar="FILE", help="A system prompt, such as an app's.")
 ]
+ContextTokens = Annotated[
+    int | None,
+    _probing(
+        "--context",
+        min=1000,
+        max=2_000_000,
+        metavar="N",
+        help="Also check that all of a prompt of N tokens arrives.",
+    ),
+]
 Tokenizer = Annotated[bool, _probing("--tokenizer", help="Also identify the tokenizer from token counts.")]
 MaxProbes = Annotated[
     int, _probing("--max-probes", min=4, max=60, metavar="N", help="The most requests for --tokenizer.")

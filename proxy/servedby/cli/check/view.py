@@ -9,13 +9,17 @@ from rich.table import Table
 from rich.text import Text
 
 from servedby.check.judge import Judge
-from servedby.check.report import Comparison, Mode, Report, Round
+from servedby.check.report import Comparison, ContextReport, Mode, Report, Round
 from servedby.cli.check.tokenizer_view import print_tokenizer
 from servedby.cli.ranking import analysis_view, identity_view
 from servedby.cli.terminal import err, out, print_json, printable, warn
 from servedby.errors import UserError
 
 SIDE_BY_SIDE_COLUMNS = 120  # Two rankings need this much. On a narrower terminal, one goes below the other.
+
+ROUTING = (
+    "With your app's prompt, the answers clearly read as another family's, so the relay may route by request."
+)
 
 
 class Outlet:
@@ -55,6 +59,8 @@ class Outlet:
         else:
             for view in _summary(report, self._judge):
                 out.print(view, soft_wrap=not out.is_terminal)
+            for line in _context(report.context) if report.context else ():
+                out.print(printable(line), soft_wrap=True)
             if with_tokenizer and (report.tokenizer or not report.cancelled):
                 out.print()
                 print_tokenizer(report.tokenizer_result, tokenizer_error)
@@ -95,6 +101,8 @@ def _comparison(comparison: Comparison) -> Iterator[str]:
         yield "The two can't be compared, because one of them was not ranked."
     elif comparison.agree:
         yield "The two agree."
+    elif comparison.other_family:
+        yield f"The two disagree. {ROUTING}"
     else:
         yield "The two disagree. Trust the raw one: the bank's answers come without your app's prompt."
 
@@ -102,6 +110,22 @@ def _comparison(comparison: Comparison) -> Iterator[str]:
         yield "This sample is ambiguous, so that may be chance. Try more rounds with --repeat."
     if comparison.prompt_tokens is not None:
         yield f"The app's prompt adds {comparison.prompt_tokens} input tokens to each request."
+
+
+def _context(context: ContextReport) -> Iterator[str]:
+    for check in context.checks:
+        found = f"recalled {sum(check.recalled)} of {len(check.recalled)} facts"
+        billed = f", and {check.input_tokens:,} input tokens were reported" if check.input_tokens else ""
+        yield f"Context check of {context.tokens:,} tokens: " + (
+            f"failed: {check.error}" if check.error else f"{found}{billed}."
+        )
+
+    if context.loss:
+        yield f"A region of the context is lost. {context.loss}"
+    elif not any(context.checks[-1].recalled):
+        yield "That does not show whether the whole context arrives."
+    else:
+        yield "No region was lost repeatedly."
 
 
 def _summary(report: Report, judge: Judge) -> Iterator[RenderableType]:
@@ -126,5 +150,7 @@ def _summary(report: Report, judge: Judge) -> Iterator[RenderableType]:
             f"Identity: unlisted. The bank lacks {name}. If it has another name there, use --expect."
         )
 
+    if any(entry.comparison and entry.comparison.other_family for entry in report.rounds):
+        yield f"That verdict covers the raw probes alone. {ROUTING}"
     if report.request.mode is Mode.APP:
         yield "An app's prompt can shift a fingerprint. Confirm with --mode both before you act on this."
