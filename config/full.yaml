@@ -51,7 +51,10 @@ targets:
       probes_per_day: 120
       tokens_per_day: 1000000
       cost_per_day: 5                 # No default; needs a price.
-    price: {input: 2.50, output: 10}  # For a million tokens. No default.
+    price:                            # For a million tokens. No default.
+      input: 2.50
+      cached_input: 0.25              # Default: as other input.
+      output: 10
 
   - name: genuine
     upstream: vendor

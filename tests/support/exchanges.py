@@ -9,7 +9,9 @@ import zstandard
 from multidict import CIMultiDict
 
 from servedby.dialects.table import route_of
+from servedby.traffic.memory import Memory
 from servedby.traffic.observer import observer_for
+from servedby.traffic.sampling.measure import measure
 
 
 @functools.cache
@@ -38,9 +40,18 @@ def documents(exchange):
 
 
 def observe(exchange):
-    observer = observer_for(*route_of(exchange["path"]), 200, CIMultiDict(exchange["headers"]))
+    observer = observer_for(*route_of(exchange["path"]), 200, CIMultiDict(exchange["headers"]), Memory())
+    observer.keeps_copy = True
     body = exchange["body"].encode()
     for offset in range(0, len(body), 4096):
         observer.feed(body[offset : offset + 4096])
     observer.close()
     return observer
+
+
+def sample(exchange):
+    """Its labels and measurements, as the proxy would take them."""
+    request, reply = json.dumps(exchange["request"]).encode(), observe(exchange)
+    return measure(
+        route_of(exchange["path"])[0], exchange["model"], request, len(request), reply, reply.model or ""
+    )

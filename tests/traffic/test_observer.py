@@ -9,6 +9,7 @@ from servedby.dialects.usage import Usage
 from servedby.files import KIB, MIB
 from servedby.traffic import observer as observer_module
 from servedby.traffic.inflate import inflater
+from servedby.traffic.memory import Memory
 from servedby.traffic.observer import observer_for
 from servedby.traffic.outcomes import Outcome
 from servedby.traffic.tally import Totals
@@ -20,7 +21,7 @@ from tests.traffic.sockets import STREAM_HEAD, chunk, reply, request
 
 def observe(api, pieces, encoding="identity"):
     headers = CIMultiDict({"Content-Type": "text/event-stream; charset=utf-8", "Content-Encoding": encoding})
-    observer = observer_for(*route_of(PATHS.get(api, f"/v1/{api}")), 200, headers)
+    observer = observer_for(*route_of(PATHS.get(api, f"/v1/{api}")), 200, headers, Memory())
     for piece in pieces:
         observer.feed(piece)
     observer.close()

@@ -68,8 +68,15 @@ def _counters(tallies: Mapping[tuple[str, str], Tally]) -> list[Metric]:
         "Replies that were forwarded but too large or too strange to read.",
         labels=_BY_MODEL,
     )
+    reported = CounterMetricFamily(
+        "servedby_reported_models_total",
+        "Forwarded replies, by the model that they name.",
+        labels=[*_BY_MODEL, "reported"],
+    )
 
     for (upstream, model), tally in tallies.items():
+        for name, count in list(tally.reported.items()):
+            reported.add_metric([upstream, model, name], count)
         for (route, outcome), count in list(tally.requests.items()):
             requests.add_metric([upstream, str(route), model, outcome.value], count)
         if model or tally.input_tokens or tally.output_tokens:
@@ -79,7 +86,7 @@ def _counters(tallies: Mapping[tuple[str, str], Tally]) -> list[Metric]:
             tokens.add_metric([upstream, model, "reasoning"], tally.reasoning_tokens)
         if tally.unobserved:
             unobserved.add_metric([upstream, model], tally.unobserved)
-    return [requests, tokens, unobserved]
+    return [requests, tokens, unobserved, reported]
 
 
 def _histograms(name: str, description: str, histograms: Mapping[tuple[str, str], Histogram]) -> Metric:

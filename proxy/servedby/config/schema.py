@@ -130,9 +130,16 @@ class Price(Section, frozen=True, kw_only=True):
 
     input: NotNegative
     output: NotNegative
+    cached_input: NotNegative | None = None  # None: as other input.
 
-    def of(self, input_tokens: float, output_tokens: float) -> float:
-        return (input_tokens * self.input + output_tokens * self.output) / 1e6
+    def of(self, input_tokens: float, output_tokens: float, cached_tokens: float = 0) -> float:
+        """Cached tokens are a part of the input."""
+        saving = (
+            0
+            if self.cached_input is None
+            else min(cached_tokens, input_tokens) * (self.input - self.cached_input)
+        )
+        return (input_tokens * self.input - saving + output_tokens * self.output) / 1e6
 
 
 class OnMismatch(StrEnum):

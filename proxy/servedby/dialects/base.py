@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from servedby.dialects.content import Prompt
 from servedby.dialects.usage import Usage
 
 Json = dict[str, Any]
@@ -107,6 +108,7 @@ class Dialect(ABC):
     routes: Mapping[str, str]  # The endings of the paths whose replies it reads, with their metric labels.
     turns_field = "messages"  # Holds a request's conversation.
     has_blind_tests = True
+    declares_reasoning = True  # A reply that took any reasoning shows that, or counts it.
 
     key_headers: tuple[str, ...] = ("Authorization",)
     azure_key_headers: tuple[str, ...] = ("api-key",)
@@ -158,6 +160,14 @@ class Dialect(ABC):
     @abstractmethod
     def read_reply(self, data: bytes) -> Update:
         """Read a whole JSON reply, or the body of an HTTP error."""
+
+    @abstractmethod
+    def prompt(self, request: Json) -> Prompt:
+        """Read an app's request. One of the wrong form may raise TypeError or AttributeError."""
+
+    @abstractmethod
+    def output(self, documents: list[Json]) -> list[Any]:
+        """The parts that the model wrote, from a whole reply or all its events. Raises like ``prompt``."""
 
     @abstractmethod
     def error_body(self, status: int, code: str, message: str) -> bytes:

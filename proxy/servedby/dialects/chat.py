@@ -1,6 +1,7 @@
 """OpenAI's Chat Completions, as OpenAI and the many servers that copy it speak it."""
 
 from types import MappingProxyType
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -18,9 +19,20 @@ from servedby.dialects.base import (
     not_json,
     read_finish,
 )
+from servedby.dialects.content import Prompt, dig, fallbacks_of
 from servedby.dialects.decoding import ABSENT, fields_of, is_set, text_or_none
 from servedby.dialects.failures import NO_MESSAGE, openai_error_body, read_error
 from servedby.dialects.usage import read_usage
+
+# With any of these, the server searches, shortens the prompt, or bills for text that it did not send.
+_SERVER_SIDE = (
+    "web_search_options",
+    "search_parameters",
+    "enable_search",
+    "plugins",
+    "transforms",
+    "prediction",
+)
 
 
 class _Part(msgspec.Struct, gc=False):
@@ -72,6 +84,7 @@ class Chat(Dialect):
     routes = MappingProxyType({path: api, "/completions": "completions", "/embeddings": "embeddings"})
     optional_fields = ("stream_options", "max_completion_tokens", "max_tokens")
     older_names = MappingProxyType({"max_completion_tokens": "max_tokens"})
+    declares_reasoning = False
 
     def body(self, settings: RequestSettings, prompt: str) -> Json:
         messages = [{"role": "user", "content": prompt}]
@@ -100,6 +113,23 @@ class Chat(Dialect):
             return _read(_decode(data), whole=True)
         except UNREADABLE:
             return MALFORMED
+
+    def prompt(self, request: Json) -> Prompt:
+        effort = request.get("reasoning_effort") or dig(request, "reasoning", "effort")
+        budget = dig(request, "reasoning", "max_tokens") or dig(request, "thinking", "budget_tokens")
+        return Prompt(
+            parts=[request.get("messages")],
+            tools=request.get("tools") or request.get("functions") or [],
+            output_format=request.get("response_format"),
+            is_whole=not any(map(request.get, _SERVER_SIDE)) and (request.get("n") or 1) == 1,
+            effort=effort or budget or dig(request, "thinking", "type"),
+            tier=request.get("service_tier"),
+            fallbacks=fallbacks_of(request),
+        )
+
+    def output(self, documents: list[Json]) -> list[Any]:
+        choices = (choice for document in documents for choice in document.get("choices") or ())
+        return [choice.get("delta") or choice.get("message") for choice in choices]
 
     def error_body(self, status: int, code: str, message: str) -> bytes:
         return openai_error_body(status, code, message)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 import msgspec
@@ -23,6 +24,7 @@ from servedby.dialects.base import (
     not_json,
     read_finish,
 )
+from servedby.dialects.content import Prompt, dig
 from servedby.dialects.decoding import ABSENT, fields_of, text_or_none
 from servedby.dialects.failures import read_error
 from servedby.dialects.usage import Count, Usage
@@ -33,6 +35,7 @@ TIERS = ("flex", "standard", "priority")
 _THINKING_BUDGETS = {"none": 0, "minimal": 1024, "low": 1024, "medium": 8192, "high": 24576}
 
 _ENDPOINT = re.compile(r"/models/(.+)(?::|%3[aA])(?:streamG|g)enerateContent$")
+_CAPITAL = re.compile("(?=[A-Z])")
 _STATUSES = {
     400: "INVALID_ARGUMENT",
     401: "UNAUTHENTICATED",
@@ -137,7 +140,7 @@ class Gemini(Dialect):
         """The API takes each name in camel case or in snake case."""
         config = body.get("generationConfig") or body.get("generation_config")
         fields = map(str, (*body, *(config if isinstance(config, dict) else ())))
-        names = {re.sub("(?=[A-Z])", "_", field).lower(): field for field in fields}
+        names = {_snake_name(field): field for field in fields}
         return {_OPENAI_NAMES.get(name, name): field for name, field in names.items()}
 
     def sends_tier(self, tier: str) -> bool:
@@ -185,6 +188,26 @@ class Gemini(Dialect):
         has_answer = update.finish is not None or any(chunk.candidates for chunk in chunks)
         return replace(update, end=True, no_answer=not has_answer)
 
+    def prompt(self, request: Json) -> Prompt:
+        request = _snake_case(request)
+        config = _snake_case(request.get("generation_config"))
+        thinking = _snake_case(config.get("thinking_config"))
+        tools = [_snake_case(tool) for tool in _as_list(request.get("tools"))]
+        turns = [request.get("system_instruction"), *_as_list(request.get("contents"))]
+        return Prompt(
+            parts=[_blocks(turn) for turn in turns],
+            tools=[each for tool in tools for each in tool.get("function_declarations") or ()],
+            output_format=config.get("response_json_schema") or config.get("response_schema"),
+            is_whole=not request.get("cached_content")
+            and config.get("candidate_count", 1) == 1
+            and all(tool.keys() <= {"function_declarations"} for tool in tools),
+            effort=thinking.get("thinking_level") or thinking.get("thinking_budget"),
+            tier=request.get("service_tier"),
+        )
+
+    def output(self, documents: list[Json]) -> list[Any]:
+        return [_blocks(dig(document, "candidates", 0, "content")) for document in documents]
+
     def error_body(self, status: int, code: str, message: str) -> bytes:
         name = _STATUSES.get(status, "UNAVAILABLE" if status >= 500 else _STATUSES[400])
         details = [{"@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": code}]
@@ -198,6 +221,34 @@ class Gemini(Dialect):
             path=_ENDPOINT.sub("", parts.path), query="&".join(filter(None, (*given, query)))
         )
         return self._below(root.geturl(), path)
+
+
+def _snake_name(field: str) -> str:
+    return _CAPITAL.sub("_", field).lower()
+
+
+def _snake_case(fields: Json | None) -> Json:
+    return {_snake_name(field): value for field, value in (fields or {}).items() if value is not None}
+
+
+def _as_list(value: Any) -> list[Any]:
+    """The API takes a single object in place of a list."""
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _blocks(turn: Json | None) -> list[Json]:
+    """A turn's parts as Anthropic would spell them."""
+    blocks = []
+    for part in map(_snake_case, _as_list(dig(turn, "parts"))):
+        if call := part.get("function_call") or part.get("function_response"):
+            arguments = call.get("args") or call.get("response")
+            block = {"name": call.get("name"), "input": arguments, "images": call.get("parts")}
+        elif "text" in part:
+            block = {"type": "thinking" if part.get("thought") else "text", "text": part["text"]}
+        else:
+            block = {"type": "other"}
+        blocks.append(block | {"thought_signature": part.get("thought_signature")})
+    return blocks
 
 
 def _read(chunks: list[_Response]) -> Update:

@@ -1,6 +1,7 @@
 """Anthropic's Messages."""
 
 from types import MappingProxyType
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -20,6 +21,7 @@ from servedby.dialects.base import (
     not_json,
     read_finish,
 )
+from servedby.dialects.content import Prompt, dig, fallbacks_of
 from servedby.dialects.decoding import ABSENT, fields_of, is_set, text_or_none
 from servedby.dialects.failures import NO_MESSAGE, anthropic_error_body, read_error
 from servedby.dialects.usage import read_usage
@@ -147,8 +149,32 @@ class Messages(Dialect):
             error=read_error(message.error),
         )
 
+    def prompt(self, request: Json) -> Prompt:
+        thinking = dig(request, "thinking", "type")
+        level = dig(request, "output_config", "effort") if thinking != "disabled" else None
+        # Without thinking, the effort only sets the length of the answer.
+        effort = f"{thinking or 'default'}_{level}" if level else thinking
+        return Prompt(
+            parts=[request.get("system"), request.get("messages")],
+            tools=request.get("tools") or [],
+            output_format=dig(request, "output_config", "format") or request.get("output_format"),
+            is_whole=not (request.get("mcp_servers") or request.get("container") or _may_drop_input(request)),
+            effort=dig(request, "thinking", "budget_tokens") or effort,
+            tier=request.get("speed") or request.get("service_tier"),
+            fallbacks=fallbacks_of(request),
+        )
+
+    def output(self, documents: list[Json]) -> list[Any]:
+        return [each.get("content") or each.get("content_block") or each.get("delta") for each in documents]
+
     def error_body(self, status: int, code: str, message: str) -> bytes:
         return anthropic_error_body(status, code, message)
+
+
+def _may_drop_input(request: Json) -> bool:
+    """Earlier thinking is never counted on, so an edit that clears only that changes nothing."""
+    edits = dig(request, "context_management", "edits") or ()
+    return any(not edit.get("type", "").startswith("clear_thinking") for edit in edits)
 
 
 def _read_usage(field: Raw) -> Update:

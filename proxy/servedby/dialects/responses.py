@@ -1,6 +1,7 @@
 """OpenAI's Responses."""
 
 from types import MappingProxyType
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -19,6 +20,7 @@ from servedby.dialects.base import (
     not_json,
     read_finish,
 )
+from servedby.dialects.content import Prompt, dig, fallbacks_of
 from servedby.dialects.decoding import ABSENT, fields_of, is_set, text_or_none
 from servedby.dialects.failures import NO_MESSAGE, openai_error_body, read_error
 from servedby.dialects.usage import read_usage
@@ -29,6 +31,9 @@ _FINAL_STATUSES = {
     "response.incomplete": "incomplete",
     "response.failed": "failed",
 }
+
+# With any of these, the server adds to the input or may drop some of it.
+_SERVER_SIDE = ("previous_response_id", "conversation", "prompt", "context_management", "plugins")
 
 
 class _Part(msgspec.Struct, gc=False):
@@ -128,6 +133,30 @@ class Responses(Dialect):
         except UNREADABLE:
             return MALFORMED
         return _read(response, text_or_none(response.status), whole=True)
+
+    def prompt(self, request: Json) -> Prompt:
+        items = request.get("input") or ""
+        has_stored_reasoning = any(
+            dig(item, "type") == "reasoning" and not (item.get("encrypted_content") or item.get("content"))
+            for item in (items if isinstance(items, list) else ())
+        )
+        is_managed = any(map(request.get, _SERVER_SIDE)) or request.get("truncation") == "auto"
+        return Prompt(
+            parts=[request.get("instructions"), items],
+            tools=request.get("tools") or [],
+            output_format=dig(request, "text", "format"),
+            # In a mode such as `pro`, the server runs the model several times.
+            is_whole=not (has_stored_reasoning or is_managed or dig(request, "reasoning", "mode") == "pro"),
+            effort=dig(request, "reasoning", "effort"),
+            tier=request.get("service_tier"),
+            fallbacks=fallbacks_of(request),
+        )
+
+    def output(self, documents: list[Json]) -> list[Any]:
+        """Some relays leave the items out of a stream's last event."""
+        done = [each.get("item") for each in documents if each.get("type") == "response.output_item.done"]
+        deltas = [each.get("delta") for each in documents if str(each.get("type")).endswith(".delta")]
+        return done or documents[-1].get("output") or dig(documents[-1], "response", "output") or deltas
 
     def error_body(self, status: int, code: str, message: str) -> bytes:
         return openai_error_body(status, code, message)

@@ -14,7 +14,7 @@ from servedby.traffic.faults import log_fault
 from servedby.traffic.guard import Block, Guard
 from servedby.traffic.heads import RequestHead, wants_websocket
 from servedby.traffic.memory import Memory
-from servedby.traffic.observer import is_event_stream, observer_for
+from servedby.traffic.observer import is_event_stream
 from servedby.traffic.outcomes import Failure, Outcome, Route, outcome_of_status
 from servedby.traffic.routing import Router
 from servedby.traffic.watcher import Passage, Watcher
@@ -99,6 +99,8 @@ class Forwarder:
 
             link = plan.links[passage.upstream]
             with contextlib.closing(Exchange(link, await self._pool.connect(link))) as exchange:
+                passage.model = model()
+                self._watcher.sending(passage, body)
                 exchange.send(passage.head, body, upgrade=upgrade)
                 head = await _final_head(exchange, reply, body)
 
@@ -108,6 +110,7 @@ class Forwarder:
                     reply.upgrade(head, own_lines)
                     await splice(request, exchange)
                 else:
+                    passage.model = model()
                     await self._relay(exchange, head, own_lines, reply, passage)
         finally:
             passage.model = model()
@@ -116,7 +119,7 @@ class Forwarder:
         self, exchange: Exchange, head: ReplyHead, own_lines: bytes, reply: Reply, passage: Passage
     ) -> None:
         passage.accepted = 200 <= head.code < 300
-        observer = passage.observer = observer_for(passage.dialect, passage.route, head.code, head.headers)
+        observer = self._watcher.replying(passage, head.code, head.headers)
 
         may_trickle = is_event_stream(head.headers) or (
             "Content-Length" not in head.headers and not exchange.is_complete

@@ -8,12 +8,11 @@ import yaml
 from servedby.config.schema import Config
 from servedby.dialects.base import Api
 from servedby.traffic.outcomes import Outcome
-from servedby.traffic.tally import Tally, Totals
+from servedby.traffic.tally import OTHER_MODELS, Tally, Totals
 
 # For each upstream, apart from its targets' models, which are always named.
 MOST_MODELS = 100
 LONGEST_MODEL = 100
-OTHER_MODELS = "other"
 
 FOREIGN_KEY_SECONDS = 24 * 3600  # How long the warning outlasts the last request with another key.
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 
 from servedby.config.schema import Config
+from servedby.detectors.window import Window
 from servedby.traffic.body import RequestBody
 from servedby.traffic.failover import Failover
 from servedby.traffic.forward import Forward, Forwarder, Plan
@@ -42,7 +43,7 @@ class DataPlane:
         self._config = config
         self._verdicts = verdicts
         self._wrap = wrap
-        self._watcher = Watcher(config, self.ledger, on_claim_change, is_probe_key)
+        self._watcher = Watcher(config, self.ledger, self.memory, on_claim_change, is_probe_key)
 
     async def start(self, sock: socket.socket | None) -> None:
         """Serve on a bound socket, if there is one. Raises UserError for an unusable CA file or proxy."""
@@ -66,6 +67,14 @@ class DataPlane:
         self._forwarder.plan = await self._plan(config)
         self.ledger.reconfigure(config)
         self._watcher.reconfigure(config)
+
+    def take_window(self, upstream: str, model: str) -> Window | None:
+        """What a target's traffic has shown since the last call. Call it on the event loop."""
+        return self._watcher.take_window(upstream, model)
+
+    def rate_limited_at(self, upstream: str) -> float | None:
+        """When an app last got a 429 from it, on the monotonic clock."""
+        return self._watcher.rate_limited_at(upstream)
 
     async def drain(self, timeout: float) -> None:
         """Stop accepting, let requests finish for up to ``timeout`` seconds, and break off the rest."""

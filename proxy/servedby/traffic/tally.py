@@ -11,6 +11,9 @@ from servedby.traffic.outcomes import Outcome
 # From a cached embedding to ten minutes of reasoning.
 BUCKET_SECONDS = (0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0)
 
+MOST_REPORTED_MODELS = 20  # For each model that is asked for.
+OTHER_MODELS = "other"
+
 
 class Totals(msgspec.Struct, frozen=True):
     requests: int = 0  # Those that the upstream accepted.
@@ -31,6 +34,7 @@ class Histogram:
 class Tally:
     def __init__(self) -> None:
         self.requests: Counter[tuple[str, Outcome]] = Counter()
+        self.reported: Counter[str] = Counter()
         self.accepted = 0
         self.unobserved = 0
         self.input_tokens = 0
@@ -46,6 +50,10 @@ class Tally:
         self.cached_tokens += usage.cached_tokens or 0
         self.output_tokens += usage.output_tokens or 0
         self.reasoning_tokens += usage.reasoning_tokens or 0
+
+    def add_reported(self, model: str) -> None:
+        has_room = model in self.reported or len(self.reported) < MOST_REPORTED_MODELS
+        self.reported[model if has_room else OTHER_MODELS] += 1
 
     def take_totals(self) -> Totals:
         """What was added since the last call."""
