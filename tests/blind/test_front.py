@@ -9,7 +9,7 @@ import zstandard
 from aiohttp import web
 
 from servedby.blind.documents import MODEL, RATINGS_PATH, SESSIONS_PATH
-from servedby.blind.question import MOST_QUESTION_BYTES
+from servedby.blind.request import MOST_QUESTION_BYTES
 from servedby.traffic.model_finder import MOST_DEFERRED_BYTES
 from tests.blind.conftest import PATHS, TOKEN, question
 from tests.blind.telltale import MARK

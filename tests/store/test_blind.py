@@ -1,10 +1,10 @@
 import asyncio
 
 from servedby.store import blind
-from servedby.store.blind import Finding, Hidden, Note, Tally
+from servedby.store.blind import Hidden, Note, RatedVerdict, ScoreCount
 
 HIDDEN = Hidden("flagship", "main", "a-model")
-FINDING = Finding(None, "undecided", "learning")
+FINDING = RatedVerdict(None, "undecided", "learning")
 
 
 async def test_writers_that_race_agree_on_one_key(database):
@@ -28,7 +28,7 @@ async def test_the_session_unused_for_longest_is_forgotten_and_its_rating_stays(
 
     assert await database.read(blind.find, "second") is None
     assert await database.read(blind.tallies, "first") == [
-        Tally(HIDDEN, FINDING, score=4, count=1, is_withheld=False),
-        Tally(HIDDEN, FINDING, score=2, count=1, is_withheld=True),
+        ScoreCount(HIDDEN, FINDING, score=4, count=1, is_withheld=False),
+        ScoreCount(HIDDEN, FINDING, score=2, count=1, is_withheld=True),
     ]
     assert await database.read(blind.notes, 10, 0) == [Note(3, "flagship", 4, "Crisp")]

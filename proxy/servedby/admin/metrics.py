@@ -106,7 +106,7 @@ _TARGET_METRICS = (
     ),
     _TargetMetric(
         "target_problem",
-        "Why the audit has gone blind: 1 for the nearest cause.",
+        "Why the target is not being audited: 1 for the main cause.",
         ("problem",),
         lambda view: _one_of(Gap, Gap(view.gap.kind) if view.gap else None),
     ),

@@ -111,7 +111,7 @@ class Batch(msgspec.Struct, frozen=True, kw_only=True):
         return {name for name in (request.model, *(request.response_models or ())) if name}
 
 
-class _Header(msgspec.Struct):
+class _BatchHeader(msgspec.Struct):
     """Enough of a line to tell another format from a damaged batch."""
 
     schema: Any = None
@@ -134,7 +134,7 @@ def read_batches(file: IO[bytes], name: str) -> Iterator[Batch]:
 
 
 def read_batch(text: str, name: str) -> Batch:
-    header = decode_json(text, _Header, f"{name}: not a reference batch")
+    header = decode_json(text, _BatchHeader, f"{name}: not a reference batch")
     if header.schema is not None:
         raise UserError(f"{name}: not a reference batch: its schema is {header.schema!r:.80}")
     if header.schema_version != SCHEMA_VERSION:

@@ -8,7 +8,7 @@ from servedby.errors import UserError
 from servedby.files import decode_json
 
 
-class _Header(msgspec.Struct):
+class _SchemaHeader(msgspec.Struct):
     schema: Any = None
 
 
@@ -16,7 +16,7 @@ def check_schema(text: str, expected: str, name: str) -> None:
     if not text.strip():
         raise UserError(f"{name}: the file is empty")
 
-    schema = decode_json(text, _Header, f"{name}: not a bank").schema
+    schema = decode_json(text, _SchemaHeader, f"{name}: not a bank").schema
     if schema is None:
         raise UserError(f"{name}: not a bank: it names no schema, where {expected} is expected")
     if schema != expected:

@@ -1,7 +1,7 @@
 """Blind tests: a virtual model that hides one of the targets, and the ratings that people give it.
 
-``front`` stands before forwarding and takes the requests that are meant for it. ``catalogue`` adds the model
-to an upstream's list. For a model call, ``question`` reads the request, ``sessions`` says which target is
+``front`` stands before forwarding and takes the requests that are meant for it. ``model_list`` adds the model
+to an upstream's list. For a model call, ``request`` reads the request, ``sessions`` says which target is
 hidden behind it, and ``relay`` asks that target and rebuilds its reply through one of the ``masks``.
 ``ratings`` turns stored scores into the ``documents`` that the API, the command and the page show.
 

@@ -39,7 +39,7 @@ class RatingReceipt(Struct, frozen=True):
     replaced: bool  # The session had a rating already.
 
 
-class Summary(Struct, frozen=True):
+class RatingSummary(Struct, frozen=True):
     count: int
     mean: float | None = None
     interval: tuple[float, float] | None = None  # 95%, for the mean.
@@ -51,18 +51,18 @@ class Fingerprinted(Struct, frozen=True):
     attribution: str | None
     identity: str
     drift: str
-    scores: Summary
+    scores: RatingSummary
 
 
 class ModelRatings(Struct, frozen=True):
     target: str
     upstream: str
     model: str
-    scores: Summary
+    scores: RatingSummary
     fingerprints: list[Fingerprinted]
 
 
 class Ratings(Struct, frozen=True):
     models: list[ModelRatings]
-    overall: Summary
+    overall: RatingSummary
     withheld: int  # Ratings of the asking session, which count in `overall` alone.

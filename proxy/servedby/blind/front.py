@@ -9,7 +9,6 @@ from aiohttp import hdrs, web
 from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.blind import sessions
-from servedby.blind.catalogue import ENTRY, LIST_OF_ONE, Catalogue, ListReply
 from servedby.blind.documents import (
     MODEL,
     RATINGS_PATH,
@@ -20,10 +19,11 @@ from servedby.blind.documents import (
     SessionName,
     SessionRequest,
 )
-from servedby.blind.question import MOST_QUESTION_BYTES, Question, read_body
+from servedby.blind.model_list import ENTRY, LIST_OF_ONE, ListReply, ModelList
 from servedby.blind.ratings import RatingBook
 from servedby.blind.refusal import Refusal
 from servedby.blind.relay import Relay
+from servedby.blind.request import MOST_QUESTION_BYTES, BlindRequest, read_body
 from servedby.config.schema import Config
 from servedby.dialects.table import dialect_of_path
 from servedby.errors import UserError
@@ -54,7 +54,7 @@ class BlindTests:
     def reconfigure(self, config: Config) -> None:
         self._config = config
         self._pool = sessions.pool_of(config)
-        self._catalogue = Catalogue(config)
+        self._model_list = ModelList(config)
         self._key_headers = key_header_names(config.upstreams.values())
 
     def read_token(self) -> None:
@@ -75,20 +75,20 @@ class BlindTests:
             if handler := await self._handler_of(request):
                 return await _answer(handler, request)
             return await forward(
-                request, ListReply(request) if self._catalogue.lists_models(request) else None
+                request, ListReply(request) if self._model_list.lists_models(request) else None
             )
 
         return handle
 
     async def _handler_of(self, request: web.BaseRequest) -> Handler | None:
         """None for ordinary traffic. A request with the token is never that: the token would go upstream."""
-        is_get, catalogue = request.method == hdrs.METH_GET, self._catalogue
-        if is_get and request.path in catalogue.entry_paths:
+        is_get, model_list = request.method == hdrs.METH_GET, self._model_list
+        if is_get and request.path in model_list.entry_paths:
             return _constant(ENTRY)
 
         if self._has_token(request):
-            return _constant(LIST_OF_ONE) if is_get and request.path in catalogue.list_paths else self._serve
-        if catalogue.lists_models(request) and not catalogue.has_upstream(request):
+            return _constant(LIST_OF_ONE) if is_get and request.path in model_list.list_paths else self._serve
+        if model_list.lists_models(request) and not model_list.has_upstream(request):
             return _constant(LIST_OF_ONE)
 
         is_model_call = request.method == hdrs.METH_POST and dialect_of_path(request.path) is not None
@@ -121,7 +121,7 @@ class BlindTests:
         if dialect is None or not dialect.has_blind_tests or request.method != hdrs.METH_POST:
             raise Refusal(404, "no_route", "the blind token is for Chat Completions, Responses and Messages")
 
-        question = Question(dialect.api, await read_body(request, MOST_QUESTION_BYTES))
+        question = BlindRequest(dialect.api, await read_body(request, MOST_QUESTION_BYTES))
         if question.fields.get("model") != MODEL:
             raise Refusal(403, "wrong_model", f"the blind token is for the model {MODEL} alone")
 

@@ -15,17 +15,17 @@ from servedby.blind.documents import (
     RatingReceipt,
     RatingRequest,
     Ratings,
-    Summary,
+    RatingSummary,
 )
 from servedby.blind.refusal import Refusal
 from servedby.store import blind as store
-from servedby.store.blind import Finding, Hidden, Tally
+from servedby.store.blind import Hidden, RatedVerdict, ScoreCount
 from servedby.store.database import Database
 
 Z_95 = 1.96
 PADDING = Counter({LOWEST_SCORE: 2, HIGHEST_SCORE: 2})
 
-_NOT_AUDITED = Finding(attribution=None, identity="unaudited", drift="unaudited")
+_NOT_AUDITED = RatedVerdict(attribution=None, identity="unaudited", drift="unaudited")
 
 
 class RatingBook:
@@ -55,7 +55,7 @@ class RatingBook:
         """The asking session's own rating stays out of its model's row, where it would point at the model."""
         tallies = await self._database.read(store.tallies, asking_session)
 
-        by_model: dict[Hidden, list[Tally]] = {hidden: [] for hidden in pool}
+        by_model: dict[Hidden, list[ScoreCount]] = {hidden: [] for hidden in pool}
         for tally in tallies:
             if not tally.is_withheld:
                 by_model.setdefault(tally.hidden, []).append(tally)
@@ -64,26 +64,26 @@ class RatingBook:
         models.sort(key=lambda model: -(model.scores.mean or 0))
         return Ratings(models, _of_tallies(tallies), sum(tally.is_withheld for tally in tallies))
 
-    def _finding(self, hidden: Hidden) -> Finding:
+    def _finding(self, hidden: Hidden) -> RatedVerdict:
         view = self._board.view(hidden.target)
         if view is None or sessions.hidden_as(view.target) != hidden:
             return _NOT_AUDITED
 
         verdict = view.status.verdict
         is_stale = view.identity_age is not None and not view.is_fresh
-        return Finding(
+        return RatedVerdict(
             verdict.attribution, "stale" if is_stale else verdict.identity.value, verdict.drift.value
         )
 
 
-def summarise(scores: Counter[int]) -> Summary:
+def summarise(scores: Counter[int]) -> RatingSummary:
     """The mean of these counts of scores, with a 95% interval that assumes independent ratings.
 
     The interval is the normal one after adding two ratings at each end of the scale, as Agresti and Coull do
     for a proportion. Student's would have no width at all for three ratings of 5.
     """
     if not scores.total():
-        return Summary(count=0)
+        return RatingSummary(count=0)
 
     padded = scores + PADDING
     mean, centre = _mean(scores), _mean(padded)
@@ -92,19 +92,19 @@ def summarise(scores: Counter[int]) -> Summary:
 
     low = max(min(centre - margin, mean), LOWEST_SCORE)
     high = min(max(centre + margin, mean), HIGHEST_SCORE)
-    return Summary(scores.total(), mean, (float(low), float(high)))
+    return RatingSummary(scores.total(), mean, (float(low), float(high)))
 
 
 def _mean(scores: Counter[int]) -> float:
     return sum(score * count for score, count in scores.items()) / scores.total()
 
 
-def _of_tallies(tallies: Iterable[Tally]) -> Summary:
+def _of_tallies(tallies: Iterable[ScoreCount]) -> RatingSummary:
     return summarise(sum((Counter({tally.score: tally.count}) for tally in tallies), Counter[int]()))
 
 
-def _of_model(hidden: Hidden, tallies: Sequence[Tally]) -> ModelRatings:
-    by_finding: defaultdict[Finding, list[Tally]] = defaultdict(list)
+def _of_model(hidden: Hidden, tallies: Sequence[ScoreCount]) -> ModelRatings:
+    by_finding: defaultdict[RatedVerdict, list[ScoreCount]] = defaultdict(list)
     for tally in tallies:
         by_finding[tally.finding].append(tally)
 

@@ -17,8 +17,8 @@ from servedby.blind.masks.base import Mask
 from servedby.blind.masks.chat import ChatMask
 from servedby.blind.masks.messages import MessagesMask
 from servedby.blind.masks.responses import ResponsesMask
-from servedby.blind.question import Question
 from servedby.blind.refusal import Refusal
+from servedby.blind.request import BlindRequest
 from servedby.config.schema import Config, Target
 from servedby.dialects.base import UNREADABLE, Api, Json, Update
 from servedby.dialects.decoding import is_crowded
@@ -67,7 +67,7 @@ class _Unanswered(Exception):
 class Relay:
     """One request to one hidden model. The path comes from the dialect, never from the client."""
 
-    def __init__(self, request: web.BaseRequest, question: Question, session: str) -> None:
+    def __init__(self, request: web.BaseRequest, question: BlindRequest, session: str) -> None:
         self._request = request
         self._question = question
         self._dialect = DIALECTS[question.api]

@@ -7,8 +7,8 @@ from collections.abc import Collection
 from sqlalchemy import Connection
 
 from servedby.blind.documents import NewSession, SessionRequest
-from servedby.blind.question import Opening
 from servedby.blind.refusal import Refusal
+from servedby.blind.request import Opening
 from servedby.config.schema import Config, Target
 from servedby.dialects.base import Api
 from servedby.dialects.table import DIALECTS

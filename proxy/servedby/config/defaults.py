@@ -3,14 +3,14 @@
 from msgspec import inspect
 
 from servedby.config import document
-from servedby.config.document import Value
+from servedby.config.document import YamlValue
 from servedby.config.schema import Target
 
 # A target that names its key in one way takes neither way from the defaults.
 _KEY_SOURCES = {"api_key_env", "api_key_file"}
 
 
-def apply_defaults(root: Value, parsers: document.Parsers) -> dict[str, str]:
+def apply_defaults(root: YamlValue, parsers: document.Parsers) -> dict[str, str]:
     """Merge the document's defaults into its targets, and return ``Config.defaults``."""
     sections = root.entries()
     if (defaults := sections.pop("defaults", None)) is None:
@@ -28,11 +28,11 @@ def apply_defaults(root: Value, parsers: document.Parsers) -> dict[str, str]:
     return places
 
 
-def _merged(shared: dict[str, Value], own: dict[str, Value]) -> dict[str, Value]:
+def _merged(shared: dict[str, YamlValue], own: dict[str, YamlValue]) -> dict[str, YamlValue]:
     """Sections merge key by key. Anything else that the target gives, null too, replaces the default."""
     merged = shared | own
     for key in shared.keys() & own.keys():
         default, given = shared[key].content, own[key]
         if isinstance(default, dict) and (isinstance(given.content, dict) or given.is_blank):
-            merged[key] = Value(_merged(default, given.entries()), given.node, given.key)
+            merged[key] = YamlValue(_merged(default, given.entries()), given.node, given.key)
     return merged

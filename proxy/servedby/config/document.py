@@ -24,10 +24,10 @@ MAX_VALUES = 200_000  # Counted with aliases expanded. A thousand targets need a
 Parsers = Mapping[type, Callable[[str], object]]
 
 
-class Value(msgspec.Struct):
+class YamlValue(msgspec.Struct):
     """A part of the document, and where it was written."""
 
-    content: "dict[str, Value] | list[Value] | str | None"
+    content: "dict[str, YamlValue] | list[YamlValue] | str | None"
     node: yaml.Node
     key: str
 
@@ -39,19 +39,19 @@ class Value(msgspec.Struct):
     def error(self, cause: str) -> UserError:
         return UserError(": ".join(filter(None, (f"line {self.node.start_mark.line + 1}", self.key, cause))))
 
-    def entries(self) -> "dict[str, Value]":
+    def entries(self) -> "dict[str, YamlValue]":
         """A section whose lines are all commented out has none."""
         if not isinstance(self.content, dict | None):
             raise self.error("expected a mapping of `key: value` lines")
         return self.content or {}
 
-    def items(self) -> "list[Value]":
+    def items(self) -> "list[YamlValue]":
         if not isinstance(self.content, list | None):
             raise self.error("expected a list; start each entry with `- `")
         return self.content or []
 
 
-def parse(text: str) -> Value:
+def parse(text: str) -> YamlValue:
     try:
         if (root := yaml.compose(text, Loader=yaml.SafeLoader)) is None:
             raise UserError("the file is empty")
@@ -65,9 +65,9 @@ def parse(text: str) -> Value:
         raise UserError(f"nested more than {MAX_DEPTH} levels deep") from None
 
 
-def _expand(node: yaml.Node, key: str, depth: int, counter: Iterator[int]) -> Value:
+def _expand(node: yaml.Node, key: str, depth: int, counter: Iterator[int]) -> YamlValue:
     """Follow aliases and `<<` merges, within the limits."""
-    value = Value(None, node, key)
+    value = YamlValue(None, node, key)
     if depth > MAX_DEPTH:
         raise RecursionError
     if next(counter) > MAX_VALUES:
@@ -86,8 +86,8 @@ def _expand(node: yaml.Node, key: str, depth: int, counter: Iterator[int]) -> Va
     return value
 
 
-def _mapping(value: Value, depth: int, counter: Iterator[int]) -> dict[str, Value]:
-    own, merged = dict[str, Value](), dict[str, Value]()
+def _mapping(value: YamlValue, depth: int, counter: Iterator[int]) -> dict[str, YamlValue]:
+    own, merged = dict[str, YamlValue](), dict[str, YamlValue]()
     for name, each in value.node.value:
         if not isinstance(_expand(name, value.key, depth, counter).content, str):
             raise value.error("a key must be plain text")
@@ -100,7 +100,7 @@ def _mapping(value: Value, depth: int, counter: Iterator[int]) -> dict[str, Valu
     return merged | own
 
 
-def convert(value: Value, wanted: inspect.Type, parsers: Parsers) -> Any:
+def convert(value: YamlValue, wanted: inspect.Type, parsers: Parsers) -> Any:
     """``parsers`` turn text into the types that msgspec does not know."""
     match wanted:
         case inspect.UnionType(types=types):  # Only `X | None` occurs.
@@ -123,7 +123,7 @@ def convert(value: Value, wanted: inspect.Type, parsers: Parsers) -> Any:
         raise value.error(str(error)) from None
 
 
-def check_part(value: Value, wanted: inspect.Type, parsers: Parsers) -> None:
+def check_part(value: YamlValue, wanted: inspect.Type, parsers: Parsers) -> None:
     """Check what is there, in sections that may still lack required keys."""
     section = wanted.types[0] if isinstance(wanted, inspect.UnionType) else wanted
     if not isinstance(section, inspect.StructType):
@@ -133,14 +133,14 @@ def check_part(value: Value, wanted: inspect.Type, parsers: Parsers) -> None:
         check_part(entry, _field(section, key, entry).type, parsers)
 
 
-def _field(section: inspect.StructType, key: str, entry: Value) -> inspect.Field:
+def _field(section: inspect.StructType, key: str, entry: YamlValue) -> inspect.Field:
     fields = {field.name: field for field in section.fields}
     if key not in fields:
         raise entry.error(f"unknown key; {suggestion(key, fields)}")
     return fields[key]
 
 
-def _struct(value: Value, wanted: inspect.StructType, parsers: Parsers) -> object:
+def _struct(value: YamlValue, wanted: inspect.StructType, parsers: Parsers) -> object:
     entries, values = value.entries(), {}
     for key, entry in entries.items():
         field = _field(wanted, key, entry)
@@ -150,7 +150,9 @@ def _struct(value: Value, wanted: inspect.StructType, parsers: Parsers) -> objec
             raise entry.error("a value is missing; write null for none")
 
     if missing := [field.name for field in wanted.fields if field.required and field.name not in entries]:
-        raise Value(None, value.node, f"{value.key}.{missing[0]}".lstrip(".")).error("this key is required")
+        raise YamlValue(None, value.node, f"{value.key}.{missing[0]}".lstrip(".")).error(
+            "this key is required"
+        )
     try:
         return msgspec.convert(values, wanted.cls)
     except msgspec.ValidationError as error:
@@ -176,7 +178,7 @@ def _scalar(text: str, wanted: inspect.Type, parsers: Parsers) -> object:
     return text.strip()
 
 
-def _json(value: Value) -> object:
+def _json(value: YamlValue) -> object:
     if isinstance(value.content, dict):
         return {key: _json(entry) for key, entry in value.content.items()}
     if isinstance(value.content, list):

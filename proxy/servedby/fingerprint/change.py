@@ -107,7 +107,7 @@ class ChangeTests:
         return replace(unaided, p_value=aided.p_value)
 
     def _read_alike(self, answers: Sequence[Packed]) -> Gram:
-        """The overlap (Bhattacharyya) of each two answers' probabilities, which is blind to the groups."""
+        """The overlap (Bhattacharyya) of each two answers' probabilities, which ignores the groups."""
         roots: Gram = np.array([self._roots(answer) for answer in answers])
         return roots @ roots.T
 

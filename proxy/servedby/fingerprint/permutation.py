@@ -4,7 +4,7 @@ The statistic is the squared distance between the two groups' means. The only as
 answers are exchangeable. Few splits are listed. Many are sampled, and because a plain sample would need
 a billion draws to show p = 1e-9, the sample favours splits whose members resemble each other and is
 weighted back. Counting the observed split among the draws keeps that p-value valid for any number of
-draws and any proposal that is blind to the labels (Harrison's correction for importance sampling).
+draws and any proposal that ignores the labels (Harrison's correction for importance sampling).
 """
 
 import itertools

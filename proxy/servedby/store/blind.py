@@ -28,7 +28,7 @@ class Session(msgspec.Struct, frozen=True):
     requests: int
 
 
-class Finding(msgspec.Struct, frozen=True):
+class RatedVerdict(msgspec.Struct, frozen=True):
     """What the fingerprint said of a model."""
 
     attribution: str | None
@@ -36,9 +36,9 @@ class Finding(msgspec.Struct, frozen=True):
     drift: str
 
 
-class Tally(msgspec.Struct, frozen=True):
+class ScoreCount(msgspec.Struct, frozen=True):
     hidden: Hidden
-    finding: Finding
+    finding: RatedVerdict
     score: int
     count: int
     is_withheld: bool
@@ -91,7 +91,7 @@ def count_request(connection: Connection, name: str, now: float) -> None:
 
 
 def rate(
-    connection: Connection, session: Session, score: int, note: str, finding: Finding, now: float
+    connection: Connection, session: Session, score: int, note: str, finding: RatedVerdict, now: float
 ) -> bool:
     """Keep one rating a session, and say whether this one replaced another."""
     lock(connection)
@@ -104,7 +104,7 @@ def rate(
     return earlier.rowcount > 0
 
 
-def tallies(connection: Connection, asking_session: str | None) -> list[Tally]:
+def tallies(connection: Connection, asking_session: str | None) -> list[ScoreCount]:
     """How often each model got each score under each finding."""
     asking = find(connection, asking_session) if asking_session else None
     names = ("target", "upstream", "model", "attribution", "identity", "drift", "score")
@@ -113,7 +113,7 @@ def tallies(connection: Connection, asking_session: str | None) -> list[Tally]:
 
     is_own = blind_ratings.c.session == (asking.id if asking else "")
     return [
-        Tally(Hidden(*row[:3]), Finding(*row[3:6]), row.score, row.ratings, is_withheld)
+        ScoreCount(Hidden(*row[:3]), RatedVerdict(*row[3:6]), row.score, row.ratings, is_withheld)
         for is_withheld in (False, True)
         for row in connection.execute(counts.where(is_own if is_withheld else ~is_own))
     ]

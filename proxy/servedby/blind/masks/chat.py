@@ -34,13 +34,13 @@ class _Call(msgspec.Struct):
     custom: _Function | None = None
 
 
-class _Part(msgspec.Struct):
+class _KeptChatPart(msgspec.Struct):
     type: str | None = None
     text: str | None = None
 
 
-class _Message(msgspec.Struct):
-    content: str | list[_Part] | None = None
+class _KeptChatMessage(msgspec.Struct):
+    content: str | list[_KeptChatPart] | None = None
     refusal: str | None = None
     tool_calls: list[_Call] | None = None
 
@@ -51,18 +51,18 @@ class _Message(msgspec.Struct):
         return self.content or ""
 
 
-class _Choice(msgspec.Struct):
+class _KeptChatChoice(msgspec.Struct):
     index: int | None = None
-    message: _Message | None = None
-    delta: _Message | None = None
+    message: _KeptChatMessage | None = None
+    delta: _KeptChatMessage | None = None
     finish_reason: str | None = None
 
 
-class _Completion(msgspec.Struct):
-    choices: list[_Choice] | None = None
+class _KeptChatCompletion(msgspec.Struct):
+    choices: list[_KeptChatChoice] | None = None
 
 
-_decode = msgspec.json.Decoder(_Completion).decode
+_decode = msgspec.json.Decoder(_KeptChatCompletion).decode
 
 
 class _Progress:
@@ -98,7 +98,7 @@ class ChatMask(Mask):
 
     def events(self, data: bytes) -> Iterator[bytes]:
         for choice in _choices(data):
-            index, message = choice.index or 0, choice.delta or _Message()
+            index, message = choice.index or 0, choice.delta or _KeptChatMessage()
             progress = self._progress[index]
             if not progress.has_begun:
                 progress.has_begun = True
@@ -143,12 +143,12 @@ class ChatMask(Mask):
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
-def _choices(data: bytes) -> list[_Choice]:
+def _choices(data: bytes) -> list[_KeptChatChoice]:
     return (_decode(data).choices or [])[:MOST_CHOICES]
 
 
-def _whole_choice(index: int, choice: _Choice) -> Json:
-    said = choice.message or _Message()
+def _whole_choice(index: int, choice: _KeptChatChoice) -> Json:
+    said = choice.message or _KeptChatMessage()
     message: Json = {"role": "assistant", "content": said.text, "refusal": said.refusal or None}
     if said.tool_calls:
         message |= {"content": said.text or None, "tool_calls": [_new_call(call) for call in said.tool_calls]}
@@ -157,7 +157,7 @@ def _whole_choice(index: int, choice: _Choice) -> Json:
     return {"index": index, "message": message, "finish_reason": reason}
 
 
-def _finish_reason(choice: _Choice, *, has_calls: bool) -> str:
+def _finish_reason(choice: _KeptChatChoice, *, has_calls: bool) -> str:
     return _FINISH_REASONS.get(choice.finish_reason or "", "tool_calls" if has_calls else "stop")
 
 

@@ -15,7 +15,7 @@ _STOP_REASONS = {reason: reason for reason in ("max_tokens", "stop_sequence", "t
 }
 
 
-class _Block(msgspec.Struct):
+class _KeptBlock(msgspec.Struct):
     """A content block, or a delta of a block or of the message."""
 
     type: str | None = None
@@ -27,19 +27,19 @@ class _Block(msgspec.Struct):
     stop_sequence: str | None = None
 
 
-class _Message(_Block, kw_only=True):
-    content: list[_Block]
+class _KeptMessage(_KeptBlock, kw_only=True):
+    content: list[_KeptBlock]
 
 
-class _Event(msgspec.Struct):
+class _KeptMessagesEvent(msgspec.Struct):
     type: str | None = None
     index: int = 0
-    content_block: _Block | None = None
-    delta: _Block | None = None
+    content_block: _KeptBlock | None = None
+    delta: _KeptBlock | None = None
 
 
-_decode_message = msgspec.json.Decoder(_Message).decode
-_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_message = msgspec.json.Decoder(_KeptMessage).decode
+_decode_event = msgspec.json.Decoder(_KeptMessagesEvent).decode
 
 
 class MessagesMask(Mask):
@@ -55,7 +55,7 @@ class MessagesMask(Mask):
 
     def events(self, data: bytes) -> Iterator[bytes]:
         event = _decode_event(data)
-        delta, index = event.delta or _Block(), self._gaps.position(event.index)
+        delta, index = event.delta or _KeptBlock(), self._gaps.position(event.index)
 
         match event.type:
             case "message_start":
@@ -64,7 +64,7 @@ class MessagesMask(Mask):
                 self.is_whole = True
                 yield named_event(event.type, delta=_stop(delta), usage=self._usage())
             case "content_block_start":
-                if block := _block(event.content_block or _Block()):
+                if block := _block(event.content_block or _KeptBlock()):
                     yield named_event(event.type, index=index, content_block=block)
                 else:
                     self._gaps.leave_out(event.index)
@@ -93,7 +93,7 @@ class MessagesMask(Mask):
         return {"input_tokens": read, "output_tokens": written}
 
 
-def _block(block: _Block) -> Json | None:
+def _block(block: _KeptBlock) -> Json | None:
     if block.type == "text":
         return {"type": "text", "text": block.text or ""}
     if block.type == "tool_use":
@@ -101,7 +101,7 @@ def _block(block: _Block) -> Json | None:
     return None
 
 
-def _piece(delta: _Block) -> Json | None:
+def _piece(delta: _KeptBlock) -> Json | None:
     if delta.type == "text_delta":
         return {"type": delta.type, "text": delta.text or ""}
     if delta.type == "input_json_delta":
@@ -109,7 +109,7 @@ def _piece(delta: _Block) -> Json | None:
     return None
 
 
-def _stop(ending: _Block) -> Json:
+def _stop(ending: _KeptBlock) -> Json:
     reason = _STOP_REASONS.get(ending.stop_reason or "", "end_turn")
     return {
         "stop_reason": reason,

@@ -30,15 +30,15 @@ _TEXT_EVENTS = {
 _ECHOED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 
 
-class _Part(msgspec.Struct):
+class _KeptResponsePart(msgspec.Struct):
     type: str = ""
     text: str | None = None
     refusal: str | None = None
 
 
-class _Item(msgspec.Struct):
+class _KeptResponseItem(msgspec.Struct):
     type: str = ""
-    content: list[_Part] | str | None = None
+    content: list[_KeptResponsePart] | str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: Any = None  # Not text in some of the items that are left out.
@@ -49,23 +49,23 @@ class _Item(msgspec.Struct):
         return self.type == "message" or self.type in _CALLS
 
 
-class _IncompleteDetails(msgspec.Struct):
+class _KeptIncompleteDetails(msgspec.Struct):
     reason: str | None = None
 
 
-class _Response(msgspec.Struct):
+class _KeptResponse(msgspec.Struct):
     status: str | None = None
-    output: list[_Item] | None = None
-    incomplete_details: _IncompleteDetails | None = None
+    output: list[_KeptResponseItem] | None = None
+    incomplete_details: _KeptIncompleteDetails | None = None
 
 
-class _Event(msgspec.Struct):
+class _KeptResponseEvent(msgspec.Struct):
     type: str = ""
     output_index: int = 0
     content_index: int = 0
-    response: _Response | None = None
-    item: _Item | None = None
-    part: _Part | None = None
+    response: _KeptResponse | None = None
+    item: _KeptResponseItem | None = None
+    part: _KeptResponsePart | None = None
     delta: Any = None
     text: Any = None
     refusal: Any = None
@@ -73,8 +73,8 @@ class _Event(msgspec.Struct):
     input: Any = None
 
 
-_decode_response = msgspec.json.Decoder(_Response).decode
-_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_response = msgspec.json.Decoder(_KeptResponse).decode
+_decode_event = msgspec.json.Decoder(_KeptResponseEvent).decode
 
 
 class ResponsesMask(Mask):
@@ -97,11 +97,11 @@ class ResponsesMask(Mask):
 
         if event.type == "response.created":
             for kind in (event.type, "response.in_progress"):
-                yield self._event(kind, response=self._response(_Response(), "in_progress"))
+                yield self._event(kind, response=self._response(_KeptResponse(), "in_progress"))
         elif event.type in ("response.completed", "response.incomplete"):
             self.is_whole = True
             status = event.type.removeprefix("response.")
-            yield self._event(event.type, response=self._response(event.response or _Response(), status))
+            yield self._event(event.type, response=self._response(event.response or _KeptResponse(), status))
         elif (position := self._gaps.position(event.output_index)) is not None and (
             fields := self._about_item(event, position)
         ):
@@ -115,7 +115,7 @@ class ResponsesMask(Mask):
         error = msgspec.json.decode(error_body)["error"]
         return self._event("error", code=error["code"], message=error["message"], param=None, error=error)
 
-    def _about_item(self, event: _Event, position: int) -> Json | None:
+    def _about_item(self, event: _KeptResponseEvent, position: int) -> Json | None:
         if event.item and event.type in ("response.output_item.added", "response.output_item.done"):
             status = "completed" if event.type.endswith(".done") else "in_progress"
             return {"item": self._item(event.item, position, status)}
@@ -134,19 +134,23 @@ class ResponsesMask(Mask):
             return place | {field: _text(event, field)}
         return None
 
-    def _item(self, item: _Item, position: int, status: str) -> Json:
+    def _item(self, item: _KeptResponseItem, position: int, status: str) -> Json:
         head = {"id": self._item_id(position), "type": item.type, "status": status}
         if field := _CALLS.get(item.type):
             call = {"call_id": self._call_ids[position], "name": item.name, field: _text(item, field)}
             return head | call | ({"namespace": item.namespace} if item.namespace else {})
 
-        parts = [_Part("output_text", item.content)] if isinstance(item.content, str) else item.content or []
+        parts = (
+            [_KeptResponsePart("output_text", item.content)]
+            if isinstance(item.content, str)
+            else item.content or []
+        )
         return head | {"role": "assistant", "content": list(filter(None, map(_part, parts)))}
 
     def _item_id(self, position: int) -> str:
         return f"item_{self._id}{position}"
 
-    def _response(self, response: _Response, status: str) -> Json:
+    def _response(self, response: _KeptResponse, status: str) -> Json:
         kept = [item for item in response.output or [] if item.is_kept]
         return {
             "id": f"resp_{self._id}",
@@ -175,16 +179,16 @@ class ResponsesMask(Mask):
         return named_event(kind, sequence_number=next(self._sequence), **fields)
 
 
-def _part(part: _Part) -> Json | None:
+def _part(part: _KeptResponsePart) -> Json | None:
     if part.type == "output_text":
         return {"type": part.type, "text": part.text or "", "annotations": []}
     return {"type": part.type, "refusal": part.refusal or ""} if part.type == "refusal" else None
 
 
-def _text(holder: _Event | _Item, field: str) -> str:
+def _text(holder: _KeptResponseEvent | _KeptResponseItem, field: str) -> str:
     return msgspec.convert(getattr(holder, field) or "", str)
 
 
-def _why_incomplete(response: _Response) -> Json:
-    details = response.incomplete_details or _IncompleteDetails()
+def _why_incomplete(response: _KeptResponse) -> Json:
+    details = response.incomplete_details or _KeptIncompleteDetails()
     return {"reason": "content_filter" if details.reason == "content_filter" else "max_output_tokens"}

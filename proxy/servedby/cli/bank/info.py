@@ -28,7 +28,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     efforts: tuple[str | None, ...]  # None: no effort was sent.
 
 
-class BankInfo(msgspec.Struct, frozen=True):
+class BankDescription(msgspec.Struct, frozen=True):
     source: str
     file: str
     sha256: str
@@ -57,7 +57,7 @@ def info(
     out.print(_models_table(described))
 
 
-def describe(bank: Bank) -> BankInfo:
+def describe(bank: Bank) -> BankDescription:
     models = []
     for model in sorted(bank.scorer.models, key=lambda model: (model.family, model.id)):
         entry, twins = bank.entries[model.id], sorted(bank.scorer.twins(model.id))
@@ -67,7 +67,7 @@ def describe(bank: Bank) -> BankInfo:
             )
         )
 
-    return BankInfo(
+    return BankDescription(
         source=bank.source,
         file=bank.reference_file,
         sha256=bank.reference_sha256,
@@ -79,7 +79,7 @@ def describe(bank: Bank) -> BankInfo:
     )
 
 
-def print_summary(bank: BankInfo) -> None:
+def print_summary(bank: BankDescription) -> None:
     families = len({model.family for model in bank.models})
     answers = sum(model.answers for model in bank.models)
     enrolled = sum(model.enrolled for model in bank.models)
@@ -99,7 +99,7 @@ def print_summary(bank: BankInfo) -> None:
         out.print(f"{label:<10}{printable(text)}", soft_wrap=True)
 
 
-def _models_table(bank: BankInfo) -> Table:
+def _models_table(bank: BankDescription) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("Model", overflow="fold")
     table.add_column("Family", overflow="fold")

@@ -8,7 +8,7 @@ import typer
 
 from servedby.admin.documents import Page
 from servedby.blind.documents import Ratings
-from servedby.cli.blind.chat import Chat
+from servedby.cli.blind.chat import BlindChat
 from servedby.cli.blind.client import TOKEN_VARIABLE, BlindClient
 from servedby.cli.blind.view import print_ratings
 from servedby.cli.client import AdminClient
@@ -37,7 +37,7 @@ def chat(
     ] = None,
 ) -> None:
     """Chat with a hidden model from the pool. Type /help for the commands."""
-    Chat(BlindClient(url, config)).run()
+    BlindChat(BlindClient(url, config)).run()
 
 
 @app.command()

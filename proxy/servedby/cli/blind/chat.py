@@ -23,7 +23,7 @@ _SCORES = {str(score): score for score in range(LOWEST_SCORE, HIGHEST_SCORE + 1)
 _ENDINGS = {Finish.LENGTH: "The reply reached its length limit.", Finish.REFUSAL: "The model refused."}
 
 
-class Chat:
+class BlindChat:
     def __init__(self, client: BlindClient) -> None:
         self._client = client
         self._session = client.start()

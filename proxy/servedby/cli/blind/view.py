@@ -3,7 +3,7 @@
 from rich import box
 from rich.table import Table
 
-from servedby.blind.documents import Fingerprinted, Ratings, Summary
+from servedby.blind.documents import Fingerprinted, Ratings, RatingSummary
 from servedby.cli.terminal import out, printable
 
 
@@ -28,7 +28,7 @@ def print_ratings(ratings: Ratings) -> None:
         )
 
 
-def _figures(scores: Summary) -> tuple[str, str, str]:
+def _figures(scores: RatingSummary) -> tuple[str, str, str]:
     if scores.interval is None:
         return "-", "-", "0"
     low, high = scores.interval

@@ -35,7 +35,7 @@ _CURSORS = ("after", "after_id", "before_id")
 _OUTDATED = (b"content-length", b"content-type", b"content-encoding", b"content-digest", b"etag")
 
 
-class Catalogue:
+class ModelList:
     def __init__(self, config: Config) -> None:
         self._router = Router(config.upstreams)
 

@@ -46,7 +46,7 @@ class Opening(msgspec.Struct, frozen=True):
     is_all: bool  # The conversation has had no reply yet.
 
 
-class Question:
+class BlindRequest:
     """Raises UserError or Refusal for a body that no hidden model should be sent."""
 
     def __init__(self, api: Api, body: bytes) -> None:
