@@ -87,3 +87,4 @@ notify:                               # Default: none. Each has one of url, url_
 # blind:                              # Adds the virtual model blindtest/blind.
 #   token_env: SERVEDBY_BLIND_TOKEN   # Or token_file.
 #   pool: [flagship, genuine]         # Default: every target.
+#   budget: {requests_per_day: 1000, tokens_per_day: 1000000}  # Apart from the probes' budgets.

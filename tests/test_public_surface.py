@@ -78,7 +78,8 @@ def test_the_configuration_keys_which_the_manual_all_explains():
 
 
 async def test_the_routes_and_the_metrics_which_the_manual_all_explains(tmp_path, provider):
-    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+    (tmp_path / "token").write_text("blind-token")
+    async with Rig(tmp_path, hourly(tmp_path, provider.url, blind={"token_file": "token"})) as rig:
         await rig.idle()
         await rig.chat(model="sim-dune-max", stream=True)
         provider.swap(IMPOSTOR)

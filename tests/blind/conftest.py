@@ -30,6 +30,7 @@ class Front:
     def __init__(self, folder, upstream_url):
         self.folder = folder
         self.upstream_url = upstream_url
+        self.budget = {}
 
     def load(self, pool=(), targets=TARGETS, **upstream):
         settings = {
@@ -37,7 +38,7 @@ class Front:
             "bank": {"source": "no-bank"},
             "upstreams": {"main": {"url": self.upstream_url, "api_key_env": "PROBE_KEY", **upstream}},
             "targets": targets,
-            "blind": {"token_file": "token", "pool": list(pool)},
+            "blind": {"token_file": "token", "pool": list(pool), "budget": self.budget},
         }
         (self.folder / "servedby.yaml").write_text(yaml.safe_dump(settings))
         return load_config(self.folder / "servedby.yaml")

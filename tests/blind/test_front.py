@@ -137,7 +137,7 @@ async def test_an_upstream_with_no_list_lists_the_blind_model_alone(front, upstr
 
 
 async def test_a_later_page_an_error_and_what_is_no_list_stay_as_they_are(front, upstream, monkeypatch):
-    monkeypatch.setattr("servedby.blind.catalogue.MOST_LIST_BYTES", 1000)
+    monkeypatch.setattr("servedby.blind.model_list.MOST_LIST_BYTES", 1000)
     for query, status, text in [
         ("?after_id=a", 200, json.dumps(LISTING)),
         ("", 401, '{"error": "bad key"}'),

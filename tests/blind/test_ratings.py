@@ -49,7 +49,12 @@ async def test_ratings_keep_what_the_fingerprint_said_when_they_were_given(front
     view = Board.view
 
     for number, (status, score) in enumerate(
-        [(honest, 5), (honest, 4), (swapped, 2), (replace(honest, last_judged_at=0), 3)]
+        [
+            (honest, 5),
+            (honest, 4),
+            (swapped, 2),
+            (replace(honest, verdict=replace(honest.verdict, judged_at=0)), 3),
+        ]
     ):
         monkeypatch.setattr(Board, "view", lambda *of, status=status: replace(view(*of), status=status))
         await front.ask("messages", session=f"s{number}")

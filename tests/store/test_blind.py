@@ -1,5 +1,8 @@
 import asyncio
 
+from servedby.blind.budget import reserve
+from servedby.blind.refusal import Refusal
+from servedby.config.schema import BlindBudget
 from servedby.store import blind
 from servedby.store.blind import Hidden, Note, RatedVerdict, ScoreCount
 
@@ -32,3 +35,12 @@ async def test_the_session_unused_for_longest_is_forgotten_and_its_rating_stays(
         ScoreCount(HIDDEN, FINDING, score=2, count=1, is_withheld=True),
     ]
     assert await database.read(blind.notes, 10, 0) == [Note(3, "flagship", 4, "Crisp")]
+
+
+async def test_requests_at_once_cannot_pass_a_cap_which_lifts_after_a_day(database):
+    budget, now = BlindBudget(requests_per_day=3), 1_800_000_000
+    asked = [database.write(reserve, budget, 100, now) for _ in range(9)]
+    results = await asyncio.gather(*asked, return_exceptions=True)
+
+    assert sum(isinstance(each, Refusal) for each in results) == 6
+    await database.write(reserve, budget, 100, now + 86_400 + 60)

@@ -105,6 +105,7 @@ async def _scrape(request: web.Request) -> web.Response:
         proxy_metrics(proxy.config, proxy.health(), len(asyncio.all_tasks())),
         target_metrics(proxy.config, views),
         list(TrafficCollector(proxy.plane.ledger).collect()),
+        list(proxy.blind.spending.metrics()) if proxy.blind else (),
         PROCESS_COLLECTOR.collect(),
     )
     text = await asyncio.to_thread(generate_latest, _Snapshot(metrics))

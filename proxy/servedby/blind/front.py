@@ -1,14 +1,16 @@
 """Stands in front of forwarding, and takes only the requests that belong to blind tests."""
 
+import asyncio
 from typing import TypeVar
 
 import msgspec
 import structlog
 from aiohttp import hdrs, web
+from sqlalchemy import Connection
 
 from servedby.audit.board import Board
 from servedby.audit.clock import Clock
-from servedby.blind import sessions
+from servedby.blind import budget, sessions
 from servedby.blind.documents import (
     MODEL,
     RATINGS_PATH,
@@ -24,7 +26,7 @@ from servedby.blind.ratings import RatingBook
 from servedby.blind.refusal import Refusal
 from servedby.blind.relay import Relay
 from servedby.blind.request import MOST_QUESTION_BYTES, BlindRequest, read_body
-from servedby.config.schema import Config
+from servedby.config.schema import BlindBudget, Config, Target
 from servedby.dialects.table import dialect_of_path
 from servedby.errors import UserError
 from servedby.files import KIB, decode_json
@@ -47,6 +49,7 @@ class BlindTests:
         self._database = database
         self._clock = clock
         self._book = RatingBook(database, board, clock)
+        self.spending = budget.BlindSpending(database)
         self._token: Secret | None = None
         self._is_closed = False  # The last token is then still recognised, to keep it from an upstream.
         self.reconfigure(config)
@@ -127,10 +130,25 @@ class BlindTests:
 
         config, pool = self._config, self._pool  # A reload may come while we wait.
         known_by = _named_session(request) or question.opening()
-        name, target = await self._database.write(
-            sessions.enter, pool, known_by, dialect.api, self._clock.now()
-        )
-        return await Relay(request, question, name).run(config, target)
+        caps = config.blind.budget if config.blind else BlindBudget()
+        at, reserved = self._clock.steady(), question.likely_tokens + budget.RESERVED_TOKENS
+
+        def admit(connection: Connection) -> tuple[str, Target]:
+            budget.reserve(connection, caps, reserved, at)
+            return sessions.enter(connection, pool, known_by, question.api, self._clock.now())
+
+        try:
+            name, target = await self._database.write(admit)
+        except Refusal as refusal:
+            self.spending.requests["refused"] += refusal.code == "budget_spent"
+            raise
+
+        self.spending.requests["sent"] += 1
+        relay = Relay(request, question, name)
+        try:
+            return await relay.run(config, target)
+        finally:
+            await asyncio.shield(self.spending.settle(at, reserved, *relay.billed_tokens))
 
 
 async def _answer(handler: Handler, request: web.BaseRequest) -> web.StreamResponse:

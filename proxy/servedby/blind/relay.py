@@ -12,6 +12,7 @@ from aiohttp import web
 from msgspec.structs import replace
 from multidict import CIMultiDict
 
+from servedby.blind.budget import RESERVED_TOKENS
 from servedby.blind.documents import SESSION_HEADER
 from servedby.blind.masks.base import Mask
 from servedby.blind.masks.chat import ChatMask
@@ -28,6 +29,7 @@ from servedby.errors import UserError
 from servedby.files import MIB
 from servedby.http.client import BROKEN, ReplyBody
 from servedby.probes.endpoint import Endpoint
+from servedby.probes.result import CHARACTERS_PER_OUTPUT_TOKEN
 from servedby.probes.sender import request_settings
 
 log = structlog.get_logger()
@@ -75,6 +77,21 @@ class Relay:
         self._headers = {SESSION_HEADER: session, "Server": "servedby"}
         self._stream = web.StreamResponse(headers=self._headers | _STREAM_HEADERS)
         self._has_ended = False
+        self._was_refused = False  # The upstream did no work, and so bills nothing.
+        self._output_size = 0
+
+    @property
+    def billed_tokens(self) -> tuple[int, int]:
+        """As reported, or else estimated. A reply that was not read to its end may be billed to its end."""
+        if self._was_refused:
+            return 0, 0
+        usage = self._mask.usage
+        output_tokens = usage.output_tokens or self._output_size // CHARACTERS_PER_OUTPUT_TOKEN
+        if not (self._has_ended or self._mask.is_whole):
+            output_tokens = max(
+                output_tokens, self._output_size // CHARACTERS_PER_OUTPUT_TOKEN, RESERVED_TOKENS
+            )
+        return usage.input_tokens or self._question.likely_tokens, output_tokens
 
     async def run(self, config: Config, target: Target) -> web.StreamResponse:
         try:
@@ -82,6 +99,7 @@ class Relay:
         except _Unanswered as error:
             cause, refusal = str(error), _refusal(error.status)
         except _BROKEN as error:
+            self._was_refused = isinstance(error, UserError | aiohttp.ClientConnectorError)
             cause = str(error) if isinstance(error, UserError) else type(error).__name__
             refusal = _refusal(502)
 
@@ -117,6 +135,7 @@ class Relay:
             ) as answer,
         ):
             if answer.status >= 300:
+                self._was_refused = True
                 raise _Unanswered(f"HTTP {answer.status}", answer.status)
             return await (self._pass_stream if settings.stream else self._pass_whole)(ReplyBody(answer))
 
@@ -127,6 +146,7 @@ class Relay:
 
         data = data.removeprefix(codecs.BOM_UTF8)
         self._take(self._dialect.read_reply(data))
+        self._has_ended = True
         body = msgspec.json.encode(self._mask.reply(data))
         return web.Response(body=body, headers=self._headers, content_type="application/json")
 
@@ -165,6 +185,7 @@ class Relay:
         if update.error is not None or update.malformed:
             raise _Unanswered("the reply is malformed" if update.malformed else "the reply holds an error")
         self._mask.usage = self._mask.usage.merge(update.usage)
+        self._output_size += len(update.text) + update.other_output
 
     async def _send(self, data: bytes) -> None:
         """The head waits for the first event, so that an early failure still gets its HTTP status."""

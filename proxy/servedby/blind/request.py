@@ -12,10 +12,12 @@ from servedby.dialects.base import Api, Json, RequestSettings
 from servedby.dialects.request import request_body
 from servedby.dialects.table import DIALECTS
 from servedby.files import KIB, MIB, decode_json
+from servedby.probes.result import BYTES_PER_INPUT_TOKEN
 from servedby.traffic.body import RequestBody
 from servedby.traffic.inflate import CORRUPT, inflater
 
 MOST_QUESTION_BYTES = 16 * MIB  # Room for a few images.
+MOST_LIKELY_TOKENS = 200_000  # A larger request is mostly images, which take few tokens for their size.
 
 # These point at what a provider has stored, under ids that a blind client never learns.
 _STATEFUL_FIELDS = ("previous_response_id", "conversation", "background")
@@ -52,6 +54,7 @@ class BlindRequest:
     def __init__(self, api: Api, body: bytes) -> None:
         self.api = api
         self.fields = decode_json(body, Json, "the request body")
+        self.likely_tokens = min(len(body) // BYTES_PER_INPUT_TOKEN, MOST_LIKELY_TOKENS)
         self.is_stream = self.fields.get("stream") is True
 
         self._turns_field = DIALECTS[api].turns_field

@@ -58,8 +58,16 @@ class Admin(Protected, frozen=True, kw_only=True):
         return self.public_url or f"http://{self.listen}"
 
 
+class BlindBudget(Section, frozen=True, kw_only=True):
+    """Caps on any 24 hours of blind tests. None is no cap."""
+
+    requests_per_day: Count | None = 1000
+    tokens_per_day: Count | None = 1_000_000
+
+
 class Blind(Protected, frozen=True, kw_only=True):
     pool: tuple[Name, ...] = ()  # Names of targets. Empty means all of them.
+    budget: BlindBudget = BlindBudget()
 
 
 class BankSettings(Section, frozen=True, kw_only=True):

@@ -53,7 +53,7 @@ class Contrast(msgspec.Struct, frozen=True):
 
 
 def likeness(answers: Sequence[Packed]) -> Gram:
-    """Inner products of the answers' habits, standardised among them all and so independent of their order."""
+    """Inner products of the answers' habits, standardised among them all, whatever their order."""
     rows = np.array([_habits(answer) for answer in answers], dtype=np.float64)
     rows -= rows.mean(axis=0)
 

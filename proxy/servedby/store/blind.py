@@ -6,8 +6,9 @@ import msgspec
 from msgspec.structs import asdict
 from sqlalchemy import Connection, delete, func, insert, select, update
 
-from servedby.store.statements import insert_into, serialise
-from servedby.store.tables import blind_key, blind_ratings, blind_sessions
+from servedby.store.spending import MINUTES_A_DAY
+from servedby.store.statements import accumulate, insert_into, serialise
+from servedby.store.tables import blind_key, blind_ratings, blind_sessions, blind_spending
 
 MOST_SESSIONS = 50_000  # Past this, the ones unused for longest are forgotten. Their ratings stay.
 KEY_BYTES = 32
@@ -52,7 +53,7 @@ class Note(msgspec.Struct, frozen=True):
 
 
 def lock(connection: Connection) -> None:
-    """Keeps two replicas from drawing two models for one session, or making two keys."""
+    """Keeps two replicas from drawing two models for one session, making two keys, or passing the cap."""
     serialise(connection, "blind")
 
 
@@ -88,6 +89,21 @@ def begin(connection: Connection, name: str, hidden: Hidden, api: str, now: floa
 def count_request(connection: Connection, name: str, now: float) -> None:
     statement = update(blind_sessions).where(blind_sessions.c.name == name)
     connection.execute(statement.values(requests=blind_sessions.c.requests + 1, used_at=now))
+
+
+def charge(connection: Connection, at: float, requests: int, tokens: int) -> None:
+    """A negative amount corrects an estimate that was charged at that time."""
+    accumulate(connection, blind_spending, minute=int(at // 60), requests=requests, tokens=tokens)
+
+
+def last_day(connection: Connection, now: float) -> tuple[int, int]:
+    """Requests and tokens. It looks a day ahead too, in case a replica's clock is fast."""
+    minute, row = int(now // 60), blind_spending.c
+    query = select(func.sum(row.requests), func.sum(row.tokens))
+    requests, tokens = connection.execute(
+        query.where(row.minute.between(minute - MINUTES_A_DAY, minute + MINUTES_A_DAY))
+    ).one()
+    return int(requests or 0), int(tokens or 0)
 
 
 def rate(

@@ -32,6 +32,7 @@ def _last_record_before(connection: Connection, limit: float) -> float | None:
         tables.journal.c.at,
         tables.notices.c.at,
         tables.spending.c.minute * 60,
+        tables.blind_spending.c.minute * 60,
         tables.traffic.c.hour * 3600,
     )
     latest = [connection.scalar(select(func.max(at)).where(at < literal(limit))) for at in times]
@@ -76,5 +77,5 @@ def _prune_the_rest(connection: Connection, now: float, cutoff: float) -> None:
     connection.execute(delete(tables.traffic).where(tables.traffic.c.hour < int(cutoff // 3600)))
     connection.execute(delete(tables.notices).where(tables.notices.c.at < min(cutoff, now - 7 * 86_400)))
 
-    no_longer_counted = tables.spending.c.minute < int(now // 60) - 2 * MINUTES_A_DAY
-    connection.execute(delete(tables.spending).where(no_longer_counted))
+    for table in (tables.spending, tables.blind_spending):
+        connection.execute(delete(table).where(table.c.minute < int(now // 60) - 2 * MINUTES_A_DAY))

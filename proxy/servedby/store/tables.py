@@ -145,6 +145,15 @@ blind_sessions = Table(
     Index("blind_sessions_by_use", "used_at"),
 )
 
+# Apart from `spending`, so that blind tests and probes never use up each other's budget.
+blind_spending = Table(
+    "blind_spending",
+    metadata,
+    Column("minute", BigInteger, primary_key=True, autoincrement=False),
+    Column("requests", BigInteger, nullable=False),
+    Column("tokens", BigInteger, nullable=False),
+)
+
 # A rating outlives its session, so it repeats the model. The last three columns are the verdict at the time.
 blind_ratings = Table(
     "blind_ratings",

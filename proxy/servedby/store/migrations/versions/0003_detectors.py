@@ -19,6 +19,12 @@ def upgrade() -> None:
     op.add_column("spending", Column("excess_cost", Double, nullable=False, server_default="0"))
     op.add_column("journal", Column("traffic", Text))
     op.create_index("journal_by_kind", "journal", ["target", "kind", "position", "at", "decision"])
+    op.create_table(
+        "blind_spending",
+        Column("minute", BigInteger, primary_key=True, autoincrement=False),
+        Column("requests", BigInteger, nullable=False),
+        Column("tokens", BigInteger, nullable=False),
+    )
 
     connection = op.get_bind()
     for name, status_text, memory_text in connection.execute(
