@@ -12,8 +12,8 @@ import structlog
 from servedby.admin import sentences
 from servedby.admin.server import AdminPort
 from servedby.alerts import heartbeat
-from servedby.alerts.announcer import Announcer
-from servedby.alerts.health import BankHealth, Health
+from servedby.alerts.dispatcher import Dispatcher
+from servedby.alerts.health import Health
 from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.audit.forecast import forecast
@@ -59,7 +59,6 @@ class App:
         self._load = load
         self._clock = clock or Clock()
         self._started_at = self._clock.steady()
-        self._reload_error: str | None = None
         self._reloading = asyncio.Lock()
         self._probe_keys = ProbeKeys()
         self._running = RunningTargets()
@@ -68,9 +67,8 @@ class App:
         self.board = Board(config, self.database, self._clock)
         self.scheduler = Scheduler(self.database, self.board, self._clock, self, rng or random.Random())
         self.keeper = BankKeeper(config.bank, config.data_dir, self.scheduler.use_bank)
-        self.announcer = Announcer(
-            config, self.database, self.board, self._clock, lambda: self.health().incidents()
-        )
+        self.health = Health(self.database, self.board, self.keeper, self._clock)
+        self.dispatcher = Dispatcher(self.database, self.board, self.health, self._clock)
         self.blind = self._blind_tests()
         self.plane = DataPlane(
             config,
@@ -106,7 +104,7 @@ class App:
                 (self.keeper.run, RESTART_SECONDS),
                 (self.scheduler.run, RESTART_SECONDS),
                 (self._wait_for_bank, PRUNE_SECONDS),
-                (self.announcer.run, RESTART_SECONDS),
+                (self.dispatcher.run, RESTART_SECONDS),
                 (self._do_chores, CHORE_SECONDS),
                 (self._prune, PRUNE_SECONDS),
                 (self._send_heartbeat, heartbeat.HEARTBEAT_SECONDS),
@@ -139,9 +137,8 @@ class App:
                 log.exception("the configuration could not be read")
                 raise self._refuse_reload(f"unexpected {type(error).__name__}; see the log") from None
 
-            self.config, self._reload_error = config, None
+            self.config, self.health.reload_error = config, None
             self.scheduler.reconfigure(config)
-            self.announcer.reconfigure(config)
             self.keeper.reconfigure(config.bank)
             if self.blind:
                 self.blind.reconfigure(config)
@@ -169,22 +166,8 @@ class App:
     def seconds_since_rate_limit(self, upstream: str) -> float | None:
         return None
 
-    def health(self) -> Health:
-        bank, checked_at = self.keeper.bank, self.keeper.checked_at
-        return Health(
-            now=self._clock.now(),
-            uptime=self._clock.steady() - self._started_at,
-            bank=BankHealth(bank.digest, bank.scorer.name, len(bank.entries), checked_at) if bank else None,
-            bank_error=self.keeper.error,
-            bank_refresh=self.config.bank.refresh,
-            database_error=self.database.error,
-            corrupt_databases=self.database.is_corrupt,
-            reload_error=self._reload_error,
-            undelivered_notices=self.announcer.undelivered,
-        )
-
     def _refuse_reload(self, cause: str) -> UserError:
-        self._reload_error = cause
+        self.health.reload_error = cause
         log.error("reload refused; the old configuration stays", cause=cause)
         return UserError(cause)
 

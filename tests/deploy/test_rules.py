@@ -8,7 +8,7 @@ import yaml
 from aiohttp import web
 
 from servedby.admin import runbooks
-from servedby.alerts.incidents import Fault
+from servedby.alerts.kinds import ProxyKind
 from servedby.audit.status import Gap
 from servedby.detectors.table import DETECTORS
 from tests.conftest import ROOT
@@ -66,7 +66,7 @@ def test_everything_that_the_proxy_can_report_has_an_alert_and_words():
     expressions = "\n".join(rule["expr"] for rule in ALERTS.values())
     description = ALERTS["ServedbyModelChanged"]["annotations"]["description"]
 
-    assert [each for each in (*Fault, *Gap) if f'="{each}"' not in expressions] == []
+    assert [each for each in (*ProxyKind, *Gap) if f'="{each}"' not in expressions] == []
     assert [kind for kind in DETECTORS if f'"{kind}"' not in description] == []
 
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from servedby import preflight
-from servedby.alerts import announcer
+from servedby.alerts import dispatcher
 from servedby.app import App
 from servedby.audit import scheduler
 from servedby.audit.clock import Clock
@@ -60,16 +60,20 @@ class Rig(Client):
         return await self.idle(name)
 
     async def settle(self):
-        """Have the scheduler and the announcer do all that is due, before asserting that nothing happened."""
+        """Have the scheduler and the dispatcher do all that is due, so that a test need not sleep."""
 
         async def is_quiet():
             await self.app.scheduler.tick()
             return not self.app.scheduler.busy_targets
 
+        async def is_announced():
+            await self.app.dispatcher.tick()
+            return not self.app.dispatcher.is_delivering
+
         await self.app.keeper.settled.wait()
         self.app.scheduler.start_probing()
         await eventually(is_quiet)
-        await self.app.announcer._tick()
+        await eventually(is_announced)
 
     def _load(self):
         config = load_config(self.config_file)
@@ -81,7 +85,7 @@ class Rig(Client):
         self._patch.setenv("PROBE_KEY", PROBE_KEY)
         self._patch.setattr("servedby.app.BANK_WAIT_SECONDS", 120)  # A busy machine fits a bank slowly.
         self._patch.setattr(scheduler, "POLL_SECONDS", 0.05)
-        self._patch.setattr(announcer, "TICK_SECONDS", 0.05)
+        self._patch.setattr(dispatcher, "TICK_SECONDS", 0.05)
 
         self.app = await App(self._load(), self._load, self.clock, random.Random(next(_SEEDS))).__aenter__()
         self.url, self.admin = f"http://{self.app.address}", f"http://127.0.0.1:{self.app.admin_address.port}"

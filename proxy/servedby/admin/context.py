@@ -24,10 +24,9 @@ class Proxy(Protocol):
     keeper: BankKeeper
     database: Database
     board: Board
+    health: Health
     scheduler: Scheduler
     blind: "BlindTests | None"
-
-    def health(self) -> Health: ...
 
     async def reload(self) -> None:
         """Raises UserError, and keeps the old configuration, if the new one is no good."""

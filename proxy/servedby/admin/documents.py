@@ -5,13 +5,10 @@ from typing import Annotated, Generic, TypeVar
 import msgspec
 
 from servedby.admin.triage import Advice, Condition
-from servedby.alerts.health import BankHealth
 from servedby.audit.status import Counters
 from servedby.config.schema import OnMismatch
 from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.scoring import Analysis
-
-DATABASE_DOWN = "database_down"  # A kind of fault.
 
 T = TypeVar("T")
 
@@ -68,6 +65,13 @@ class TargetDocument(msgspec.Struct, frozen=True):
     journal_length: int
 
 
+class BankDocument(msgspec.Struct, frozen=True):
+    digest: str
+    scorer: str
+    models: int
+    checked_at: float | None  # When its source last answered.
+
+
 class FaultDocument(msgspec.Struct, frozen=True):
     kind: str
     summary: str
@@ -84,7 +88,7 @@ class StatusDocument(msgspec.Struct, frozen=True):
     version: str
     now: float
     ready: bool
-    bank: BankHealth | None
+    bank: BankDocument | None
     faults: list[FaultDocument]
     conditions: dict[Condition, int]  # How many targets are in each.
     budget: list[Allowance]  # Of all targets together.

@@ -3,6 +3,7 @@
 Replicas therefore agree, a restart changes nothing, and a series that no longer holds is simply not written.
 """
 
+import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import StrEnum
 
@@ -10,9 +11,10 @@ import msgspec
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from servedby import __version__
+from servedby.admin.context import Proxy
 from servedby.admin.queries import allowances
-from servedby.alerts.health import Health
-from servedby.alerts.incidents import Fault, target_url
+from servedby.alerts.groups import target_url
+from servedby.alerts.kinds import ProxyKind
 from servedby.audit.status import Gap, TargetView
 from servedby.config.schema import Config, OnMismatch
 from servedby.fingerprint.drift import DriftState
@@ -176,15 +178,16 @@ def target_metrics(config: Config, views: Sequence[TargetView]) -> Iterator[Metr
         yield family
 
 
-def proxy_metrics(config: Config, health: Health, tasks: int) -> Iterator[Metric]:
+def proxy_metrics(proxy: Proxy) -> Iterator[Metric]:
+    config, health, bank = proxy.config, proxy.health, proxy.keeper.bank
     for name, help_text, value in (
-        ("bank_loaded", "1 when a reference bank is in use.", health.bank is not None),
-        ("database_up", "0 while the database fails and nothing is audited.", health.database_error is None),
+        ("bank_loaded", "1 when a reference bank is in use.", bank is not None),
+        ("database_up", "0 while the database fails and nothing is audited.", proxy.database.error is None),
         ("config_last_reload_successful", "0 after a refused reload.", health.reload_error is None),
         ("notices_undelivered", "Notices that wait for a notifier.", health.undelivered_notices),
         ("targets", "Targets in the configuration.", len(config.targets)),
         ("false_alarms_per_year", "False pages allowed, for all targets.", config.false_alarms_per_year),
-        ("tasks", "Tasks on the event loop.", tasks),
+        ("tasks", "Tasks on the event loop.", len(asyncio.all_tasks())),
     ):
         yield GaugeMetricFamily(f"servedby_{name}", help_text, value=value)
 
@@ -195,13 +198,13 @@ def proxy_metrics(config: Config, health: Health, tasks: int) -> Iterator[Metric
     build.add_metric((__version__, config.admin.url), 1)
     yield build
 
-    bank = GaugeMetricFamily("servedby_bank_info", "The bank in use.", labels=("digest", "scorer", "models"))
-    if health.bank is not None:
-        bank.add_metric((health.bank.digest, health.bank.scorer, str(health.bank.models)), 1)
-    yield bank
+    info = GaugeMetricFamily("servedby_bank_info", "The bank in use.", labels=("digest", "scorer", "models"))
+    if bank is not None:
+        info.add_metric((bank.digest, bank.scorer.name, str(len(bank.entries))), 1)
+    yield info
 
     faults = GaugeMetricFamily("servedby_fault", "1 for each fault of the proxy itself.", labels=("fault",))
-    standing = {incident.key for incident in health.incidents()}
-    for fault in Fault:
-        faults.add_metric((fault.value,), fault.value in standing)
+    standing = {alert.kind for alert in health.alerts()}
+    for kind in ProxyKind:
+        faults.add_metric((kind.value,), kind in standing)
     yield faults

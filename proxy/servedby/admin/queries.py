@@ -7,8 +7,8 @@ from servedby import __version__
 from servedby.admin import sentences, triage
 from servedby.admin.context import Proxy
 from servedby.admin.documents import (
-    DATABASE_DOWN,
     Allowance,
+    BankDocument,
     FaultDocument,
     Guard,
     Page,
@@ -27,19 +27,15 @@ from servedby.store.spending import Spend
 
 
 def status(proxy: Proxy) -> StatusDocument:
-    health, ledger = proxy.health(), proxy.plane.ledger
-    faults = [FaultDocument(incident.key, incident.body) for incident in health.incidents()]
-    if health.database_error is not None:
-        faults.append(FaultDocument(DATABASE_DOWN, f"Nothing is audited: {health.database_error}"))
-
+    bank, checked_at, ledger = proxy.keeper.bank, proxy.keeper.checked_at, proxy.plane.ledger
     views = proxy.board.views() if proxy.board.loaded.is_set() else []
     spent = sum((view.spent.total for view in views), Spend())
     return StatusDocument(
         version=__version__,
-        now=health.now,
+        now=proxy.scheduler.states.clock.now(),
         ready=proxy.plane.ready,
-        bank=health.bank,
-        faults=faults,
+        bank=BankDocument(bank.digest, bank.scorer.name, len(bank.entries), checked_at) if bank else None,
+        faults=[FaultDocument(alert.kind, alert.summary) for alert in proxy.health.alerts()],
         conditions=dict(Counter(map(triage.condition, views))),
         budget=allowances(proxy.config.budget, spent),
         unaudited=[

@@ -100,9 +100,9 @@ async def _scrape(request: web.Request) -> web.Response:
     proxy = request.app[PROXY]
     views = proxy.board.views() if await _has_verdicts(proxy) else []
 
-    # Traffic counts change on this loop, so they are copied here. The rest is immutable, and is built lazily.
+    # What changes on this loop is copied here. The rest is immutable, and is built lazily.
     metrics = chain(
-        proxy_metrics(proxy.config, proxy.health(), len(asyncio.all_tasks())),
+        list(proxy_metrics(proxy)),
         target_metrics(proxy.config, views),
         list(TrafficCollector(proxy.plane.ledger).collect()),
         list(proxy.blind.spending.metrics()) if proxy.blind else (),

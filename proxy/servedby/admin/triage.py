@@ -5,6 +5,7 @@ from enum import StrEnum
 
 import msgspec
 
+from servedby.alerts.kinds import advice as advice_for
 from servedby.audit.status import Gap, TargetView
 from servedby.detectors.alert import Severity
 from servedby.detectors.base import Topic
@@ -30,12 +31,6 @@ class Advice(msgspec.Struct, frozen=True):
 
 
 URGENCY = {condition: rank for rank, condition in enumerate(Condition)}
-
-_ADVICE: dict[str, str] = {
-    Gap.PROBES_FAILING: "Check the probe key, the model's name and the upstream, then try a round.",
-    Gap.BUDGET_SPENT: "Raise the budget or lengthen the interval. Probing resumes as spending ages out.",
-    Gap.NO_RECENT_ROUND: "Look in the proxy's log for a database fault, then try a round.",
-}
 
 
 def condition(view: TargetView) -> Condition:
@@ -65,7 +60,7 @@ def advice(view: TargetView) -> list[Advice]:
 
     if view.gap is not None:
         can_probe = view.gap.kind != Gap.BUDGET_SPENT
-        steps.append(Advice(_ADVICE[view.gap.kind], f"servedby probe {name}" if can_probe else None))
+        steps.append(Advice(advice_for(view.gap), f"servedby probe {name}" if can_probe else None))
     if kinds:
         text = "If the change is legitimate, accept it. That clears the alarms and starts a new baseline."
         steps.append(Advice(text, f"servedby accept {name} --reason '...'"))

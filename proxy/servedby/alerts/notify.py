@@ -5,40 +5,16 @@ import concurrent.futures
 import hashlib
 import re
 import threading
+from typing import Any
 
-import msgspec
-
-from servedby.alerts.incidents import Incident
+from servedby.alerts.notices import Notice, Tone
 from servedby.config.schema import Notifier
-from servedby.detectors.alert import Severity
 from servedby.errors import UserError
-from servedby.secret import Secret
 
 DELIVERY_SECONDS = 30.0
 
 # Chat services read these as mentions and links, and a notice may quote an upstream's text.
 _ACTIVE_MARKUP = re.compile(r"(@|<(?=[!#h])|\](?=\())")
-
-
-class Notice(msgspec.Struct, frozen=True):
-    title: str
-    body: str
-    tone: str  # apprise's name: info, success, warning or failure.
-
-    @classmethod
-    def opening(cls, incident: Incident) -> "Notice":
-        tone = "failure" if incident.severity is Severity.PAGE else "warning"
-        return cls(f"[servedby {incident.severity}] {incident.title}", incident.body, tone)
-
-    @classmethod
-    def resolving(cls, incident: Incident) -> "Notice":
-        return cls(
-            f"[servedby resolved] {incident.title}", f"No longer the case:\n{incident.body}", "success"
-        )
-
-
-def wants(notifier: Notifier, severity: Severity) -> bool:
-    return severity is Severity.PAGE or notifier.min_severity == "ticket"
 
 
 def identify(notifier: Notifier) -> str:
@@ -49,12 +25,7 @@ def identify(notifier: Notifier) -> str:
 
 def service_name(notifier: Notifier) -> str:
     """Check a notifier's URL, and name the service that it is for."""
-    import apprise  # Large, and only those who configure a notifier need it.
-
-    service = apprise.Apprise.instantiate(_url(notifier).reveal())
-    if service is None:
-        raise UserError("not a URL that apprise knows, such as slack://TOKEN/#channel or json://host/path")
-    return str(service.service_name)
+    return str(_service(notifier).service_name)
 
 
 async def deliver(notifier: Notifier, notice: Notice) -> bool:
@@ -70,23 +41,50 @@ async def deliver(notifier: Notifier, notice: Notice) -> bool:
         return False
 
 
+def _service(notifier: Notifier) -> Any:
+    import apprise  # Large, and only those who configure a notifier need it.
+
+    url = notifier.read_url()
+    if url is None:
+        raise UserError("give one of url, url_env and url_file")
+    service = apprise.Apprise.instantiate(url.reveal())
+    if service is None:
+        raise UserError("not a URL that apprise knows, such as slack://TOKEN/#channel or json://host/path")
+    return service
+
+
 def _send(notifier: Notifier, notice: Notice) -> bool:
     import apprise
 
     try:
-        services = apprise.Apprise(_url(notifier).reveal())
+        service = _service(notifier)
     except UserError:
         return False
+
+    # A pager keeps each alert open until it is resolved by the key that it was opened with.
+    match service.service_name:
+        case "Pager Duty":
+            service.action, service.dedup = "map", notice.key
+            service.details["notice"] = notice.body  # Its summary is cut at 1,024 characters.
+        case "Opsgenie" if notice.tone is Tone.RESOLVED:
+            return _close_in_opsgenie(service, notice)
+        case "Opsgenie":
+            service.action, service.alias = "new", notice.key
+        case _ if notice.is_taken_over:
+            return True
 
     title, body = (
         _ACTIVE_MARKUP.sub("\\1\N{ZERO WIDTH SPACE}", text) for text in (notice.title, notice.body)
     )
-    tone, plain = apprise.NotifyType(notice.tone), apprise.NotifyFormat.TEXT
-    return bool(services.notify(body=body, title=title, notify_type=tone, body_format=plain))
+    tone, plain = apprise.NotifyType(notice.tone.value), apprise.NotifyFormat.TEXT
+    return bool(apprise.Apprise(service).notify(body=body, title=title, notify_type=tone, body_format=plain))
 
 
-def _url(notifier: Notifier) -> Secret:
-    url = notifier.read_url()
-    if url is None:
-        raise UserError("give one of url, url_env and url_file")
-    return url
+def _close_in_opsgenie(service: Any, notice: Notice) -> bool:
+    """apprise closes only what the same object opened. By its alias, any replica can close an alert."""
+    import requests
+    from apprise.plugins.opsgenie import OPSGENIE_API_LOOKUP
+
+    url = f"{OPSGENIE_API_LOOKUP[service.region_name]}/{notice.key}/close"
+    is_closed, _ = service._fetch(requests.post, url, {"note": notice.title}, {"identifierType": "alias"})
+    return bool(is_closed)

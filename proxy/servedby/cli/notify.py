@@ -8,14 +8,15 @@ from typing import Annotated
 import typer
 
 from servedby.alerts import heartbeat
-from servedby.alerts.notify import Notice, deliver, service_name
+from servedby.alerts.notices import Notice, Tone
+from servedby.alerts.notify import deliver, service_name
 from servedby.cli.terminal import out
 from servedby.config.loading import load_config
 from servedby.config.schema import Config, Notifier
 from servedby.errors import UserError
 from servedby.logs import configure_logging
 
-TRIAL = Notice("[servedby test] Notifications work", "This is a trial. Nothing is wrong.", "info")
+TRIAL = Notice("[servedby test] Notifications work", "This is a trial. Nothing is wrong.", Tone.TRIAL)
 
 app = typer.Typer(no_args_is_help=True)
 

@@ -4,7 +4,8 @@ import time
 
 import typer
 
-from servedby.admin.documents import DATABASE_DOWN, Page, RoundRequested, StatusDocument, TargetDocument
+from servedby.admin.documents import Page, RoundRequested, StatusDocument, TargetDocument
+from servedby.alerts.kinds import ProxyKind
 from servedby.audit.journal import Entry, Round
 from servedby.cli.client import AdminClient, target_path
 from servedby.cli.options import AdminOption, JsonOption, ProxyConfigOption, TargetArgument
@@ -53,7 +54,7 @@ def probe(
 def _wait_for_round(client: AdminClient, target: str) -> TargetDocument:
     while (state := client.target(target)).round_requested:
         for fault in client.call("GET", "/status", StatusDocument).faults:
-            if fault.kind == DATABASE_DOWN:
+            if fault.kind in (ProxyKind.DATABASE_DOWN, ProxyKind.DATABASE_CORRUPT):
                 raise UserError(f"the round can't end until the database is back. {printable(fault.summary)}")
         time.sleep(POLL_SECONDS)
     return state

@@ -162,3 +162,4 @@ class Detector(Generic[M]):
     step: Callable[[M, Observation, Context], Finding[M] | None]
     advice: str  # What to do about its alert.
     share: float = 0.0  # Of the target's false-alarm rate. Only a detector that can page needs one.
+    follows_model: bool = False  # Another model sets it off too, so a ticket about the model covers it.

@@ -146,4 +146,5 @@ DETECTOR = Detector(
     memory=InputMemory,
     step=step,
     advice="Ask the provider whether it adds a prompt or serves another model. If that is fine, accept it.",
+    follows_model=True,
 )

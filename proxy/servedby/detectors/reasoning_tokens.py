@@ -130,4 +130,5 @@ DETECTOR = Detector(
     memory=ReasoningMemory,
     step=step,
     advice="Ask the provider whether it sets another reasoning effort. If that is fine, accept it.",
+    follows_model=True,
 )

@@ -36,4 +36,5 @@ DETECTOR = Detector(
     memory=NameMemory,
     step=step,
     advice="Look for a new version in the provider's release notes.",
+    follows_model=True,
 )

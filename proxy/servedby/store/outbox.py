@@ -1,21 +1,24 @@
-"""Announced incidents, and the notices that wait to be delivered."""
+"""The notices whose alerts still stand, and those that wait to be delivered."""
 
 from sqlalchemy import Connection, delete, insert, select
 
+from servedby.store import tables
 from servedby.store.statements import encode
-from servedby.store.tables import incidents, notices
+from servedby.store.tables import notices
 
 
-def open_incidents(connection: Connection) -> dict[str, str]:
-    return dict(connection.execute(select(incidents.c.key, incidents.c.document)).all())
+def announced(connection: Connection) -> dict[str, str]:
+    table = tables.announced
+    return dict(connection.execute(select(table.c.key, table.c.document).order_by("key")).all())
 
 
-def open_incident(connection: Connection, key: str, incident: object) -> None:
-    connection.execute(insert(incidents), {"key": key, "document": encode(incident)})
+def remember(connection: Connection, key: str, notice: object) -> None:
+    forget(connection, key)
+    connection.execute(insert(tables.announced), {"key": key, "document": encode(notice)})
 
 
-def close_incident(connection: Connection, key: str) -> None:
-    connection.execute(delete(incidents).where(incidents.c.key == key))
+def forget(connection: Connection, key: str) -> None:
+    connection.execute(delete(tables.announced).filter_by(key=key))
 
 
 def enqueue(connection: Connection, notifier: str, at: float, notice: object) -> None:

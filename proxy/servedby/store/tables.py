@@ -110,9 +110,9 @@ leases = Table(
     Column("until", Double, nullable=False),
 )
 
-# Incidents that were announced and are not yet resolved.
-incidents = Table(
-    "incidents",
+# The notice of each group of alerts that was announced and is not yet resolved.
+announced = Table(
+    "announced",
     metadata,
     Column("key", Text, primary_key=True),
     Column("document", Text, nullable=False),

@@ -1,5 +1,6 @@
 """A memory for each detector, and freshness in the monitor's state. The journal stays as it was written."""
 
+import hashlib
 import json
 from typing import Any
 
@@ -13,8 +14,12 @@ Json = dict[str, Any]
 
 ANSWERS_A_ROUND = 3  # In revision 0002.
 
+# The keys of announced notices whose group has a new name.
+_GROUPS = {"blind": "gap", "attribution_changed": "shift", "identity_mismatch": "shift", "drift": "shift"}
+
 
 def upgrade() -> None:
+    _upgrade_notices()
     op.add_column("spending", Column("excess_tokens", BigInteger, nullable=False, server_default="0"))
     op.add_column("spending", Column("excess_cost", Double, nullable=False, server_default="0"))
     op.add_column("journal", Column("traffic", Text))
@@ -36,6 +41,34 @@ def upgrade() -> None:
         connection.execute(
             text("UPDATE targets SET status = :status, memory = :memory WHERE name = :name"), row
         )
+
+
+def _upgrade_notices() -> None:
+    """What was announced is now kept as its notice, and a notice has a key that its resolution shares."""
+    op.rename_table("incidents", "announced")
+    connection = op.get_bind()
+
+    announced = {}
+    for key, document in connection.execute(text("SELECT key, document FROM announced ORDER BY key")).all():
+        old, (prefix, colon, target) = json.loads(document), key.partition(":")
+        title = f"[servedby {old['severity']}] {old['title']}"
+        tone = "failure" if old["severity"] == "page" else "warning"
+        announced[_GROUPS.get(prefix, prefix) + colon + target] = _notice(title, old["body"], tone)
+
+    connection.execute(text("DELETE FROM announced"))
+    for key, notice in announced.items():
+        connection.execute(
+            text("INSERT INTO announced VALUES (:key, :notice)"), {"key": key, "notice": notice}
+        )
+
+    for number, document in connection.execute(text("SELECT id, document FROM notices")).all():
+        row = {"id": number, "notice": _notice(**json.loads(document))}
+        connection.execute(text("UPDATE notices SET document = :notice WHERE id = :id"), row)
+
+
+def _notice(title: str, body: str, tone: str) -> str:
+    key = "servedby-" + hashlib.sha256(title.partition("] ")[2].encode()).hexdigest()[:24]
+    return json.dumps({"title": title, "body": body, "tone": tone, "key": key})
 
 
 def _freshness(status: Json) -> Json:

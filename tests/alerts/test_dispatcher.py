@@ -1,7 +1,8 @@
 import pytest
 
-from servedby.alerts import announcer, notify
-from servedby.alerts.notify import Notice
+from servedby.alerts import health, notify
+from servedby.alerts.notices import Notice, Tone
+from servedby.audit.status import FAILING_AFTER_ROUNDS
 from servedby.config.schema import Notifier
 from servedby.secret import Secret
 from tests.support.rig import HOUR, Rig, hourly
@@ -51,12 +52,13 @@ async def test_the_lesser_signals_of_a_swap_that_is_undone_are_no_second_inciden
     assert [notice["type"] for notice in webhook.notices] == ["failure", "success"]
 
 
-async def test_going_blind_is_a_ticket_which_a_pager_does_not_get(tmp_path, provider, webhook):
+async def test_failing_probes_are_a_ticket_which_a_pager_does_not_get(tmp_path, provider, webhook):
     provider.fault("unauthorized")
     async with Webhook() as pager:
         notifiers = [{"url": webhook.url}, {"url": pager.url, "min_severity": "page"}]
         async with Rig(tmp_path, hourly(tmp_path, provider.url, notify=notifiers)) as rig:
-            await rig.next_round()
+            for _ in range(FAILING_AFTER_ROUNDS):
+                await rig.next_round()
             await eventually(lambda: webhook.notices)
             provider.fault(None)
             await rig.next_round()
@@ -113,12 +115,12 @@ async def test_a_database_outage_is_announced_without_the_database(tmp_path, pro
     async with Rig(tmp_path, hourly(tmp_path, provider.url, notify=[{"url": webhook.url}])) as rig:
         await eventually(lambda: rig.app.database.error)
         await rig.settle()
-        rig.clock.passed += announcer.OUTAGE_GRACE_SECONDS + 1
+        rig.clock.passed += health.DATABASE_GRACE_SECONDS + 1
         await eventually(lambda: webhook.notices)
         blocker.rmdir()
         await eventually(lambda: len(webhook.notices) == 2)
 
-    assert webhook.titles() == [f"[servedby {word}] Database unavailable" for word in ("ticket", "resolved")]
+    assert webhook.titles() == [f"[servedby {word}] Database down" for word in ("ticket", "resolved")]
 
 
 async def test_the_heartbeat_starts_with_the_proxy(tmp_path, provider, webhook):
@@ -129,7 +131,7 @@ async def test_the_heartbeat_starts_with_the_proxy(tmp_path, provider, webhook):
 async def test_an_upstreams_text_cannot_mention_a_channel_or_make_a_link(webhook):
     body = "<!channel> @everyone [pay here](https://evil.example)"
 
-    assert await notify.deliver(Notifier(url=Secret(webhook.url)), Notice("title", body, "info"))
+    assert await notify.deliver(Notifier(url=Secret(webhook.url)), Notice("title", body, Tone.TRIAL))
 
     sent = webhook.notices[0]["message"]
     assert not any(active in sent for active in ("<!", "@e", "]("))

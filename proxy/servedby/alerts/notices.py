@@ -1,0 +1,87 @@
+"""The words in which a group of alerts is announced and resolved."""
+
+import hashlib
+from enum import StrEnum
+from typing import Self
+
+import msgspec
+from msgspec.structs import replace
+
+from servedby.alerts import kinds
+from servedby.alerts.groups import AlertGroup, target_url
+from servedby.audit.status import TargetView
+from servedby.config.schema import Notifier, OnMismatch
+from servedby.detectors.alert import Severity
+from servedby.detectors.base import Topic
+
+_GUARD_DOES = {
+    OnMismatch.HEADER: "marks the replies to this model's requests",
+    OnMismatch.BLOCK: "refuses this model's requests",
+    OnMismatch.FAILOVER: "sends this model's requests to {spare}",
+}
+
+
+class Tone(StrEnum):
+    """The values are apprise's."""
+
+    PAGE = "failure"
+    TICKET = "warning"
+    RESOLVED = "success"
+    TRIAL = "info"
+
+
+class Notice(msgspec.Struct, frozen=True):
+    title: str
+    body: str
+    tone: Tone
+    key: str = "servedby-trial"  # The same for an announcement and its resolution.
+    is_taken_over: bool = False  # This ticket grew into a page, and the page's resolution speaks for both.
+
+    def is_for(self, notifier: Notifier) -> bool:
+        return self.tone is Tone.PAGE or notifier.min_severity == "ticket"
+
+    def resolved(self) -> Self:
+        title = f"[servedby resolved] {self.title.partition('] ')[2]}"
+        return replace(self, title=title, body=f"No longer the case:\n{self.body}", tone=Tone.RESOLVED)
+
+
+def notice_of(group: AlertGroup, admin_url: str, view: TargetView | None = None) -> Notice:
+    """``view`` is None for a group about the proxy itself."""
+    first = group.alerts[0]
+    subject, link = first.kind.replace("_", " "), f"{admin_url}/"
+    lines = [alert.summary for alert in group.alerts]
+
+    if view is None:
+        subject = subject.capitalize()
+    else:
+        if first.severity is Severity.PAGE and is_about_traffic(group):
+            subject = "apps' traffic gets another model than the probes"
+        subject, link = f"{view.target.name}: {subject}", target_url(admin_url, view.target.name)
+        lines.append(_guard(view, first.severity))
+
+    lines += [kinds.advice(first), link, f"Runbook: {admin_url}/{kinds.runbook(first)}"]
+    tone = Tone.PAGE if first.severity is Severity.PAGE else Tone.TICKET
+
+    # With the address, since two deployments may have the same targets and the same pager.
+    key = "servedby-" + hashlib.sha256(f"{admin_url} {group.key}".encode()).hexdigest()[:24]
+    return Notice(f"[servedby {first.severity}] {subject}", "\n".join(filter(None, lines)), tone, key)
+
+
+def is_about_traffic(group: AlertGroup) -> bool:
+    return all(kinds.topic(alert) is Topic.TRAFFIC for alert in group.alerts)
+
+
+def _guard(view: TargetView, severity: Severity) -> str:
+    action = view.target.on_mismatch
+    if view.is_blocked_by_hand and action is not OnMismatch.FAILOVER:
+        action = OnMismatch.BLOCK
+    if action is OnMismatch.OBSERVE:
+        return ""
+
+    does = _GUARD_DOES[action].format(spare=view.target.failover)
+    if view.guard_acts:
+        return f"The guard is acting: it {does}."
+    if severity is Severity.PAGE and view.guard_is_suspended:
+        return "The guard is suspended, so requests pass."
+    # A page is announced once, and the guard may need a few more answers than the page did.
+    return f"Once the other model is confirmed, the guard {does}." if severity is Severity.PAGE else ""
