@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from servedby.bank import packed
+from servedby.bank import file
 from servedby.bank import site as site_module
 from servedby.bank.file import FileKind
 from servedby.bank.site import fetch_site
@@ -133,7 +133,7 @@ async def test_a_download_past_a_limit_is_refused(site, monkeypatch, limit, valu
 
 
 async def test_a_small_stream_that_inflates_past_the_limit_is_refused(site):
-    site.publish({"tokenizer_bank.json": bytes(packed.SIZE_LIMITS[FileKind.TOKENIZERS] + 1)})
+    site.publish({"tokenizer_bank.json": bytes(file.SIZE_LIMITS[FileKind.TOKENIZERS] + 1)})
 
     with pytest.raises(UserError, match=r"tokenizer_bank\.json: larger than the limit of 16 MiB"):
         await fetch(site)

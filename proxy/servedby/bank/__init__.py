@@ -2,7 +2,7 @@
 
 A bank travels in one line::
 
-    site | local  ->  packed files  ->  snapshot  ->  fit  ->  Bank
+    site | local  ->  compressed files  ->  snapshot  ->  fit  ->  Bank
                        + enrolled
 
 Files stay compressed in the serving process. A snapshot is all that a bank is made from, and its digest

@@ -81,7 +81,7 @@ class BankKeeper:
 
     async def _rebuild(self, loader: Loader) -> None:
         if self.bank:
-            self._adopt(await loader.rebuild(self.bank))
+            self._adopt(await loader.with_enrolled(self.bank.made_from))
 
     async def _watch_enrolled(self, loader: Loader, seconds: float) -> None:
         """Wait until a refresh is due, and meanwhile follow the enrolled batches."""

@@ -33,14 +33,14 @@ def check_source(settings: BankSettings) -> None:
         site_name(settings.source)
         return
 
-    main = _published(settings, _read_local(settings.source)).main
+    main = _published(settings, local.read_revision(settings.source)).main
     local.check_format(main.kind, Path(main.name))
 
 
 def index_at_hand(settings: BankSettings, data_dir: Path) -> BankIndex | None:
     """The models of a local or cached bank, if there is one. Nothing is fetched, fitted or written."""
     if not is_site(settings.source):
-        revision = _read_local(settings.source)
+        revision = local.read_revision(settings.source)
     elif cached := Cache(data_dir).revision(site_name(settings.source), settings.sha256):
         revision = cached[0]
     else:
@@ -82,9 +82,7 @@ class Loader:
         """The cached revision that suits the settings, and when it was last known to be the right one."""
         if not is_site(self._settings.source):
             return None
-
-        site = site_name(self._settings.source)
-        return await to_thread(self._cache.revision, site, self._settings.sha256)
+        return await to_thread(self._cache.revision, site_name(self._settings.source), self._settings.sha256)
 
     async def is_cached(self, bank: Bank) -> bool:
         cached = await self.cached_revision()
@@ -93,7 +91,7 @@ class Loader:
     async def refresh(self, on_progress: OnProgress | None = None) -> Bank:
         """Make the bank from what the source holds now. Only a revision that gives a bank is cached."""
         if not is_site(self._settings.source):
-            return await self.build(await to_thread(_read_local, self._settings.source))
+            return await self.build(await to_thread(local.read_revision, self._settings.source))
 
         cached = await self.cached_revision()
         if cached and self._settings.sha256:
@@ -108,16 +106,12 @@ class Loader:
         return bank
 
     async def build(self, revision: Revision) -> Bank:
-        return await self._with_enrolled(_published(self._settings, revision))
-
-    async def rebuild(self, bank: Bank) -> Bank:
-        """Lay today's enrolled batches over a bank's published files, with no need for their source."""
-        return await self._with_enrolled(bank.made_from)
+        return await self.with_enrolled(_published(self._settings, revision))
 
     async def published_file(self, kind: FileKind) -> BankFile | None:
         """One of the source's files, from the cache if the source is cached."""
         if not is_site(self._settings.source):
-            revision = await to_thread(_read_local, self._settings.source)
+            revision = await to_thread(local.read_revision, self._settings.source)
         elif cached := await self.cached_revision():
             revision = cached[0]
         else:
@@ -141,7 +135,8 @@ class Loader:
 
         return cached if cached and files == known else Revision(site_name(source), time.time(), files)
 
-    async def _with_enrolled(self, published: Snapshot) -> Bank:
+    async def with_enrolled(self, published: Snapshot) -> Bank:
+        """Lay today's enrolled batches over the published files."""
         enrolled = await to_thread(self._enrolled.pack)
         snapshot = published.with_enrolled(enrolled)
         if enrolled and not snapshot.enrolled:
@@ -160,10 +155,6 @@ class Loader:
         except UserError as error:
             self.warn(f"the bank will be fitted again next time: {error}")
         return await to_thread(Bank, snapshot, fit)
-
-
-def _read_local(source: str) -> Revision:
-    return Revision(source, time.time(), local.pack_files(source))
 
 
 def _published(settings: BankSettings, revision: Revision) -> Snapshot:

@@ -1,7 +1,9 @@
 """A bank in a file or a folder."""
 
+import time
 from pathlib import Path
 
+from servedby.bank.cache import Revision
 from servedby.bank.file import SIZE_LIMITS, BankFile, FileKind
 from servedby.bank.reference import read_batches
 from servedby.bank.schema import check_schema
@@ -13,12 +15,14 @@ from servedby.fingerprint import modeltrace
 _HEAD = 64 * KIB  # A batch names its `samples` well within this.
 
 
-def find_files(source: str) -> dict[FileKind, Path]:
+def read_revision(source: str) -> Revision:
     path = Path(source)
     try:
-        if not path.is_dir():
-            return {_kind_of(path): path}
-        files = {kind: path / kind for kind in FileKind if (path / kind).exists()}
+        files = (
+            {kind: path / kind for kind in FileKind if (path / kind).exists()}
+            if path.is_dir()
+            else {_kind_of(path): path}
+        )
     except OSError as error:
         raise UserError(f"cannot read the bank {path}: {error.strerror}") from error
 
@@ -26,11 +30,7 @@ def find_files(source: str) -> dict[FileKind, Path]:
         is_mirror = (path / MANIFEST).exists()
         advice = "; it is a copy of a site, so serve it over HTTP and give its URL" if is_mirror else ""
         raise UserError(f"{path}: holds neither {FileKind.REFERENCE} nor {FileKind.STATISTICS}{advice}")
-    return files
-
-
-def pack_files(source: str) -> tuple[BankFile, ...]:
-    return tuple(BankFile.from_path(kind, path) for kind, path in find_files(source).items())
+    return Revision(source, time.time(), tuple(BankFile.from_path(*each) for each in files.items()))
 
 
 def check_format(kind: FileKind, path: Path) -> None:

@@ -147,13 +147,17 @@ class _Fetch:
             self._advance(len(known.stream))
             return known
 
-        parts: list[bytes] = []
+        parts = bytearray()
         for part in entry.parts:
-            parts.append(await self._get(f"chunks/{part}", PART_LIMIT, self._advance))
-            if sum(map(len, parts)) > STREAM_LIMIT:
+            parts += await self._get(f"chunks/{part}", PART_LIMIT, self._advance)
+            if len(parts) > STREAM_LIMIT:
                 raise UserError(f"{name}: its parts pass the limit of {STREAM_LIMIT // MIB} MiB")
 
-        self._known[kind] = await asyncio.to_thread(_verified, kind, name, parts, digest)
+        if not await asyncio.to_thread(_has_digest, stream := bytes(parts), digest):
+            raise UserError(
+                f"{name}: damaged: its parts do not have the SHA-256 digest {digest} that they state"
+            )
+        self._known[kind] = await asyncio.to_thread(BankFile.from_stream, kind, name, stream)
         return self._known[kind]
 
     async def _get(self, path: str, limit: int, on_bytes: Callable[[int], None] | None = None) -> bytes:
@@ -201,10 +205,3 @@ def _stated_digest(kind: FileKind, entry: _Listing, manifest: str) -> str:
 
 def _has_digest(stream: bytes, digest: str) -> bool:
     return hashlib.sha256(stream).hexdigest().startswith(digest)
-
-
-def _verified(kind: FileKind, name: str, parts: Sequence[bytes], digest: str) -> BankFile:
-    stream = b"".join(parts)
-    if not _has_digest(stream, digest):
-        raise UserError(f"{name}: damaged: its parts do not have the SHA-256 digest {digest} that they state")
-    return BankFile.from_stream(kind, name, stream)

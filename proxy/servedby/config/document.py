@@ -162,7 +162,7 @@ def _struct(value: YamlValue, wanted: inspect.StructType, parsers: Parsers) -> o
 
 def _scalar(text: str, wanted: inspect.Type, parsers: Parsers) -> object:
     match wanted:
-        case inspect.CustomType(cls=kind):
+        case inspect.CustomType(cls=kind) | inspect.DataclassType(cls=kind):
             return parsers[kind](text)
         case inspect.BoolType():
             if text.lower() not in yaml.SafeLoader.bool_values:

@@ -4,6 +4,7 @@ import difflib
 import ipaddress
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -36,14 +37,12 @@ class Duration(float):
         return "".join(parts[:2]) or "0s"
 
 
+@dataclass(frozen=True, repr=False)
 class Address:
     """A host and port to listen on. Port 0 takes any free one."""
 
-    __slots__ = ("host", "port")
-
-    def __init__(self, host: str, port: int) -> None:
-        self.host = host
-        self.port = port
+    host: str
+    port: int
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -62,12 +61,6 @@ class Address:
     @property
     def is_wildcard(self) -> bool:
         return self.host in ("0.0.0.0", "::")
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Address) and str(self) == str(other)
-
-    def __hash__(self) -> int:
-        return hash(str(self))
 
     def __repr__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

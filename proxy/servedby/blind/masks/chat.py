@@ -34,13 +34,13 @@ class _Call(msgspec.Struct):
     custom: _Function | None = None
 
 
-class _KeptChatPart(msgspec.Struct):
+class _KeptText(msgspec.Struct):
     type: str | None = None
     text: str | None = None
 
 
-class _KeptChatMessage(msgspec.Struct):
-    content: str | list[_KeptChatPart] | None = None
+class _KeptTurn(msgspec.Struct):
+    content: str | list[_KeptText] | None = None
     refusal: str | None = None
     tool_calls: list[_Call] | None = None
 
@@ -51,18 +51,18 @@ class _KeptChatMessage(msgspec.Struct):
         return self.content or ""
 
 
-class _KeptChatChoice(msgspec.Struct):
+class _KeptChoice(msgspec.Struct):
     index: int | None = None
-    message: _KeptChatMessage | None = None
-    delta: _KeptChatMessage | None = None
+    message: _KeptTurn | None = None
+    delta: _KeptTurn | None = None
     finish_reason: str | None = None
 
 
-class _KeptChatCompletion(msgspec.Struct):
-    choices: list[_KeptChatChoice] | None = None
+class _KeptCompletion(msgspec.Struct):
+    choices: list[_KeptChoice] | None = None
 
 
-_decode = msgspec.json.Decoder(_KeptChatCompletion).decode
+_decode = msgspec.json.Decoder(_KeptCompletion).decode
 
 
 class _Progress:
@@ -98,7 +98,7 @@ class ChatMask(Mask):
 
     def events(self, data: bytes) -> Iterator[bytes]:
         for choice in _choices(data):
-            index, message = choice.index or 0, choice.delta or _KeptChatMessage()
+            index, message = choice.index or 0, choice.delta or _KeptTurn()
             progress = self._progress[index]
             if not progress.has_begun:
                 progress.has_begun = True
@@ -143,12 +143,12 @@ class ChatMask(Mask):
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
-def _choices(data: bytes) -> list[_KeptChatChoice]:
+def _choices(data: bytes) -> list[_KeptChoice]:
     return (_decode(data).choices or [])[:MOST_CHOICES]
 
 
-def _whole_choice(index: int, choice: _KeptChatChoice) -> Json:
-    said = choice.message or _KeptChatMessage()
+def _whole_choice(index: int, choice: _KeptChoice) -> Json:
+    said = choice.message or _KeptTurn()
     message: Json = {"role": "assistant", "content": said.text, "refusal": said.refusal or None}
     if said.tool_calls:
         message |= {"content": said.text or None, "tool_calls": [_new_call(call) for call in said.tool_calls]}
@@ -157,7 +157,7 @@ def _whole_choice(index: int, choice: _KeptChatChoice) -> Json:
     return {"index": index, "message": message, "finish_reason": reason}
 
 
-def _finish_reason(choice: _KeptChatChoice, *, has_calls: bool) -> str:
+def _finish_reason(choice: _KeptChoice, *, has_calls: bool) -> str:
     return _FINISH_REASONS.get(choice.finish_reason or "", "tool_calls" if has_calls else "stop")
 
 

@@ -30,15 +30,15 @@ _TEXT_EVENTS = {
 _ECHOED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 
 
-class _KeptResponsePart(msgspec.Struct):
+class _KeptPart(msgspec.Struct):
     type: str = ""
     text: str | None = None
     refusal: str | None = None
 
 
-class _KeptResponseItem(msgspec.Struct):
+class _KeptItem(msgspec.Struct):
     type: str = ""
-    content: list[_KeptResponsePart] | str | None = None
+    content: list[_KeptPart] | str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: Any = None  # Not text in some of the items that are left out.
@@ -55,17 +55,17 @@ class _KeptIncompleteDetails(msgspec.Struct):
 
 class _KeptResponse(msgspec.Struct):
     status: str | None = None
-    output: list[_KeptResponseItem] | None = None
+    output: list[_KeptItem] | None = None
     incomplete_details: _KeptIncompleteDetails | None = None
 
 
-class _KeptResponseEvent(msgspec.Struct):
+class _KeptEvent(msgspec.Struct):
     type: str = ""
     output_index: int = 0
     content_index: int = 0
     response: _KeptResponse | None = None
-    item: _KeptResponseItem | None = None
-    part: _KeptResponsePart | None = None
+    item: _KeptItem | None = None
+    part: _KeptPart | None = None
     delta: Any = None
     text: Any = None
     refusal: Any = None
@@ -74,7 +74,7 @@ class _KeptResponseEvent(msgspec.Struct):
 
 
 _decode_response = msgspec.json.Decoder(_KeptResponse).decode
-_decode_event = msgspec.json.Decoder(_KeptResponseEvent).decode
+_decode_event = msgspec.json.Decoder(_KeptEvent).decode
 
 
 class ResponsesMask(Mask):
@@ -115,7 +115,7 @@ class ResponsesMask(Mask):
         error = msgspec.json.decode(error_body)["error"]
         return self._event("error", code=error["code"], message=error["message"], param=None, error=error)
 
-    def _about_item(self, event: _KeptResponseEvent, position: int) -> Json | None:
+    def _about_item(self, event: _KeptEvent, position: int) -> Json | None:
         if event.item and event.type in ("response.output_item.added", "response.output_item.done"):
             status = "completed" if event.type.endswith(".done") else "in_progress"
             return {"item": self._item(event.item, position, status)}
@@ -134,16 +134,14 @@ class ResponsesMask(Mask):
             return place | {field: _text(event, field)}
         return None
 
-    def _item(self, item: _KeptResponseItem, position: int, status: str) -> Json:
+    def _item(self, item: _KeptItem, position: int, status: str) -> Json:
         head = {"id": self._item_id(position), "type": item.type, "status": status}
         if field := _CALLS.get(item.type):
             call = {"call_id": self._call_ids[position], "name": item.name, field: _text(item, field)}
             return head | call | ({"namespace": item.namespace} if item.namespace else {})
 
         parts = (
-            [_KeptResponsePart("output_text", item.content)]
-            if isinstance(item.content, str)
-            else item.content or []
+            [_KeptPart("output_text", item.content)] if isinstance(item.content, str) else item.content or []
         )
         return head | {"role": "assistant", "content": list(filter(None, map(_part, parts)))}
 
@@ -179,13 +177,13 @@ class ResponsesMask(Mask):
         return named_event(kind, sequence_number=next(self._sequence), **fields)
 
 
-def _part(part: _KeptResponsePart) -> Json | None:
+def _part(part: _KeptPart) -> Json | None:
     if part.type == "output_text":
         return {"type": part.type, "text": part.text or "", "annotations": []}
     return {"type": part.type, "refusal": part.refusal or ""} if part.type == "refusal" else None
 
 
-def _text(holder: _KeptResponseEvent | _KeptResponseItem, field: str) -> str:
+def _text(holder: _KeptEvent | _KeptItem, field: str) -> str:
     return msgspec.convert(getattr(holder, field) or "", str)
 
 

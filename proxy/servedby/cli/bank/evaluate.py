@@ -6,9 +6,7 @@ import typer
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from servedby.bank.bank import Bank
 from servedby.bank.reference import read_batches, reference_answers
-from servedby.bank.snapshot import Snapshot
 from servedby.cli.bank.options import (
     BankOption,
     ConfigOption,
@@ -21,7 +19,6 @@ from servedby.cli.options import JsonOption
 from servedby.cli.terminal import err, out, print_json, printable
 from servedby.errors import UserError
 from servedby.fingerprint import evaluation
-from servedby.fingerprint.discriminant import ReferenceAnswer
 from servedby.fingerprint.evaluation import Evaluation
 
 SHOWN_CONFUSIONS = 8
@@ -43,7 +40,8 @@ def evaluate(
     bank = open_bank(
         *choose_bank(config, source if file is None else file, data_dir, ScorerChoice.DISCRIMINANT)
     )
-    answers = _reference_answers(bank)
+    files = bank.made_from.files
+    answers = reference_answers(batch for each in files for batch in read_batches(each.open(), each.name))
 
     columns = TextColumn("Refitting"), BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
@@ -59,11 +57,6 @@ def evaluate(
         print_json(result)
     else:
         _print_report(result)
-
-
-def _reference_answers(bank: Bank) -> list[ReferenceAnswer]:
-    files = Snapshot.from_bytes(bank.snapshot()).files
-    return reference_answers(batch for file in files for batch in read_batches(file.open(), file.name))
 
 
 def _print_report(result: Evaluation) -> None:
