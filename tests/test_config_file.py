@@ -128,6 +128,7 @@ ALIAS_BOMB = "a0: &a0 [x, x, x, x, x, x, x, x], " + ", ".join(
 
 MISTAKES = [
     ("", "the file is empty"),
+    ("retention:\xa01d\n" + UPSTREAM, "line 1: not valid YAML: replace its no-break space"),
     ("upstreams: [", "line 1: not valid YAML"),
     (UPSTREAM.encode("utf-16"), "not UTF-8"),
     ("listen: 127.0.0.1:1", "upstreams: this key is required"),

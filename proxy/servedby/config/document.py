@@ -58,7 +58,15 @@ def parse(text: str) -> YamlValue:
         return _expand(root, "", 0, itertools.count())
     except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"line {line}: not valid YAML: {error.problem}") from None
+        cause = error.problem
+        if pasted := re.search(
+            r"(?m)^[^#\n]*\N{NO-BREAK SPACE}", text
+        ):  # It looks like a space, and is none.
+            line, cause = (
+                text.count("\n", 0, pasted.start()) + 1,
+                "replace its no-break space with a plain one",
+            )
+        raise UserError(f"line {line}: not valid YAML: {cause}") from None
     except (yaml.YAMLError, ValueError, OverflowError):
         raise UserError("not valid YAML: a control character, or a \\U escape names no character") from None
     except RecursionError:
