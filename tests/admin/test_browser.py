@@ -89,6 +89,16 @@ async def test_an_operator_finds_the_way_from_the_overview_to_the_answers(tmp_pa
         assert trouble == []
 
 
+async def test_a_targets_page_reloads_also_at_an_anchor(tmp_path, provider, monkeypatch):
+    monkeypatch.setattr(pages, "RELOAD_SECONDS", 1)
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig, chromium() as browser:
+        await rig.idle()
+        page = await browser.new_page()
+        await page.goto(f"{rig.admin}/targets/flagship#timeline")
+        await rig.call("POST", "/api/v1/targets/flagship/block", json={"duration": "1h"})
+        await expect(page.locator(".lead")).to_contain_text("Blocked by hand until")
+
+
 async def test_hostile_text_stays_text_and_fits_a_phone_on_every_page(tmp_path, provider):
     name, claim = HOSTILE + "/../?#" + "W" * 80, HOSTILE + "\u202egnp.exe"
     renamed = HOSTILE.replace('"', '\\"').encode()

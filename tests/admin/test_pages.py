@@ -4,6 +4,8 @@ import re
 from servedby.store.database import StoreError
 from tests.support.rig import DAY, Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL
+from tests.support.small_bank import fresh_answers
+from tests.support.waiting import free_port
 
 
 async def text_of(rig, path):
@@ -28,17 +30,67 @@ async def test_the_page_says_what_the_api_says_from_a_swap_to_its_acceptance(tmp
             assert target["summary"] in text and "The guard is refusing" in text
         for alarm in target["verdict"]["alarms"]:
             assert alarm["summary"] in page
-        assert [step["command"].split()[1] for step in target["advice"] if step["command"] in page] == [
-            "evidence",
-            "accept",
-        ]
+        commands = [step["command"] for step in target["advice"] if step["command"]]
+        assert {command.split()[1] for command in commands} == {"evidence", "accept"}
+        assert all(command in page and command.endswith(f" --admin {rig.admin}") for command in commands)
+        anchors = set(re.findall(r'href="\.\./runbooks#(\w+)"', await rig.get("/targets/flagship")))
+        assert anchors and anchors <= set(re.findall(r'id="(\w+)"', await rig.get("/runbooks")))
 
         await rig.call("POST", "/api/v1/targets/flagship/suspension", json={"duration": "30m"})
         assert "suspended for another 30 min" in await text_of(rig, "/")
 
         await rig.call("POST", "/api/v1/targets/flagship/accept", json={"reason": "agreed"})
         assert (await rig.idle())["condition"] == "accepted"
-        assert "Accepted: agreed" in await text_of(rig, "/targets/flagship")
+        for path in ("/", "/targets/flagship"):
+            assert re.search(
+                r"which was accepted.{0,200}Accepted on [-: \d]+: agreed", await text_of(rig, path)
+            )
+
+
+async def test_a_first_failure_shows_at_once_with_its_cause_and_its_remedy(tmp_path, provider):
+    provider.fault("unauthorized", model=MODEL)
+    config = hourly(tmp_path, provider.url)
+    config["upstreams"]["away"] = {"url": f"http://127.0.0.1:{free_port()}/v1", "api_key_env": "PROBE_KEY"}
+    config["upstreams"]["away"]["prefix"] = "/away"
+    causes = {
+        "key": ({"model": MODEL}, "HTTP 401", "probe key is valid"),
+        "name": ({"model": "sim-nothing"}, "HTTP 404", "names that the upstream lists"),
+        "away": ({"model": MODEL, "upstream": "away"}, "Connection refused", "can reach it"),
+    }
+    config["targets"] = [{"name": name, "upstream": "main", **keys} for name, (keys, *_) in causes.items()]
+
+    async with Rig(tmp_path, config) as rig:
+        for name in causes:
+            await rig.call("POST", f"/api/v1/targets/{name}/probe")
+            await rig.until(lambda target: target["last_failure"], name)
+        overview, status = await text_of(rig, "/"), (await rig.command("status")).stdout
+
+        assert "3 of 3 targets need attention" in overview
+        for name, (_, cause, remedy) in causes.items():
+            for text in (overview, await text_of(rig, f"/targets/{name}"), status):
+                assert cause in text and remedy in text
+
+
+async def test_the_overview_is_not_calm_above_a_target_with_no_verdict_or_a_fault(tmp_path, provider):
+    provider.fault("silence")
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+        await rig.app.keeper.settled.wait()
+        await rig.target()
+        assert "Can't tell yet for 1 of 1 target" in await text_of(rig, "/")
+
+        rig.write(rig.config | {"retentoin": "1d"})
+        await rig.call("POST", "/api/v1/reload")
+        assert "The proxy needs attention" in await text_of(rig, "/")
+
+
+async def test_a_round_with_no_evidence_carries_no_verdict(tmp_path, provider):
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+        await rig.idle()
+        provider.replay([str(list(fresh_answers(MODEL, 1)[0]))] * 20)
+        await rig.next_round(), await rig.next_round()
+        newest = re.search(r"<summary>.*?</summary>", await rig.get("/targets/flagship"), re.DOTALL)[0]
+
+    assert "no evidence" in newest and "match" not in newest
 
 
 async def test_targets_come_in_pages_with_the_urgent_ones_first(tmp_path, provider):
@@ -69,7 +121,7 @@ async def test_with_no_targets_the_page_shows_faults_and_what_could_be_audited(t
         await rig.app.board.loaded.wait()
         text = await text_of(rig, "/")
 
-    for expected in ("No targets are audited", f"model: {MODEL}", "Reload failed"):
+    for expected in ("The proxy needs attention", "There are no targets", f"model: {MODEL}", "Reload failed"):
         assert expected in text
 
 
@@ -78,7 +130,7 @@ async def test_a_target_has_a_page_with_no_bank_and_no_answer(tmp_path, provider
     async with Rig(
         tmp_path, hourly(tmp_path, provider.url, bank={"source": f"{provider.url}/nothing/"})
     ) as rig:
-        assert "No answers yet" in await text_of(rig, "/targets/flagship")
+        assert "no usable answer yet" in await text_of(rig, "/targets/flagship")
 
         provider.reset()
         await rig.next_round()
@@ -94,6 +146,8 @@ async def test_the_verdict_outlasts_the_database_and_bad_addresses_are_explained
         for path, status, cause in [
             ("/targets/flagshp", 404, "did you mean"),
             ("/targets/flagship?since=<soon>", 400, "&lt;soon&gt;"),
+            ("/targets/flagship?since=1y", 200, "Over time"),
+            ("/nothing", 404, "There is no such page"),
             ("/targets/flagship?older=events&cursor=-1", 400, "cursor"),
         ]:
             got, body = await rig.call("GET", path)
@@ -104,7 +158,7 @@ async def test_the_verdict_outlasts_the_database_and_bad_addresses_are_explained
 
         rig.app.database.read = rig.app.database.write = fail
         text = await text_of(rig, "/targets/flagship")
-        assert f"Served by {MODEL}" in text and "No history" in text
+        assert f"served by {MODEL}" in text and "No history" in text
 
         rig.clock.passed += DAY
         assert "Out of date" in await text_of(rig, "/")

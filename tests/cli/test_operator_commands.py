@@ -20,7 +20,7 @@ async def test_an_operator_sees_probes_gates_and_accepts_a_swap(tmp_path, provid
     async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
         await rig.until_verdict(identity="match")
         await rig.idle()
-        assert f"Served by {MODEL}, as expected" in (await rig.command("status")).stdout
+        assert f"served by {MODEL}, as expected" in (await rig.command("status")).stdout
         assert (await rig.command("gate", "flagship", "--max-age", "2h")).returncode == 0
 
         rig.clock.passed += 600

@@ -4,7 +4,7 @@ from aiohttp import web
 
 from servedby.admin import queries
 from servedby.admin.access import require_operator
-from servedby.admin.context import PROXY, TARGET, target_of
+from servedby.admin.context import PROXY, TARGET, admin_url, target_of
 from servedby.admin.documents import AcceptRequest, GuardOrder, RoundRequested
 from servedby.admin.exchange import body_of, paging, period, reply
 from servedby.audit.scheduler import OverBudget
@@ -30,7 +30,7 @@ async def reload(request: web.Request) -> web.StreamResponse:
 
 @routes.get("/api/v1/targets")
 async def targets(request: web.Request) -> web.StreamResponse:
-    return reply(queries.targets(request.app[PROXY], *paging(request)))
+    return reply(queries.targets(request.app[PROXY], admin_url(request), *paging(request)))
 
 
 @routes.get(f"{TARGET_PATH}/timeline")
@@ -110,4 +110,4 @@ async def _seconds(request: web.Request) -> float:
 # Last, because its pattern would also match the paths above.
 @routes.get(TARGET_PATH)
 async def target(request: web.Request) -> web.StreamResponse:
-    return reply(queries.target(request.app[PROXY], target_of(request)))
+    return reply(queries.target(request.app[PROXY], admin_url(request), target_of(request)))

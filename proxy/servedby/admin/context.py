@@ -28,6 +28,8 @@ class Proxy(Protocol):
     scheduler: Scheduler
     blind: "BlindTests | None"
 
+    def has_mismatch(self, target: str) -> bool: ...
+
     async def reload(self) -> None:
         """Raises UserError, and keeps the old configuration, if the new one is no good."""
 
@@ -36,6 +38,11 @@ PROXY = web.AppKey("proxy", Proxy)
 
 # A name may hold slashes, and is matched whether or not they are escaped.
 TARGET = "{target:.+}"
+
+
+def admin_url(request: web.Request) -> str:
+    """Where the reader reaches this port, for the commands that are printed."""
+    return request.app[PROXY].config.admin.public_url or f"{request.scheme}://{request.host}"
 
 
 def target_of(request: web.Request) -> TargetView:

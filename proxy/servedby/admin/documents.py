@@ -4,8 +4,8 @@ from typing import Annotated, Generic, TypeVar
 
 import msgspec
 
-from servedby.admin.triage import Advice, Condition
-from servedby.audit.status import Counters
+from servedby.admin.triage import Advice, AlertDocument, Condition
+from servedby.audit.status import AcceptedChange, Counters, Difference
 from servedby.config.schema import OnMismatch
 from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.scoring import Analysis
@@ -31,11 +31,16 @@ class Guard(msgspec.Struct, frozen=True):
     on_mismatch: OnMismatch
     acting: bool
     suspended_until: float | None
-    action: OnMismatch = (
-        OnMismatch.OBSERVE
-    )  # What it does now. A block by hand can differ from `on_mismatch`.
-    blocked_until: float | None = None  # By hand.
-    failover: str | None = None  # The spare target.
+    action: OnMismatch  # What it does now. A block by hand can differ from `on_mismatch`.
+    blocked_until: float | None  # By hand.
+    failover: str | None  # The spare target.
+    summary: str | None
+
+
+class ContextCheckDocument(msgspec.Struct, frozen=True):
+    tokens: int
+    checked_at: float | None
+    failure: str | None  # Why the latest brought no answer.
 
 
 class TargetDocument(msgspec.Struct, frozen=True):
@@ -47,10 +52,14 @@ class TargetDocument(msgspec.Struct, frozen=True):
 
     condition: Condition
     summary: str
-    advice: list[Advice]  # What to do about the standing alarms and the problem.
+    alerts: list[AlertDocument]  # The verdict's, and why the target is not being audited.
+    advice: list[Advice]
     verdict: Verdict
+    acceptance: AcceptedChange | None  # While it is in force.
+    difference: Difference | None  # The verdict is then another replica's.
     analysis: Analysis | None
-    fresh: bool
+    fresh: bool  # A bank judged it lately.
+    stale: bool  # There is a verdict, and it is out of date. Without a bank, both can be false.
     age_seconds: float | None  # Of the identity verdict.
     last_round_at: float | None
     next_round_at: float
@@ -59,6 +68,8 @@ class TargetDocument(msgspec.Struct, frozen=True):
     last_failure: str | None
     problem: str | None
     problem_summary: str | None
+    follow_up_interval_seconds: float | None  # None where follow-ups are off,
+    context_check: ContextCheckDocument | None  # and likewise.
     guard: Guard
     budget: list[Allowance]
     counters: Counters
@@ -70,11 +81,6 @@ class BankDocument(msgspec.Struct, frozen=True):
     scorer: str
     models: int
     checked_at: float | None  # When its source last answered.
-
-
-class FaultDocument(msgspec.Struct, frozen=True):
-    kind: str
-    summary: str
 
 
 class UnauditedModel(msgspec.Struct, frozen=True):
@@ -89,7 +95,7 @@ class StatusDocument(msgspec.Struct, frozen=True):
     now: float
     ready: bool
     bank: BankDocument | None
-    faults: list[FaultDocument]
+    faults: list[AlertDocument]
     conditions: dict[Condition, int]  # How many targets are in each.
     budget: list[Allowance]  # Of all targets together.
     unaudited: list[UnauditedModel]

@@ -1,6 +1,7 @@
 """The status page. It presents the documents of ``queries``, as the JSON API does, and changes nothing."""
 
 import asyncio
+from http import HTTPStatus
 from urllib.parse import quote
 
 import msgspec
@@ -8,7 +9,7 @@ from aiohttp import web
 
 from servedby.admin import blind_api, queries
 from servedby.admin.access import is_operator, require_operator
-from servedby.admin.context import PROXY, TARGET, target_of
+from servedby.admin.context import PROXY, TARGET, admin_url, target_of
 from servedby.admin.documents import Page
 from servedby.admin.exchange import paging, period
 from servedby.audit.histogram import Fingerprint
@@ -19,10 +20,18 @@ from servedby.web.habits import Histogram, habits
 from servedby.web.markup import render, stylesheet
 from servedby.web.timeline import Timeline, timeline
 
-PERIODS = {"24h": "24h", "7d": "7d", "30d": "30d", "1y": "365d"}
+PERIODS = ("24h", "7d", "30d", "1y")
 DEFAULT_PERIOD = "7d"
 EVENTS_A_PAGE = 15
 ROUNDS_A_PAGE = 10
+RELOAD_SECONDS = 30
+
+_ERROR_HEADINGS: dict[int, str] = {
+    HTTPStatus.BAD_REQUEST: "This address has a mistake",
+    HTTPStatus.UNAUTHORIZED: "You are not signed in",
+    HTTPStatus.NOT_FOUND: "There is no such page",
+    HTTPStatus.SERVICE_UNAVAILABLE: "This can't be shown right now",
+}
 
 routes = web.RouteTableDef()
 
@@ -41,13 +50,13 @@ class _Past(msgspec.Struct, frozen=True):
 async def overview(request: web.Request) -> web.StreamResponse:
     proxy = request.app[PROXY]
     limit, cursor = paging(request)
+    targets = queries.targets(proxy, admin_url(request), limit, cursor, urgent_first=True)
     return await _page(
         request,
         "overview.html",
+        reloads_every=RELOAD_SECONDS,
         status=queries.status(proxy),
-        targets=queries.targets(proxy, limit, cursor, urgent_first=True)
-        if proxy.board.loaded.is_set()
-        else None,
+        targets=targets if proxy.board.loaded.is_set() else None,
         start=cursor or 0,
         limit=limit,
         has_blind_tests=proxy.blind is not None,
@@ -67,8 +76,9 @@ async def target(request: web.Request) -> web.StreamResponse:
     return await _page(
         request,
         "target.html",
+        reloads_every=None if "older" in request.query else RELOAD_SECONDS,  # A reload closes an open round.
         status=queries.status(proxy),
-        target=queries.target(proxy, view),
+        target=queries.target(proxy, admin_url(request), view),
         past=past,
         failure=failure,
         periods=PERIODS,
@@ -96,7 +106,15 @@ async def icon(_request: web.Request) -> web.StreamResponse:
 
 
 async def error_page(request: web.Request, status: int, message: str) -> web.Response:
-    response = await _page(request, "error.html", status=None, code=status, message=message)
+    phrase = HTTPStatus(status).phrase
+    response = await _page(
+        request,
+        "error.html",
+        status=None,
+        heading=_ERROR_HEADINGS.get(status, phrase),
+        message="" if message == f"{status}: {phrase}" else message,  # aiohttp's own says nothing more.
+        can_drop_query=status == HTTPStatus.BAD_REQUEST and bool(request.query),
+    )
     response.set_status(status)
     return response
 

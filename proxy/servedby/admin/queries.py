@@ -9,7 +9,7 @@ from servedby.admin.context import Proxy
 from servedby.admin.documents import (
     Allowance,
     BankDocument,
-    FaultDocument,
+    ContextCheckDocument,
     Guard,
     Page,
     StatusDocument,
@@ -35,7 +35,7 @@ def status(proxy: Proxy) -> StatusDocument:
         now=proxy.scheduler.states.clock.now(),
         ready=proxy.plane.ready,
         bank=BankDocument(bank.digest, bank.scorer.name, len(bank.entries), checked_at) if bank else None,
-        faults=[FaultDocument(alert.kind, alert.summary) for alert in proxy.health.alerts()],
+        faults=[triage.described(alert) for alert in proxy.health.alerts()],
         conditions=dict(Counter(map(triage.condition, views))),
         budget=allowances(proxy.config.budget, spent),
         unaudited=[
@@ -47,26 +47,24 @@ def status(proxy: Proxy) -> StatusDocument:
 
 
 def targets(
-    proxy: Proxy, limit: int, cursor: int | None, *, urgent_first: bool = False
+    proxy: Proxy, admin_url: str, limit: int, cursor: int | None, *, urgent_first: bool = False
 ) -> Page[TargetDocument]:
     views, start = proxy.board.views(), cursor or 0
     if urgent_first:
         views.sort(key=lambda view: triage.URGENCY[triage.condition(view)])
 
     end = start + limit
-    return Page([target(proxy, view) for view in views[start:end]], end if end < len(views) else None)
-
-
-def target(proxy: Proxy, view: TargetView) -> TargetDocument:
-    settings, stored = view.target, view.status
-    guard = Guard(
-        on_mismatch=settings.on_mismatch,
-        acting=view.guard_action is not OnMismatch.OBSERVE,
-        action=view.guard_action,
-        blocked_until=stored.blocked_until if view.is_blocked_by_hand else None,
-        failover=settings.failover if settings.on_mismatch is OnMismatch.FAILOVER else None,
-        suspended_until=stored.guard_suspended_until if view.guard_is_suspended else None,
+    return Page(
+        [target(proxy, admin_url, view) for view in views[start:end]], end if end < len(views) else None
     )
+
+
+def target(proxy: Proxy, admin_url: str, view: TargetView) -> TargetDocument:
+    settings, stored, gap = view.target, view.status, view.gap
+    context_check = None
+    if check := settings.context_check:
+        context_check = ContextCheckDocument(check.tokens, stored.context_checked_at, stored.context_failure)
+
     return TargetDocument(
         name=settings.name,
         upstream=settings.upstream,
@@ -74,22 +72,43 @@ def target(proxy: Proxy, view: TargetView) -> TargetDocument:
         reference=settings.reference,
         interval_seconds=float(settings.interval),
         condition=triage.condition(view),
-        summary=sentences.summary(view, proxy.keeper.bank),
-        advice=triage.advice(view),
+        summary=sentences.summary(view, proxy.keeper.bank, offers_follow_up=proxy.config.listen is not None),
+        alerts=triage.alerts(view),
+        advice=triage.advice(view, admin_url),
         verdict=stored.verdict,
+        acceptance=stored.acceptance if stored.verdict.accepted else None,
+        difference=view.difference,
         analysis=stored.analysis,
         fresh=view.is_fresh,
+        stale=triage.is_stale(view),
         age_seconds=view.identity_age,
         last_round_at=stored.verdict.answered_at,
         next_round_at=max(view.next_turn.at, view.now),
         round_requested=stored.schedule.operator_waits,
         last_failure=stored.last_failure,
-        problem=view.gap.kind if view.gap else None,
-        problem_summary=view.gap.summary if view.gap else None,
-        guard=guard,
+        problem=gap.kind if gap else None,
+        problem_summary=gap.summary if gap else None,
+        follow_up_interval_seconds=float(settings.follow_up.interval) if settings.follow_up else None,
+        context_check=context_check,
+        guard=_guard(proxy, view),
         budget=allowances(settings.budget, view.spent.total),
         counters=stored.counters,
         journal_length=stored.entries,
+    )
+
+
+def _guard(proxy: Proxy, view: TargetView) -> Guard:
+    settings, stored = view.target, view.status
+    spare = proxy.board.view(settings.failover or "") if settings.on_mismatch is OnMismatch.FAILOVER else None
+    spare_is_fit = spare is not None and not (spare.guard_acts or proxy.has_mismatch(spare.target.name))
+    return Guard(
+        on_mismatch=settings.on_mismatch,
+        acting=view.guard_action is not OnMismatch.OBSERVE,
+        suspended_until=stored.guard_suspended_until if view.guard_is_suspended else None,
+        action=view.guard_action,
+        blocked_until=stored.blocked_until if view.is_blocked_by_hand else None,
+        failover=spare.target.name if spare else None,
+        summary=sentences.guard(view, spare_is_fit=spare_is_fit),
     )
 
 

@@ -4,25 +4,41 @@ import shlex
 from enum import StrEnum
 
 import msgspec
+from msgspec.structs import replace
 
-from servedby.alerts.kinds import advice as advice_for
+from servedby.alerts import kinds
+from servedby.alerts.groups import target_alerts
 from servedby.audit.status import Gap, TargetView
-from servedby.detectors.alert import Severity
+from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import Topic
-from servedby.detectors.table import DETECTORS
+from servedby.detectors.verdict import TrafficState
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
+from servedby.probes.remedies import remedy
 
 
 class Condition(StrEnum):
     """A target's verdicts in one word, most urgent first."""
 
     PAGE = "page"
-    TICKET = "ticket"
+    TICKET = "ticket"  # Or else the latest round failed, or there is a block by hand.
     UNSURE = "unsure"
     ACCEPTED = "accepted"  # Not the expected model, and an operator has said that this is in order.
     UNCHANGED = "unchanged"  # No bank knows the expected model, but the answers are as they were.
     MATCH = "match"
+
+
+URGENCY = {condition: rank for rank, condition in enumerate(Condition)}
+
+
+class AlertDocument(msgspec.Struct, frozen=True):
+    kind: str
+    severity: Severity | None  # None for a failed round, which is shown long before it is worth a ticket.
+    since: float
+    summary: str
+    advice: str
+    runbook: str  # Relative to the status page.
+    topic: Topic | None  # None unless a detector raised it.
 
 
 class Advice(msgspec.Struct, frozen=True):
@@ -30,38 +46,68 @@ class Advice(msgspec.Struct, frozen=True):
     command: str | None = None
 
 
-URGENCY = {condition: rank for rank, condition in enumerate(Condition)}
+def is_stale(view: TargetView) -> bool:
+    """A target that no bank has judged ages by its answers."""
+    verdict = view.status.verdict
+    evidence_at = verdict.judged_at or verdict.answered_at
+    return evidence_at is not None and abs(view.now - evidence_at) > view.fresh_for
+
+
+def needs_attention(view: TargetView) -> bool:
+    diverges = view.status.verdict.traffic is TrafficState.DIVERGES
+    return bool(target_alerts(view) or diverges or view.status.failed_rounds or view.is_blocked_by_hand)
 
 
 def condition(view: TargetView) -> Condition:
     verdict = view.status.verdict
-    if verdict.severity is Severity.PAGE:
-        return Condition.PAGE
-    if verdict.alerts or view.gap is not None:
-        return Condition.TICKET
-    if verdict.drift is DriftState.SUSPECT:
+    if needs_attention(view):
+        return Condition.PAGE if verdict.severity is Severity.PAGE else Condition.TICKET
+    if verdict.answered_at is None or is_stale(view) or verdict.drift is DriftState.SUSPECT:
         return Condition.UNSURE
 
-    if view.is_fresh and verdict.identity is IdentityState.MATCH:
-        return Condition.MATCH
-    if view.is_fresh and verdict.identity is IdentityState.MISMATCH and verdict.accepted:
+    if verdict.judged_at is None or verdict.identity is IdentityState.UNLISTED:
+        return Condition.UNCHANGED if verdict.drift is DriftState.STABLE else Condition.UNSURE
+    if verdict.identity is IdentityState.MISMATCH and verdict.accepted:
         return Condition.ACCEPTED
-
-    has_no_identity = verdict.identity is IdentityState.UNLISTED or view.identity_age is None
-    return Condition.UNCHANGED if has_no_identity and verdict.drift is DriftState.STABLE else Condition.UNSURE
+    return Condition.MATCH if verdict.identity is IdentityState.MATCH else Condition.UNSURE
 
 
-def advice(view: TargetView) -> list[Advice]:
-    kinds = [alarm.kind for alarm in view.status.verdict.alerts]
-    name = shlex.quote(view.target.name)
-    evidence = f"servedby evidence {name} --since 7d"
-    found = (DETECTORS[kind] for kind in kinds)
-    steps = list({Advice(each.advice, evidence if each.topic is Topic.MODEL else None): 0 for each in found})
+def described(alert: Alert) -> AlertDocument:
+    advice, runbook, topic = kinds.advice(alert), kinds.runbook(alert), kinds.topic(alert)
+    return AlertDocument(alert.kind, alert.severity, alert.since, alert.summary, advice, runbook, topic)
 
-    if view.gap is not None:
-        can_probe = view.gap.kind != Gap.BUDGET_SPENT
-        steps.append(Advice(advice_for(view.gap), f"servedby probe {name}" if can_probe else None))
-    if kinds:
-        text = "If the change is legitimate, accept it. That clears the alarms and starts a new baseline."
-        steps.append(Advice(text, f"servedby accept {name} --reason '...'"))
+
+def alerts(view: TargetView) -> list[AlertDocument]:
+    """All that stands, the worst first. A failed round comes last, with the remedy for its cause."""
+    standing, status = target_alerts(view), view.status
+    if not status.failed_rounds:
+        return [described(alert) for alert in standing]
+
+    # The failure explains these two, so it takes their place.
+    gap = next((each for each in standing if each.kind in (Gap.PROBES_FAILING, Gap.NO_RECENT_ROUND)), None)
+    since, cause = status.verdict.answered_at or status.since or view.now, status.last_failure or ""
+    rounds = "round" if status.failed_rounds == 1 else f"{status.failed_rounds:,} rounds"
+    summary = f"The latest {rounds} failed ({cause})."
+
+    failure = described(Alert(Gap.PROBES_FAILING.value, Severity.TICKET, since, summary=summary))
+    others = [described(alert) for alert in standing if alert is not gap]
+    return [*others, replace(failure, severity=gap.severity if gap else None, advice=remedy(cause))]
+
+
+def advice(view: TargetView, admin_url: str) -> list[Advice]:
+    def command(name: str, options: str = "") -> str:
+        words = ("servedby", name, shlex.quote(view.target.name), options, "--admin", shlex.quote(admin_url))
+        return " ".join(filter(None, words))
+
+    def command_for(alert: AlertDocument) -> str | None:
+        if alert.topic in (Topic.MODEL, Topic.TRAFFIC):
+            return command("evidence", "--since 7d")
+        return command("probe") if alert.kind in (Gap.PROBES_FAILING, Gap.NO_RECENT_ROUND) else None
+
+    steps = list(dict.fromkeys(Advice(alert.advice, command_for(alert)) for alert in alerts(view)))
+    if view.status.verdict.alerts:
+        text = "If the change is legitimate, accept it. That clears the alerts and starts a new baseline."
+        steps.append(Advice(text, command("accept", "--reason '...'")))
+    if view.is_blocked_by_hand:
+        steps.append(Advice("The block ends by itself, or you can end it now.", command("block", "--end")))
     return steps

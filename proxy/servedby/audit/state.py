@@ -15,10 +15,10 @@ from sqlalchemy import Connection
 from servedby.audit.board import Board
 from servedby.audit.budget import ProbeSize, Reservation, expected_cost
 from servedby.audit.clock import Clock
-from servedby.audit.journal import BankChange, Cause, Entry, Restart, Round, apply, entry_of
+from servedby.audit.journal import Acceptance, BankChange, Cause, Entry, Restart, Round, apply, entry_of
 from servedby.audit.schedule import Trigger, Turn, turn_for
 from servedby.audit.settings import TargetSettings, expectation
-from servedby.audit.status import TargetStatus, decode_status
+from servedby.audit.status import AcceptedChange, TargetStatus, decode_status
 from servedby.bank.bank import Bank
 from servedby.detectors.base import Policy, Want
 from servedby.detectors.monitor import MonitorState, Step
@@ -71,6 +71,8 @@ class TargetState:
 
         self.update(entries=entry.position + 1, verdict=entry.verdict)
         self.update(analysis=entry.analysis or self.status.analysis)
+        if isinstance(cause, Acceptance):
+            self.update(acceptance=AcceptedChange(cause.reason, at))
         self._monitor = step.state
         self.written.append(entry)
 

@@ -48,6 +48,11 @@ class Counters(msgspec.Struct, frozen=True):
     cost: float = 0.0
 
 
+class AcceptedChange(msgspec.Struct, frozen=True):
+    reason: str
+    at: float
+
+
 class TargetStatus(msgspec.Struct, frozen=True):
     subject: Subject | None = None
     since: float | None = None  # When the audit of this subject began.
@@ -68,6 +73,7 @@ class TargetStatus(msgspec.Struct, frozen=True):
     context_checked_at: float | None = None
     context_failure: str | None = None  # Why the latest context check brought no answer.
 
+    acceptance: AcceptedChange | None = None  # The latest.
     guard_suspended_until: float = 0.0
     blocked_until: float = 0.0
 

@@ -23,7 +23,7 @@ def accept(
     admin: AdminOption = None,
     config: ProxyConfigOption = None,
 ) -> None:
-    """Clear a target's alarms for the model that serves it now, and start a new baseline."""
+    """Clear a target's alerts for the model that serves it now, and start a new baseline."""
     if not reason.strip():
         raise UserError("--reason: say why the change was legitimate")
 

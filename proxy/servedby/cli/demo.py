@@ -139,7 +139,7 @@ async def _show_when(proxy: App, is_reached: Callable[[Verdict], bool]) -> None:
     for _ in range(STEP_SECONDS * 5):
         view = proxy.board.view(SWAPPED)
         if view is not None and is_reached(view.status.verdict):
-            print_target(queries.target(proxy, view))
+            print_target(queries.target(proxy, f"http://{proxy.admin_address}", view), with_advice=False)
             return
         await asyncio.sleep(0.2)
     raise UserError(f"the proxy reached no verdict in {STEP_SECONDS} seconds")

@@ -11,6 +11,9 @@ from servedby.cli.client import AdminClient
 from servedby.cli.options import AdminOption, ProxyConfigOption, TargetArgument, parsed
 from servedby.cli.terminal import out, printable
 from servedby.config.values import Duration
+from servedby.detectors.alert import Severity
+from servedby.detectors.base import Topic
+from servedby.detectors.verdict import TrafficState
 from servedby.fingerprint.identity import IdentityState
 
 app = typer.Typer()
@@ -33,10 +36,13 @@ def gate(
     admin: AdminOption = None,
     config: ProxyConfigOption = None,
 ) -> None:
-    """Exit 0 on a fresh match, 3 on a fresh mismatch, and 4 when the proxy can't tell or does not answer."""
+    """Exit 0 on a fresh match, 3 on a fresh mismatch, and 4 when the proxy can't tell or does not answer.
+
+    If traffic diverges, exit 3 for a page and 4 for a ticket, even though the probes match.
+    """
     limit = parsed("--max-age", Duration.parse, max_age) if max_age else None
     try:
-        result, reason = _judge(AdminClient(admin, config).target(target), limit)
+        result, reason = judge(AdminClient(admin, config).target(target), limit)
     except Unavailable as error:
         result, reason = Gate.CANNOT_TELL, str(error)
 
@@ -44,11 +50,23 @@ def gate(
     raise typer.Exit(result)
 
 
-def _judge(target: TargetDocument, limit: Duration | None) -> tuple[Gate, str]:
-    if target.age_seconds is None:
-        return Gate.CANNOT_TELL, target.summary
-    if not (target.fresh if limit is None else target.age_seconds <= limit):
-        return Gate.CANNOT_TELL, f"the verdict is {Duration(target.age_seconds)} old"
+def judge(target: TargetDocument, limit: Duration | None) -> tuple[Gate, str]:
+    verdict, age = target.verdict, target.age_seconds
+    reason = " ".join([target.summary, *(alert.summary for alert in target.alerts if alert.topic is None)])
 
-    results = {IdentityState.MATCH: Gate.MATCH, IdentityState.MISMATCH: Gate.MISMATCH}
-    return results.get(target.verdict.identity, Gate.CANNOT_TELL), target.summary
+    diverges = verdict.traffic is TrafficState.DIVERGES
+    if diverges and any(
+        each.topic is Topic.TRAFFIC and each.severity is Severity.PAGE for each in target.alerts
+    ):
+        return Gate.MISMATCH, reason
+    if age is None:
+        return Gate.CANNOT_TELL, reason
+    if not (target.fresh if limit is None else age <= limit):
+        return Gate.CANNOT_TELL, f"the verdict is {Duration(age)} old"
+
+    if verdict.identity is IdentityState.MISMATCH:
+        return Gate.MISMATCH, reason
+    return (
+        Gate.MATCH if verdict.identity is IdentityState.MATCH and not diverges else Gate.CANNOT_TELL,
+        reason,
+    )

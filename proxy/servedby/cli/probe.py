@@ -44,7 +44,9 @@ def probe(
             out.print(printable(f"probe {number}: {each.outcome} {each.detail}".rstrip()), soft_wrap=True)
         if (analysis := latest[0].analysis) and analysis.results:
             leaders = ", ".join(f"{each.model} {percent(each.probability)}" for each in analysis.results[:3])
-            out.print(printable(f"this round: {analysis.decision}; nearest: {leaders}\n"), soft_wrap=True)
+            out.print(
+                printable(f"the latest answers: {analysis.decision}; nearest: {leaders}\n"), soft_wrap=True
+            )
         print_target(state)
 
     if not any(each.accepted for each in probes):

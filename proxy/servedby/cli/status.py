@@ -29,13 +29,14 @@ def status(
         print_json({"proxy": proxy, "targets": targets})
         return
 
+    for fault in proxy.faults:
+        out.print(printable(f"PROXY: {fault.summary}\n  - {fault.advice}\n"), style="yellow", soft_wrap=True)
     for each in targets:
         print_target(each)
     if not targets:
         out.print("No targets: traffic is forwarded, and nothing is audited.")
 
-    notes = [fault.summary for fault in proxy.faults]
-    notes += [
+    notes = [
         f"Apps call {upstream} with another key than the probes', and a relay may route by key."
         for upstream in proxy.upstreams_with_other_keys
     ]

@@ -17,5 +17,5 @@ def suspend(
     admin: AdminOption = None,
     config: ProxyConfigOption = None,
 ) -> None:
-    """Let a target's traffic pass unguarded for a while. Probes and alarms go on."""
+    """Let a target's traffic pass unguarded for a while. Probes and alerts go on."""
     send_order(target_path(target, "/suspension"), duration, end, admin, config)

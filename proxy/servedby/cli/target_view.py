@@ -6,40 +6,36 @@ from servedby.admin.documents import TargetDocument
 from servedby.cli.terminal import out, printable
 from servedby.config.values import Duration
 from servedby.detectors.alert import Severity
+from servedby.web.markup import amount
 
 
-def print_target(target: TargetDocument) -> None:
-    verdict = target.verdict
+def print_target(target: TargetDocument, *, with_advice: bool = True) -> None:
+    verdict, answered_at = target.verdict, target.last_round_at
     out.print(printable(target.name), style="bold")
     _line(target.summary)
+    if target.acceptance:
+        _line(f"Accepted because: {target.acceptance.reason}")
 
-    age = (
-        "none yet"
-        if target.last_round_at is None
-        else f"{Duration(abs(time.time() - target.last_round_at))} ago"
-    )
-    attribution = verdict.attribution or "not confirmed"
-    _line(f"identity {verdict.identity}, drift {verdict.drift}, attribution {attribution}", "dim")
-    left = [
-        f"{each.left:,.{2 if each.unit == 'cost' else 0}f} {each.unit}"
-        for each in target.budget
-        if each.limit
-    ]
-    _line(f"last round {age}; budget left: {', '.join(left) or 'no cap'}", "dim")
+    states = f"identity {verdict.identity}, traffic {verdict.traffic}, drift {verdict.drift}"
+    _line(f"{states}, attribution {verdict.attribution or 'not confirmed'}", "dim")
+    age = "none yet" if answered_at is None else f"{Duration(abs(time.time() - answered_at))} ago"
+    left = [f"{amount(cap.left, cap.unit)} {cap.unit}" for cap in target.budget if cap.left is not None]
+    _line(f"last answer {age}; budget left: {', '.join(left) or 'no cap'}", "dim")
 
-    for alarm in verdict.alerts:
-        _line(
-            f"{alarm.severity.upper()}: {alarm.summary}",
-            "red" if alarm.severity is Severity.PAGE else "yellow",
-        )
-    if target.problem_summary is not None:
-        _line(f"TICKET: {target.problem_summary}", "yellow")
-    if target.guard.acting:
-        _line(f"The guard is acting: {target.guard.action}.", "red")
-    if target.guard.blocked_until is not None:
-        _line(f"Blocked by hand for another {Duration(target.guard.blocked_until - time.time())}.")
-    if target.guard.suspended_until is not None:
-        _line(f"The guard is suspended for another {Duration(target.guard.suspended_until - time.time())}.")
+    for alert in target.alerts:
+        label = (alert.severity or "warning").upper()
+        _line(f"{label}: {alert.summary}", "red" if alert.severity is Severity.PAGE else "yellow")
+    if target.context_check and target.context_check.failure:
+        _line(f"The latest context check failed: {target.context_check.failure}", "yellow")
+    if target.guard.summary:
+        _line(target.guard.summary, "red" if target.guard.acting else None)
+    if target.difference:
+        _line(f"This is another replica's verdict: the two differ in their {target.difference}.", "yellow")
+
+    for step in target.advice if with_advice else ():
+        _line(f"- {step.text}")
+        if step.command:
+            _line(f"    {step.command}", "dim")
 
 
 def _line(text: str, style: str | None = None) -> None:

@@ -12,8 +12,8 @@ _UNKNOWN = "Correct what the message names. The proxy's log may say more."
 _BY_OUTCOME: dict[str, str] = {
     Outcome.SHORT_LIST: "The model wrote too few numbers. If that goes on, raise `reasoning_effort`.",
     Outcome.DRAFT: (
-        "The model's reasoning is mixed into its answer. Have the upstream keep the two apart, "
-        "or turn reasoning off with `reasoning_effort`."
+        "The model's reasoning is mixed into its answer. Have the upstream keep the two apart "
+        "(turn on the server's reasoning parser), or set `early_stop: false`."
     ),
     Outcome.REFUSAL: "If the model goes on refusing, give it other wordings with `challenges`.",
     Outcome.CUT_OFF: "Look for a limit on output or time at the upstream, or lower `reasoning_effort`.",
