@@ -8,7 +8,7 @@ from servedby.config.schema import Budget, Config, Price, Target, TargetBudget, 
 from servedby.config.values import Duration, HttpUrl
 from servedby.store.spending import DaySpend, Spend
 
-ROUND = Spend(3, 4500, 0.03)
+PROBE = Spend(1, 1500, 0.01)
 
 
 def configure(count=1, shared=None, **fields):
@@ -17,58 +17,61 @@ def configure(count=1, shared=None, **fields):
     return complete(Config(upstreams=upstreams, targets=targets, budget=shared or Budget()))
 
 
-def rounds_allowed(config, trigger, others=None):
+def allowed(config, trigger, others=None):
     spent = DaySpend()
     for count in range(1000):
-        if budget.refusal(config, config.targets[0], ROUND, trigger, {"t0": spent, **(others or {})}, {}):
+        if budget.refusal(config, config.targets[0], PROBE, trigger, {"t0": spent, **(others or {})}, {}):
             return count
-        spent += DaySpend(ROUND, Spend() if trigger is Trigger.SCHEDULE else ROUND)
+        spent += DaySpend(PROBE, Spend() if trigger is Trigger.SCHEDULE else PROBE)
     return None
 
 
 @pytest.mark.parametrize(
-    ("caps", "rounds"),
-    [({}, 40), ({"probes_per_day": 11}, 3), ({"tokens_per_day": 10_000}, 2), ({"cost_per_day": 0.15}, 5)],
+    ("caps", "probes"),
+    [({}, 120), ({"probes_per_day": 11}, 11), ({"tokens_per_day": 10_000}, 6), ({"cost_per_day": 0.15}, 15)],
 )
-def test_the_schedule_runs_until_the_first_cap(caps, rounds):
+def test_the_schedule_runs_until_the_first_cap(caps, probes):
     config = configure(budget=TargetBudget(**caps), price=Price(input=1, output=1))
 
-    assert rounds_allowed(config, Trigger.SCHEDULE) == rounds
+    assert allowed(config, Trigger.SCHEDULE) == probes
 
 
 def test_the_shared_budget_counts_every_targets_spending():
     config = configure(2, shared=Budget(probes_per_day=30))
 
-    assert rounds_allowed(config, Trigger.SCHEDULE, {"t1": DaySpend(ROUND * 6)}) == 4
+    assert allowed(config, Trigger.SCHEDULE, {"t1": DaySpend(PROBE * 18)}) == 12
 
 
-def test_extra_rounds_spend_only_what_the_schedule_leaves_over():
-    assert rounds_allowed(configure(), Trigger.CONFIRMATION) == 40 - 24
-    assert rounds_allowed(configure(interval=Duration.parse("30m")), Trigger.CONFIRMATION) == 0
-    assert rounds_allowed(configure(2, shared=Budget(probes_per_day=150)), Trigger.CONFIRMATION) == 50 - 48
+def test_confirming_comes_before_the_schedule():
+    config = configure(interval=Duration.parse("2h"), budget=TargetBudget(probes_per_day=12))
+
+    assert (allowed(config, Trigger.CONFIRMATION), allowed(config, Trigger.LEARNING)) == (12, 0)
 
 
-def test_an_upstreams_claims_leave_room_for_confirmations():
-    assert rounds_allowed(configure(), Trigger.CLAIM) == 8
+@pytest.mark.parametrize("trigger", [Trigger.LEARNING, Trigger.TRAFFIC, Trigger.RETRY])
+def test_rounds_that_can_wait_leave_room_for_the_schedule_and_for_confirmations(trigger):
+    assert 0 < allowed(configure(), trigger) < allowed(configure(), Trigger.CONFIRMATION)
+    assert allowed(configure(2, shared=Budget(probes_per_day=54)), trigger) == 4
 
 
-def test_extra_rounds_are_bounded_with_no_budget_at_all():
+def test_extra_probes_are_bounded_with_no_budget_at_all():
     config = configure(budget=TargetBudget(probes_per_day=None, tokens_per_day=None))
 
-    assert rounds_allowed(config, Trigger.CONFIRMATION) == budget.EXTRA_ROUNDS_A_DAY
+    assert allowed(config, Trigger.CONFIRMATION) == budget.EXTRA_PROBES_A_DAY
 
 
-@pytest.mark.parametrize(
-    ("count", "interval", "rounds_a_day"), [(1, "1h", 40), (20, "1h", 40), (1, "1s", 40), (1, "12h", 26)]
-)
-def test_false_alarms_are_shared_between_targets_and_the_rounds_that_they_can_run(
-    count, interval, rounds_a_day
-):
+@pytest.mark.parametrize(("count", "interval"), [(1, "1h"), (20, "1h"), (1, "1s"), (1, "12h")])
+def test_all_the_answers_that_targets_can_get_share_the_years_false_alarms(count, interval):
     config = configure(count, interval=Duration.parse(interval))
+    scheduled = 86_400 / config.targets[0].interval
+    most_a_day = min(scheduled + allowed(config, Trigger.CONFIRMATION), allowed(config, Trigger.SCHEDULE))
 
-    assert budget.false_alarm_rate(config, config.targets[0]) == pytest.approx(
-        1 / (count * 365 * rounds_a_day)
-    )
+    rate = budget.false_alarm_rate(config, config.targets[0])
+    assert rate * most_a_day * 365 * count == pytest.approx(config.false_alarms_per_year)
+
+
+def test_an_absurd_report_of_usage_does_not_move_the_estimate():
+    assert budget.ProbeSize().including(400_000_000, 400_000_000) == budget.ProbeSize()
 
 
 def test_the_forecast_gives_a_months_tokens_and_money():

@@ -7,6 +7,7 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
+from servedby.backoff import backoff
 from servedby.detectors.base import Want
 from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.drift import DriftState
@@ -120,8 +121,7 @@ class Schedule(msgspec.Struct, frozen=True):
     def failed(self, interval: float, rounds: int, *, has_answered: bool) -> Self:
         """Try again soon, and then ever more rarely. ``rounds`` have failed in a row."""
         longest = LONGEST_PAUSE if has_answered else LONGEST_RETRY_UNANSWERED
-        doubled = min(interval, FIRST_RETRY) * 2 ** min(rounds - 1, LONGEST_RETRY_INTERVALS)
-        pause = max(self.pause, min(doubled, LONGEST_RETRY_INTERVALS * interval, longest))
+        pause = backoff(rounds, min(interval, FIRST_RETRY), min(LONGEST_RETRY_INTERVALS * interval, longest))
         return replace(self, pause=pause).asking(Turn(Trigger.RETRY, self.paused_at))
 
 

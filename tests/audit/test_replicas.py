@@ -1,0 +1,42 @@
+"""Replicas that differ: one bank and one set of settings are in force, and the other replica follows."""
+
+import pytest
+
+from servedby.simulator.bank import reference_file
+from servedby.simulator.models import MODELS
+from tests.support.rig import MovableClock, Rig, hourly
+from tests.support.serving import IMPOSTOR
+
+BLOCK = {"on_mismatch": "block"}
+
+
+@pytest.mark.parametrize("difference", ["settings", "bank"])
+async def test_a_replica_that_differs_undoes_nothing_says_so_and_takes_over_when_it_is_alone(
+    tmp_path, provider, difference
+):
+    config, clock = hourly(tmp_path, provider.url, target=BLOCK), MovableClock()
+    (other := tmp_path / "other").mkdir()
+    (other / "unified_reference.jsonl").write_bytes(reference_file(MODELS, seed=5))
+    differing = {
+        "settings": hourly(tmp_path, provider.url, target=BLOCK | {"expect": IMPOSTOR}),
+        "bank": config | {"bank": {"source": str(other)}},
+    }
+    provider.swap(IMPOSTOR)
+
+    first = await Rig(tmp_path, config, clock).__aenter__()
+    before = await first.idle()
+    async with Rig(other, differing[difference], clock) as second:
+        await second.settle()
+        for _ in range(2):
+            await first.next_round()
+            await second.settle()
+
+        after = await second.target()
+        rounds_since = after["counters"]["rounds"] - before["counters"]["rounds"]
+        assert after["journal_length"] - before["journal_length"] == rounds_since > 0
+        assert second.app.board.view("flagship").difference == difference
+        assert [(await each.chat())[0] for each in (first, second)] == [403, 403]
+
+        await first.__aexit__()
+        await second.until(lambda target: target["journal_length"] > after["journal_length"])
+        assert second.app.board.view("flagship").difference is None

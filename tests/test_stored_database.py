@@ -1,0 +1,148 @@
+"""A database of a released version opens whole, and its audit goes on where it stopped.
+
+Version 0.1.0 wrote both, from simulated data. `0.1.0` has a swap that was accepted, and a blind rating.
+`0.1.0-paging` has an announced page, announced tickets and a target with a reference. Never regenerate one.
+"""
+
+import contextlib
+import hashlib
+import json
+import math
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+from alembic import command
+from alembic.config import Config
+
+from servedby.store.schema import MIGRATIONS
+from tests.support.postgres import Postgres
+from tests.support.rig import Rig, hourly
+from tests.support.serving import IMPOSTOR, MODEL
+from tests.support.waiting import eventually
+from tests.support.webhook import Webhook
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+def holds(found, expected):
+    """Later versions may add fields."""
+    if isinstance(expected, dict):
+        return all(key in found and holds(found[key], value) for key, value in expected.items())
+    if isinstance(expected, list):
+        return len(found) == len(expected) and all(map(holds, found, expected))
+    if isinstance(expected, float):  # The last digits of a computed figure differ between Pythons.
+        return math.isclose(found, expected, rel_tol=1e-12)
+    return found == expected
+
+
+def restore(release, folder, upstream_url):
+    """Lay out the data folder, as if the stored targets had always been at the test's own provider."""
+    database = folder / "data" / "servedby.db"
+    database.parent.mkdir()
+    shutil.copy(FIXTURES / release / "servedby.db", database)
+    shutil.copy(FIXTURES / "0.1.0" / "unified_reference.jsonl", folder)
+
+    digest = hashlib.sha256(upstream_url.encode()).hexdigest()[:16]
+    with contextlib.closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute("UPDATE targets SET status = json_set(status, '$.url_digest', ?)", [digest])
+    return database, json.loads((FIXTURES / release / "database.json").read_text())
+
+
+def move_to_postgres(database, url):
+    """The same rows, under the released schema."""
+    source = sa.create_engine(f"sqlite:///{database}")
+    target = sa.create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
+    with source.connect() as reading, target.begin() as writing:
+        settings = Config(attributes={"connection": writing})
+        settings.set_main_option("script_location", str(MIGRATIONS))
+        command.upgrade(settings, "0002")
+
+        tables = sa.MetaData()
+        tables.reflect(reading, only=lambda name, _: name != "alembic_version")
+        for table in tables.sorted_tables:
+            if rows := reading.execute(table.select()).mappings().all():
+                writing.execute(table.insert(), rows)
+        writing.execute(sa.text("SELECT setval('events_id_seq', max(id)) FROM events"))
+
+    source.dispose()
+    target.dispose()
+    database.unlink()
+
+
+def paused_at(stored, rig, monkeypatch):
+    """The rig, at the stored time, sending no probe until it is told to settle."""
+    rig.clock.passed = stored["now"] - rig.clock.now()
+    monkeypatch.setattr("servedby.app.App._wait_for_bank", lambda self: self.keeper.settled.wait())
+    return rig
+
+
+async def test_an_accepted_swap_stays_accepted_with_its_history(tmp_path, provider, monkeypatch):
+    _, stored = restore("0.1.0", tmp_path, provider.url)
+    monkeypatch.setenv("BLIND_TOKEN", "token")
+    rig = Rig(tmp_path, hourly(tmp_path, provider.url, blind={"token_env": "BLIND_TOKEN"}))
+    provider.swap(IMPOSTOR)
+
+    async with paused_at(stored, rig, monkeypatch):
+        assert holds(await rig.until(lambda target: True), stored["target"])
+        assert holds((await rig.get("/api/v1/targets/flagship/events"))["items"], stored["events"])
+        assert holds(await rig.get("/api/v1/blind/ratings"), stored["ratings"])
+
+        rounds = (await rig.get("/api/v1/targets/flagship/rounds?limit=200"))["items"]
+        assert len(rounds) == stored["target"]["counters"]["rounds"]
+        assert all(probe["text"] for each in rounds for probe in each["cause"]["probes"])
+
+        await rig.settle()
+        later = await rig.next_round()
+
+    assert later["counters"]["rounds"] > len(rounds)
+    assert holds(later["verdict"], {"attribution": IMPOSTOR, "attribution_changes": 1, "accepted": True})
+    assert not [alert for alert in later["verdict"]["alarms"] if alert["kind"] != "input_tokens"]
+
+
+@pytest.mark.parametrize("backend", ["sqlite", "postgresql"])
+async def test_a_standing_page_stands_is_not_announced_again_and_resolves(
+    backend, tmp_path, provider, monkeypatch
+):
+    database, stored = restore("0.1.0-paging", tmp_path, provider.url)
+    config = hourly(tmp_path, provider.url, notify=[{"url_env": "NOTIFY_URL"}], **stored["configuration"])
+    provider.swap(IMPOSTOR, model=MODEL)
+    provider.switch("sim-cirrus-flash", hidden_tokens=900)
+
+    async with contextlib.AsyncExitStack() as stack:
+        webhook = await stack.enter_async_context(Webhook())
+        monkeypatch.setenv("NOTIFY_URL", webhook.url)
+        if backend == "postgresql":
+            config["database"] = stack.enter_context(Postgres()).url
+            move_to_postgres(database, config["database"])
+
+        rig = await stack.enter_async_context(paused_at(stored, Rig(tmp_path, config), monkeypatch))
+        for name, before in stored["targets"].items():
+            assert holds(await rig.until(lambda target: True, name), before["target"])
+            assert holds((await rig.get(f"/api/v1/targets/{name}/events"))["items"], before["events"])
+        assert (await rig.chat())[0] == 403
+
+        await rig.settle()
+        await rig.next_round()
+        await rig.settle()
+        for name, before in stored["targets"].items():
+            after, verdict = await rig.target(name), before["target"]["verdict"]
+            standing = [
+                {key: each[key] for key in ("kind", "severity", "since")} for each in verdict["alarms"]
+            ]
+
+            assert holds(after["verdict"], {"alarms": standing, "drift": verdict["drift"]})
+            assert after["verdict"]["baseline_size"] >= verdict["baseline_size"] > 0
+        assert (await rig.target())["journal_length"] > stored["targets"]["flagship"]["target"][
+            "journal_length"
+        ]
+        assert webhook.titles() == []
+
+        provider.swap(MODEL, model=MODEL)
+        while (await rig.next_round())["verdict"]["alarms"]:
+            pass
+        await eventually(lambda: webhook.titles("flagship"))
+
+    assert ["resolved" in title for title in webhook.titles("flagship")] == [True]
