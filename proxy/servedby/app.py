@@ -14,6 +14,7 @@ from servedby.admin.server import AdminPort
 from servedby.alerts import heartbeat
 from servedby.alerts.dispatcher import Dispatcher
 from servedby.alerts.health import Health
+from servedby.audit import windows
 from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.audit.forecast import forecast
@@ -65,18 +66,22 @@ class App:
 
         self.database = Database(config.database, config.data_dir)
         self.board = Board(config, self.database, self._clock)
-        self.scheduler = Scheduler(self.database, self.board, self._clock, self, rng or random.Random())
-        self.keeper = BankKeeper(config.bank, config.data_dir, self.scheduler.use_bank)
-        self.health = Health(self.database, self.board, self.keeper, self._clock)
-        self.dispatcher = Dispatcher(self.database, self.board, self.health, self._clock)
         self.blind = self._blind_tests()
         self.plane = DataPlane(
             config,
             verdicts=self,
-            on_claim_change=self.scheduler.note_changed_claim,
+            on_claim_change=lambda *claim: self.scheduler.note_changed_claim(*claim),
             is_probe_key=self._probe_keys.matches,
             wrap=self.blind.wrap if self.blind else None,
         )
+
+        self.scheduler: Scheduler = Scheduler(
+            self.database, self.board, self._clock, self.plane, rng or random.Random()
+        )
+        self.keeper = BankKeeper(config.bank, config.data_dir, self.scheduler.use_bank)
+        self.windows = windows.WindowRecorder(self.scheduler.states, self.plane.take_window)
+        self.health = Health(self.database, self.board, self.keeper, self._clock)
+        self.dispatcher = Dispatcher(self.database, self.board, self.health, self._clock)
 
         self._admin = AdminPort(self)
         self._tasks: list[asyncio.Task[None]] = []
@@ -103,6 +108,7 @@ class App:
             for job, pause in (
                 (self.keeper.run, RESTART_SECONDS),
                 (self.scheduler.run, RESTART_SECONDS),
+                (self.windows.tick, windows.TICK_SECONDS),
                 (self._wait_for_bank, PRUNE_SECONDS),
                 (self.dispatcher.run, RESTART_SECONDS),
                 (self._do_chores, CHORE_SECONDS),
@@ -162,9 +168,6 @@ class App:
     def has_mismatch(self, target: str) -> bool:
         verdict = view.status.verdict if (view := self.board.view(target)) else None
         return verdict is not None and verdict.identity is IdentityState.MISMATCH and not verdict.accepted
-
-    def seconds_since_rate_limit(self, upstream: str) -> float | None:
-        return None
 
     def _refuse_reload(self, cause: str) -> UserError:
         self.health.reload_error = cause

@@ -72,6 +72,7 @@ class Rig(Client):
 
         await self.app.keeper.settled.wait()
         self.app.scheduler.start_probing()
+        await self.app.windows.tick()
         await eventually(is_quiet)
         await eventually(is_announced)
 

@@ -5,10 +5,10 @@ import pytest
 
 from servedby.config.schema import Keyed, OnMismatch, Target
 from servedby.dialects.base import Api
+from servedby.dialects.stored_state import stored_state
 from servedby.files import MIB
 from servedby.secret import Secret
 from servedby.traffic import body
-from servedby.traffic.stored_state import stored_state
 from tests.traffic.rig import MODEL, PROBE_KEY, upstream_at
 from tests.traffic.sockets import LAST_CHUNK, STREAM_HEAD, chunk, request
 

@@ -18,6 +18,7 @@ DAY = 86_400
 
 # Beyond the schedule. This bounds the looks at a target's data even where its budget is generous.
 EXTRA_PROBES_A_DAY = 72
+EXTRA_FOLLOW_UPS_A_DAY = 24
 
 # Rounds that can wait get this much of the extra probes, and of what the schedule leaves of a budget.
 # Confirmations keep the rest.
@@ -26,7 +27,7 @@ _CANNOT_WAIT = (Trigger.CONFIRMATION, Trigger.CONFIGURATION)
 
 # A schedule that exceeds its budget pauses every day anyway. It must not cancel other settings altogether.
 ASKED_FOR_SHARE = 1 / 4
-_ASKED_FOR = (Trigger.CONTEXT_CHECK,)
+_ASKED_FOR = (Trigger.FOLLOW_UP, Trigger.CONTEXT_CHECK)
 
 # Several times what the most thoughtful model spends. A larger bill is paid, but by its own target alone.
 LARGEST_PLAUSIBLE_TOKENS = 50_000
@@ -84,10 +85,25 @@ def false_alarm_rate(config: Config, target: Target) -> float:
     Each target gets an equal share, spread over the most answers that it can get. So the bound holds
     however many of them a doubt asks for.
     """
-    caps = (target.budget.probes_per_day, config.budget.probes_per_day)
-    answers_a_day = min([DAY / target.interval + extra_probes_a_day(target), *filter(None, caps)])
-    rate = config.false_alarms_per_year / len(config.targets) / (365 * answers_a_day)
-    return min(rate, HIGHEST_FALSE_ALARM_RATE)
+    return _rate_a_look(config, target, DAY / target.interval + extra_probes_a_day(target))
+
+
+def long_probes_a_day(target: Target) -> float:
+    """The most follow-ups and context checks."""
+    return (
+        sum(DAY / each.interval for each in (target.follow_up, target.context_check) if each)
+        + EXTRA_FOLLOW_UPS_A_DAY
+    )
+
+
+def follow_up_false_alarm_rate(config: Config, target: Target) -> float:
+    """Like ``false_alarm_rate``, for one follow-up."""
+    return _rate_a_look(config, target, long_probes_a_day(target))
+
+
+def _rate_a_look(config: Config, target: Target, looks_a_day: float) -> float:
+    most = min([looks_a_day, *filter(None, (target.budget.probes_per_day, config.budget.probes_per_day))])
+    return min(config.false_alarms_per_year / len(config.targets) / (365 * most), HIGHEST_FALSE_ALARM_RATE)
 
 
 def exceeded_cap(budget: Budget, spend: Spend) -> str | None:
@@ -114,19 +130,18 @@ def refusal(
     own = spent.get(target.name, DaySpend())
     is_automatic = trigger not in (Trigger.SCHEDULE, Trigger.OPERATOR)
     can_wait = is_automatic and trigger not in _CANNOT_WAIT
-    if is_automatic and (own.extra + amount).probes > extra_probes_a_day(target) * (
-        SPARE_SHARE if can_wait else 1
-    ):
+    if trigger in _ASKED_FOR:
+        sent, most = own.long_probes, long_probes_a_day(target)
+    else:
+        sent = own.extra.probes - own.long_probes
+        most = extra_probes_a_day(target) * (SPARE_SHARE if can_wait else 1)
+    if is_automatic and sent + amount.probes > most:
         return "the day's extra probes are used up"
 
+    sharing = config.targets if config.budget.is_set else ()
     for owner, budget, day, targets in (
         ("the target's", target.budget, own, (target,)),
-        (
-            "the shared",
-            config.budget,
-            sum(spent.values(), DaySpend()),
-            config.targets if config.budget.is_set else (),
-        ),
+        ("the shared", config.budget, sum(spent.values(), DaySpend()), sharing),
     ):
         if cap := exceeded_cap(budget, day.total + amount):
             return f"{owner} {cap} is spent"
@@ -198,4 +213,12 @@ class Reservation(msgspec.Struct, frozen=True):
 
     def _add(self, connection: Connection, amount: Spend, excess: Spend | None = None) -> None:
         is_extra = self.trigger is not Trigger.SCHEDULE
-        spending.charge(connection, self.target.name, self.at, amount, extra=is_extra, excess=excess)
+        spending.charge(
+            connection,
+            self.target.name,
+            self.at,
+            amount,
+            extra=is_extra,
+            long=self.trigger in _ASKED_FOR,
+            excess=excess,
+        )

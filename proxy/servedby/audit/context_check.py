@@ -5,7 +5,6 @@ moves the time of the next check, and so no other replica sends the same one.
 """
 
 import asyncio
-import contextlib
 import random
 
 import structlog
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 
 from servedby.audit.budget import Reservation, context_check_cost
 from servedby.audit.journal import ContextCheck
-from servedby.audit.round import RECORD_RETRY_SECONDS, settle
+from servedby.audit.round import record_long_probe
 from servedby.audit.schedule import CLOCK_TOLERANCE, Trigger
 from servedby.audit.settings import TargetSettings
 from servedby.audit.state import States, TargetState
@@ -23,7 +22,6 @@ from servedby.errors import UserError
 from servedby.probes.kinds.context import ContextProbe
 from servedby.probes.result import ProbeResult
 from servedby.probes.sender import Sender
-from servedby.store.database import StoreError
 
 log = structlog.get_logger()
 
@@ -87,15 +85,6 @@ class ContextCheckRunner:
         return sender, ContextProbe(self._check.tokens, random.Random(self._rng.random()))
 
     async def _record(self, reservation: Reservation, result: ProbeResult) -> None:
-        def finish(state: TargetState) -> bool:
-            # An error about a long prompt may name the output limit, which short probes must keep.
-            settle(state, reservation, (replace(result, rejected_fields=()),))
-            state.update(context_failure=None if result.accepted else f"{result.outcome}: {result.detail}")
-            if result.retry_after:
-                schedule = replace(state.status.schedule, paused_at=state.now)
-                state.update(schedule=schedule.told_to_wait(result.retry_after))
-            return self._states.adopt_settings(state)
-
         log.info(
             "context check",
             target=self._target.name,
@@ -105,8 +94,4 @@ class ContextCheckRunner:
         cause = ContextCheck(
             tokens=self._check.tokens, probe=result, policy=self._states.policy(self._settings)
         )
-        while True:
-            with contextlib.suppress(StoreError):
-                await self._states.record(self._settings, cause, None, finish)
-                return
-            await asyncio.sleep(RECORD_RETRY_SECONDS)
+        await record_long_probe(self._states, self._settings, reservation, cause, result, "context_failure")

@@ -17,7 +17,10 @@ from servedby.detectors.base import Answer, Context, Policy
 from servedby.detectors.lost_context import Recall
 from servedby.detectors.monitor import MonitorState, Step
 from servedby.detectors.table import DETECTORS
+from servedby.detectors.traffic.follow_up import FollowUp
 from servedby.detectors.verdict import Event, EventKind, Verdict
+from servedby.detectors.window import Window
+from servedby.dialects.app_request import ReplyFacts
 from servedby.dialects.base import RequestSettings
 from servedby.fingerprint.challenges import Wording
 from servedby.fingerprint.discriminant import FIT_VERSION
@@ -85,6 +88,45 @@ class Round(_Cause, frozen=True, kw_only=True, tag=ROUND):
         return replace(self, probes=_parsed(self.probes), reference_probes=_parsed(self.reference_probes))
 
 
+class TrafficWindow(_Cause, frozen=True, kw_only=True, tag="traffic"):
+    window: Window
+
+    trigger_of_doubt: ClassVar[Trigger] = Trigger.TRAFFIC
+
+    def step(self, state: MonitorState, context: Context) -> Step:
+        return monitor.observe(state, self.window, context)
+
+
+class FollowUpSent(_Cause, frozen=True, kw_only=True, tag="follow_up"):
+    """Of the app's request, it holds only what its reply reported and a few words on its kind."""
+
+    probes: tuple[ProbeResult]
+    original: ReplyFacts
+    raw_input_tokens: int | None
+    request_kind: str
+    shares_cache: bool
+    is_control: bool
+
+    def step(self, state: MonitorState, context: Context) -> Step:
+        [probe] = self.probes
+        seen = FollowUp(
+            probe.numbers,
+            ReplyFacts(probe.usage, probe.shape, probe.reported_model),
+            self.original,
+            self.raw_input_tokens,
+            self.request_kind,
+            self.shares_cache,
+            self.is_control,
+        )
+        return monitor.observe(state, seen, context)
+
+    def stored(self) -> Self:
+        return replace(self, probes=(replace(self.probes[0], numbers=()),))
+
+    def reread(self) -> Self:
+        return replace(self, probes=_parsed(self.probes))
+
+
 class ContextCheck(_Cause, frozen=True, kw_only=True, tag="context_check"):
     tokens: int
     probe: ProbeResult
@@ -115,7 +157,7 @@ class Restart(_Cause, frozen=True, kw_only=True, tag="restart"):
         return Step(MonitorState(), (Event(EventKind.BASELINE_STARTED, context.at, summary=summary),))
 
 
-Cause = Round | ContextCheck | Acceptance | BankChange | Restart
+Cause = Round | TrafficWindow | FollowUpSent | ContextCheck | Acceptance | BankChange | Restart
 
 
 class Entry(msgspec.Struct, frozen=True):

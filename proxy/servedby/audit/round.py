@@ -16,7 +16,7 @@ import structlog
 from msgspec.structs import replace
 
 from servedby.audit.budget import Reservation, bill
-from servedby.audit.journal import Round, decode_entry
+from servedby.audit.journal import Cause, Round, decode_entry
 from servedby.audit.schedule import Trigger, Turn, turn_for
 from servedby.audit.settings import TargetSettings, setup_digest
 from servedby.audit.state import States, TargetState
@@ -253,6 +253,33 @@ def settle(state: TargetState, reservation: Reservation, probes: tuple[ProbeResu
     )
     rejected = state.status.rejected_fields.union(*(probe.rejected_fields for probe in probes))
     state.update(counters=totals, rejected_fields=rejected)
+
+
+async def record_long_probe(
+    states: States,
+    settings: TargetSettings,
+    reservation: Reservation,
+    cause: Cause,
+    result: ProbeResult,
+    failure_field: str,
+    bank: Bank | None = None,
+) -> None:
+    """For a follow-up or a context check. ``failure_field`` is where the status says why one failed."""
+
+    def finish(state: TargetState) -> bool:
+        # An error about a long prompt may name the output limit, which short probes must keep.
+        settle(state, reservation, (replace(result, rejected_fields=()),))
+        state.update(**{failure_field: None if result.accepted else _describe(result)})
+        if result.retry_after:
+            schedule = replace(state.status.schedule, paused_at=state.now)
+            state.update(schedule=schedule.told_to_wait(result.retry_after))
+        return states.adopt_settings(state)
+
+    while True:
+        with contextlib.suppress(StoreError):
+            await states.record(settings, cause, bank, finish)
+            return
+        await asyncio.sleep(RECORD_RETRY_SECONDS)
 
 
 def _unmatched_reference_probes(state: TargetState) -> tuple[int | None, tuple[ProbeResult, ...]]:

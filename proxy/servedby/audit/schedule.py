@@ -37,6 +37,7 @@ class Trigger(StrEnum):
     SCHEDULE = "schedule"
     WATCH = "watch"
     LEARNING = "learning"
+    FOLLOW_UP = "follow_up"
     CONTEXT_CHECK = "context_check"
 
     @property

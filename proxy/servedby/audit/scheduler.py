@@ -14,6 +14,7 @@ import structlog
 from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.audit.context_check import ContextCheckRunner, context_check_due
+from servedby.audit.follow_up import GATHER_SECONDS, FollowUpRunner, HeldRequests, follow_up_due
 from servedby.audit.journal import Acceptance
 from servedby.audit.pacing import MOST_PROBES_AT_ONCE, Pace
 from servedby.audit.round import RoundRunner
@@ -44,8 +45,11 @@ class OverBudget(UserError):
 class Traffic(Protocol):
     """What the scheduler asks of the data plane."""
 
-    def seconds_since_rate_limit(self, upstream: str) -> float | None:
-        """Since an app last saw a 429 there."""
+    @property
+    def recent_requests(self) -> HeldRequests: ...
+
+    def rate_limited_at(self, upstream: str) -> float | None:
+        """When an app last got a 429 there, on any clock."""
 
 
 class _Job(msgspec.Struct, frozen=True):
@@ -67,6 +71,7 @@ class Scheduler:
         self._rng = rng
         self._may_probe = False
         self._jobs: dict[str, _Job] = {}
+        self._refusals: dict[str, tuple[float | None, float | None]] = {}  # The plane's time, and ours.
         self._last_start: defaultdict[str, float] = defaultdict(float)
 
     def reconfigure(self, config: Config) -> None:
@@ -148,11 +153,19 @@ class Scheduler:
 
         by_upstream = defaultdict(list)
         room = CATCH_UPS_AT_ONCE - sum(not job.probes for job in self._jobs.values())
-        for view in self._board.views():
+        views = self._board.views()
+        for view in views:
             by_upstream[view.target.upstream].append(view)
             if room > 0 and self._is_idle(view) and self.states.is_behind(view.target.name):
                 settings, room = self._board.settings[view.target.name], room - 1
                 self._start(settings, self.states.catch_up(settings, self._board.bank))
+
+        soon = (
+            each
+            for each in views
+            if follow_up_due(each.target, each.status, each.now) < each.now + GATHER_SECONDS
+        )
+        self._traffic.recent_requests.hold_for({(each.target.upstream, each.target.model) for each in soon})
 
         waits = [self._start_rounds(*each) for each in by_upstream.items()] if self._may_probe else []
         return min([POLL_SECONDS, *waits])
@@ -167,8 +180,10 @@ class Scheduler:
 
     def _start_rounds(self, upstream: str, views: Sequence[TargetView]) -> float:
         """The most urgent first. Each upstream has its own limit, so a silent one holds up no other."""
-        now, since_429 = views[0].now, self._traffic.seconds_since_rate_limit(upstream)
-        refused_at = None if since_429 is None else now - since_429
+        now, latest = views[0].now, self._traffic.rate_limited_at(upstream)
+        if latest != self._refusals.setdefault(upstream, (None, None))[0]:
+            self._refusals[upstream] = latest, now
+        refused_at = self._refusals[upstream][1]
         pace = Pace(views, self._last_start[upstream], refused_at)
 
         ready = (
@@ -192,7 +207,26 @@ class Scheduler:
 
         if in_flight < MOST_PROBES_AT_ONCE:
             self._start_context_check(views, pace)
+            self._start_follow_up(views, pace)
         return wait
+
+    def _start_follow_up(self, views: Sequence[TargetView], pace: Pace) -> None:
+        """Raw probes that settle a doubt or learn a baseline come first."""
+        requests = self._traffic.recent_requests
+        for view in views:
+            target, status, key = view.target, view.status, f"{Trigger.FOLLOW_UP}\0{view.target.name}"
+            due = follow_up_due(target, status, view.now)
+            if due > view.now or key in self._jobs or not requests.held(target.upstream, target.model):
+                continue
+
+            is_settled = status.verdict.answered_at and not status.failed_rounds and not view.difference
+            waits = view.next_turn.trigger is not Trigger.SCHEDULE and view.next_turn.at <= view.now
+            if is_settled and not waits and pace.earliest(Turn(Trigger.FOLLOW_UP, due)) <= view.now:
+                settings = self._board.settings[target.name]
+                self._start(
+                    settings, FollowUpRunner(self.states, settings, requests, self._rng).run(), 1, key=key
+                )
+                return
 
     def _start_context_check(self, views: Sequence[TargetView], pace: Pace) -> None:
         """They are long, so an upstream gets one at a time."""

@@ -49,6 +49,7 @@ class TargetSettings(msgspec.Struct, frozen=True):
             adds_input=bool(target.system_prompt_file or _INPUT_FIELDS.search(body)),
             sets_reasoning=bool(ModelName.parse(target.model).mode or _REASONING_FIELDS.search(body)),
             is_asked_like_reference=self.is_asked_like_reference,
+            follow_up_interval=float(target.follow_up.interval) if target.follow_up else None,
             checks_context=target.context_check is not None,
         )
 

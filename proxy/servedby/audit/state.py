@@ -80,6 +80,8 @@ class TargetState:
         if turn and turn.trigger is Trigger.CONFIRMATION:
             turn = replace(turn, trigger=cause.trigger_of_doubt)
         self.ask(turn)
+        if Want.FOLLOW_UP in step.wants or (turn and turn.trigger is Trigger.TRAFFIC):
+            self.update(follow_up_wanted_at=self.now)
 
     def save(self) -> None:
         if self.status != self._stored:

@@ -70,6 +70,10 @@ class TargetStatus(msgspec.Struct, frozen=True):
     budget_refusal: str | None = None
     rejected_fields: frozenset[str] = frozenset()  # Optional ones, which probes therefore leave out.
 
+    followed_up_at: float | None = None
+    follow_up_wanted_at: float | None = None  # Ahead of its interval.
+    follow_up_failure: str | None = None  # Why the latest follow-up brought no answer.
+
     context_checked_at: float | None = None
     context_failure: str | None = None  # Why the latest context check brought no answer.
 
@@ -140,7 +144,7 @@ class TargetView(msgspec.Struct, frozen=True):
     @property
     def guard_acts(self) -> bool:
         """Whether there is cause. What the guard then does is up to `on_mismatch`, or to a block by hand."""
-        has_cause = self.status.verdict.enforceable and self.is_fresh
+        has_cause = (self.status.verdict.enforceable and self.is_fresh) or self._traffic_diverges
         return self.is_blocked_by_hand or (has_cause and not self.guard_is_suspended)
 
     @property
@@ -149,6 +153,12 @@ class TargetView(msgspec.Struct, frozen=True):
         if self.is_blocked_by_hand and self.target.on_mismatch is not OnMismatch.FAILOVER:
             return OnMismatch.BLOCK
         return self.target.on_mismatch if self.guard_acts else OnMismatch.OBSERVE
+
+    @property
+    def _traffic_diverges(self) -> bool:
+        """Until the next follow-up is due. It needs a request that went through, so the guard then opens."""
+        at, follow_up = self.status.verdict.diverged_at, self.target.follow_up
+        return bool(at and follow_up and abs(self.now - at) <= max(follow_up.interval, FRESH_AT_LEAST))
 
     @property
     def gap(self) -> Alert | None:

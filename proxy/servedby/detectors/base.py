@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from servedby.bank.catalogue import BankEntry
 from servedby.detectors.alert import Alert, Severity
+from servedby.detectors.observation import Observation as Observation
 from servedby.detectors.verdict import TrafficState, Verdict
 from servedby.dialects.shape import Shape
 from servedby.fingerprint.numbers import Numbers
@@ -16,10 +17,6 @@ from servedby.fingerprint.packing import Packed
 from servedby.fingerprint.scoring import Scorer
 
 M = TypeVar("M")
-
-
-class Observation(Struct, frozen=True):
-    """Something that happened to a target. A detector matches on the kinds that concern it."""
 
 
 class Answer(Observation, frozen=True):
@@ -89,6 +86,7 @@ class Policy(Struct, frozen=True):
     sets_reasoning: bool = False  # By its name or its body, and not only by `reasoning_effort`.
     is_asked_like_reference: bool = False  # So the two should report the same token counts.
     checks_context: bool = False
+    follow_up_interval: float | None = None
 
 
 class Want(Flag):
@@ -99,6 +97,7 @@ class Want(Flag):
     PAIR = auto()  # More answers, which are of use only if the reference answers the same challenges.
     BASELINE = auto()  # More answers, as far as the budget has room.
     MORE_OFTEN = auto()  # A shorter interval for now.
+    FOLLOW_UP = auto()  # Another one at once.
 
 
 class Topic(StrEnum):

@@ -26,6 +26,7 @@ from servedby.detectors.base import (
 )
 from servedby.detectors.rules import Models
 from servedby.detectors.table import DETECTORS, Memories
+from servedby.detectors.traffic import follow_up
 from servedby.detectors.verdict import Event, EventKind, Suppression, TrafficState, Verdict, events_between
 from servedby.fingerprint.challenges import Wording
 from servedby.fingerprint.packing import Packed, pack, unpack
@@ -155,11 +156,18 @@ def verdict_of(state: MonitorState) -> Verdict:
         baseline_size=len(drift.baseline),
         baseline_needed=drift.needed,
         traffic=max(state.traffic.values(), key=list(TrafficState).index, default=TrafficState.UNCHECKED),
+        diverged_at=_diverged_at(state),
         answered_at=state.answered_at,
         judged_at=state.judged_at,
         answers_since_page=state.answers_since_page,
         alerts=tuple(state.alerts[kind] for kind in DETECTORS if kind in state.alerts),
     )
+
+
+def _diverged_at(state: MonitorState) -> float | None:
+    alert = state.alerts.get(follow_up.DETECTOR.kind)
+    sign = getattr(state.memories, follow_up.DETECTOR.kind).last_sign
+    return sign.at if sign and alert and alert.severity is Severity.PAGE else None
 
 
 class _Run:

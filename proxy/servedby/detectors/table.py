@@ -17,6 +17,7 @@ from servedby.detectors import (
     skewed_answers,
 )
 from servedby.detectors.base import Detector
+from servedby.detectors.traffic import follow_up
 
 _ROWS: tuple[Detector[Any], ...] = (
     attribution.DETECTOR,
@@ -29,6 +30,7 @@ _ROWS: tuple[Detector[Any], ...] = (
     reasoning_tokens.DETECTOR,
     reported_model.DETECTOR,
     lost_context.DETECTOR,
+    follow_up.DETECTOR,
 )
 
 DETECTORS = {detector.kind: detector for detector in _ROWS}

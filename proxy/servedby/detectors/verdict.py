@@ -52,6 +52,7 @@ class Verdict(Struct, frozen=True):
     baseline_needed: int = 0
 
     traffic: TrafficState = TrafficState.UNCHECKED
+    diverged_at: float | None = None  # While follow-ups page: the latest that bore the page out.
 
     answered_at: float | None = None  # The latest answer that was evidence: neither repeated nor skewed,
     judged_at: float | None = None  # and the latest that also had a bank to judge it by.

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from servedby.detectors.observation import Observation
 from servedby.dialects.shape import Shape
 
 MOST_SAMPLES = 1000
@@ -43,7 +44,7 @@ class Measured(Struct, frozen=True, array_like=True):
     reasoning: int | None = None  # None also if the reply does not say whether there was any.
 
 
-class Window(Struct, frozen=True, omit_defaults=True):
+class Window(Observation, frozen=True, omit_defaults=True):
     """Windows add up: detectors make the same of two in a row as of one that holds the samples of both."""
 
     requests: int = 0  # All that succeeded, whether or not they were sampled.

@@ -166,6 +166,14 @@ class Dialect(ABC):
         """Read an app's request. One of the wrong form may raise TypeError or AttributeError."""
 
     @abstractmethod
+    def followed(self, request: Json, text: str, least_limit: int) -> Json | None:
+        """An app's request with one more user's turn, which stores nothing and has room for an answer.
+
+        None unless it ends in a user's turn, has only tools that the app runs, and lets the model reply in
+        words. Raises like ``prompt``.
+        """
+
+    @abstractmethod
     def output(self, documents: list[Json]) -> list[Any]:
         """The parts that the model wrote, from a whole reply or all its events. Raises like ``prompt``."""
 
@@ -182,6 +190,11 @@ class Dialect(ABC):
 
 def read_finish(reason: str | None) -> Finish | None:
     return _FINISHES.get(reason.lower(), Finish.OTHER) if reason else None
+
+
+def raised_limits(fields: Json, least: int, *names: str) -> Json:
+    """Those of the named limits on output that are lower, at ``least``."""
+    return {name: least for name in names if (fields.get(name) or least) < least}
 
 
 def is_chosen(setting: str | None) -> bool:

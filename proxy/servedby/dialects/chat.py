@@ -17,6 +17,7 @@ from servedby.dialects.base import (
     Update,
     is_chosen,
     not_json,
+    raised_limits,
     read_finish,
 )
 from servedby.dialects.content import Prompt, dig, fallbacks_of
@@ -126,6 +127,24 @@ class Chat(Dialect):
             tier=request.get("service_tier"),
             fallbacks=fallbacks_of(request),
         )
+
+    def followed(self, request: Json, text: str, least_limit: int) -> Json | None:
+        turns, choice = request["messages"], request.get("tool_choice") or request.get("function_call")
+        if (
+            turns[-1]["role"] != "user"
+            or any(tool["type"] not in ("function", "custom") for tool in request.get("tools") or ())
+            or choice not in (None, "auto", "none")
+            or dig(request, "response_format", "type") == "json_schema"
+            or "search" in request.get("model", "")  # Such a model has the tool built in,
+            or request.get("model", "").endswith(":online")  # and a router adds it to such a one.
+        ):
+            return None
+
+        body = request | raised_limits(request, least_limit, "max_tokens", "max_completion_tokens")
+        if body.get("store"):
+            body["store"] = False
+            body.pop("metadata", None)  # OpenAI takes it only for a stored completion.
+        return body | {"messages": [*turns, {"role": "user", "content": text}]}
 
     def output(self, documents: list[Json]) -> list[Any]:
         choices = (choice for document in documents for choice in document.get("choices") or ())

@@ -22,6 +22,7 @@ from servedby.dialects.base import (
     Update,
     is_chosen,
     not_json,
+    raised_limits,
     read_finish,
 )
 from servedby.dialects.content import Prompt, dig
@@ -204,6 +205,23 @@ class Gemini(Dialect):
             effort=thinking.get("thinking_level") or thinking.get("thinking_budget"),
             tier=request.get("service_tier"),
         )
+
+    def followed(self, request: Json, text: str, least_limit: int) -> Json | None:
+        fields, turns = _snake_case(request), _as_list(request["contents"])
+        calling = _snake_case(_snake_case(fields.get("tool_config")).get("function_calling_config"))
+        if (
+            turns[-1].get("role", "user") != "user"
+            or any("function_response" in _snake_case(part) for part in _as_list(turns[-1]["parts"]))
+            or str(calling.get("mode")).upper() == "ANY"
+            or self.prompt(request).output_format
+        ):
+            return None
+
+        body: Json = request | {"contents": [*turns, {"role": "user", "parts": [{"text": text}]}]}
+        for name in {"generationConfig", "generation_config"} & body.keys():
+            config = body[name] or {}
+            body[name] = config | raised_limits(config, least_limit, "maxOutputTokens", "max_output_tokens")
+        return body
 
     def output(self, documents: list[Json]) -> list[Any]:
         return [_blocks(dig(document, "candidates", 0, "content")) for document in documents]

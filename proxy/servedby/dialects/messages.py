@@ -19,6 +19,7 @@ from servedby.dialects.base import (
     Update,
     is_chosen,
     not_json,
+    raised_limits,
     read_finish,
 )
 from servedby.dialects.content import Prompt, dig, fallbacks_of
@@ -30,6 +31,8 @@ API_VERSION = "2023-06-01"
 FAST_MODE_BETA = "fast-mode-2026-02-01"
 # The API requires a limit. The bank was collected with this one, and some models allow no more.
 MAX_TOKENS = 8192
+
+_RUN_BY_APP = ("custom", "bash_2", "text_editor_2", "computer_2", "memory_2")  # Tools' types start so.
 
 # The field that takes each tier. Messages has no `flex` or `ultrafast`, so those are not sent.
 TIER_FIELDS = {"fast": "speed", "standard": "speed", "auto": "service_tier", "standard_only": "service_tier"}
@@ -163,6 +166,23 @@ class Messages(Dialect):
             tier=request.get("speed") or request.get("service_tier"),
             fallbacks=fallbacks_of(request),
         )
+
+    def followed(self, request: Json, text: str, least_limit: int) -> Json | None:
+        turns = request["messages"]
+        blocks = [] if isinstance(turns[-1]["content"], str) else turns[-1]["content"]
+        if (
+            turns[-1]["role"] != "user"
+            or any(block["type"] == "tool_result" for block in blocks)
+            or not all(
+                (tool.get("type") or "custom").startswith(_RUN_BY_APP) for tool in request.get("tools") or ()
+            )
+            or dig(request, "tool_choice", "type") not in (None, "auto", "none")
+            or self.prompt(request).output_format
+        ):
+            return None
+
+        body = request | raised_limits(request, least_limit, "max_tokens")
+        return body | {"messages": [*turns, {"role": "user", "content": text}]}
 
     def output(self, documents: list[Json]) -> list[Any]:
         return [each.get("content") or each.get("content_block") or each.get("delta") for each in documents]

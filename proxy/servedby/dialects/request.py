@@ -11,6 +11,13 @@ from servedby.dialects.table import DIALECTS
 _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
 _AWS_HOSTS = (".api.aws", ".amazonaws.com")
 
+KEY_PARAMETERS = ("key", "api_key", "api-key", "access_token")  # In a query, as Gemini allows.
+
+# These go with an app's own key, and are wrong beside any other.
+ACCOUNT_HEADERS = frozenset(
+    {"cookie", "openai-organization", "openai-project", "x-goog-user-project", "x-amz-security-token"}
+)
+
 # Fields that would make answers incomparable with the bank's, by the reason that we give for refusing them.
 _NOT_RAW = {
     "has a setting of its own": "model stream",

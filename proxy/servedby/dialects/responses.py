@@ -18,6 +18,7 @@ from servedby.dialects.base import (
     Update,
     is_chosen,
     not_json,
+    raised_limits,
     read_finish,
 )
 from servedby.dialects.content import Prompt, dig, fallbacks_of
@@ -152,6 +153,21 @@ class Responses(Dialect):
             fallbacks=fallbacks_of(request),
         )
 
+    def followed(self, request: Json, text: str, least_limit: int) -> Json | None:
+        given = request["input"]
+        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        if (
+            items[-1].get("role") != "user"
+            or not all(map(_is_run_by_app, request.get("tools") or ()))
+            or request.get("tool_choice") not in (None, "auto", "none")
+            or dig(request, "text", "format", "type") == "json_schema"
+        ):
+            return None
+
+        body = request | raised_limits(request, least_limit, "max_output_tokens")
+        turn = {"role": "user", "content": [{"type": "input_text", "text": text}]}
+        return body | {"input": [*items, turn], "store": False}
+
     def output(self, documents: list[Json]) -> list[Any]:
         """Some relays leave the items out of a stream's last event."""
         done = [each.get("item") for each in documents if each.get("type") == "response.output_item.done"]
@@ -160,6 +176,12 @@ class Responses(Dialect):
 
     def error_body(self, status: int, code: str, message: str) -> bytes:
         return openai_error_body(status, code, message)
+
+
+def _is_run_by_app(tool: Json) -> bool:
+    if tool["type"] == "namespace":
+        return all(map(_is_run_by_app, tool["tools"]))
+    return tool["type"] in ("function", "custom", "local_shell", "apply_patch")
 
 
 def _read(response: _Response, status: str | None, *, whole: bool) -> Update:

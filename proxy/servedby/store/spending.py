@@ -32,13 +32,23 @@ class DaySpend(msgspec.Struct, frozen=True):
 
     total: Spend = Spend()
     extra: Spend = Spend()
+    long_probes: float = 0  # The follow-ups and context checks among the extra ones.
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(self.total + other.total, self.extra + other.extra)
+        return type(self)(
+            self.total + other.total, self.extra + other.extra, self.long_probes + other.long_probes
+        )
 
 
 def charge(
-    connection: Connection, target: str, at: float, amount: Spend, *, extra: bool, excess: Spend | None = None
+    connection: Connection,
+    target: str,
+    at: float,
+    amount: Spend,
+    *,
+    extra: bool,
+    long: bool = False,
+    excess: Spend | None = None,
 ) -> None:
     """Add to a minute's total. A negative amount corrects an estimate that was charged in that minute."""
     excess = excess or Spend()
@@ -51,6 +61,7 @@ def charge(
         probes=round(amount.probes),
         tokens=round(amount.tokens),
         cost=amount.cost,
+        long_probes=round(amount.probes) if long else 0,
         excess_tokens=round(excess.tokens),
         excess_cost=excess.cost,
     )
@@ -66,7 +77,7 @@ def last_day(
     minute, row = int(now // 60), spending.c
     is_other = case((row.target != seen_by, 1), else_=0) if seen_by else literal(0)
     amounts = (row.probes, row.tokens - is_other * row.excess_tokens, row.cost - is_other * row.excess_cost)
-    sums = map(func.sum, amounts)
+    sums = map(func.sum, (*amounts, row.long_probes))
     query = (
         select(spending.c.target, spending.c.extra, *sums)
         .where(spending.c.minute.between(minute - MINUTES_A_DAY, minute + MINUTES_A_DAY))
@@ -76,7 +87,9 @@ def last_day(
         query = query.where(spending.c.target.in_(targets))
 
     days: dict[str, DaySpend] = {}
-    for name, is_extra, probes, tokens, cost in connection.execute(query):
+    for name, is_extra, probes, tokens, cost, long_probes in connection.execute(query):
         amount = Spend(int(probes), int(tokens), float(cost))
-        days[name] = days.get(name, DaySpend()) + DaySpend(amount, amount if is_extra else Spend())
+        days[name] = days.get(name, DaySpend()) + DaySpend(
+            amount, amount if is_extra else Spend(), int(long_probes)
+        )
     return days

@@ -89,6 +89,7 @@ spending = Table(
     # The part of the two above that no probe can plausibly have cost.
     Column("excess_tokens", BigInteger, nullable=False, server_default="0"),
     Column("excess_cost", Double, nullable=False, server_default="0"),
+    Column("long_probes", BigInteger, nullable=False, server_default="0"),  # Follow-ups and context checks.
 )
 
 traffic = Table(

@@ -13,7 +13,8 @@ from yarl import URL
 
 from servedby.config.schema import Config, Target
 from servedby.dialects.base import UNREADABLE, Json, RequestSettings
-from servedby.dialects.request import key_headers
+from servedby.dialects.request import ACCOUNT_HEADERS, KEY_PARAMETERS, key_headers
+from servedby.dialects.stored_state import stored_state
 from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
 from servedby.secret import Secret
@@ -21,15 +22,10 @@ from servedby.traffic.body import MOST_SEARCHED_BYTES, RequestBody
 from servedby.traffic.guard import Block, Guard
 from servedby.traffic.heads import RequestHead, wants_websocket
 from servedby.traffic.inflate import inflate_whole
-from servedby.traffic.keys import KEY_PARAMETERS, key_header_names, offered_keys
+from servedby.traffic.keys import key_header_names, offered_keys
 from servedby.traffic.model_finder import ModelScanner
 from servedby.traffic.routing import Destination
-from servedby.traffic.stored_state import stored_state
 
-# Credentials and account names that mean something to the first upstream alone.
-_ACCOUNT_HEADERS = frozenset(
-    {"cookie", "openai-organization", "openai-project", "x-goog-user-project", "x-amz-security-token"}
-)
 _KEY_NAME = re.compile("key|auth|token|secret", re.IGNORECASE)  # Among the headers that a gateway is sent.
 _BODY_HEADERS = frozenset({"content-encoding", "content-md5", "content-digest", "digest"})
 
@@ -122,7 +118,7 @@ class Failover:
     def _headers(
         self, request: web.BaseRequest, target: Target, spare: Target, lent: Secret | None, keys: list[str]
     ) -> list[tuple[str, str]]:
-        dropped = {*self._key_headers, *_ACCOUNT_HEADERS, *_BODY_HEADERS}
+        dropped = {*self._key_headers, *ACCOUNT_HEADERS, *_BODY_HEADERS}
         dropped.update(name.lower() for name in target.headers if _KEY_NAME.search(name))
         length = RequestBody.of(request).size
         headers = [

@@ -12,7 +12,6 @@ _USUAL_HEADERS = tuple(
     for dialect in DIALECTS.values()
     for name in (*dialect.key_headers, *dialect.azure_key_headers)
 )
-KEY_PARAMETERS = ("key", "api_key", "api-key", "access_token")  # In a query, as Gemini allows.
 
 
 def key_header_names(upstreams: Iterable[Upstream]) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from servedby.traffic.guard import Guard, Verdicts
 from servedby.traffic.ledger import Ledger
 from servedby.traffic.memory import Memory
 from servedby.traffic.routing import Router
+from servedby.traffic.sampling.recent import RecentRequests
 from servedby.traffic.watcher import IsProbeKey, OnClaimChange, Watcher
 from servedby.traffic.wire.listener import Handler, Listener
 from servedby.traffic.wire.pool import Link, Pool
@@ -44,6 +45,10 @@ class DataPlane:
         self._verdicts = verdicts
         self._wrap = wrap
         self._watcher = Watcher(config, self.ledger, self.memory, on_claim_change, is_probe_key)
+
+    @property
+    def recent_requests(self) -> RecentRequests:
+        return self._watcher.recent
 
     async def start(self, sock: socket.socket | None) -> None:
         """Serve on a bound socket, if there is one. Raises UserError for an unusable CA file or proxy."""

@@ -10,7 +10,9 @@ from multidict import CIMultiDictProxy
 
 from servedby.config.schema import Config
 from servedby.detectors.window import LONGEST_LABEL, Window
+from servedby.dialects.app_request import ReplyFacts
 from servedby.dialects.base import Dialect
+from servedby.dialects.usage import Usage
 from servedby.files import MIB
 from servedby.traffic.body import RequestBody
 from servedby.traffic.claims import Claims
@@ -22,6 +24,7 @@ from servedby.traffic.memory import Memory
 from servedby.traffic.observer import Observer, observer_for
 from servedby.traffic.outcomes import Outcome, Route
 from servedby.traffic.sampling.measure import measure
+from servedby.traffic.sampling.recent import RecentRequests
 from servedby.traffic.sampling.sampler import Sampler
 
 log = structlog.get_logger()
@@ -62,6 +65,7 @@ class Watcher:
     ) -> None:
         self._ledger = ledger
         self._memory = memory
+        self.recent = RecentRequests(memory)
         self._samplers: dict[tuple[str, str], Sampler] = {}
         self._urls: dict[str, str] = {}
         self._rate_limited_at: dict[str, float] = {}
@@ -74,7 +78,9 @@ class Watcher:
         audited = {(target.upstream, target.model) for target in config.targets}
         self._claims = {key: self._claims.get(key) or Claims() for key in audited}
 
-        # What one endpoint replied says nothing of another.
+        # What one endpoint replied says nothing of another, and its requests must go to no other.
+        self.recent.hold_for(())
+        self._configured_at = time.monotonic()
         urls = {name: str(upstream.url) for name, upstream in config.upstreams.items()}
         kept = {key: each for key, each in self._samplers.items() if self._urls[key[0]] == urls.get(key[0])}
         self._samplers, self._urls = {key: kept.get(key) or Sampler() for key in audited}, urls
@@ -97,6 +103,7 @@ class Watcher:
         """Copy a request that may be sampled. A long one may not have named its model yet."""
         sampler = self._samplers.get((passage.upstream, passage.model))
         may_be_chosen = sampler.has_room() if sampler else not passage.model
+        may_be_chosen = may_be_chosen or self.recent.wants(passage.upstream, passage.model)
         has_memory = self._memory.used < MOST_BYTES_FOR_SAMPLES
         if (
             may_be_chosen
@@ -163,7 +170,13 @@ class Watcher:
             sampler.count()
 
         dialect, body, reply = passage.dialect, passage.copied, passage.observer
-        if passage.sampler and dialect and body and reply and not reply.gave_up:
+        if not (dialect and body and reply and passage.head) or reply.gave_up:
+            return
+
+        facts = ReplyFacts(reply.usage or Usage(), reply.shape, reported or None)
+        if passage.started_at > self._configured_at:
+            self.recent.add(passage.upstream, passage.model, dialect.api, passage.head, body, facts)
+        if passage.sampler:
             request = body.copy() or b""
             sample = measure(dialect, passage.model, request, body.size, reply, reported)
             passage.sampler.add(

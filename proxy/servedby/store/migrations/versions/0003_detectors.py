@@ -22,6 +22,7 @@ def upgrade() -> None:
     _upgrade_notices()
     op.add_column("spending", Column("excess_tokens", BigInteger, nullable=False, server_default="0"))
     op.add_column("spending", Column("excess_cost", Double, nullable=False, server_default="0"))
+    op.add_column("spending", Column("long_probes", BigInteger, nullable=False, server_default="0"))
     op.add_column("journal", Column("traffic", Text))
     op.create_index("journal_by_kind", "journal", ["target", "kind", "position", "at", "decision"])
     op.create_table(

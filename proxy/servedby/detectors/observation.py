@@ -1,0 +1,7 @@
+"""Apart from ``base``, so that the data plane can make windows without loading the mathematics."""
+
+from msgspec import Struct
+
+
+class Observation(Struct, frozen=True):
+    """Something that happened to a target. A detector matches on the kinds that concern it."""

@@ -1,0 +1,329 @@
+"""Do the apps' own requests get the model that the probes get?
+
+A follow-up is an app's request with the challenge added, which leaves a relay two choices. If it treats the
+follow-up as traffic, the fingerprint names the apps' model. If it spots the challenge and sends it to the
+honest model, the recount is off: the input should be the original's plus a constant, and two tokenizers
+differ by far more.
+
+Each sign has a CUSUM chart over the latest follow-ups, as identity has. The charts keep to their rate if
+follow-ups are independent and each sign's odds average at most 1 for an honest upstream. For the recount
+that is an assumption, stated below.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from servedby.detectors.alert import Alert
+from servedby.detectors.base import Accepted, Answer, Context, Detector, Finding, Observation, Topic, Want
+from servedby.detectors.verdict import TrafficState
+from servedby.dialects.app_request import ReplyFacts
+from servedby.dialects.model_names import same_model
+from servedby.dialects.shape import Shape
+from servedby.fingerprint.identity import IdentityState, weigh_answer
+from servedby.fingerprint.numbers import Numbers
+from servedby.fingerprint.scoring import STRONGEST_ODDS
+from servedby.fingerprint.sifting import DIGEST_SIZE, sift
+
+CHECKS_KEPT = 16
+CLEAN_TO_RESOLVE = 6
+FITS_TO_VERIFY = 2  # Of the latest few, one more than this.
+VERIFIED_INTERVALS = 3
+VERIFIED_AT_LEAST = 60.0
+MOST_AT_ONCE = 12  # Follow-ups in a row that one doubt may ask for.
+
+# A doubt is followed up with requests of the same kind, so about this share of them would show it.
+DIVERTED_SHARE = 0.5
+STRONGEST_STEP = math.log(1 - DIVERTED_SHARE + DIVERTED_SHARE * STRONGEST_ODDS)
+LOWEST_LINE = 2 * STRONGEST_STEP + 0.1  # Whatever the rate, it takes three requests.
+
+# Assumed of an honest upstream: at most 1 recount in 50 is off, and 1 in 200 comes with a second sign too.
+RECOUNT_ODDS = 50.0
+
+RECOUNT_TOLERANCE = 8  # Tokens. Two current tokenizers differ by more on nine texts of a few KB in ten.
+COUNT_TOLERANCE = 2  # What the count in a prompt can change its length by.
+# The tokens that a follow-up adds beyond a raw probe's count, unless the upstream has a prompt of its own.
+USUAL_SURPLUS = range(-8, 33)
+CONTROL_LASTS = 3600.0
+SHORTEST_CACHED = 1024  # Tokens. Providers cache no shorter prompt.
+
+PROBES_KEPT = 48
+
+
+class FollowUp(Observation, frozen=True):
+    """A control is a follow-up of a raw probe. Both hold the challenge, so it shows the constant."""
+
+    numbers: Numbers  # Empty if the reply held no list. Its count is of use all the same.
+    reply: ReplyFacts
+    original: ReplyFacts
+    raw_input_tokens: int | None  # Of the challenge alone.
+    kind: str = ""  # Of request, such as "with tools".
+    shares_cache: bool = True  # It carried the original's key.
+    is_control: bool = False
+
+
+class Check(Struct, frozen=True, omit_defaults=True):
+    """What one follow-up showed."""
+
+    at: float
+    kind: str
+    odds: float | None = None  # For another bank model. None without a list, or a model to hold it to.
+    rival: str | None = None
+    is_relative: bool = False
+    fits: bool = False
+    surplus: int | None = None
+    is_off: bool | None = False  # None until a control has said.
+    support: str = ""  # A second sign of another route, in words.
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.odds is not None and self.odds > 1
+
+    @property
+    def is_clean(self) -> bool:
+        return self.is_off is False and not self.is_foreign
+
+
+class FollowUpMemory(Struct, frozen=True, omit_defaults=True):
+    checks: tuple[Check, ...] = ()
+    seen: bytes = b""
+    in_a_row: int = 0  # Follow-ups that the present doubt has asked for.
+    accepted: str | None = None  # What an operator has accepted that the apps get.
+
+    surplus: int | None = None
+    controlled_at: float | None = None
+    has_cache: bool = False
+    probes: tuple[tuple[str, int, str], ...] = ()  # The wording, input count and route of the latest.
+
+    @property
+    def needs_control(self) -> bool:
+        return any(check.is_off is None for check in self.checks)
+
+    @property
+    def last_sign(self) -> Check | None:
+        """The latest follow-up that showed something, until enough clean ones have come after it."""
+        return next((each for each in self.checks[::-1][:CLEAN_TO_RESOLVE] if not each.is_clean), None)
+
+    @property
+    def spread(self) -> int:
+        """How far the counts of one prompt lie apart. Only a mix of hosts gives any."""
+        counts: dict[str, list[int]] = {}
+        for wording, tokens, _ in self.probes:
+            counts.setdefault(wording, []).append(tokens)
+        return max([0, *(max(each) - min(each) - COUNT_TOLERANCE for each in counts.values())])
+
+    @property
+    def is_mix_of_hosts(self) -> bool:
+        return self.spread > 0 or len({route for _, _, route in self.probes}) > 1
+
+
+def step(memory: FollowUpMemory, seen: Observation, context: Context) -> Finding[FollowUpMemory] | None:
+    match seen:
+        case Answer() | FollowUp() if context.policy.follow_up_interval is None:
+            return Finding(FollowUpMemory())
+        case Answer():
+            probe = (seen.wording, seen.input_tokens or 0, _route(seen.shape))
+            if seen.input_tokens and not seen.is_repeated:
+                memory = replace(memory, probes=(*memory.probes, probe)[-PROBES_KEPT:])
+            return Finding(memory, context.standing, traffic=_state(memory, context.standing, context))
+        case Accepted():
+            memory = replace(memory, accepted=context.standing.after if context.standing else memory.accepted)
+            return Finding(memory, traffic=_state(memory, None, context))
+        case FollowUp(is_control=True):
+            return _conclude(_take_control(memory, seen, context), context)
+        case FollowUp():
+            return _conclude(_take(memory, seen, context), context)
+    return None
+
+
+def _take(memory: FollowUpMemory, seen: FollowUp, context: Context) -> FollowUpMemory:
+    check = Check(context.at, seen.kind)
+    if seen.numbers:
+        sifted = sift([seen.numbers], memory.seen)
+        memory = replace(memory, seen=sifted.seen[-CHECKS_KEPT * DIGEST_SIZE :])
+        check = _weigh(check, seen.numbers, context) if sifted.usable else check
+
+    # A router may send the two to different hosts, each of which frames a prompt in its own way.
+    is_mix, surplus = memory.is_mix_of_hosts, _surplus(seen)
+    if surplus is not None and not (is_mix and _route(seen.reply.shape) != _route(seen.original.shape)):
+        if memory.surplus is None and surplus in USUAL_SURPLUS:
+            memory = replace(memory, surplus=surplus)
+
+        is_off = _is_off(surplus, memory)
+        is_controlled = memory.controlled_at is not None and context.at - memory.controlled_at < CONTROL_LASTS
+        support = "" if is_mix else _support(seen, memory)
+        check = replace(check, surplus=surplus, is_off=is_off and (is_controlled or None), support=support)
+
+    if check.odds is None and check.surplus is None:
+        return memory
+    has_cache = memory.has_cache or bool(seen.reply.usage.cached_tokens)
+    return replace(memory, checks=(*memory.checks, check)[-CHECKS_KEPT:], has_cache=has_cache)
+
+
+def _take_control(memory: FollowUpMemory, seen: FollowUp, context: Context) -> FollowUpMemory:
+    """A control that brought no count clears the recounts that waited for it."""
+    surplus = _surplus(seen)
+    if surplus is not None:
+        memory = replace(memory, surplus=surplus, controlled_at=context.at)
+
+    def decided(check: Check) -> Check:
+        is_off = surplus is not None and check.surplus is not None and _is_off(check.surplus, memory)
+        return replace(check, is_off=is_off, surplus=check.surplus if surplus is not None else None)
+
+    return replace(
+        memory, checks=tuple(decided(each) if each.is_off is None else each for each in memory.checks)
+    )
+
+
+def _weigh(check: Check, numbers: Numbers, context: Context) -> Check:
+    """Against the probes' model. A context can move a fingerprint, so being unlike it is no sign."""
+    scorer, model = context.scorer, _probes_model(context)
+    families = {each.id: each.family for each in scorer.models} if scorer else {}
+    evidence = weigh_answer(numbers, scorer, model) if scorer and model in families else None
+    if evidence is None:
+        return check
+
+    odds = evidence.odds if evidence.rival else min(evidence.odds, 1.0)
+    is_relative = families.get(evidence.rival or "") == families[model]
+    return replace(check, odds=odds, rival=evidence.rival, is_relative=is_relative, fits=evidence.fits)
+
+
+def _probes_model(context: Context) -> str:
+    verdict = context.verdict
+    return (verdict.attribution if verdict.identity is IdentityState.MISMATCH else verdict.expected) or ""
+
+
+def _surplus(seen: FollowUp) -> int | None:
+    """The tokens that the follow-up added to the original, less those of the challenge alone."""
+    after, before, raw = (
+        seen.reply.usage.input_tokens,
+        seen.original.usage.input_tokens,
+        seen.raw_input_tokens,
+    )
+    return after - before - raw if after and before and raw else None
+
+
+def _is_off(surplus: int, memory: FollowUpMemory) -> bool:
+    # A surplus and its control each rest on counts from hosts that may differ by twice the spread.
+    return memory.surplus is None or abs(surplus - memory.surplus) > RECOUNT_TOLERANCE + 4 * memory.spread
+
+
+def _support(seen: FollowUp, memory: FollowUpMemory) -> str:
+    reply, original = seen.reply, seen.original
+    if _route(reply.shape) != _route(original.shape):
+        return "their replies have another shape"
+    if reply.model and original.model and not same_model(reply.model, original.model):
+        return "their replies name another model"
+
+    is_cacheable = seen.shares_cache and (original.usage.input_tokens or 0) >= SHORTEST_CACHED
+    cached = original.usage.cached_tokens or 0
+    is_lost = (cached or memory.has_cache) and 2 * (reply.usage.cached_tokens or 0) <= cached
+    return "the prompt cache was lost" if is_cacheable and is_lost else ""
+
+
+def _route(shape: Shape | None) -> str:
+    return " ".join((shape.id_prefix, *shape.usage_fields)) if shape else ""
+
+
+def _conclude(memory: FollowUpMemory, context: Context) -> Finding[FollowUpMemory]:
+    if memory.last_sign is None:
+        # What is over must not add to a later doubt.
+        memory = replace(memory, checks=memory.checks[-CLEAN_TO_RESOLVE:], in_a_row=0, accepted=None)
+        return Finding(memory, traffic=_state(memory, None, context))
+
+    found = _alert(memory, context)
+    if found and memory.accepted not in (None, found.after):
+        memory = replace(memory, accepted=None)
+    alert = None if memory.accepted else found or context.standing
+
+    wants = Want.NOTHING
+    if not memory.accepted and memory.in_a_row < MOST_AT_ONCE and _is_in_doubt(memory, alert):
+        memory, wants = replace(memory, in_a_row=memory.in_a_row + 1), Want.FOLLOW_UP
+    elif alert and not memory.checks[-1].is_clean and alert.severity == "page":
+        memory = replace(memory, in_a_row=0)
+    return Finding(memory, alert, wants, _state(memory, alert, context))
+
+
+def _is_in_doubt(memory: FollowUpMemory, alert: Alert | None) -> bool:
+    """Whether more follow-ups at once would raise an alert, make it a page, or end it."""
+    latest = memory.checks[-1]
+    if latest.is_clean and alert is None:
+        return max(_heights(memory.checks).values()) > 0
+    if latest.is_clean or alert is None or memory.needs_control:
+        return True
+    return alert.severity != "page" and bool(latest.support or (latest.is_foreign and not latest.is_relative))
+
+
+def _alert(memory: FollowUpMemory, context: Context) -> Alert | None:
+    checks, model = memory.checks, _probes_model(context) or context.policy.model
+    height, line = _heights(checks), max(math.log(2 / context.rate), LOWEST_LINE)
+    foreign, off = [each for each in checks if each.is_foreign], [each for each in checks if each.is_off]
+    of_all = f"of the last {len(checks)} follow-ups"
+
+    if height["fingerprint"] >= line:
+        [(rival, _)] = Counter(each.rival for each in foreign).most_common(1)
+        summary = (
+            f"Apps get another model than the probes: {len(foreign)} {of_all} read as {rival}, not {model}."
+        )
+        return context.alert(summary, model, rival, pages=height["other family"] >= line)
+    if height["recount"] < LOWEST_LINE:
+        return None
+
+    summary = f"{len(off)} {of_all} were counted by another tokenizer than the app's own request"
+    if height["two signs"] >= line:
+        support = next(
+            each.support or "they read as another model" for each in off[::-1] if _has_second_sign(each)
+        )
+        summary += f", and {support}"
+    summary += ". The upstream may spot the challenge, and give apps another model."
+    return context.alert(summary, model, "another tokenizer", pages=height["two signs"] >= line)
+
+
+def _has_second_sign(check: Check) -> bool:
+    return bool(check.support) or check.is_foreign
+
+
+def _heights(checks: Iterable[Check]) -> dict[str, float]:
+    heights = dict.fromkeys(("fingerprint", "other family", "recount", "two signs"), 0.0)
+    for check in checks:
+        odds: dict[str, float] = {}
+        if check.odds is not None:
+            odds |= {
+                "fingerprint": check.odds,
+                "other family": min(check.odds, 1) if check.is_relative else check.odds,
+            }
+        if check.surplus is not None and check.is_off is not None:
+            has_two = check.is_off and _has_second_sign(check)
+            odds |= {"recount": RECOUNT_ODDS * check.is_off, "two signs": STRONGEST_ODDS * has_two}
+
+        for sign, each in odds.items():
+            heights[sign] = max(heights[sign] + math.log(1 - DIVERTED_SHARE + DIVERTED_SHARE * each), 0.0)
+    return heights
+
+
+def _state(memory: FollowUpMemory, alert: Alert | None, context: Context) -> TrafficState:
+    if alert or (memory.accepted and memory.last_sign):
+        return TrafficState.DIVERGES
+
+    lasts = max(VERIFIED_INTERVALS * (context.policy.follow_up_interval or 0), VERIFIED_AT_LEAST)
+    recent = [each for each in memory.checks[-FITS_TO_VERIFY - 1 :] if context.at - each.at <= lasts]
+    if not recent or not all(each.is_clean for each in recent):
+        return TrafficState.UNCHECKED
+
+    is_match = context.verdict.identity is IdentityState.MATCH
+    is_verified = is_match and sum(each.fits for each in recent) >= FITS_TO_VERIFY
+    return TrafficState.VERIFIED if is_verified else TrafficState.CONSISTENT
+
+
+DETECTOR = Detector(
+    kind="follow_up",
+    version=1,
+    topic=Topic.TRAFFIC,
+    memory=FollowUpMemory,
+    step=step,
+    advice="Move the apps to another upstream, save the evidence, and ask the provider what served them.",
+    share=0.1,
+)
