@@ -187,6 +187,7 @@ MISTAKES = [
     (target("reference: main/m"), "has a reference itself"),
     (target("body: {temperature: 1}"), "targets[0].body: `temperature`"),
     (target("headers: {'a b': hunter2}"), "targets[0].headers: 'a b'"),
+    (target("system_prompt_file: missing.txt"), "targets[0].system_prompt_file: "),
     (target("challenges: missing.json"), "targets[0].challenges: "),
     (target("") + "blind: {pool: [main/m]}", "blind.token_env: required"),
     (target(f"body: {{{ALIAS_BOMB}}}"), "once aliases are expanded"),

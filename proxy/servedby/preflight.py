@@ -14,6 +14,7 @@ from servedby.config.schema import Config, Upstream
 from servedby.dialects.request import check_extra_body
 from servedby.errors import UserError
 from servedby.probes.kinds.numbers import load_challenges
+from servedby.probes.sender import load_system_prompt
 from servedby.secret import Secret, SecretSource
 from servedby.store.postgres import PostgresServer
 from servedby.store.sqlite import SqliteFile
@@ -48,6 +49,8 @@ def _check(config: Config) -> None:
             _check_secret(f"targets[{index}].failover_keys[{place}].api_key", named.key)
         with _blame(f"targets[{index}].body"):
             check_extra_body(target.body)
+        with _blame(f"targets[{index}].system_prompt_file"):
+            load_system_prompt(target.system_prompt_file)
         if target.challenges is not None:
             with _blame(f"targets[{index}].challenges"):
                 load_challenges(target.challenges)

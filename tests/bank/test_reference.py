@@ -71,14 +71,14 @@ def test_wordings_do_not_depend_on_the_order_of_batches():
         {"system_prompt": "Be brief."},
         {"user_prefix": "Hello."},
         {"base_prompt": "Other."},
-        {"expected_count": 250},
+        {"expected_count": 150},
     ],
 )
 def test_only_long_clean_prompts_become_wordings(blemish):
     published = batches()
     for batch in published:
         batch["samples"] = [
-            sample | {"prompt": "Give 250 or 300.", "expected_count": 300} for sample in batch["samples"]
+            sample | {"prompt": "Give 150 or 300.", "expected_count": 300} for sample in batch["samples"]
         ]
     assert len(wordings(published)) == 1
 

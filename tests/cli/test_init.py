@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 from servedby.bank.fit import fit_snapshot
 from servedby.cli.init import trial
 from servedby.cli.main import app
+from servedby.dialects.base import Api
+from servedby.dialects.table import DIALECTS
 from tests.support.cli import SERVEDBY
 from tests.support.small_bank import REFERENCE, as_lines, batches
 
@@ -94,7 +96,7 @@ async def test_yes_takes_what_the_bank_has_and_pays_one_probe_for_each(init, ups
         "sim-basalt-large": {"expect": "sim-basalt-large"},
     }
     assert sorted(upstream.paid) == [SPELLED, "sim-aurora-pro", "sim-basalt-large"]
-    assert "sim-cirrus-flash: left out: HTTP 503: no channel" in result.output
+    assert "sim-cirrus-flash: left out: HTTP 503: no channel. The fault is at the provider" in result.output
     assert "text-embedding" not in result.output
 
     everything = result.output + (tmp_path / "new/servedby.yaml").read_text()
@@ -132,6 +134,13 @@ async def test_a_mistake_is_found_before_anything_is_spent(init, upstream, flags
     result = await init("--yes", *flags)
 
     assert (message in str(result.exception), upstream.posts) == (True, 0), result.exception
+
+
+async def test_a_whole_endpoint_names_the_dialect_and_its_list_is_asked_for_whole(init, provider, tmp_path):
+    await init(url=f"{provider.url}/messages", typed="sim-dune-max\ny\n")
+
+    assert targets(tmp_path / "servedby.yaml")["sim-dune-max"]["api"] == "messages"
+    assert DIALECTS[Api.MESSAGES].models_url("http://a.example/v1?a=b").endswith("/v1/models?a=b&limit=1000")
 
 
 async def test_no_file_is_left_when_no_model_answers(init, tmp_path):

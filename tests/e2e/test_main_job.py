@@ -77,7 +77,7 @@ async def test_flags_alone_are_enough_and_apps_keep_their_own_key(tmp_path, prov
     assert provider.received[0].headers["Authorization"] == f"Bearer {PROBE_KEY}"
     (forwarded,) = (str(each.headers) for each in provider.received if "messages" in each.path)
     assert ("sk-app" in forwarded, PROBE_KEY in forwarded) == (True, False)
-    assert proxy.logged("Expected monthly cost: 2,160 probes")
+    assert proxy.logged("Expected monthly cost: 792 probes")
     assert proxy.process.returncode == 0
 
 

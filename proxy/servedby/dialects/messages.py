@@ -89,6 +89,10 @@ class Messages(Dialect):
     def sends_tier(self, tier: str) -> bool:
         return tier in TIER_FIELDS
 
+    def models_url(self, base: str) -> str:
+        url = super().models_url(base)
+        return f"{url}{'&' if '?' in url else '?'}limit=1000"  # A page has 20 models otherwise.
+
     def headers(self, settings: RequestSettings) -> dict[str, str]:
         headers = {"anthropic-version": API_VERSION}
         if settings.service_tier == "fast":

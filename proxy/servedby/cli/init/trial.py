@@ -11,6 +11,7 @@ from servedby.config.schema import Config, Target
 from servedby.dialects.base import Api
 from servedby.fingerprint.challenges import ChallengePool, Wording
 from servedby.probes.kinds.numbers import NumberProbe
+from servedby.probes.remedies import remedy
 from servedby.probes.result import Outcome, ProbeResult
 from servedby.probes.sender import RETRY_PAUSE_SECONDS, Sender
 
@@ -46,7 +47,8 @@ class Trial(msgspec.Struct, frozen=True):
     @property
     def summary(self) -> str:
         if not self.answered:
-            return f"left out: {self.result.detail}"
+            failure = f"{self.result.outcome}: {self.result.detail}"
+            return f"left out: {self.result.detail.rstrip('.')}. {remedy(failure)}"
 
         text = f"answers with api {self.target.api}"
         if self.refused_effort:
