@@ -22,6 +22,7 @@ from servedby.simulator.bank import reference_file
 ANSWERS_A_MODEL = 36  # With 70 models, about the size of the published bank.
 REPEATS = 3
 RUN_SECONDS = 2
+EXCHANGES_AN_AGENT = 4
 ROUNDS_SECONDS = 20  # Long enough for the drift detector to finish its baseline and start testing.
 SCRAPE_SECONDS = 0.25
 
@@ -55,14 +56,14 @@ def main() -> None:
         with lab.servedby(bank, "1s") as servedby:
             wait_until(lambda: lab.metric("servedby_bank_loaded"), SCRAPE_SECONDS)
             scoring = loads.latencies(servedby, _after(ROUNDS_SECONDS))
-            rounds = lab.metric("servedby_probes_total", outcome="accepted") // 3
+            answers = lab.metric("servedby_probes_total", outcome="accepted")
 
     latency = [
-        ["Added p99 latency, idle (and the worst)", *idle, "", ""],
-        ["… while a bank is fitted", "", "", _added(fitting, direct), "", "under 10 ms"],
-        [f"… while {rounds:.0f} rounds are scored", "", "", _added(scoring, direct), "", "under 10 ms"],
+        ["Added p99 latency, idle (and the worst)", *idle, ""],
+        ["… while a bank is fitted", "", "", _added(fitting, direct), ""],
+        [f"… while {answers:.0f} answers are scored", "", "", _added(scoring, direct), ""],
     ]
-    header = ["", *NAMES, "Of bare aiohttp", "Goal"]
+    header = ["", *NAMES, "Ratio"]
     for row in (header, ["---"] * len(header), *speed, *latency, *memory):
         print("|", " | ".join(row), "|")
     print(f"\n{_machine()}; load average {load_average:.1f} before the run.")
@@ -83,9 +84,9 @@ def _memory(proxies: list[Process]) -> list[Row]:
     upload = [f"{loads.bytes_for_upload(proxy) / 1e6:.1f} MB" for proxy in proxies]
     stream = [f"{loads.bytes_a_stream(proxy) / 1e3:.0f} KB" for proxy in proxies]
     return [
-        [f"Memory at rest, with a {len(BANK_MODELS)}-model bank", *rest, "", "under 150 MB"],
-        [f"… more for each of {loads.OPEN_STREAMS:,} open streams", *stream, "", "under 100 KB"],
-        [f"… more during a {loads.UPLOAD_MIB} MB upload", *upload, "", "under 20 MB"],
+        [f"Memory at rest, with a {len(BANK_MODELS)}-model bank", *rest, ""],
+        [f"… more for each of {loads.OPEN_STREAMS:,} open streams", *stream, ""],
+        [f"… more during a {loads.UPLOAD_MIB} MB upload", *upload, ""],
     ]
 
 
@@ -97,16 +98,14 @@ def _speed(proxies: list[Process]) -> list[Row]:
     small = runs(lambda proxy: loads.hammer(proxy, "", RUN_SECONDS))
     bursts = runs(lambda proxy: loads.hammer(proxy, "?burst", RUN_SECONDS))
     paced = runs(lambda proxy: loads.paced_events(proxy, RUN_SECONDS))
+    agents = runs(lambda proxy: loads.agent_exchanges(proxy, EXCHANGES_AN_AGENT))
 
-    def row(
-        title: str, rates: list[tuple[Rate, ...]], figure: Callable[[Rate], float], goal: str = ""
-    ) -> Row:
+    def row(title: str, rates: list[tuple[Rate, ...]], figure: Callable[[Rate], float]) -> Row:
         nginx, bare, servedby = (statistics.median(map(figure, repeats)) for repeats in rates)
         return [
             title,
             *(f"{value:,.0f}" for value in (nginx, bare, servedby)),
-            f"{servedby / bare:.2f}",
-            goal,
+            f"{servedby / bare:.2f} of bare aiohttp",
         ]
 
     def a_second(rate: Rate) -> float:
@@ -116,14 +115,19 @@ def _speed(proxies: list[Process]) -> list[Row]:
         return rate.count / rate.cpu_seconds
 
     return [
-        row("Requests a second", small, a_second, "0.7 or more"),
+        row("Requests a second", small, a_second),
         row("… a second of the proxy's CPU", small, a_cpu_second),
-        row(
-            "Events a second, in bursts", bursts, lambda rate: EVENTS_A_STREAM * a_second(rate), "0.6 or more"
-        ),
+        row("Events a second, in bursts", bursts, lambda rate: EVENTS_A_STREAM * a_second(rate)),
         row("… a second of the proxy's CPU", bursts, lambda rate: EVENTS_A_STREAM * a_cpu_second(rate)),
-        row("Events a second of CPU, one a packet", paced, a_cpu_second, "0.6 or more"),
+        row("Events a second of CPU, one a packet", paced, a_cpu_second),
+        _agent_row(agents),
     ]
+
+
+def _agent_row(rates: list[tuple[Rate, ...]]) -> Row:
+    costs = [statistics.median(rate.cpu_seconds / rate.count for rate in repeats) for repeats in rates]
+    title = f"CPU for an agent's exchange ({loads.AGENT_REQUEST_BYTES // 1000} KB, {EVENTS_A_STREAM} events)"
+    return [title, *(f"{cost * 1e3:.2f} ms" for cost in costs), f"{costs[-1] / costs[0]:.2f} of nginx"]
 
 
 def _after(seconds: float) -> Callable[[], bool]:

@@ -9,7 +9,9 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.forwarding.processes import KEY, PATIENCE_SECONDS, Process, program
 from benchmarks.forwarding.upstream import MODEL
@@ -17,6 +19,8 @@ from servedby.files import MIB
 
 CONNECTIONS = 32
 PACED_STREAMS = 200
+AGENTS = 20
+AGENT_REQUEST_BYTES = 200_000
 OPEN_STREAMS = 2000
 EVENTS_BEFORE_WEIGHING = 80  # Enough to fill what the observer keeps of each stream.
 UPLOAD_MIB = 512
@@ -66,6 +70,34 @@ def paced_events(proxy: Process, seconds: int) -> Rate:
         while time.monotonic() - start < seconds:
             count += read_events()
         return Rate(count, seconds, proxy.cpu_seconds() - before)
+
+
+def agent_exchanges(proxy: Process, each: int) -> Rate:
+    """Agents that each send a long conversation, read its stream to the end, and go on at once."""
+    body = _agent_body()
+    request = _head(f"{PATH}?agent", len(body)) + body
+
+    def converse(_: int) -> None:
+        with _connect(proxy) as connection:
+            for _ in range(each):
+                connection.sendall(request)
+                latest = _check(connection.recv(65536))
+                while not latest.endswith(b"\r\n0\r\n\r\n"):
+                    latest = latest[-8:] + (connection.recv(65536) or _check(b""))
+
+    before, start = proxy.cpu_seconds(), time.monotonic()
+    with ThreadPoolExecutor(AGENTS) as threads:
+        list(threads.map(converse, range(AGENTS)))
+    return Rate(AGENTS * each, time.monotonic() - start, proxy.cpu_seconds() - before)
+
+
+def _agent_body() -> bytes:
+    """Source code in many turns, with the model after them, where the SDKs write it."""
+    code, turns = Path(__file__).read_text()[:2000], []
+    while len(json.dumps(turns)) < AGENT_REQUEST_BYTES:
+        turns += [{"role": "assistant", "content": "Let me read that."}, {"role": "user", "content": code}]
+    tools = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
+    return json.dumps({"messages": turns, "model": MODEL, "stream": True, "tools": tools}).encode()
 
 
 def bytes_a_stream(proxy: Process) -> float:

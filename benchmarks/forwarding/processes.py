@@ -1,4 +1,4 @@
-"""Starts each program on its core, and reads its CPU time and memory from /proc."""
+"""Starts each program on its core, and reads its CPU time and its memory."""
 
 import contextlib
 import http.client
@@ -51,8 +51,8 @@ class Process:
     port: int
 
     def cpu_seconds(self) -> float:
-        user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+        """From the process's own clock, because /proc counts in hundredths of a second."""
+        return time.clock_gettime(~self.pid << 3 | 2)  # What clock_getcpuclockid(3) gives on Linux.
 
     def resident_bytes(self) -> int:
         """With its children, if it has any."""
@@ -87,7 +87,7 @@ class Lab(contextlib.ExitStack):
         return self._run([sys.executable, "-m", "benchmarks.forwarding.bare", port, self.upstream.port], port)
 
     def servedby(self, bank: Path, interval: str) -> contextlib.AbstractContextManager[Process]:
-        """The measured model is audited and guarded, so its requests take the longest way through."""
+        """The measured model is audited, guarded and followed up, so its requests take the longest way."""
         port, probed = _free_port(), BANK_MODELS[0].id
         provider = f"http://127.0.0.1:{self._provider_port}/v1"
         unlimited = {"probes_per_day": 1_000_000, "tokens_per_day": None}
@@ -101,7 +101,7 @@ class Lab(contextlib.ExitStack):
                 "simulated": {"url": provider, "prefix": "/simulated", "api_key_env": "KEY"},
             },
             "targets": [
-                {"upstream": "canned", "model": MODEL, "on_mismatch": "block"},
+                {"upstream": "canned", "model": MODEL, "on_mismatch": "block", "follow_up": {"key": "app"}},
                 {"upstream": "simulated", "model": probed, "interval": interval, "budget": unlimited},
             ],
         }

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import sys
+from collections.abc import Iterator
 from typing import cast
 
 import uvloop
@@ -16,6 +17,8 @@ BANK_MODELS = make_models(70)
 MODEL = "benchmark-model"
 EVENTS_A_STREAM = 200
 PACE_SECONDS = 0.05
+AGENT_PACE_SECONDS = 0.005  # Long enough for each event to be read on its own.
+BYTES_A_TOKEN = 4
 
 _USAGE = {"prompt_tokens": 500, "completion_tokens": 20, "completion_tokens_details": {"reasoning_tokens": 0}}
 
@@ -41,20 +44,26 @@ REPLY = _HEAD + b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b
 
 STREAM_HEAD = _HEAD + b"Content-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 TOKEN = _event(_completion([{"index": 0, "delta": {"content": " word"}, "finish_reason": None}]))
-_ENDING = [
-    _completion([{"index": 0, "delta": {}, "finish_reason": "stop"}]),
-    _completion([], _USAGE),
-    b"[DONE]",
-]
-STREAM = (
-    STREAM_HEAD + TOKEN * (EVENTS_A_STREAM - len(_ENDING)) + b"".join(map(_event, _ENDING)) + b"0\r\n\r\n"
-)
+
+
+def _events(input_tokens: int) -> list[bytes]:
+    """A whole stream. Its counts fit its request and its text, as an honest provider's do."""
+    usage = _USAGE | {"prompt_tokens": input_tokens, "completion_tokens": EVENTS_A_STREAM}
+    finish = _completion([{"index": 0, "delta": {}, "finish_reason": "stop"}])
+    ending = [_event(finish), _event(_completion([], usage)), _event(b"[DONE]") + b"0\r\n\r\n"]
+    return [TOKEN] * (EVENTS_A_STREAM - len(ending)) + ending
+
+
+STREAM = STREAM_HEAD + b"".join(_events(500))
 
 _LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
 
 
 class Canned(asyncio.Protocol):
-    """The query picks the reply: ``?burst`` is a whole stream at once, and ``?paced`` one that never ends."""
+    """The query picks the reply.
+
+    ``?burst`` is a whole stream at once, ``?agent`` has one event a packet, and ``?paced`` never ends.
+    """
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -67,7 +76,7 @@ class Canned(asyncio.Protocol):
             if not blank_line:
                 return
             length = _LENGTH.search(self._head)
-            self._unread = int(length[1]) if length else 0
+            self._unread = self._length = int(length[1]) if length else 0
 
         self._unread -= len(data)
         if self._unread == 0:
@@ -78,8 +87,16 @@ class Canned(asyncio.Protocol):
         if b"?paced" in request_line:
             self._transport.write(STREAM_HEAD)
             self._send_token()
+        elif b"?agent" in request_line:
+            self._transport.write(STREAM_HEAD)
+            self._send_each(iter(_events(self._length // BYTES_A_TOKEN)))
         else:
             self._transport.write(STREAM if b"?burst" in request_line else REPLY)
+
+    def _send_each(self, events: Iterator[bytes]) -> None:
+        if (event := next(events, None)) and not self._transport.is_closing():
+            self._transport.write(event)
+            asyncio.get_running_loop().call_later(AGENT_PACE_SECONDS, self._send_each, events)
 
     def _send_token(self) -> None:
         if not self._transport.is_closing():
