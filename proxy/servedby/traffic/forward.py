@@ -128,6 +128,15 @@ class Forwarder:
             own_lines += _NO_BUFFERING
         reply.begin(head, own_lines, close=self.closing)
 
+        def pass_on(piece: bytes) -> bool:
+            try:
+                reply.send(piece, last=False)
+            except ConnectionError:
+                return False  # The next send raises it again.
+            if observer:
+                observer.feed(piece)
+            return reply.keeps_up
+
         chunk = exchange.read_nowait()
         while True:
             last = exchange.is_complete
@@ -139,7 +148,7 @@ class Forwarder:
 
             del chunk  # An idle stream must not hold on to its last piece.
             await reply.wait_for_reader()
-            chunk = await exchange.read()
+            chunk = await exchange.read(pass_on)
 
         passage.outcome = outcome_of_status(head.code)
 

@@ -64,6 +64,10 @@ class Reply(web.StreamResponse):
         # The size of the next chunk may start with a zero.
         self._connection.harmless_byte = b"0" if self._in_chunks and not last else b""
 
+    @property
+    def keeps_up(self) -> bool:
+        return not self._connection.writing_paused
+
     async def wait_for_reader(self) -> None:
         await self._request.writer.drain()
 

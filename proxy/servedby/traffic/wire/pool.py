@@ -12,8 +12,9 @@ from yarl import URL
 
 from servedby.config.schema import Upstream
 from servedby.errors import UserError
-from servedby.http.client import DrainingProtocol, connector, describe, trust
+from servedby.http.client import connector, describe, trust
 from servedby.traffic.outcomes import Failure, Outcome
+from servedby.traffic.wire.protocol import UpstreamProtocol
 
 # Node, uvicorn and Apache close an idle connection after 5 s. A request sent just then would be lost.
 IDLE_SECONDS = 4.0
@@ -60,39 +61,6 @@ class Link:
             raise UserError(f"upstreams.{name}: its url or its proxy is not a valid URL") from None
 
 
-class UpstreamProtocol(DrainingProtocol):
-    """Ends a body that lost its connection, and says whether it is whole.
-
-    aiohttp alone would discard the bytes that had arrived, wait for ever after a malformed chunk, and take
-    a reset for the end of a body that has no length.
-    """
-
-    cut_short = False
-    used = False
-    last_stream: tuple[Link, float] | None = None  # Where and when it ended. None once another reply begins.
-
-    def connection_lost(self, exc: BaseException | None) -> None:
-        if self.last_stream and self.transport:  # We let go of the transport when the close is our own.
-            link, ended_at = self.last_stream
-            if time.monotonic() - ended_at < SETTLE_SECONDS:
-                link.keeps_open_after_streams = False
-
-        body = self._payload
-        self.parse_the_rest()
-        self._payload = None
-        was_open = body is not None and not body.is_eof()
-        super().connection_lost(exc)
-
-        if body is not None and was_open:
-            self.cut_short = exc is not None or not body.is_eof()
-            body.feed_eof()
-
-    def eof_received(self) -> None:
-        # TLS takes a moment more to close, and the pool must not hand this connection out meanwhile.
-        self.force_close()
-        super().eof_received()
-
-
 class Pool:
     def __init__(self) -> None:
         self._connector = connector(UpstreamProtocol, keepalive_timeout=IDLE_SECONDS, socket_factory=_socket)
@@ -124,13 +92,18 @@ class Pool:
 def release_after_stream(link: Link, connection: Connection) -> None:
     """Reuse the connection at once only if this upstream is known to keep it open. Otherwise wait and see."""
     protocol = cast(UpstreamProtocol, connection.protocol)
-    protocol.last_stream = (link, time.monotonic())
+    ended_at = time.monotonic()
+
+    def note_close() -> None:
+        if time.monotonic() - ended_at < SETTLE_SECONDS:
+            link.keeps_open_after_streams = False
 
     def settle() -> None:
         if link.keeps_open_after_streams is None and not protocol.should_close:
             link.keeps_open_after_streams = True
         connection.release()
 
+    protocol.on_closed_by_upstream = note_close
     if link.keeps_open_after_streams:
         connection.release()
     else:

@@ -2,6 +2,7 @@
 
 import asyncio
 import select
+from collections.abc import Callable
 from typing import cast
 
 from aiohttp import ClientError, EofStream
@@ -13,7 +14,8 @@ from servedby.traffic import heads
 from servedby.traffic.body import RequestBody
 from servedby.traffic.outcomes import Failure, Outcome
 from servedby.traffic.wire.framing import LONGEST_LINE, MOST_HEADERS, READ_BUFFER, as_chunk
-from servedby.traffic.wire.pool import Link, UpstreamProtocol, release_after_stream
+from servedby.traffic.wire.pool import Link, release_after_stream
+from servedby.traffic.wire.protocol import UpstreamProtocol
 
 ReplyHead = RawResponseMessage
 
@@ -44,6 +46,7 @@ class Exchange:
 
     def send(self, request: heads.RequestHead, body: RequestBody, *, upgrade: bool) -> None:
         """Write what is here, which is usually everything. The rest follows while we wait for the reply."""
+        self.protocol.has_paused = False
         self.protocol.set_response_params(
             skip_payload=request.method == "HEAD",
             read_until_eof=True,
@@ -73,7 +76,7 @@ class Exchange:
         if head.code == SWITCHING_PROTOCOLS and not (self._may_upgrade and head.upgrade):
             raise self._failure(HttpProcessingError())
 
-        self.protocol.last_stream = None
+        self.protocol.on_closed_by_upstream = None
         self._answered, self._is_streamed = head.code >= 200, bool(head.chunked)
         if not self._answered and self.protocol.connected:
             self.protocol.start_timeout()  # aiohttp stops it after any head that has no body.
@@ -85,16 +88,46 @@ class Exchange:
         except _LOST as error:
             raise self._failure(error) from None
 
-    async def read(self) -> bytes:
-        """The next bytes of the reply's body. Only the last may be empty."""
+    async def read(self, pass_on: Callable[[bytes], bool]) -> bytes:
+        """The next bytes of the reply's body, which may be none.
+
+        Waking a task for each event of a stream is most of what forwarding it would cost. So while we wait,
+        pieces before the last go straight to ``pass_on``, for as long as it returns that it can take more.
+        """
         try:
-            chunk = await self._reply.readany()
+            if (
+                self._reply._buffer
+                or self._reply.is_eof()
+                or self._reply.exception()
+                or self.protocol.has_paused
+            ):
+                chunk = await self._reply.readany()
+            else:
+                await self._pass_on_while_possible(pass_on)
+                chunk = self._reply.read_nowait()
         except _LOST as error:
             raise self._failure(error) from None
 
         if not chunk and self.protocol.cut_short:
             raise self._failure(ConnectionResetError())
         return chunk
+
+    async def _pass_on_while_possible(self, pass_on: Callable[[bytes], bool]) -> None:
+        protocol, reply = self.protocol, self._reply
+        over = reply._eof_waiter = asyncio.get_running_loop().create_future()  # Also told of any error.
+
+        def on_data() -> None:
+            try:
+                if not over.done() and (protocol.has_paused or not pass_on(reply.read_nowait())):
+                    over.set_result(None)
+            except Exception as error:  # Or the event loop would log its words, which may quote the reply.
+                over.set_exception(error)
+
+        protocol.on_data = on_data
+        try:
+            await over
+        finally:
+            protocol.on_data = reply._eof_waiter = None
 
     @property
     def is_complete(self) -> bool:
