@@ -167,7 +167,11 @@ class App:
 
     def has_mismatch(self, target: str) -> bool:
         verdict = view.status.verdict if (view := self.board.view(target)) else None
-        return verdict is not None and verdict.identity is IdentityState.MISMATCH and not verdict.accepted
+        if verdict is None:
+            return False
+        return verdict.calls_for_guard or (
+            verdict.identity is IdentityState.MISMATCH and not verdict.accepted
+        )
 
     def _refuse_reload(self, cause: str) -> UserError:
         self.health.reload_error = cause

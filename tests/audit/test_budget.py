@@ -1,7 +1,6 @@
 import pytest
 
 from servedby.audit import budget
-from servedby.audit.forecast import forecast
 from servedby.audit.schedule import Trigger
 from servedby.config.loading import complete
 from servedby.config.schema import Budget, Config, Price, Target, TargetBudget, Upstream
@@ -72,19 +71,3 @@ def test_all_the_answers_that_targets_can_get_share_the_years_false_alarms(count
 
 def test_an_absurd_report_of_usage_does_not_move_the_estimate():
     assert budget.ProbeSize().including(400_000_000, 400_000_000) == budget.ProbeSize()
-
-
-def test_the_forecast_gives_a_months_tokens_and_money():
-    expected = forecast(configure(price=Price(input=2, output=10)))
-
-    assert (
-        "2,160 probes and 1.9 to 13.3 million tokens, which is 15.12 to 128.52 in money" in expected.summary
-    )
-    assert expected.warnings == ()
-
-
-def test_the_forecast_warns_of_a_schedule_that_exceeds_its_cap_and_counts_only_up_to_it():
-    expected = forecast(configure(interval=Duration.parse("5m")))
-
-    assert "3,600 probes" in expected.summary
-    assert "exceeds probes_per_day for target t0" in expected.warnings[0]

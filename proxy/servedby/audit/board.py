@@ -96,7 +96,7 @@ class Board:
             for name, row in self._rows.items()
             if row.status.blocked_until > now
             or (
-                row.status.verdict.enforceable
+                row.status.verdict.calls_for_guard
                 and self.settings[name].target.on_mismatch is not OnMismatch.OBSERVE
             )
         ]

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from servedby.audit.budget import ProbeSize
-from servedby.audit.schedule import Schedule, Turn
+from servedby.audit.schedule import JITTER, Schedule, Turn
 from servedby.audit.settings import Subject
 from servedby.config.schema import OnMismatch, Target
 from servedby.config.values import Duration
@@ -158,7 +158,9 @@ class TargetView(msgspec.Struct, frozen=True):
     def _traffic_diverges(self) -> bool:
         """Until the next follow-up is due. It needs a request that went through, so the guard then opens."""
         at, follow_up = self.status.verdict.diverged_at, self.target.follow_up
-        return bool(at and follow_up and abs(self.now - at) <= max(follow_up.interval, FRESH_AT_LEAST))
+        if at is None or follow_up is None:
+            return False
+        return abs(self.now - at) <= max((1 + JITTER) * follow_up.interval, FRESH_AT_LEAST)
 
     @property
     def gap(self) -> Alert | None:

@@ -66,6 +66,11 @@ class Verdict(Struct, frozen=True):
         standing = {alert.severity for alert in self.alerts}
         return next((severity for severity in Severity if severity in standing), None)
 
+    @property
+    def calls_for_guard(self) -> bool:
+        """For as long as it is fresh."""
+        return self.enforceable or self.diverged_at is not None
+
     def alert(self, kind: str) -> Alert | None:
         return next((alert for alert in self.alerts if alert.kind == kind), None)
 

@@ -17,12 +17,11 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from servedby.detectors.alert import Alert
+from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import Accepted, Answer, Context, Detector, Finding, Observation, Topic, Want
+from servedby.detectors.traffic.recount import Recount, surplus_of
 from servedby.detectors.verdict import TrafficState
 from servedby.dialects.app_request import ReplyFacts
-from servedby.dialects.model_names import same_model
-from servedby.dialects.shape import Shape
 from servedby.fingerprint.identity import IdentityState, weigh_answer
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import STRONGEST_ODDS
@@ -43,19 +42,8 @@ LOWEST_LINE = 2 * STRONGEST_STEP + 0.1  # Whatever the rate, it takes three requ
 # Assumed of an honest upstream: at most 1 recount in 50 is off, and 1 in 200 comes with a second sign too.
 RECOUNT_ODDS = 50.0
 
-RECOUNT_TOLERANCE = 8  # Tokens. Two current tokenizers differ by more on nine texts of a few KB in ten.
-COUNT_TOLERANCE = 2  # What the count in a prompt can change its length by.
-# The tokens that a follow-up adds beyond a raw probe's count, unless the upstream has a prompt of its own.
-USUAL_SURPLUS = range(-8, 33)
-CONTROL_LASTS = 3600.0
-SHORTEST_CACHED = 1024  # Tokens. Providers cache no shorter prompt.
-
-PROBES_KEPT = 48
-
 
 class FollowUp(Observation, frozen=True):
-    """A control is a follow-up of a raw probe. Both hold the challenge, so it shows the constant."""
-
     numbers: Numbers  # Empty if the reply held no list. Its count is of use all the same.
     reply: ReplyFacts
     original: ReplyFacts
@@ -92,11 +80,7 @@ class FollowUpMemory(Struct, frozen=True, omit_defaults=True):
     seen: bytes = b""
     in_a_row: int = 0  # Follow-ups that the present doubt has asked for.
     accepted: str | None = None  # What an operator has accepted that the apps get.
-
-    surplus: int | None = None
-    controlled_at: float | None = None
-    has_cache: bool = False
-    probes: tuple[tuple[str, int, str], ...] = ()  # The wording, input count and route of the latest.
+    recount: Recount = Recount()
 
     @property
     def needs_control(self) -> bool:
@@ -107,27 +91,13 @@ class FollowUpMemory(Struct, frozen=True, omit_defaults=True):
         """The latest follow-up that showed something, until enough clean ones have come after it."""
         return next((each for each in self.checks[::-1][:CLEAN_TO_RESOLVE] if not each.is_clean), None)
 
-    @property
-    def spread(self) -> int:
-        """How far the counts of one prompt lie apart. Only a mix of hosts gives any."""
-        counts: dict[str, list[int]] = {}
-        for wording, tokens, _ in self.probes:
-            counts.setdefault(wording, []).append(tokens)
-        return max([0, *(max(each) - min(each) - COUNT_TOLERANCE for each in counts.values())])
-
-    @property
-    def is_mix_of_hosts(self) -> bool:
-        return self.spread > 0 or len({route for _, _, route in self.probes}) > 1
-
 
 def step(memory: FollowUpMemory, seen: Observation, context: Context) -> Finding[FollowUpMemory] | None:
     match seen:
         case Answer() | FollowUp() if context.policy.follow_up_interval is None:
             return Finding(FollowUpMemory())
         case Answer():
-            probe = (seen.wording, seen.input_tokens or 0, _route(seen.shape))
-            if seen.input_tokens and not seen.is_repeated:
-                memory = replace(memory, probes=(*memory.probes, probe)[-PROBES_KEPT:])
+            memory = replace(memory, recount=memory.recount.after_probe(seen))
             return Finding(memory, context.standing, traffic=_state(memory, context.standing, context))
         case Accepted():
             memory = replace(memory, accepted=context.standing.after if context.standing else memory.accepted)
@@ -146,36 +116,30 @@ def _take(memory: FollowUpMemory, seen: FollowUp, context: Context) -> FollowUpM
         memory = replace(memory, seen=sifted.seen[-CHECKS_KEPT * DIGEST_SIZE :])
         check = _weigh(check, seen.numbers, context) if sifted.usable else check
 
-    # A router may send the two to different hosts, each of which frames a prompt in its own way.
-    is_mix, surplus = memory.is_mix_of_hosts, _surplus(seen)
-    if surplus is not None and not (is_mix and _route(seen.reply.shape) != _route(seen.original.shape)):
-        if memory.surplus is None and surplus in USUAL_SURPLUS:
-            memory = replace(memory, surplus=surplus)
-
-        is_off = _is_off(surplus, memory)
-        is_controlled = memory.controlled_at is not None and context.at - memory.controlled_at < CONTROL_LASTS
-        support = "" if is_mix else _support(seen, memory)
-        check = replace(check, surplus=surplus, is_off=is_off and (is_controlled or None), support=support)
+    recount, surplus = memory.recount, surplus_of(seen.reply, seen.original, seen.raw_input_tokens)
+    if surplus is not None and recount.can_compare(seen.reply, seen.original):
+        support = recount.support(seen.reply, seen.original, shares_cache=seen.shares_cache)
+        recount = recount.after_follow_up(surplus, seen.reply)
+        check = replace(check, surplus=surplus, is_off=recount.is_off(surplus, context.at), support=support)
 
     if check.odds is None and check.surplus is None:
         return memory
-    has_cache = memory.has_cache or bool(seen.reply.usage.cached_tokens)
-    return replace(memory, checks=(*memory.checks, check)[-CHECKS_KEPT:], has_cache=has_cache)
+    return replace(memory, checks=(*memory.checks, check)[-CHECKS_KEPT:], recount=recount)
 
 
 def _take_control(memory: FollowUpMemory, seen: FollowUp, context: Context) -> FollowUpMemory:
-    """A control that brought no count clears the recounts that waited for it."""
-    surplus = _surplus(seen)
-    if surplus is not None:
-        memory = replace(memory, surplus=surplus, controlled_at=context.at)
+    """A control that brought no count voids the recounts that waited for it."""
+    usual = surplus_of(seen.reply, seen.original, seen.raw_input_tokens)
+    if usual is not None:
+        memory = replace(memory, recount=replace(memory.recount, surplus=usual, controlled_at=context.at))
 
     def decided(check: Check) -> Check:
-        is_off = surplus is not None and check.surplus is not None and _is_off(check.surplus, memory)
-        return replace(check, is_off=is_off, surplus=check.surplus if surplus is not None else None)
+        if usual is None or check.surplus is None:
+            return replace(check, surplus=None, is_off=False)
+        return replace(check, is_off=memory.recount.is_off(check.surplus, context.at))
 
-    return replace(
-        memory, checks=tuple(decided(each) if each.is_off is None else each for each in memory.checks)
-    )
+    checks = (decided(each) if each.is_off is None else each for each in memory.checks)
+    return replace(memory, checks=tuple(checks))
 
 
 def _weigh(check: Check, numbers: Numbers, context: Context) -> Check:
@@ -196,38 +160,6 @@ def _probes_model(context: Context) -> str:
     return (verdict.attribution if verdict.identity is IdentityState.MISMATCH else verdict.expected) or ""
 
 
-def _surplus(seen: FollowUp) -> int | None:
-    """The tokens that the follow-up added to the original, less those of the challenge alone."""
-    after, before, raw = (
-        seen.reply.usage.input_tokens,
-        seen.original.usage.input_tokens,
-        seen.raw_input_tokens,
-    )
-    return after - before - raw if after and before and raw else None
-
-
-def _is_off(surplus: int, memory: FollowUpMemory) -> bool:
-    # A surplus and its control each rest on counts from hosts that may differ by twice the spread.
-    return memory.surplus is None or abs(surplus - memory.surplus) > RECOUNT_TOLERANCE + 4 * memory.spread
-
-
-def _support(seen: FollowUp, memory: FollowUpMemory) -> str:
-    reply, original = seen.reply, seen.original
-    if _route(reply.shape) != _route(original.shape):
-        return "their replies have another shape"
-    if reply.model and original.model and not same_model(reply.model, original.model):
-        return "their replies name another model"
-
-    is_cacheable = seen.shares_cache and (original.usage.input_tokens or 0) >= SHORTEST_CACHED
-    cached = original.usage.cached_tokens or 0
-    is_lost = (cached or memory.has_cache) and 2 * (reply.usage.cached_tokens or 0) <= cached
-    return "the prompt cache was lost" if is_cacheable and is_lost else ""
-
-
-def _route(shape: Shape | None) -> str:
-    return " ".join((shape.id_prefix, *shape.usage_fields)) if shape else ""
-
-
 def _conclude(memory: FollowUpMemory, context: Context) -> Finding[FollowUpMemory]:
     if memory.last_sign is None:
         # What is over must not add to a later doubt.
@@ -242,7 +174,7 @@ def _conclude(memory: FollowUpMemory, context: Context) -> Finding[FollowUpMemor
     wants = Want.NOTHING
     if not memory.accepted and memory.in_a_row < MOST_AT_ONCE and _is_in_doubt(memory, alert):
         memory, wants = replace(memory, in_a_row=memory.in_a_row + 1), Want.FOLLOW_UP
-    elif alert and not memory.checks[-1].is_clean and alert.severity == "page":
+    elif alert and not memory.checks[-1].is_clean and alert.severity is Severity.PAGE:
         memory = replace(memory, in_a_row=0)
     return Finding(memory, alert, wants, _state(memory, alert, context))
 
@@ -254,7 +186,9 @@ def _is_in_doubt(memory: FollowUpMemory, alert: Alert | None) -> bool:
         return max(_heights(memory.checks).values()) > 0
     if latest.is_clean or alert is None or memory.needs_control:
         return True
-    return alert.severity != "page" and bool(latest.support or (latest.is_foreign and not latest.is_relative))
+    return alert.severity is Severity.TICKET and bool(
+        latest.support or (latest.is_foreign and not latest.is_relative)
+    )
 
 
 def _alert(memory: FollowUpMemory, context: Context) -> Alert | None:
