@@ -17,7 +17,15 @@ from servedby.detectors import (
     skewed_answers,
 )
 from servedby.detectors.base import Detector
-from servedby.detectors.traffic import follow_up
+from servedby.detectors.traffic import (
+    cut_context,
+    cut_reasoning,
+    follow_up,
+    lesser_tier,
+    new_backend,
+    other_route,
+    padded_bill,
+)
 
 _ROWS: tuple[Detector[Any], ...] = (
     attribution.DETECTOR,
@@ -29,6 +37,12 @@ _ROWS: tuple[Detector[Any], ...] = (
     input_tokens.DETECTOR,
     reasoning_tokens.DETECTOR,
     reported_model.DETECTOR,
+    other_route.DETECTOR,
+    new_backend.DETECTOR,
+    padded_bill.DETECTOR,
+    cut_context.DETECTOR,
+    cut_reasoning.DETECTOR,
+    lesser_tier.DETECTOR,
     lost_context.DETECTOR,
     follow_up.DETECTOR,
 )

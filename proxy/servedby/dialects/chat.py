@@ -20,7 +20,7 @@ from servedby.dialects.base import (
     raised_limits,
     read_finish,
 )
-from servedby.dialects.content import Prompt, dig, fallbacks_of
+from servedby.dialects.content import CLIENT_TOOLS, Prompt, dig, fallbacks_of
 from servedby.dialects.decoding import ABSENT, fields_of, is_set, text_or_none
 from servedby.dialects.failures import NO_MESSAGE, openai_error_body, read_error
 from servedby.dialects.usage import read_usage
@@ -31,6 +31,7 @@ _SERVER_SIDE = (
     "search_parameters",
     "enable_search",
     "plugins",
+    "preset",
     "transforms",
     "prediction",
 )
@@ -118,11 +119,16 @@ class Chat(Dialect):
     def prompt(self, request: Json) -> Prompt:
         effort = request.get("reasoning_effort") or dig(request, "reasoning", "effort")
         budget = dig(request, "reasoning", "max_tokens") or dig(request, "thinking", "budget_tokens")
+        tools = request.get("tools") or request.get("functions") or []
+        # A reply here does not show what a tool on the server has added.
+        has_server_tools = any(tool.get("type") not in CLIENT_TOOLS for tool in tools)
         return Prompt(
             parts=[request.get("messages")],
-            tools=request.get("tools") or request.get("functions") or [],
+            tools=tools,
             output_format=request.get("response_format"),
-            is_whole=not any(map(request.get, _SERVER_SIDE)) and (request.get("n") or 1) == 1,
+            is_whole=not (
+                has_server_tools or any(map(request.get, _SERVER_SIDE)) or (request.get("n") or 1) > 1
+            ),
             effort=effort or budget or dig(request, "thinking", "type"),
             tier=request.get("service_tier"),
             fallbacks=fallbacks_of(request),

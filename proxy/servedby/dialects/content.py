@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+CLIENT_TOOLS = (None, "function", "custom")  # The types of tool that a request defines and the app runs.
+
 _TEXT_TYPES = frozenset(
     (
         *("message", "text", "input_text", "output_text", "refusal", "text_delta", "input_json_delta"),

@@ -1,9 +1,11 @@
 """The counts for one model at one upstream. They are plain numbers, because every request adds to them."""
 
 import bisect
+import operator
 from collections import Counter
 
 import msgspec
+from msgspec.structs import astuple
 
 from servedby.dialects.usage import Usage
 from servedby.traffic.outcomes import Outcome
@@ -19,6 +21,7 @@ class Totals(msgspec.Struct, frozen=True):
     requests: int = 0  # Those that the upstream accepted.
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
 
 
 class Histogram:
@@ -57,9 +60,6 @@ class Tally:
 
     def take_totals(self) -> Totals:
         """What was added since the last call."""
-        before, self._taken = self._taken, Totals(self.accepted, self.input_tokens, self.output_tokens)
-        return Totals(
-            self.accepted - before.requests,
-            self.input_tokens - before.input_tokens,
-            self.output_tokens - before.output_tokens,
-        )
+        now = Totals(self.accepted, self.input_tokens, self.output_tokens, self.cached_tokens)
+        before, self._taken = self._taken, now
+        return Totals(*map(operator.sub, astuple(now), astuple(before)))

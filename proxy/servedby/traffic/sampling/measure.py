@@ -8,7 +8,7 @@ import msgspec
 
 from servedby.detectors.window import Billed, Labels, Measured
 from servedby.dialects.base import UNREADABLE, Dialect, Finish, Json
-from servedby.dialects.content import Content, Prompt, as_json
+from servedby.dialects.content import CLIENT_TOOLS, Content, Prompt, as_json
 from servedby.dialects.model_names import same_model
 from servedby.dialects.usage import Usage
 from servedby.traffic.observer import Observer
@@ -83,9 +83,7 @@ def _input(overhead: Overhead, prompt: Prompt, given: Content, usage: Usage) -> 
     # A provider rewrites schemas or leaves them out, so they are sure to count only for the upper bound.
     schemas = [*prompt.tools, prompt.output_format] if prompt.output_format else prompt.tools
     extra += round(overhead.schema * TextSize.of("".join(map(as_json, schemas))).most)
-    extra += _SERVER_TOOL_TOKENS * sum(
-        tool.get("type") not in (None, "function", "custom") for tool in prompt.tools
-    )
+    extra += _SERVER_TOOL_TOKENS * sum(tool.get("type") not in CLIENT_TOOLS for tool in prompt.tools)
     return _billed(usage.input_tokens, given, extra)
 
 
@@ -99,15 +97,18 @@ def _output(
     reasoning = usage.reasoning_tokens
     extra = overhead.end + overhead.call * written.calls + (overhead.before_call if written.calls else 0)
     answer = _billed(usage.output_tokens - (reasoning or 0), written, extra)
-    if not reasoning and written.reasoning_bytes and not (reasoning == 0 and dialect.declares_reasoning):
-        # It was shown but not counted, so it is about what the answer leaves unexplained.
+    is_estimated = overhead.shows_summary and written.reasoning_bytes and not dialect.declares_reasoning
+    sure = answer if prompt.is_whole and answer.most and not is_estimated else None
+
+    if reasoning or (reasoning == 0 and dialect.declares_reasoning):
+        return sure, reasoning
+    if written.reasoning_bytes:  # Shown but not counted, so it is about what the answer leaves unexplained.
         return None, max(answer.tokens - answer.most // 2, 0)
-    if not reasoning and not dialect.declares_reasoning:
-        if prompt.effort not in (None, "none", "disabled"):
-            return None, reasoning
-    elif reasoning is None:
-        reasoning = 0
-    return answer if prompt.is_whole else None, reasoning
+    if dialect.declares_reasoning:
+        return sure, 0
+    if prompt.effort not in (None, "none", "disabled"):  # A gateway may bill for it, and count it as zero.
+        return None, reasoning
+    return sure, reasoning if overhead.may_reason else 0
 
 
 def _billed(tokens: int, content: Content, extra: int) -> Billed:
