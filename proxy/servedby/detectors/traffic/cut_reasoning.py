@@ -30,6 +30,10 @@ Z_TO_RAISE = 5.0  # One in three million, since the test is repeated at every re
 SAME_WORKLOAD = 2.0  # The medians of two lengths are within this factor.
 LENGTH_SLACK = 20
 
+# The turns of one conversation are not independent. Of a run of growing requests, these count.
+FIRST_TURNS = 2
+LATER_TURNS_APART = 12
+
 PILE_TO_RAISE = 10  # Of the recent ones.
 PILE_TO_STAND = 3
 PILE_VARIETY = 6
@@ -49,6 +53,8 @@ class ReasoningGroup(Struct, frozen=True, omit_defaults=True):
     usual: tuple[Thought, ...] = ()
     recent: tuple[Thought, ...] = ()
     seen_at: float = 0.0
+    turn: int = 0  # Of the conversation that the latest request seemed to continue,
+    next_turn_bytes: int = 0  # and the least that its next request would hold.
     has_fallen: bool = False
     pile: int = 0  # The value on which reasoning piles up, if any.
 
@@ -71,9 +77,17 @@ def step(memory: CutReasoningMemory, seen: Observation, context: Context) -> Fin
         thought = Thought(
             measured.reasoning, measured.request_bytes, measured.output.most if measured.output else 0
         )
-        group = _advance(groups.pop(name, ReasoningGroup()), thought, labels.effort)
+        group = groups.pop(name, ReasoningGroup())
+        turn = group.turn + 1 if 0 < group.next_turn_bytes <= thought.request else 0
+        if turn < FIRST_TURNS or turn % LATER_TURNS_APART == 0:
+            group = _advance(group, thought, labels.effort)
+
         groups[name] = replace(
-            group, seen_at=context.at, pile=0 if group.pile == memory.accepted_pile else group.pile
+            group,
+            seen_at=context.at,
+            turn=turn,
+            next_turn_bytes=thought.request + thought.answer + LENGTH_SLACK,
+            pile=0 if group.pile == memory.accepted_pile else group.pile,
         )
         if len(groups) > MOST_GROUPS:
             del groups[next(iter(groups))]
