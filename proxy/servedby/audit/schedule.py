@@ -13,6 +13,7 @@ from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.scoring import POOL_SIZE
 
+CONFIRMING_PROBES = 2  # Most doubts are an honest model's one odd answer, and two more end those.
 JITTER = 0.15  # Either way, so that a relay can't learn the beat and the mean interval stays as configured.
 WATCH_SHARE = 0.25  # Of an interval: the gap between probes after a lone foreign answer.
 REFERENCE_PATIENCE = 0.5  # Of an interval: how long a target waits for its reference's next round.
@@ -46,6 +47,8 @@ class Trigger(StrEnum):
 
     @property
     def probes(self) -> int:
+        if self is Trigger.CONFIRMATION:
+            return CONFIRMING_PROBES
         is_single = self in (Trigger.SCHEDULE, Trigger.WATCH, Trigger.RETRY, Trigger.CONFIGURATION)
         return 1 if is_single else POOL_SIZE
 

@@ -250,5 +250,5 @@ DETECTOR = Detector(
     memory=AttributionMemory,
     step=step,
     advice="Save the evidence, and ask the provider what served those requests.",
-    share=0.3,
+    share=0.1,
 )

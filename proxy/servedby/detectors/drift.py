@@ -17,6 +17,7 @@ from servedby.detectors.base import (
     Want,
 )
 from servedby.fingerprint.drift import Drift, DriftState, update_drift, update_paired_drift
+from servedby.fingerprint.identity import IdentityState
 
 
 class DriftMemory(Struct, frozen=True, omit_defaults=True):
@@ -52,7 +53,7 @@ def step(memory: DriftMemory, seen: Observation, context: Context) -> Finding[Dr
             memory = DriftMemory(paired=None if memory.paired is None else Drift())
         case _:
             return None
-    return Finding(memory, _alert(memory, context), _wants(memory))
+    return Finding(memory, _alert(memory, context), _wants(memory, context))
 
 
 def _update(memory: DriftMemory, answer: Answer, context: Context) -> DriftMemory:
@@ -76,9 +77,12 @@ def _alert(memory: DriftMemory, context: Context) -> Alert | None:
     return context.alert(summary, before, after, pages=memory.drift.clear)
 
 
-def _wants(memory: DriftMemory) -> Want:
-    is_learning = memory.drift.state is DriftState.LEARNING
-    if not (is_learning or memory.drift.is_in_doubt):
+def _wants(memory: DriftMemory, context: Context) -> Want:
+    drift = memory.drift
+    is_learning = drift.state is DriftState.LEARNING
+    # While identity holds, it is the better judge of one odd answer, and asks for more itself.
+    is_left_to_identity = drift.state is DriftState.STABLE and context.verdict.identity is IdentityState.MATCH
+    if not is_learning and (is_left_to_identity or not drift.is_in_doubt):
         return Want.NOTHING
     if memory.follows_reference:
         return Want.PAIR

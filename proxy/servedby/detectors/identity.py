@@ -136,5 +136,5 @@ DETECTOR = Detector(
     memory=IdentityMemory,
     step=step,
     advice="Save the evidence, and ask the provider what served those requests.",
-    share=0.3,
+    share=0.5,
 )

@@ -35,10 +35,10 @@ from servedby.fingerprint.sifting import sift
 
 VERSION = 2  # Raise this whenever this file or the rules would make something else of the same journal.
 
-# Rounds for a doubt are drawn from a credit that each round tops up a little. A full one confirms three
-# swaps in a row, while an endpoint that is always in doubt gets one extra round in eight.
+# Rounds for a doubt are drawn from a credit that each round tops up a little. A full one lasts to prove a
+# thin mixture, while an endpoint that is always in doubt gets one extra round in eight.
 DOUBT_COST = 8
-FULL_CREDIT = 9 * DOUBT_COST
+FULL_CREDIT = 36 * DOUBT_COST
 
 _ABOUT_THE_MODEL = frozenset(kind for kind, each in DETECTORS.items() if each.topic is Topic.MODEL)
 

@@ -17,7 +17,7 @@ from servedby.fingerprint.identity import IdentityState, identity_of
 from servedby.fingerprint.packing import Packed, unpack
 from servedby.fingerprint.permutation import ROUGHLY, Gram, smallest_level
 from servedby.fingerprint.reading import NOT_MODEL, Reading, same_model
-from servedby.fingerprint.scoring import Scorer
+from servedby.fingerprint.scoring import POOL_SIZE, Scorer
 
 # The line for a change: the least that six answers can show against a full set of settled ones.
 SETTLED_ANSWERS = 18
@@ -33,8 +33,8 @@ BANK_WEIGHT = 0.2
 # a few earlier answers habits say less, so it takes more to pass for ordinary.
 ORDINARY_AMONG_FEW = 0.3
 
-# An answer is tested in up to three runs, each by permutation and by the identity test both ways.
-TESTS_AN_ANSWER = 9
+# A group of answers is tested in up to three runs, each by permutation and by the identity test both ways.
+TESTS_AN_ANSWER = 9 / POOL_SIZE
 
 
 class Departure(Struct, frozen=True):

@@ -7,6 +7,7 @@ variance (the Hellinger transform).
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -178,12 +179,18 @@ def describe(answers: Sequence[Numbers]) -> Rows:
     """One row of raw features for each answer."""
     rows = np.empty((len(answers), SIZE), dtype=np.float32)
     for row, answer in zip(rows, answers, strict=True):
-        if not answer or min(answer) < 1 or max(answer) > LARGEST:
-            raise ValueError(f"an answer must be a list of numbers from 1 to {LARGEST}")
-
-        values = np.array(answer, dtype=np.int64)
-        row[:] = np.concatenate([block(values) for block in _BLOCKS])
+        row[:] = _row(tuple(answer))
     return rows
+
+
+# A new answer is weighed alone, and then read with each of its neighbours. A row takes 8 KB.
+@lru_cache(maxsize=256)
+def _row(answer: Numbers) -> Rows:
+    if not answer or min(answer) < 1 or max(answer) > LARGEST:
+        raise ValueError(f"an answer must be a list of numbers from 1 to {LARGEST}")
+
+    values = np.array(answer, dtype=np.int64)
+    return np.concatenate([block(values) for block in _BLOCKS], dtype=np.float32)
 
 
 def with_block_mean(variance: Rows, layout: Layout = LAYOUT) -> Rows:
