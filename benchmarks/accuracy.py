@@ -7,8 +7,15 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks import attribution_figures, drift_figures, identity_figures, nested_figures
-from benchmarks.figure import Figure
+from benchmarks import (
+    attribution_figures,
+    channel_figures,
+    drift_figures,
+    identity_figures,
+    monitor_figures,
+    nested_figures,
+)
+from benchmarks.figure import Figure, print_table
 from servedby.bank.reference import read_batch, read_reference, reference_answers
 from servedby.fingerprint.discriminant import ReferenceAnswer, fit
 from servedby.fingerprint.evaluation import evaluate
@@ -22,6 +29,10 @@ def read_answers(path: Path) -> list[ReferenceAnswer]:
     if path.suffix == ".jsonl":
         return reference_answers(read_reference(path.read_bytes(), path.name))
     return reference_answers([read_batch(path.read_text(encoding="utf-8"), path.name)])
+
+
+def other_channels(corpus: Path) -> list[ReferenceAnswer]:
+    return read_answers(corpus / "other_channels.jsonl") + read_answers(corpus / "long_contexts.jsonl")
 
 
 def figures(corpus: Path) -> Iterator[Figure]:
@@ -41,13 +52,16 @@ def figures(corpus: Path) -> Iterator[Figure]:
     repeated = {batch[0].model.id: [answer.numbers for answer in batch] for batch in repeats}
     yield from identity_figures.honest_figures(held_out, whole, repeated)
     yield from identity_figures.swap_figures(held_out)
+    yield from identity_figures.half_bank_figures(answers)
     yield identity_figures.resampled_year_figure(held_out)
-
+    yield from channel_figures.channel_figures(whole, other_channels(corpus))
     yield from drift_figures.drift_figures(answers, repeated)
-    yield from drift_figures.monitor_figures(answers)
-    yield drift_figures.absent_model_figure(answers)
 
-    yield from identity_figures.simulated_figures()
+    yield from monitor_figures.cost_figures(held_out, whole, repeated)
+    yield from monitor_figures.swap_figures(held_out)
+    yield from monitor_figures.mixture_figures(answers, held_out)
+    yield from monitor_figures.half_bank_figures(answers)
+    yield monitor_figures.absent_model_figure(answers)
 
 
 def main() -> None:
@@ -55,10 +69,7 @@ def main() -> None:
     if not (corpus / "unified_reference.jsonl").is_file():
         sys.exit(f"{corpus} holds no unified_reference.jsonl; set SERVEDBY_CORPUS to the corpus's folder")
 
-    print("| Figure | Measured | Goal |\n| --- | --- | --- |")
-    for figure in figures(corpus):
-        goal = figure.goal if figure.is_met else f"{figure.goal}: **missed**"
-        print(f"| {figure.name} | {figure.measured} | {goal} |", flush=True)
+    print_table(figures(corpus))
 
 
 if __name__ == "__main__":

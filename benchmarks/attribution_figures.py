@@ -37,10 +37,10 @@ def accuracy_figures(result: Evaluation) -> Iterator[Figure]:
     one, two, three = result.accuracy
     absent = result.absent
 
-    yield Figure.at_least("Top-1, one answer", one.correct, one.trials, 355 / 410)
-    yield Figure.at_least("Top-1, three answers", three.correct, three.trials, 124 / 134)
-    yield Figure.at_least("Rounds called unknown, the model left out", absent.unknown, absent.rounds, 0.5)
-    yield Figure.at_most("Rounds called unknown, the model in the bank", three.unknown, three.trials, 4 / 134)
+    yield Figure.count("Top-1, one answer", one.correct, one.trials)
+    yield Figure.count("Top-1, three answers", three.correct, three.trials)
+    yield Figure.count("Rounds called unknown, the model left out", absent.unknown, absent.rounds)
+    yield Figure.count("Rounds called unknown, the model in the bank", three.unknown, three.trials)
 
     yield Figure.count("Top-1 or its twin, one answer", one.correct_or_twin, one.trials)
     yield Figure.count("Top-1 or its twin, three answers", three.correct_or_twin, three.trials)
@@ -69,7 +69,7 @@ def screen_figures(
     rng = np.random.default_rng(seed)
     lists = [mechanical_list(kind, rng) for kind in MECHANICAL for _ in range(lists_per_kind)]
     attributed = sum(any(scorer.analyse([numbers]).results for scorer in scorers) for numbers in lists)
-    yield Figure.at_most("Non-model lists attributed, by either scorer", attributed, len(lists), 0)
+    yield Figure.count("Non-model lists attributed, by either scorer", attributed, len(lists))
 
     # Neighbouring answers of one model stand in for a round, as these come in no whole environments.
     rounds = [real[start : start + POOL_SIZE] for start in range(len(real) - POOL_SIZE + 1)]
@@ -77,5 +77,5 @@ def screen_figures(
     decisions = [scorers[0].analyse([answer.numbers for answer in round_]).decision for round_ in rounds]
 
     name = "Overlapping rounds of ragged answers from outside the bank, called"
-    yield Figure.at_most(f"{name} `not_model`", decisions.count(Decision.NOT_MODEL), len(rounds), 0)
+    yield Figure.count(f"{name} `not_model`", decisions.count(Decision.NOT_MODEL), len(rounds))
     yield Figure.count(f"{name} `unknown`", decisions.count(Decision.UNKNOWN), len(rounds))

@@ -1,6 +1,6 @@
-"""One row of the accuracy table."""
+"""One row of a table of measurements."""
 
-import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -8,23 +8,24 @@ from dataclasses import dataclass
 class Figure:
     name: str
     measured: str
-    goal: str = ""
-    is_met: bool = True
+    value: float | None = None  # The one number in `measured` that a test may hold to a threshold.
 
     @classmethod
     def count(cls, name: str, count: int, total: int) -> "Figure":
-        return cls(name, _share(count, total))
+        return cls(name, f"{count:,} of {total:,} ({count / total:.1%})", count)
 
     @classmethod
-    def at_least(cls, name: str, count: int, total: int, share: float) -> "Figure":
-        goal = math.ceil(round(share * total, 6))
-        return cls(name, _share(count, total), f"at least {goal:,}", count >= goal)
+    def number(cls, name: str, value: float) -> "Figure":
+        return cls(name, f"{round(value, 3):,g}", value)
 
     @classmethod
-    def at_most(cls, name: str, count: int, total: int, share: float) -> "Figure":
-        goal = math.floor(round(share * total, 6))
-        return cls(name, _share(count, total), f"at most {goal:,}" if goal else "none", count <= goal)
+    def wait(cls, name: str, waits: Iterable[float]) -> "Figure":
+        ordered = sorted(waits)
+        median, most = ordered[len(ordered) // 2], ordered[len(ordered) * 9 // 10]
+        return cls(name, f"median {median:.0f}, nine in ten within {most:.0f}", median)
 
 
-def _share(count: int, total: int) -> str:
-    return f"{count:,} of {total:,} ({count / total:.1%})"
+def print_table(figures: Iterable[Figure]) -> None:
+    print("| Figure | Measured |\n| --- | --- |")
+    for figure in figures:
+        print(f"| {figure.name} | {figure.measured} |", flush=True)

@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+from itertools import cycle, islice
 
 from servedby.bank.reference import read_reference, reference_answers
 from servedby.fingerprint.discriminant import fit
@@ -25,10 +26,10 @@ def main() -> None:
     print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MiB")  # KiB on Linux.
     print(f"The fit's size: {len(scorer.to_bytes()) / 2**20:.1f} MiB")
 
-    round_ = [answer.numbers for answer in answers[:POOL_SIZE]]
+    lists = cycle(answer.numbers for answer in answers)
     started = time.process_time()
     for _ in range(TIMED_ROUNDS):
-        scorer.analyse(round_)
+        scorer.analyse(list(islice(lists, POOL_SIZE)))
     print(f"Scoring a round: {(time.process_time() - started) / TIMED_ROUNDS * 1000:.1f} ms")
 
 

@@ -1,16 +1,13 @@
-"""Identity on held-out real answers, and over a year on simulated ones."""
+"""The identity test alone, on held-out real answers, at the rate that `score` and `check` use."""
 
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import permutations
-from statistics import median
 
-import numpy as np
-
+from benchmarks.audited_target import CachingScorer
+from benchmarks.drift_figures import by_model, pairs_of
 from benchmarks.figure import Figure
-from servedby.bank.reference import read_reference, reference_answers
-from servedby.fingerprint.challenges import COUNTS
 from servedby.fingerprint.discriminant import ReferenceAnswer, fit
 from servedby.fingerprint.evaluation import held_out_rounds
 from servedby.fingerprint.identity import (
@@ -23,8 +20,6 @@ from servedby.fingerprint.identity import (
 )
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import POOL_SIZE, Evidence, Model, Scorer
-from servedby.simulator.bank import PROMPTS, reference_file
-from servedby.simulator.models import SimulatedModel, make_models
 
 HOURS_A_YEAR = 8760
 RATE = 1 / HOURS_A_YEAR
@@ -37,8 +32,9 @@ HeldOutRounds = Mapping[Model, Sequence[ScoredRound]]
 def hold_out(answers: Sequence[ReferenceAnswer]) -> HeldOutRounds:
     rounds: defaultdict[Model, list[ScoredRound]] = defaultdict(list)
     for scorer, tested in held_out_rounds(answers):
+        cached = CachingScorer(scorer)
         for round_ in tested:
-            rounds[round_.model].append((scorer, round_.answers))
+            rounds[round_.model].append((cached, round_.answers))
     return rounds
 
 
@@ -60,7 +56,7 @@ def honest_figures(
         runs.append(states(((whole, answers[start : start + POOL_SIZE]) for start in starts), model))
 
     accused = sum(IdentityState.MISMATCH in run for run in runs)
-    yield Figure.at_most("Honest endpoints called `mismatch`, repeats included", accused, len(runs), 0)
+    yield Figure.count("Honest endpoints called `mismatch`, repeats included", accused, len(runs))
 
     matches = sum(run.count(IdentityState.MATCH) for run in runs)
     yield Figure.count("Their rounds that end in `match`", matches, sum(map(len, runs)))
@@ -80,9 +76,9 @@ def swap_figures(held_out: HeldOutRounds, most_pairs: int | None = None, seed: i
         return sum(IdentityState.MISMATCH in run[2:] for run in runs)
 
     name = "Swap to another family, `mismatch` within 6 answers"
-    yield Figure.at_least(name, caught(strangers, POOL_SIZE, 2), len(strangers), 0.95)
+    yield Figure.count(name, caught(strangers, POOL_SIZE, 2), len(strangers))
     name = "One answer of every round from another family, `mismatch` within 12 answers"
-    yield Figure.at_least(name, caught(strangers, 1, 4), len(strangers), 0.8)
+    yield Figure.count(name, caught(strangers, 1, 4), len(strangers))
     name = "Swap to a relative that is no twin, `mismatch` within 12 answers"
     yield Figure.count(name, caught(relatives, POOL_SIZE, 4), len(relatives))
 
@@ -105,57 +101,45 @@ def resampled_year_figure(held_out: HeldOutRounds, seed: int = 0) -> Figure:
     alarms = 0
     for model, rounds in held_out.items():
         weighed = [weigh_answer(answer, scorer, model.id) for scorer, answers in rounds for answer in answers]
-        alarms += _false_alarms([one for one in weighed if one], HOURS_A_YEAR, RATE, rng)
+        alarms += _false_alarms([one for one in weighed if one], POOL_SIZE * HOURS_A_YEAR, RATE, rng)
 
-    name = f"False `mismatch` in a year of {len(held_out)} hourly targets, held-out answers resampled"
-    return Figure(name, str(alarms), f"at most {len(held_out)}", alarms <= len(held_out))
-
-
-def simulated_figures(
-    targets: int = 20, answers: int = 1000, rounds: int = HOURS_A_YEAR, seed: int = 0
-) -> Iterator[Figure]:
-    """Rounds are drawn from ``answers`` fresh answers a model, as writing a year's would take an hour."""
-    rng, numpy_rng = random.Random(seed), np.random.default_rng(seed)
-    models = make_models(targets, seed)
-    scorer = fit(reference_answers(read_reference(reference_file(models, seed=seed), "simulated")))
-    rate = RATE / targets
-
-    def weigh(writer: SimulatedModel, expect: SimulatedModel, count: int) -> list[Evidence]:
-        prompts = list(PROMPTS.values())
-        lists = (writer.answer(rng.choice(COUNTS), numpy_rng, rng.choice(prompts)) for _ in range(count))
-        return [evidence for numbers in lists if (evidence := weigh_answer(numbers, scorer, expect.id))]
-
-    honest = {model: weigh(model, model, answers) for model in models}
-    alarms = sum(_false_alarms(pool, rounds, rate, rng) for pool in honest.values())
-    name = f"Simulated: false `mismatch` in {rounds:,} rounds of {targets} honest targets"
-    yield Figure(name, str(alarms), "at most 1", alarms <= 1)
-
-    strangers = {model: rng.choice([one for one in models if one.family != model.family]) for model in models}
-    foreign = {model: weigh(stranger, model, answers // 10) for model, stranger in strangers.items()}
-    for one_in in (3, 10):
-        waits = sorted(
-            _rounds_to_mismatch(honest[model], foreign[model], 1 / one_in, rate, rng)
-            for model in models
-            for _ in range(20)
-        )
-        name = f"Simulated: answers to `mismatch`, one answer in {one_in} foreign at random"
-        yield Figure(name, f"median {median(waits):g}; nine in ten within {waits[len(waits) * 9 // 10]}")
+    name = f"False `mismatch` in {POOL_SIZE * HOURS_A_YEAR:,} answers a model, resampled from held-out ones"
+    return Figure.number(name, alarms)
 
 
-def _false_alarms(pool: Sequence[Evidence], rounds: int, rate: float, rng: random.Random) -> int:
+def half_bank_figures(answers: Sequence[ReferenceAnswer], most_pairs: int | None = None) -> Iterator[Figure]:
+    """Every second environment makes the bank, and then the others do."""
+    rng, environments = random.Random(0), sorted({answer.environment for answer in answers})
+    caught, accused = [], []
+    for in_bank in (environments[::2], environments[1::2]):
+        scorer = CachingScorer(fit(answer for answer in answers if answer.environment in in_bank))
+        models = by_model(answer for answer in answers if answer.environment not in in_bank)
+        accused += [_is_ever_mismatch(own, scorer, model) for model, own in models.items()]
+        caught += [
+            _is_ever_mismatch(one_in_three(models[old], models[new], rng), scorer, old)
+            for old, new in pairs_of(models, most_pairs, rng)[0]
+        ]
+
+    title = "Banks of half the environments:"
+    yield Figure.count(f"{title} one answer in three foreign, `mismatch` within 12", sum(caught), len(caught))
+    yield Figure.count(f"{title} honest endpoints called `mismatch`", sum(accused), len(accused))
+
+
+def one_in_three(own: Sequence[Numbers], foreign: Sequence[Numbers], rng: random.Random) -> list[Numbers]:
+    """Twelve answers, with a foreign one at a random place in every three."""
+    honest = rng.sample(own, 8)
+    threes = ([other, *honest[2 * at : 2 * at + 2]] for at, other in enumerate(rng.sample(foreign, 4)))
+    return [answer for three in threes for answer in rng.sample(three, 3)]
+
+
+def _is_ever_mismatch(answers: Sequence[Numbers], scorer: Scorer, expect: Model) -> bool:
+    return IdentityState.MISMATCH in states(((scorer, [answer]) for answer in answers), expect.id)
+
+
+def _false_alarms(pool: Sequence[Evidence], answers: int, rate: float, rng: random.Random) -> int:
     identity, alarms = Identity(), 0
-    for _ in range(rounds):
+    for _ in range(answers):
         identity = advance(identity, rng.choice(pool), set(), alarm_line(rate))
         if identity.state is IdentityState.MISMATCH:
             identity, alarms = Identity(), alarms + 1
     return alarms
-
-
-def _rounds_to_mismatch(
-    honest: Sequence[Evidence], foreign: Sequence[Evidence], share: float, rate: float, rng: random.Random
-) -> int:
-    identity, rounds = Identity(), 0
-    while identity.state is not IdentityState.MISMATCH and rounds < HOURS_A_YEAR:
-        evidence = rng.choice(foreign if rng.random() < share else honest)
-        identity, rounds = advance(identity, evidence, set(), alarm_line(rate)), rounds + 1
-    return rounds

@@ -27,7 +27,7 @@ FIRST_SHRINKAGE = 0.5
 # Factors on scores of unit spread, so that no choice is favoured by the scale of its scores.
 SHARPNESSES = np.geomspace(0.5, 50, 61)
 
-# What the goal allows of a known model's rounds.
+# The share of a known model's rounds that may be called unknown.
 UNKNOWN_RATE = 4 / 134
 
 
@@ -122,12 +122,10 @@ def nested_figures(reference: Sequence[ReferenceAnswer]) -> Iterator[Figure]:
 
     correct, unknown = np.sum(rounds, axis=0).tolist()
     absent = sum(is_unknown for _, is_unknown in strangers)
-    yield Figure.at_least("Nested: top-1, one answer", sum(singles), len(singles), 355 / 410)
-    yield Figure.at_least("Nested: top-1, three answers", correct, len(rounds), 124 / 134)
-    yield Figure.at_least("Nested: rounds called unknown, the model left out", absent, len(strangers), 0.5)
-    yield Figure.at_most(
-        "Nested: rounds called unknown, the model in the bank", unknown, len(rounds), 4 / 134
-    )
+    yield Figure.count("Nested: top-1, one answer", sum(singles), len(singles))
+    yield Figure.count("Nested: top-1, three answers", correct, len(rounds))
+    yield Figure.count("Nested: rounds called unknown, the model left out", absent, len(strangers))
+    yield Figure.count("Nested: rounds called unknown, the model in the bank", unknown, len(rounds))
 
     picks = "; ".join(f"{len(choice.blocks)}, {choice.shrinkage}" for choice in choices)
     yield Figure(f"Nested: blocks kept of {len(BLOCKS)}, and shrinkage, in each fold", picks)

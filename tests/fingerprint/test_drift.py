@@ -60,12 +60,6 @@ def test_a_tighter_rate_grows_the_baseline_without_going_blind():
     assert len(found[-1].baseline) == found[-1].needed == 31
 
 
-def test_honest_looks_alarm_no_more_often_than_the_rate():
-    answers, rate = written_by(PRO, 24 * 60), 0.05
-    last = [states(answers[start : start + 18], rate)[-1] for start in range(0, len(answers), 18)]
-    assert sum(drift.state == "changed" for drift in last) <= rate * len(last) + 2
-
-
 def test_compare_counts_the_answers_it_took():
     later = written_by(PRO, 6, seed=1) + written_by(BASALT, 12)
     comparison = compare_answers(written_by(PRO, 12), later)

@@ -1,3 +1,4 @@
+import math
 import random
 
 import msgspec
@@ -6,7 +7,14 @@ import pytest
 
 from benchmarks.attribution_figures import mechanical_list
 from servedby.fingerprint.discriminant import fit
-from servedby.fingerprint.identity import Identity, IdentityState, advance, alarm_line, update_identity
+from servedby.fingerprint.identity import (
+    TOLERATED_UNLIKE,
+    Identity,
+    IdentityState,
+    advance,
+    alarm_line,
+    update_identity,
+)
 from servedby.fingerprint.scoring import STRONGEST_ODDS, Evidence
 from servedby.fingerprint.sifting import distinct, sift
 from servedby.simulator.models import MODELS, TWINS, make_models
@@ -207,3 +215,17 @@ def test_an_entry_that_is_slightly_off_does_not_add_up_to_a_mismatch():
         return Evidence(odds, "other", is_unlike=rng.random() < 0.1, fits=True)
 
     assert MISMATCH not in states(follow_evidence([answer(), answer(), answer()] for _ in range(5000)))
+
+
+def test_the_worst_honest_model_passes_a_low_line_no_more_often_than_the_bound():
+    """Its odds average exactly 1, and it is unlike itself as often as is tolerated."""
+    rng, line, answers = random.Random(0), 6.0, 20_000
+    identity, alarms = Identity(), 0
+    for _ in range(answers):
+        odds = 30 * (rng.random() < 1 / 30)
+        evidence = Evidence(odds, "other", is_unlike=rng.random() < TOLERATED_UNLIKE, fits=True)
+        identity = advance(identity, evidence, set(), line)
+        if identity.state is MISMATCH:
+            identity, alarms = Identity(), alarms + 1
+
+    assert 0 < alarms <= 2 * answers * math.exp(-line)
