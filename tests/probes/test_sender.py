@@ -10,8 +10,8 @@ from servedby.config.schema import Config, Target, Upstream
 from servedby.dialects.base import Api
 from servedby.errors import UserError
 from servedby.fingerprint.numbers import read_answer
-from servedby.probes.result import Outcome, ProbeResult, Stage
-from servedby.probes.sender import OUTPUT_LIMIT, Sender
+from servedby.probes.result import OUTPUT_LIMIT, Outcome, ProbeResult, Stage
+from servedby.probes.sender import Sender
 from servedby.secret import Secret
 from servedby.simulator.provider import Provider
 from servedby.simulator.switches import Fault

@@ -20,7 +20,7 @@ from servedby.probes.kinds.numbers import NumberProbe
 from servedby.probes.result import Outcome
 from servedby.probes.sender import Sender
 from servedby.secret import Secret
-from tests.support.probing import KEY, PROBE, probe, sender_for
+from tests.support.probing import CHALLENGE, KEY, PROBE, probe, sender_for
 from tests.traffic import sockets
 
 LIST = "17, " * 299 + "170"
@@ -351,3 +351,13 @@ async def test_a_server_that_refuses_two_key_headers_gets_one(aiohttp_raw_server
 
     result = await probe((await aiohttp_raw_server(handle)).make_url("/v1"), api=Api.MESSAGES)
     assert (result.accepted, result.rejected_fields) == (True, ("x-api-key",))
+
+
+async def test_a_private_probe_keeps_its_numbers_and_no_words(serve):
+    private = NumberProbe(CHALLENGE)
+    private.is_private = True
+    for url in (await serve(completion(f"marked {LIST}", id="marked")), await serve(b"marked", status=400)):
+        async with sender_for(url) as sender:
+            [result] = await sender.send([private])
+        assert "marked" not in repr(result) and result.text in (LIST, "")
+        assert result.accepted or result.detail == "http_error (HTTP 400)"

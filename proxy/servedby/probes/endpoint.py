@@ -17,6 +17,9 @@ from servedby.secret import Secret
 # Local servers take placeholder keys such as "x" or "123". Scrubbing those would only damage answers.
 SHORTEST_SECRET = 6
 
+MOST_DETAIL_CHARACTERS = 300
+MOST_NAME_CHARACTERS = 200
+
 # PostgreSQL refuses NUL, and UTF-8 has no lone surrogates.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -67,10 +70,14 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
             text = secret.scrub(text)
         return _UNSTORABLE.sub("\N{REPLACEMENT CHARACTER}", text)
 
-    def one_line(self, text: str, limit: int) -> str:
+    def one_line(self, text: str, limit: int = MOST_DETAIL_CHARACTERS) -> str:
         """Scrub, and only then shorten: a cut could leave half of a key behind."""
         line = " ".join(self.scrub(text)[:limit].split())
         return "".join(character for character in line if character.isprintable())
+
+    def name(self, text: str | None) -> str | None:
+        """A model's name or an id that the upstream gave, fit to keep."""
+        return self.one_line(text or "", MOST_NAME_CHARACTERS) or None
 
     def _secrets(self) -> list[Secret]:
         values = [secret.reveal() for secret in (self.key, self.proxy, *self.headers.values()) if secret]

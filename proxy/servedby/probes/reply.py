@@ -68,10 +68,7 @@ class Reply:
         self.finish: Finish | None = None
         self.model: str | None = None
         self.system_fingerprint: str | None = None
-        self.request_id: str | None = None
-        self.status: int | None = None
-        self.retry_after: float | None = None
-        self.error_body = b""
+        self.id: str | None = None
         self.is_stream = False
         self.is_abandoned = False  # We stopped waiting for the rest.
 
@@ -166,7 +163,7 @@ class Reply:
         self.usage = self.usage.merge(update.usage)
         self.model = update.model or self.model
         self.system_fingerprint = update.system_fingerprint or self.system_fingerprint
-        self.request_id = self.request_id or update.reply_id
+        self.id = self.id or update.reply_id
         if self.finish is not Finish.REFUSAL:  # A refusal in Chat Completions goes on to end with `stop`.
             self.finish = update.finish or self.finish
         if update.aside is not None:

@@ -14,6 +14,9 @@ from servedby.fingerprint.numbers import Numbers
 BYTES_PER_INPUT_TOKEN = 3
 CHARACTERS_PER_OUTPUT_TOKEN = 2
 
+# Twice the longest real answer with its reasoning, and the most that several older models accept.
+OUTPUT_LIMIT = 16_384
+
 
 class Outcome(StrEnum):
     """The values are stored, and are metric labels."""

@@ -7,41 +7,31 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-import msgspec
 from msgspec.structs import replace
 
 from servedby.config.schema import Config, Target
-from servedby.dialects.base import UNREADABLE, Finish, RequestSettings
+from servedby.dialects.base import UNREADABLE, RequestSettings
 from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
-from servedby.files import KIB, MIB, read_text
+from servedby.files import MIB, read_text
 from servedby.http.client import BROKEN, ReplyBody, describe
+from servedby.probes.attempt import Attempt, ShowProgress, after
 from servedby.probes.endpoint import Endpoint
-from servedby.probes.http_errors import rejected_fields, retry_after, status_failure
-from servedby.probes.kinds.base import ProbeAnswer, ProbeKind, ProbeRequest
-from servedby.probes.reply import Reply
-from servedby.probes.result import Limits, Outcome, ProbeFailure, ProbeResult, Progress, Stage
+from servedby.probes.http_errors import status_failure
+from servedby.probes.kinds.base import ProbeKind
+from servedby.probes.result import OUTPUT_LIMIT, Limits, Outcome, ProbeResult, Progress, Stage
 
-# Twice the longest real answer with its reasoning, and the most that several older models accept.
-OUTPUT_LIMIT = 16_384
-HIGH_EFFORT_OUTPUT_LIMIT = 32_768
+HIGH_EFFORT_OUTPUT_LIMIT = 2 * OUTPUT_LIMIT
 HIGH_EFFORTS = ("high", "xhigh", "max")
 
 RETRY_PAUSE_SECONDS = 0.5
 MODEL_LIST_SECONDS = 20
 
 MOST_PROMPT_BYTES = 4 * MIB
-MOST_ERROR_BYTES = 64 * KIB
 MOST_MODEL_LIST_BYTES = 8 * MIB
-MOST_DETAIL_CHARACTERS = 300
-MOST_NAME_CHARACTERS = 200
-SHORTEST_QUOTE = 12  # Characters that an error shares with a system prompt only by quoting it.
-
-REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
 
 MayRetry = Callable[[], Awaitable[bool]]
 OnProgress = Callable[[int, Progress], None]  # Takes the probe's place among those sent.
-_Report = Callable[[Progress], None] | None
 
 
 def request_settings(target: Target) -> RequestSettings:
@@ -65,7 +55,7 @@ def load_system_prompt(path: Path | None) -> str | None:
 
 
 class Sender:
-    """An async context manager. It follows no redirect, which could take the key elsewhere."""
+    """An async context manager."""
 
     def __init__(
         self,
@@ -143,27 +133,30 @@ class Sender:
 
         if response.status >= 300:
             detail = status_failure(response.status, body, self._dialect).detail
-            raise UserError(self.endpoint.one_line(detail, MOST_DETAIL_CHARACTERS))
+            raise UserError(self.endpoint.one_line(detail))
         try:
-            return sorted(set(filter(None, map(self._name, self._dialect.read_models(body)))))
+            return sorted(set(filter(None, map(self.endpoint.name, self._dialect.read_models(body)))))
         except UNREADABLE:
             raise UserError("the reply is not a list of models") from None
 
-    async def _send_one(self, probe: ProbeKind, may_retry: MayRetry | None, report: _Report) -> ProbeResult:
+    async def _send_one(
+        self, probe: ProbeKind, may_retry: MayRetry | None, report: ShowProgress | None
+    ) -> ProbeResult:
         """A transport failure is retried once, and a rejected field for as long as new ones are named."""
-        started_at, deadline = time.time(), _after(self.limits.deadline)
+        started_at, deadline = time.time(), after(self.limits.deadline)
         without, attempts = self._without, 0
         rejected: frozenset[str] = frozenset()
         request = probe.request(self.endpoint, self.settings, without)
 
         while True:
-            result = await self._attempt(probe, request, deadline, report)
+            attempt = Attempt(probe, request, self.endpoint, self.settings, self.limits)
+            result = await attempt.run(self._session, deadline, report)
             attempts += 1
             rejected |= frozenset(result.rejected_fields)
             plainer = probe.request(self.endpoint, self.settings, without | rejected) if rejected else request
 
             is_worth_retry = result.outcome is Outcome.TRANSPORT and attempts == 1 and may_retry is not None
-            if is_worth_retry and _after(RETRY_PAUSE_SECONDS) < deadline:
+            if is_worth_retry and after(RETRY_PAUSE_SECONDS) < deadline:
                 await asyncio.sleep(RETRY_PAUSE_SECONDS)
             elif plainer == request:
                 break
@@ -178,149 +171,6 @@ class Sender:
         return replace(
             result, started_at=started_at, attempts=attempts, rejected_fields=tuple(sorted(learnt))
         )
-
-    async def _attempt(
-        self, probe: ProbeKind, request: ProbeRequest, deadline: float, report: _Report
-    ) -> ProbeResult:
-        reply = Reply(self._dialect, probe, self.limits)
-        body = msgspec.json.encode(request.body)
-        conclude = partial(self._result, probe, request, len(body), reply, time.time())
-        timer = asyncio.timeout_at(min(deadline, _after(self.limits.first_byte or self.limits.deadline)))
-
-        def on_chunk() -> None:
-            if timer.when() != deadline:
-                timer.reschedule(deadline)
-            if report:
-                report(_progress(probe, reply))
-
-        try:
-            if report:
-                report(Progress(Stage.WAITING))
-            async with timer:
-                await self._post(request, body, reply, on_chunk)
-        except ProbeFailure as failure:
-            reply.is_abandoned = failure.outcome is Outcome.TOO_LARGE
-            return conclude(failure)
-        except BROKEN as error:
-            reply.is_abandoned = timer.expired()
-            waited = self.limits.deadline if timer.when() == deadline else self.limits.first_byte
-            return conclude(self._broken(reply, error, waited))
-        except asyncio.CancelledError:
-            if report:
-                so_far = conclude(ProbeFailure(Outcome.CUT_OFF, "cancelled"))
-                report(Progress(Stage.CANCELLED, probe.progress(so_far.text), so_far))
-            raise
-        return conclude(None)
-
-    async def _post(
-        self, request: ProbeRequest, body: bytes, reply: Reply, on_chunk: Callable[[], None]
-    ) -> None:
-        posting = self._session.post(request.url, data=body, headers=request.headers, allow_redirects=False)
-        async with posting as response:
-            reply.status = response.status
-            reply.request_id = next(filter(None, map(response.headers.get, REQUEST_ID_HEADERS)), None)
-            reply.retry_after = retry_after(response.headers, time.time())
-
-            if response.status >= 300:
-                reply.error_body = await ReplyBody(response).read_up_to(MOST_ERROR_BYTES)
-                raise status_failure(response.status, reply.error_body, self._dialect)
-            await reply.read(ReplyBody(response), on_chunk)
-
-    def _broken(self, reply: Reply, error: Exception, waited: float | None) -> ProbeFailure | None:
-        if reply.status and reply.status >= 300:  # The status stands, though its words are lost.
-            return status_failure(reply.status, b"", self._dialect)
-        if reply.is_stream and reply.finish:
-            return None  # Only the usage is missing.
-        if not reply.is_abandoned:
-            return ProbeFailure(Outcome.CUT_OFF if reply.output_size else Outcome.TRANSPORT, describe(error))
-
-        awaited = "the end of the stream" if reply.is_stream else "a reply"
-        return ProbeFailure(Outcome.TIMEOUT, f"timed out after {waited:g} s waiting for {awaited}")
-
-    def _result(
-        self,
-        probe: ProbeKind,
-        request: ProbeRequest,
-        input_size: int,
-        reply: Reply,
-        started_at: float,
-        failure: ProbeFailure | None,
-    ) -> ProbeResult:
-        heard = reply.so_far()
-        is_private = probe.is_private or bool(self.settings.system_prompt)
-        answer = probe.read(replace(heard, text=self.endpoint.scrub(heard.text), is_private=is_private))
-        failure = failure or _unanswered(reply, answer)
-
-        result = ProbeResult(
-            challenge=probe.challenge,
-            outcome=failure.outcome if failure else Outcome.ACCEPTED,
-            started_at=started_at,
-            finished_at=time.time(),
-            text=answer.text,
-            numbers=() if failure else answer.numbers,
-            recalled=() if failure else answer.recalled,
-            stopped_early=not (failure or reply.is_finished),
-            usage=reply.usage,
-            input_size=input_size,
-            output_size=reply.output_size,
-            endpoint=self.endpoint.address,
-            reported_model=self._name(reply.model),
-            system_fingerprint=None if probe.is_private else self._name(reply.system_fingerprint),
-            request_id=None if probe.is_private else self._name(reply.request_id),
-            shape=reply.reader.shape if reply.output_size else None,
-            status=reply.status,
-        )
-        if reply.is_abandoned and not reply.finish:  # Several providers bill such a reply to its end.
-            limit = request.output_limit or self.settings.output_limit or OUTPUT_LIMIT
-            result = replace(result, most_output_tokens=limit)
-        if failure is None:
-            return result
-
-        return replace(
-            result,
-            retry_after=reply.retry_after,
-            rejected_fields=rejected_fields(failure, reply.error_body, request, self._dialect),
-            detail=self._detail(probe, failure, reply.status),
-        )
-
-    def _detail(self, probe: ProbeKind, failure: ProbeFailure, status: int | None) -> str:
-        detail = self.endpoint.one_line(failure.detail, MOST_DETAIL_CHARACTERS)
-        if probe.is_private or _may_quote(detail, self.settings.system_prompt):
-            return failure.outcome + (f" (HTTP {status})" if status else "")
-        return detail
-
-    def _name(self, text: str | None) -> str | None:
-        return self.endpoint.one_line(text or "", MOST_NAME_CHARACTERS) or None
-
-
-def _unanswered(reply: Reply, answer: ProbeAnswer) -> ProbeFailure | None:
-    """Why a reply that came without an error is still no answer."""
-    if reply.finish is Finish.REFUSAL:
-        return ProbeFailure(Outcome.REFUSAL, "the model refused")
-    if reply.is_finished or answer.is_whole:
-        return answer.failure
-    if reply.finish is Finish.LENGTH:
-        return ProbeFailure(Outcome.CUT_OFF, "the reply reached the limit on output")
-    return ProbeFailure(Outcome.CUT_OFF, "the reply ended before the model had finished")
-
-
-def _may_quote(detail: str, prompt: str | None) -> bool:
-    if not prompt:
-        return False
-    prompt = " ".join(prompt.split())
-    size = min(SHORTEST_QUOTE, len(prompt))
-    return "\\u" in detail or any(detail[at : at + size] in prompt for at in range(len(detail) - size + 1))
-
-
-def _progress(probe: ProbeKind, reply: Reply) -> Progress:
-    if count := probe.progress(str(reply.text)):
-        return Progress(Stage.WRITING, count)
-    return Progress(Stage.REASONING if reply.output_size else Stage.WAITING)
-
-
-def _after(seconds: float) -> float:
-    """A deadline on the event loop's clock, which does not jump."""
-    return asyncio.get_running_loop().time() + seconds
 
 
 def _not_sent(probe: ProbeKind) -> ProbeResult:
