@@ -89,6 +89,8 @@ LAYOUTS = {
     "the list said twice": f"{LIST}\nOnce more:\n{LIST}",
     "a draft, then a final list": f"Draft: {DRAFT}\nFinal answer: {LIST}",
     "a false start": f"{plain(OTHERS[:30])}\nNo, those are too even.\n{LIST}",
+    "reasoning in a fence": f"```thinking\n`x` {DRAFT}\n```\n{LIST}",
+    "much talk first": "So, 7 it is. " * 30 + "And on. " * 9000 + LIST,
     "reasoning after the list": f"{LIST}\n<reflection>{DRAFT}</reflection>",
 }
 
@@ -144,6 +146,10 @@ def test_a_model_that_counts_is_read_as_counting(separator, step):
     in_rows = "\n".join(plain(counted[start : start + 10]) for start in range(0, len(counted), 10))
 
     assert read_list(plain(counted, separator), 100).numbers == read_list(in_rows, 100).numbers == counted
+
+
+def test_values_that_line_up_by_chance_are_kept():
+    assert read_list("9, 50, 7\n300, 60, 2\n41, 70, 99", COUNT).numbers == (9, 50, 7, 300, 60, 2, 41, 70, 99)
 
 
 @given(st.lists(st.integers(0, 1200), max_size=60), st.sampled_from([", ", " ", "\r\n", "-", "、", ";"]))

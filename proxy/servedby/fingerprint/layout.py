@@ -5,11 +5,12 @@ import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-MOST_NUMBERS = 10_000  # Five times the longest list that a challenge may ask for. It bounds the work.
+MOST_NUMBERS = 4_500  # The longest list that a challenge may ask for, with indices. It bounds the work.
 
 # Indices rise by one step, except where the model slips or a remark holds a number.
 SHARE_IN_STEP = 0.7
 FEWEST_INDICES = 3
+MOST_STEPS_BY_CHANCE = 4  # So few even steps are indices only if they also start where indices do.
 
 # Beside words, fewer numbers in a row than this are part of a sentence: "from 1 to 355".
 SHORTEST_ROW = 4
@@ -29,6 +30,7 @@ _LABELS = [
     )
 ]
 
+_PLAIN = re.compile(r"\[?\d{1,5}(, ?| )\d{1,5}(?:\1\d{1,5})*+\]?")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _MARKUP = re.compile(r"```\w*|\\[a-z]+")  # Markdown's fences and LaTeX's commands are not words.
 _NUMBER = re.compile(r"\d+")
@@ -49,7 +51,10 @@ class _Number(NamedTuple):
 
 
 def find_runs(answer: str) -> list[Run]:
-    """The values in order, in or out of range. A last run with no values holds any closing remark."""
+    """The values in order, in or out of range. A last run with no values may hold any closing remark."""
+    if _PLAIN.fullmatch(answer):  # Most answers, of which a bank holds thousands.
+        return [Run("", list(map(int, _NUMBER.findall(answer))))]
+
     text = _without_labels(_MARKUP.sub(" ", answer.translate(_FULL_WIDTH)))
     numbers = _numbers(text)
     indices = _indices(numbers)
@@ -138,4 +143,6 @@ def _in_step(group: list[int], numbers: list[_Number]) -> set[int]:
     [(step, times)] = Counter(steps.values()).most_common(1)
     if step <= 0 or times < SHARE_IN_STEP * len(steps):
         return set()
-    return {index for pair in steps if steps[pair] == step for index in pair}
+
+    in_step = {index for pair in steps if steps[pair] == step for index in pair}
+    return in_step if times > MOST_STEPS_BY_CHANCE or numbers[min(in_step)].value in (0, 1, step) else set()

@@ -19,6 +19,9 @@ MINIMUM_NUMBERS = 80
 # No model avoids the lower half of the range by habit. A hidden prompt or a misread one does that.
 SKEWED_MINIMUM = 200
 
+# More than the longest list that a challenge may ask for takes, with indices. It bounds the work.
+MOST_CHARACTERS = 32 * 1024
+
 _STARTS_AGAIN = re.compile(
     r"final ?(answer|list|version|output|result|\W*:)|start(ing)? (over|again)|最终|重新", re.IGNORECASE
 )
@@ -36,14 +39,21 @@ class ListReading(NamedTuple):
 def read_list(reply: str, expected_count: int) -> ListReading:
     """Find the list in a reply. A plain one reads as in the published method: its values from 1 to 355."""
     answer = without_reasoning(reply)
-    runs = find_runs(answer.text)
+    text = _shortened(answer.text)
+    runs = find_runs(text)
     fewest = minimum_count(expected_count)
     numbers, is_ambiguous = _choose(runs, expected_count)
 
     if len(numbers) < fewest and answer.unknown:
-        is_ambiguous = sum(len(run.values) for run in find_runs(answer.unknown)) >= fewest
+        is_ambiguous = sum(len(run.values) for run in find_runs(_shortened(answer.unknown))) >= fewest
     is_bare = not answer.in_unknown_tag and not any(has_words(run.before) for run in runs)
-    return ListReading(answer.text, numbers, is_ambiguous, is_bare, answer.follows_reasoning)
+    return ListReading(text, numbers, is_ambiguous, is_bare, answer.follows_reasoning)
+
+
+def _shortened(text: str) -> str:
+    """A list that runs on counts from its start. After much talk, the answer comes last."""
+    start = text[:MOST_CHARACTERS]
+    return text[-MOST_CHARACTERS:] if len(text) > MOST_CHARACTERS and has_words(start) else start
 
 
 def _choose(runs: list[Run], expected_count: int) -> tuple[Numbers, bool]:

@@ -4,7 +4,7 @@ import itertools
 import re
 from typing import NamedTuple
 
-MOST_TAGS = 20_000  # A list set as an HTML table has six a number. The limit bounds the work.
+MOST_TAGS = 4_000  # A list set as an HTML table has six a number. The limit bounds the work.
 
 # <think>, </seed:think>, <|end_of_thought|>, <channel|>, ◁think▷, [THINK] and their like.
 _TAG = re.compile(
@@ -13,7 +13,7 @@ _TAG = re.compile(
 )
 _TAG_PARTS = re.compile(r"\W+(?:(begin|start|end)(?:[_▁]of)?(?:[_▁]|\b))?([\w:-]*)")
 _FINAL_CHANNEL = re.compile(r"<\|channel\|>\s*final")  # gpt-oss opens its answer with the reasoning's tag.
-_FENCED_REASONING = re.compile(r"```(?:think|thought|reason)\w*\n(.*?)(```|\Z)", re.DOTALL)
+_FENCED_REASONING = re.compile(r"```(?:think|thought|reason)\w{0,9}\n((?:[^`]++|`(?!``))*+)(```)?")
 
 _REASONING = re.compile(r"think|thought|reason|analy|scratch|draft|reflect|channel|思")
 _ANSWER = re.compile(r"(final[_-]?)?(answer|output|response|result|solution)|final|答案")
@@ -36,7 +36,8 @@ def without_reasoning(reply: str) -> AnswerText:
 
     A server may put the opening tag in the prompt, so a closing tag alone drops all that came before it.
     """
-    reply = _FENCED_REASONING.sub(r"<think>\1</think>", _FINAL_CHANNEL.sub("</channel>", reply))
+    reply = _FINAL_CHANNEL.sub("</channel>", reply, count=1)
+    reply = _FENCED_REASONING.sub(r"<think>\1</think>", reply, count=MOST_TAGS)
     kept: list[str] = []
     opened: dict[str, int] = {}  # Where in `kept` each open tag began.
     unknown, follows_reasoning, position = "", False, 0

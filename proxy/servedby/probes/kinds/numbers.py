@@ -9,9 +9,15 @@ import msgspec
 from msgspec import Meta
 
 from servedby.errors import UserError
-from servedby.files import KIB, MIB, decode_json, read_text
+from servedby.files import MIB, decode_json, read_text
 from servedby.fingerprint.challenges import Challenge, Wording, wording_of
-from servedby.fingerprint.numbers import MINIMUM_NUMBERS, ListReading, minimum_count, read_list
+from servedby.fingerprint.numbers import (
+    MINIMUM_NUMBERS,
+    MOST_CHARACTERS,
+    ListReading,
+    minimum_count,
+    read_list,
+)
 from servedby.probes.kinds.base import ProbeAnswer, ProbeKind, ReplyText
 from servedby.probes.result import Outcome, ProbeFailure
 
@@ -20,9 +26,6 @@ from servedby.probes.result import Outcome, ProbeFailure
 # be writing a draft, whose closing tag is worth waiting for.
 OVERRUN = 1.5
 OVERRUN_OF_A_DRAFT = 4
-
-# Several times the longest list that a challenge may ask for. Past it, the list alone is kept.
-MOST_KEPT_CHARACTERS = 32 * KIB
 
 MOST_FILE_BYTES = 4 * MIB
 MOST_CHALLENGES = 10_000
@@ -60,7 +63,7 @@ class NumberProbe(ProbeKind):
         elif count < needed:
             failure = ProbeFailure(Outcome.SHORT_LIST, f"too few numbers: {count} of the {needed} needed")
 
-        keeps_words = len(reading.text) <= MOST_KEPT_CHARACTERS and not reply.is_private
+        keeps_words = not reply.is_private and len(reading.text) < MOST_CHARACTERS
         return ProbeAnswer(
             text=reading.text if keeps_words else ", ".join(map(str, reading.numbers[:MOST_NUMBERS])),
             numbers=reading.numbers[:expected],
