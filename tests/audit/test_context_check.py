@@ -1,5 +1,6 @@
 """The context check in a running proxy."""
 
+from servedby.evidence.verify import verify
 from tests.support.rig import DAY, HOUR, Rig, hourly
 
 CHECK = {"tokens": 4000}
@@ -27,6 +28,10 @@ async def test_checks_follow_their_interval_across_restarts_and_find_a_cut(provi
         [alarm] = await later(rig, DAY)
         assert (alarm["kind"], alarm["severity"], checks_sent(provider)) == ("lost_context", "ticket", 2)
 
+        await rig.command("evidence", "flagship", "-o", tmp_path / "evidence.zip")
+        assert verify(tmp_path / "evidence.zip").replay.last.verdict.alert("lost_context")
+        assert "recalled nothing from" in (await rig.call("GET", "/targets/flagship"))[1]
+
         provider.reset()
         assert await later(rig, DAY) == []
 
@@ -43,7 +48,7 @@ async def test_a_check_is_charged_and_leaves_the_schedule_its_budget(provider, t
 
         view = rig.app.board.view("flagship")
         assert checks_sent(provider) == 1 and view.spent.extra.tokens > 20_000
-        assert "the schedule needs the rest" in view.status.context_failure
+        assert view.status.context_failure.startswith("not sent")
 
 
 async def test_a_schedule_beyond_its_budget_does_not_cancel_the_check(provider, tmp_path):

@@ -2,14 +2,14 @@
 
 import statistics
 
-from servedby.check.report import Comparison, ReportAnalysis, Round
+from servedby.check.report import CheckRound, ModeComparison, ReportAnalysis
 from servedby.fingerprint.scoring import Analysis, Decision, Scorer
 
 # A leader below this is wrong so often that a difference, or an agreement, may well be chance.
 CLEAR_LEAD = 0.8
 
 
-def compare(raw: Round, app: Round, scorer: Scorer) -> Comparison:
+def compare(raw: CheckRound, app: CheckRound, scorer: Scorer) -> ModeComparison:
     """Set two scored rounds of the same challenges side by side."""
     added = [
         prompted.input_tokens - bare.input_tokens
@@ -19,7 +19,7 @@ def compare(raw: Round, app: Round, scorer: Scorer) -> Comparison:
     prompt_tokens = statistics.median_low(added) if added else None
 
     if raw.analysis is None or app.analysis is None or not raw.is_ranked:
-        return Comparison(None, True, prompt_tokens)
+        return ModeComparison(None, True, prompt_tokens)
 
     first, second = raw.analysis.prediction, app.analysis.prediction
     are_twins = first is not None and second in scorer.twins(first)
@@ -27,7 +27,7 @@ def compare(raw: Round, app: Round, scorer: Scorer) -> Comparison:
     is_clear = _is_clear(raw.analysis) and (second is None or _is_clear(app.analysis))
     other_family = _is_other_family(raw.analysis, app.analysis)
     ambiguous = (are_twins or not is_clear) and not other_family
-    return Comparison(first == second and app.is_ranked, ambiguous, prompt_tokens, other_family)
+    return ModeComparison(first == second and app.is_ranked, ambiguous, prompt_tokens, other_family)
 
 
 def _is_other_family(raw: Analysis, app: ReportAnalysis) -> bool:

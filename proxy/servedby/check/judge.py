@@ -13,6 +13,7 @@ from servedby.check.app_prompt import compare
 from servedby.check.monitor import OneOffMonitor
 from servedby.check.report import (
     BankInfo,
+    CheckRound,
     ContextReport,
     ContextSample,
     Frequent,
@@ -20,7 +21,6 @@ from servedby.check.report import (
     Report,
     ReportAnalysis,
     Request,
-    Round,
 )
 from servedby.detectors import lost_context
 from servedby.detectors.lost_context import Recall
@@ -37,7 +37,7 @@ class Judge:
         self.bank = bank
         self.request = request
         self.requested_rounds = requested_rounds
-        self.rounds: list[Round] = []
+        self.rounds: list[CheckRound] = []
         self.resolution = _resolve(bank, request)
         self._monitor = OneOffMonitor(bank.scorer, self.resolution.model if self.resolution else None)
         self._context: ContextReport | None = None
@@ -50,7 +50,7 @@ class Judge:
     def identity(self) -> Identity:
         return self._monitor.identity
 
-    def add(self, answered: Round) -> Round:
+    def add(self, answered: CheckRound) -> CheckRound:
         judged = self._score(answered)
         if answered.app is not None:
             app = self._score(answered.app)
@@ -90,12 +90,12 @@ class Judge:
             tokenizer_result=self._tokenizer_result,
         )
 
-    def _answers(self, answered: Round) -> list[Numbers]:
+    def _answers(self, answered: CheckRound) -> list[Numbers]:
         return [
             numbers for output in answered.outputs if (numbers := output.numbers(cut=not self.request.strict))
         ]
 
-    def _score(self, answered: Round) -> Round:
+    def _score(self, answered: CheckRound) -> CheckRound:
         answers = self._answers(answered)
         if self.request.strict and len(answers) < POOL_SIZE:
             return replace(
@@ -130,7 +130,7 @@ def _resolve(bank: Bank, request: Request) -> Resolution | None:
     return bank.resolve(request.model) if request.model else None
 
 
-def _most_frequent(rounds: Sequence[Round]) -> Frequent | None:
+def _most_frequent(rounds: Sequence[CheckRound]) -> Frequent | None:
     """A round that resembles no bank model votes for `unknown`, so that one stray name can't win."""
     analyses = [entry.analysis for entry in rounds if entry.is_ranked and entry.analysis]
     votes = Counter(analysis.prediction or Decision.UNKNOWN.value for analysis in analyses)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from servedby.bank.saved import SavedAnswer
-from servedby.check.report import Mode, Round, Sample, SampleState, SentChallenge
+from servedby.check.report import CheckRound, Mode, Sample, SampleState, SentChallenge
 from servedby.fingerprint.challenges import Challenge
 from servedby.fingerprint.numbers import Numbers, read_list
 from servedby.probes.kinds.numbers import NumberProbe
@@ -33,7 +33,7 @@ class LiveRound:
             for mode, sender in self._senders.items():
                 group.create_task(sender.send(probes, on_progress=self.progress[mode].__setitem__))
 
-    def answered(self, *, strict: bool) -> Round:
+    def answered(self, *, strict: bool) -> CheckRound:
         first, *others = (self._side(mode, strict) for mode in self._senders)
         return (
             replace(first, app=others[0], cancelled=first.cancelled or others[0].cancelled)
@@ -41,12 +41,12 @@ class LiveRound:
             else first
         )
 
-    def _side(self, mode: Mode, strict: bool) -> Round:
+    def _side(self, mode: Mode, strict: bool) -> CheckRound:
         samples = [
             _sample(challenge, progress, strict)
             for challenge, progress in zip(self.challenges, self.progress[mode], strict=True)
         ]
-        return Round(
+        return CheckRound(
             index=self.index,
             challenges=tuple(SentChallenge(c.id, c.prompt, c.expected_count) for c in self.challenges),
             outputs=tuple(SavedAnswer(s.text if s.error is None else "", s.expected_count) for s in samples),

@@ -15,7 +15,7 @@ from servedby.probes.result import Limits
 STREAM_SECONDS = 600
 
 
-class Plan(msgspec.Struct, frozen=True, kw_only=True):
+class CheckPlan(msgspec.Struct, frozen=True, kw_only=True):
     endpoint: Endpoint
     settings: RequestSettings
     challenges: ChallengePool | tuple[Challenge, ...]  # A tuple is sent as it is, in every round.

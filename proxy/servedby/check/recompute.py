@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from servedby.bank.saved import SAVED_LIMIT, SavedAnswer, read_saved
-from servedby.check.report import ContextReport, Request, Round, Sample, SampleState, SentChallenge
+from servedby.check.report import CheckRound, ContextReport, Request, Sample, SampleState, SentChallenge
 from servedby.files import decode_json, read_text
 from servedby.fingerprint.tokenizer import TokenizerRecord
 
@@ -40,7 +40,7 @@ class _Beside(msgspec.Struct):
 
 class Recalled(msgspec.Struct, frozen=True):
     request: Request
-    rounds: tuple[Round, ...]
+    rounds: tuple[CheckRound, ...]
     requested_rounds: int
     cancelled: bool
     tokenizer: TokenizerRecord | None
@@ -85,14 +85,14 @@ def _read_beside(text: str, name: str) -> _Beside:
     return decode_json(text, _Beside, name)
 
 
-def _round(index: int, outputs: tuple[SavedAnswer, ...], note: _SavedRound, strict: bool) -> Round:
+def _round(index: int, outputs: tuple[SavedAnswer, ...], note: _SavedRound, strict: bool) -> CheckRound:
     if strict and len(note.samples) == len(outputs):
         outputs = tuple(
             output if sample.state == SampleState.COMPLETE else replace(output, text="")
             for output, sample in zip(outputs, note.samples, strict=True)
         )
 
-    return Round(
+    return CheckRound(
         index=index,
         challenges=note.challenges,
         outputs=outputs,

@@ -82,7 +82,7 @@ class ReportAnalysis(Analysis, frozen=True, kw_only=True):
     used_outputs: int
 
 
-class Comparison(msgspec.Struct, frozen=True, omit_defaults=True):
+class ModeComparison(msgspec.Struct, frozen=True, omit_defaults=True):
     agree: bool | None  # None: one side has no ranking.
     ambiguous: bool
     prompt_tokens: int | None  # The input tokens that the app's prompt added to a request.
@@ -103,7 +103,7 @@ class ContextReport(msgspec.Struct, frozen=True):
     loss: str | None = None  # The region that was lost repeatedly, in words.
 
 
-class Round(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
+class CheckRound(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defaults=True):
     index: int
     challenges: tuple[SentChallenge, ...]
     outputs: tuple[SavedAnswer, ...]
@@ -116,8 +116,8 @@ class Round(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit_defa
     error: str | None = None
 
     # The same challenges under an app's prompt. Kept apart, so that no reader mistakes them for raw answers.
-    app: "Round | None" = None
-    comparison: Comparison | None = None
+    app: "CheckRound | None" = None
+    comparison: ModeComparison | None = None
 
     @property
     def is_ranked(self) -> bool:
@@ -150,7 +150,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     requested_rounds: int
     completed_rounds: int
     scored_rounds: int
-    rounds: tuple[Round, ...]
+    rounds: tuple[CheckRound, ...]
 
     most_frequent: Frequent | None = None
     identity: IdentityVerdict | None = None

@@ -8,8 +8,8 @@ from functools import partial
 
 from servedby.check.judge import Judge
 from servedby.check.live_round import LiveRound
-from servedby.check.plan import Plan
-from servedby.check.report import ContextSample, Mode, Round
+from servedby.check.plan import CheckPlan
+from servedby.check.report import CheckRound, ContextSample, Mode
 from servedby.check.tokenizer import TokenizerProbe, count_input_tokens
 from servedby.detectors.lost_context import lost_region
 from servedby.probes.kinds.context import ContextProbe
@@ -20,13 +20,13 @@ Watch = Callable[[LiveRound | TokenizerProbe], AbstractContextManager[object]]
 
 
 async def run_check(
-    plan: Plan,
+    plan: CheckPlan,
     judge: Judge,
     *,
     tokenizer: TokenizerProbe | None,
     max_probes: int,
     watch: Watch,
-    on_round: Callable[[Round], None],
+    on_round: Callable[[CheckRound], None],
 ) -> None:
     try:
         await _send_rounds(plan, judge, watch, on_round)
@@ -39,7 +39,9 @@ async def run_check(
         raise
 
 
-async def _send_rounds(plan: Plan, judge: Judge, watch: Watch, on_round: Callable[[Round], None]) -> None:
+async def _send_rounds(
+    plan: CheckPlan, judge: Judge, watch: Watch, on_round: Callable[[CheckRound], None]
+) -> None:
     """A failed round does not stop the next."""
     async with AsyncExitStack() as stack:
         senders = {
@@ -57,7 +59,7 @@ async def _send_rounds(plan: Plan, judge: Judge, watch: Watch, on_round: Callabl
                 on_round(judge.add(live.answered(strict=plan.strict)))
 
 
-async def _check_context(plan: Plan, judge: Judge, tokens: int) -> None:
+async def _check_context(plan: CheckPlan, judge: Judge, tokens: int) -> None:
     """A check that loses a region is sent once more, with new facts, to see whether it loses the same."""
     async with Sender(plan.endpoint, plan.settings_for(plan.mode), plan.limits) as sender:
         for _ in range(2):
@@ -68,7 +70,9 @@ async def _check_context(plan: Plan, judge: Judge, tokens: int) -> None:
                 return
 
 
-async def _probe_tokenizer(plan: Plan, judge: Judge, watch: Watch, probe: TokenizerProbe, most: int) -> None:
+async def _probe_tokenizer(
+    plan: CheckPlan, judge: Judge, watch: Watch, probe: TokenizerProbe, most: int
+) -> None:
     try:
         async with Sender(plan.endpoint, plan.settings, plan.limits) as sender:
             with watch(probe):

@@ -15,7 +15,7 @@ from servedby.http.client import BROKEN, ReplyBody, describe
 from servedby.probes.endpoint import Endpoint
 from servedby.probes.http_errors import rejected_fields, retry_after, status_failure
 from servedby.probes.kinds.base import ProbeAnswer, ProbeKind, ProbeRequest
-from servedby.probes.reply import Reply
+from servedby.probes.reply import ProbeReply
 from servedby.probes.result import OUTPUT_LIMIT, Limits, Outcome, ProbeFailure, ProbeResult, Progress, Stage
 
 MOST_ERROR_BYTES = 64 * KIB
@@ -43,7 +43,7 @@ class Attempt:
 
         self._dialect = DIALECTS[settings.api]
         self._body = msgspec.json.encode(request.body)
-        self._reply = Reply(self._dialect, probe, limits)
+        self._reply = ProbeReply(self._dialect, probe, limits)
         self._started_at = time.time()
         self._status: int | None = None
         self._retry_after: float | None = None

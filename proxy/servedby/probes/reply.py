@@ -50,7 +50,7 @@ class StreamedText:
         self._first, self._last = self._first or piece, piece
 
 
-class Reply:
+class ProbeReply:
     """What has arrived of one reply. It stays readable after a failure."""
 
     def __init__(self, dialect: Dialect, probe: ProbeKind, limits: Limits) -> None:

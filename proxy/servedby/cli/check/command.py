@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from servedby.bank.tokenizers import load_tokenizer_bank
 from servedby.check.judge import Judge
-from servedby.check.plan import Plan
+from servedby.check.plan import CheckPlan
 from servedby.check.recompute import Recalled, recall
 from servedby.check.report import Mode
 from servedby.check.run import run_check
@@ -114,7 +114,7 @@ def check(
     endpoint, settings = connect(flags, config, target)
 
     bank, tokenizers = open_bank(*source), open_tokenizer_bank(wants_tokenizer)
-    plan = Plan(
+    plan = CheckPlan(
         endpoint=endpoint,
         settings=settings,
         challenges=own_challenges or ChallengePool(bank.wordings, targets_challenges),

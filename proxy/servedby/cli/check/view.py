@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from servedby.check.judge import Judge
-from servedby.check.report import Comparison, ContextReport, Mode, Report, Round
+from servedby.check.report import CheckRound, ContextReport, Mode, ModeComparison, Report
 from servedby.cli.check.tokenizer_view import print_tokenizer
 from servedby.cli.ranking import analysis_view, identity_view
 from servedby.cli.terminal import err, out, print_json, printable, warn
@@ -28,11 +28,11 @@ class Outlet:
         self._output = output
         self._as_json = as_json
 
-    def show(self, judged: Round) -> None:
+    def show(self, judged: CheckRound) -> None:
         if not self._as_json:
             out.print(Group(*_round_views(judged), ""))
 
-    def keep(self, judged: Round) -> None:
+    def keep(self, judged: CheckRound) -> None:
         self._try_saving()
         self.show(judged)
 
@@ -71,7 +71,7 @@ class Outlet:
         return 0 if report.is_fully_ranked else 1
 
 
-def _round_views(judged: Round) -> Iterator[RenderableType]:
+def _round_views(judged: CheckRound) -> Iterator[RenderableType]:
     title = f"Round {judged.index}"
     if judged.app is None or judged.comparison is None:
         yield _ranking(judged, title)
@@ -89,14 +89,14 @@ def _round_views(judged: Round) -> Iterator[RenderableType]:
     yield from _comparison(judged.comparison)
 
 
-def _ranking(judged: Round, title: str) -> RenderableType:
+def _ranking(judged: CheckRound, title: str) -> RenderableType:
     if judged.analysis is None:
         reason = "cancelled" if judged.cancelled else judged.error
         return Text(f"{title}: not scored: {reason}", style="bold red")
     return analysis_view(judged.analysis, title)
 
 
-def _comparison(comparison: Comparison) -> Iterator[str]:
+def _comparison(comparison: ModeComparison) -> Iterator[str]:
     if comparison.agree is None:
         yield "The two can't be compared, because one of them was not ranked."
     elif comparison.agree:
