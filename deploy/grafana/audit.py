@@ -13,6 +13,8 @@ TARGET = 'job="$job", target="$target"'
 
 IDENTITY = {"match": "green", "unlisted": "blue", "undecided": "yellow", "mismatch": "red"}
 DRIFT = {"stable": "green", "learning": "blue", "suspect": "yellow", "changed": "red"}
+TRAFFIC = {"verified": "green", "consistent": "blue", "unchecked": "gray", "diverges": "red"}
+GUARD = {"passing": "gray", "acting": "orange"}
 
 ALARM_COLUMNS = {"target": "Target", "severity": "Severity", "kind": "Alarm", "from": "From", "to": "To"}
 
@@ -44,6 +46,7 @@ def fleet() -> dashboard.Dashboard:
                 "model": "Attributed",
                 "identity": "Identity",
                 "drift": "Drift",
+                "traffic": "Traffic",
             },
         ),
         _alarms(FLEET),
@@ -67,14 +70,18 @@ def fleet() -> dashboard.Dashboard:
 
 def target() -> dashboard.Dashboard:
     attributed = f"max by (model) (servedby_attributed_model_info{{{TARGET}}})"
-    panels = [
-        parts.word("Attributed model", "Confirmed by more than one round.", attributed, "model"),
+    headline = [
+        parts.word("Attributed model", "Confirmed by several answers.", attributed, "model"),
         parts.word("Identity", "Is this the model that you pay for?", _state("identity", TARGET), "state"),
         parts.word("Drift", "Is this the model that served before?", _state("drift", TARGET), "state"),
+        parts.word("Traffic", "Do your apps get what the probes get?", _state("traffic", TARGET), "state"),
         parts.number("Last round", "The age of the last scored round.", _age(TARGET)).unit("s"),
+    ]
+    panels = [
+        *(panel.span(width) for panel, width in zip(headline, (8, 4, 4, 4, 4), strict=True)),
         parts.graph(
             "Attribution",
-            "Each round's leading candidates. One round alone confirms nothing.",
+            "The latest answers' leading candidates. They alone confirm nothing.",
             "percentunit",
             {"{{model}}": f"max by (model) (servedby_attribution_probability{{{TARGET}}})"},
         ).max(1),
@@ -146,7 +153,7 @@ def _growth(counter: str, scope: str, labels: str) -> str:
 def _overview() -> str:
     """One series a target, whose labels are its columns."""
     row = f"max by (target, upstream, expected) (servedby_target_info{{{FLEET}}})"
-    for question in ("identity", "drift"):
+    for question in ("identity", "drift", "traffic"):
         state = f'label_replace({_state(question, FLEET)}, "{question}", "$1", "state", "(.*)")'
         row += f" * on (target) group_left ({question}) topk by (target) (1, {state})"
 
@@ -158,14 +165,17 @@ def _overview() -> str:
 
 def _timelines(scope: str) -> list[dashboard.Panel]:
     panels = []
-    for question, states in (("identity", IDENTITY), ("drift", DRIFT)):
+    for question, states in (("identity", IDENTITY), ("drift", DRIFT), ("traffic", TRAFFIC)):
         codes = " or ".join(
             f'servedby_{question}_state{{{scope}, state="{state}"}} * {code}'
             for code, state in enumerate(states, start=1)
         )
         title, about = f"{question.capitalize()} over time", "A gap means that no replica was reporting."
         panels.append(parts.timeline(title, about, "{{target}}", f"max by (target) ({codes})", states))
-    return panels
+
+    acting = f"max by (target) (servedby_guard_acting{{{scope}}}) + 1"
+    about = "Whether the guard marks, blocks or fails over requests, by itself or by hand."
+    return [*panels, parts.timeline("Guard over time", about, "{{target}}", acting, GUARD)]
 
 
 def _alarms(scope: str) -> dashboard.Panel:

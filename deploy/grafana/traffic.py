@@ -6,12 +6,17 @@ from grafana_foundation_sdk.builders import dashboard
 PROXY = 'job="$job"'
 UPSTREAMS = 'job="$job", upstream=~"$upstream"'
 
+MODEL = "{{upstream}}: {{model}}"  # A legend. Two upstreams may sell the same model.
+
 # The outcomes that ServedbyForwardingErrors counts.
 FAILED = 'outcome=~"unreachable|timeout|broken|incomplete|server_error|reply_error"'
 
 
 def traffic() -> dashboard.Dashboard:
     failed = f"{_rate('requests_total', 'upstream', FAILED)} / {_rate('requests_total', 'upstream')}"
+    cached, total = (
+        _rate("tokens_total", "upstream, model", f'kind="{each}"') for each in ("cached", "input")
+    )
     panels = [
         parts.number(
             "Replicas", "Processes that Prometheus reaches.", f"count(servedby_build_info{{{PROXY}}})"
@@ -24,13 +29,16 @@ def traffic() -> dashboard.Dashboard:
             "Memory", "Of the largest replica.", f"max(process_resident_memory_bytes{{{PROXY}}})"
         ).unit("bytes"),
         parts.graph(
-            "Requests by model", "As apps name it.", "reqps", {"{{model}}": _rate("requests_total", "model")}
+            "Requests by model",
+            "As apps name it.",
+            "reqps",
+            {MODEL: _rate("requests_total", "upstream, model")},
         ),
         parts.graph(
             "Requests by outcome",
             "Only blocked and rejected are the proxy's own doing.",
             "reqps",
-            {"{{outcome}}": f"{_rate('requests_total', 'outcome')} > 0"},
+            {"{{upstream}}: {{outcome}}": f"{_rate('requests_total', 'upstream, outcome')} > 0"},
         ),
         parts.graph(
             "Failed requests",
@@ -40,9 +48,21 @@ def traffic() -> dashboard.Dashboard:
         ).axis_soft_max(0.1),
         parts.graph(
             "Tokens a second",
-            "As the upstream reports them. Reasoning is part of output.",
+            "As the upstream reports them. Cached is part of input, and reasoning of output.",
             "short",
-            {"{{model}} {{kind}}": _rate("tokens_total", "model, kind")},
+            {MODEL + " {{kind}}": _rate("tokens_total", "upstream, model, kind")},
+        ),
+        parts.graph(
+            "Cached input",
+            "The share of input tokens that came from the prompt cache. Another route starts with none.",
+            "percentunit",
+            {MODEL: f"{cached} / {total}"},
+        ).max(1),
+        parts.graph(
+            "Reported models",
+            "Replies by the model that was asked for, and the name that they give. A name is no proof.",
+            "reqps",
+            {MODEL + " as {{reported}}": _rate("reported_models_total", "upstream, model, reported")},
         ),
         parts.graph("Time to first token", "Of streamed replies.", "s", _quantiles("time_to_first_token")),
         parts.graph(
@@ -67,8 +87,8 @@ def _rate(counter: str, labels: str, *filters: str) -> str:
 
 
 def _quantiles(histogram: str) -> dict[str, str]:
-    buckets = _rate(f"{histogram}_seconds_bucket", "model, le")
+    buckets = _rate(f"{histogram}_seconds_bucket", "upstream, model, le")
     return {
-        "{{model}} " + name: f"histogram_quantile({quantile}, {buckets})"
+        f"{MODEL} {name}": f"histogram_quantile({quantile}, {buckets})"
         for name, quantile in (("median", 0.5), ("p95", 0.95))
     }

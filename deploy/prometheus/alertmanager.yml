@@ -1,4 +1,5 @@
-# Makes one event one incident. docs/alerts.md says how to merge this into an Alertmanager that you already run.
+# Makes one cause one notification. In an Alertmanager that you already run, make `route` a child of yours with
+# `matchers: [alertname=~"Servedby.+"]`, and append the `inhibit_rules`.
 route:
   receiver: tickets
   group_by: [alertname, job, namespace, target, upstream]
@@ -18,22 +19,13 @@ route:
     - matchers: [kind="bank_changed_verdict"]
       group_by: [alertname, job, namespace]
 
-# A cause mutes its symptoms. Nothing mutes a page.
+# A cause mutes its symptoms. Nothing mutes a page. The proxy itself holds back the tickets that a page covers.
 inhibit_rules:
-  - source_matchers: [alertname="ServedbyModelChanged"]
-    target_matchers: [alertname=~"Servedby(ModelShifted|LesserSignal)"]
-    equal: [job, namespace, target]
-
-  # A related model counts tokens and names itself differently, but that explains no cache and no altered prompt.
-  - source_matchers: [alertname="ServedbyModelShifted"]
-    target_matchers: [alertname="ServedbyLesserSignal", kind=~"input_tokens|reasoning_tokens|reported_model"]
-    equal: [job, namespace, target]
-
   - source_matchers: [alertname="ServedbyForwardingErrors"]
     target_matchers: [alertname=~"Servedby(ProbesFailing|NoRecentRound)"]
     equal: [job, namespace, upstream]
 
-  - source_matchers: [alertname="ServedbyDatabaseDown"]
+  - source_matchers: [alertname=~"ServedbyDatabase(Down|Corrupt)"]
     target_matchers: [alertname=~"Servedby(NoRecentRound|NoticesUndelivered)"]
     equal: [job, namespace]
 

@@ -7,19 +7,8 @@ from tests.support.serving import IMPOSTOR, MODEL, Served, settings
 from tests.support.waiting import eventually, free_port
 from tests.support.webhook import Webhook
 
-# Still several rounds long, as it is meant to be.
-TICKET_WAIT = "10s"
 
-
-def shortened_rules():
-    rules = shipped("rules.yml")
-    for rule in rules["groups"][0]["rules"]:
-        if rule.get("alert") in ("ServedbyModelShifted", "ServedbyLesserSignal"):
-            rule["for"] = TICKET_WAIT
-    return rules
-
-
-async def test_a_swap_is_one_incident_that_outlasts_a_restart_and_ends_when_accepted(tmp_path, provider):
+async def test_a_swap_is_one_page_that_outlasts_a_restart_and_ends_when_accepted(tmp_path, provider):
     pods = {name: f"127.0.0.1:{free_port()}" for name in ("old", "new")}
     old, new = (
         Served(tmp_path, settings(tmp_path, provider.url, admin={"listen": address}), name=name)
@@ -30,27 +19,21 @@ async def test_a_swap_is_one_incident_that_outlasts_a_restart_and_ends_when_acce
         Webhook() as webhook,
         Alertmanager(tmp_path / "alertmanager", webhook) as alertmanager,
         Prometheus(
-            tmp_path / "prometheus", pods, rules=shortened_rules(), alertmanager=alertmanager
+            tmp_path / "prometheus", pods, rules=shipped("rules.yml"), alertmanager=alertmanager
         ) as prometheus,
     ):
-
-        async def token_ticket_is_muted():
-            alerts = await alertmanager.alerts()
-            return any(
-                a["labels"].get("kind") == "input_tokens" and a["status"]["inhibitedBy"] for a in alerts
-            )
 
         async def nothing_fires():
             return not await alertmanager.alerts()
 
         async with old:
             await old.until_verdict(attribution=MODEL, identity="match", drift="stable")
-            await prometheus.until("servedby:target:held")
+            await prometheus.until("servedby_target_info")
             assert not webhook.notices
 
             provider.switch(pool={IMPOSTOR: 1}, hidden_tokens=40)
             await prometheus.until('count(servedby_alarm{severity="page"}) == 3')
-            await eventually(token_ticket_is_muted)
+            await prometheus.until('servedby_alert{kind="input_tokens"} == 0')
 
             [alert] = (await eventually(lambda: webhook.notices))[0]["alerts"]
             assert alert["labels"] == {
@@ -77,7 +60,7 @@ async def test_a_swap_is_one_incident_that_outlasts_a_restart_and_ends_when_acce
                 for alert in (await prometheus.call("GET", "/api/v1/alerts"))["data"]["alerts"]
                 if alert["labels"]["alertname"] == "ServedbyModelChanged"
             ]
-            assert f"The attribution changed from {MODEL} to {IMPOSTOR} (" in standing
+            assert f"attribution changed: {MODEL} → {IMPOSTOR} (" in standing
 
             status, _ = await new.call("POST", "/api/v1/targets/flagship/accept", json={"reason": "agreed"})
             assert status == 200

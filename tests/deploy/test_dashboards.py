@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from servedby.detectors.verdict import TrafficState
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
 from tests.conftest import ROOT
@@ -78,12 +79,22 @@ def test_panels_take_the_data_source_from_a_variable_and_never_overlap(name):
     assert max(cells)[0] < 24
 
 
-@pytest.mark.parametrize(("title", "states"), [("Identity", IdentityState), ("Drift", DriftState)])
+@pytest.mark.parametrize(
+    ("title", "states"), [("Identity", IdentityState), ("Drift", DriftState), ("Traffic", TrafficState)]
+)
 def test_a_timeline_names_every_state(title, states):
     [panel] = [panel for panel in BOARDS["target"]["panels"] if panel["title"] == f"{title} over time"]
     [mapping] = panel["fieldConfig"]["defaults"]["mappings"]
 
     assert {option["text"] for option in mapping["options"].values()} == set(states)
+
+
+def test_every_graph_of_traffic_tells_upstreams_apart():
+    graphs = [panel for panel in BOARDS["traffic"]["panels"] if panel["type"] == "timeseries"]
+    targets = [target for panel in graphs for target in panel["targets"]]
+
+    assert targets
+    assert all("by (upstream" in each["expr"] and "{{upstream}}" in each["legendFormat"] for each in targets)
 
 
 async def has_data(prometheus, expression, is_instant):

@@ -8,8 +8,9 @@ import yaml
 from aiohttp import web
 
 from servedby.admin import runbooks
-from servedby.alerts.kinds import ProxyKind
+from servedby.alerts import kinds
 from servedby.audit.status import Gap
+from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.table import DETECTORS
 from tests.conftest import ROOT
 from tests.support.prometheus import SHIPPED, program, shipped
@@ -17,10 +18,7 @@ from tests.support.prometheus import SHIPPED, program, shipped
 ALERTS = {rule["alert"]: rule for rule in shipped("rules.yml")["groups"][0]["rules"] if "alert" in rule}
 UNIT_TESTS = sorted((SHIPPED / "tests").glob("*.yml"))
 RUNBOOKS = (ROOT / "docs" / "runbooks.md").read_text()
-MANUAL = (ROOT / "docs" / "alerts.md").read_text()
-
-# The order for readers, which puts a cause above its symptoms. The rules need the opposite.
-LISTED = re.findall(r"^\| `(Servedby\w+)` \| (?:page|ticket) \|", MANUAL, re.MULTILINE)
+LISTED = re.findall(r"^## (Servedby\w+)$", RUNBOOKS, re.MULTILINE)
 
 
 def promtool(*arguments):
@@ -50,31 +48,31 @@ def test_a_symptom_is_evaluated_before_the_cause_that_mutes_it():
         return {place for place, name in enumerate(ALERTS) if re.fullmatch(pattern, name)}
 
     for inhibition in shipped("alertmanager.yml")["inhibit_rules"]:
-        (cause,) = places(inhibition["source_matchers"])
-        assert max(places(inhibition["target_matchers"]) - {cause}) < cause, inhibition
+        causes = places(inhibition["source_matchers"])
+        assert max(places(inhibition["target_matchers"]) - causes) < min(causes), inhibition
 
 
 def test_every_alert_links_to_the_status_page_and_its_own_runbook_entry():
-    assert re.findall(r"^## (Servedby\w+)$", RUNBOOKS, re.MULTILINE) == LISTED
+    assert sorted(LISTED) == sorted(ALERTS)
 
     for name, rule in ALERTS.items():
         assert rule["annotations"].keys() == {"summary", "description", "status_url", "runbook_url"}
         assert rule["annotations"]["runbook_url"].endswith(f"#{name.lower()}")
 
 
-def test_everything_that_the_proxy_can_report_has_an_alert_and_words():
-    expressions = "\n".join(rule["expr"] for rule in ALERTS.values())
-    description = ALERTS["ServedbyModelChanged"]["annotations"]["description"]
+@pytest.mark.parametrize("kind", [*DETECTORS, *Gap, *kinds.ProxyKind, kinds.BLOCKED_BY_HAND])
+def test_every_kind_of_alert_has_its_advice_and_a_rule_that_follows_it(kind):
+    for severity in Severity if kind in DETECTORS else [Severity.TICKET]:
+        alert = Alert(kind, severity, 0)
+        rule = ALERTS[kinds.rule(alert)]
 
-    assert [each for each in (*ProxyKind, *Gap) if f'="{each}"' not in expressions] == []
-    assert [kind for kind in DETECTORS if f'"{kind}"' not in description] == []
+        assert kinds.advice(alert)
+        assert f'rule="{rule["alert"]}"' in rule["expr"]
+        assert rule["labels"]["severity"] == severity
 
 
-def test_the_manual_lists_every_alert_with_its_severity_and_wait():
-    assert sorted(LISTED) == sorted(ALERTS)
-
-    for name, rule in ALERTS.items():
-        assert f"| `{name}` | {rule['labels']['severity']} | {rule.get('for', 'none')} |" in MANUAL
+def test_the_rules_name_no_detector():
+    assert [kind for kind in DETECTORS if re.search(rf"\b{kind}\b", str(ALERTS))] == []
 
 
 async def test_the_proxy_serves_an_entry_for_every_alert_with_no_dead_link(aiohttp_client):

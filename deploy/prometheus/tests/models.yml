@@ -14,6 +14,7 @@ tests:
       - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="attribution_changed", severity="page", from="pro", to="small"}', values: _x4 1x56}
       - {series: 'servedby_alarm_confidence{job="servedby", instance="a", target="flagship", kind="attribution_changed"}', values: _x4 0.9999x56}
       - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="drift", severity="page", from="baseline", to="clearly different"}', values: _x5 1x55}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyModelChanged", severity="page", topic="model", target="flagship"}', values: _x2 1x58}
     alert_rule_test:
       - {eval_time: 1m, alertname: ServedbyModelChanged}
       - eval_time: 2m
@@ -23,7 +24,7 @@ tests:
             exp_annotations:
               summary: flagship is served by another model
               description: |-
-                The answers point to unknown, not the expected pro.
+                identity mismatch: pro → unknown
                 False pages allowed a year, for all targets together: 1.
               status_url: http://admin/targets/flagship
               runbook_url: http://admin/runbooks#servedbymodelchanged
@@ -36,9 +37,9 @@ tests:
               status_url: http://admin/targets/flagship
               runbook_url: http://admin/runbooks#servedbymodelchanged
               description: |-
-                The attribution changed from pro to small (99% sure).
-                The answers are clearly different from those of the baseline.
-                The answers point to small, not the expected pro.
+                attribution changed: pro → small (99% sure)
+                drift: baseline → clearly different
+                identity mismatch: pro → small
                 False pages allowed a year, for all targets together: 1.
     promql_expr_test:
       - expr: count_over_time(ALERTS[1h])
@@ -47,38 +48,84 @@ tests:
           - labels: '{alertname="ServedbyModelChanged", alertstate="firing", job="servedby", severity="page", target="flagship"}'
             value: 29
 
-  - name: A twin and its token count are tickets, after a wait
+  - name: A page about traffic says so, with the guard, and stays one alert when the probes page too
+    interval: 1m
+    input_series:
+      - *proxy
+      - *target
+      - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="follow_up", severity="page", from="pro", to="small"}', values: 1x60}
+      - {series: 'servedby_traffic_state{job="servedby", instance="a", target="flagship", state="diverges"}', values: 1x60}
+      - {series: 'servedby_traffic_state{job="servedby", instance="a", target="flagship", state="verified"}', values: 0x60}
+      - {series: 'servedby_guard_acting{job="servedby", instance="a", target="flagship"}', values: 1x60}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyModelChanged", severity="page", topic="traffic", target="flagship"}', values: 1x9 stale}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyModelChanged", severity="page", topic="model", target="flagship"}', values: _x10 1x50}
+    alert_rule_test:
+      - eval_time: 9m
+        alertname: ServedbyModelChanged
+        exp_alerts:
+          - exp_labels: {job: servedby, target: flagship, severity: page}
+            exp_annotations:
+              summary: Apps' traffic to flagship gets another model than the probes do
+              description: &traffic |
+                follow up: pro → small
+                Traffic state: diverges.
+                The guard is acting.
+              status_url: http://admin/targets/flagship
+              runbook_url: http://admin/runbooks#servedbymodelchanged
+      - eval_time: 10m
+        alertname: ServedbyModelChanged
+        exp_alerts:
+          - exp_labels: {job: servedby, target: flagship, severity: page}
+            exp_annotations:
+              summary: flagship is served by another model
+              description: *traffic
+              status_url: http://admin/targets/flagship
+              runbook_url: http://admin/runbooks#servedbymodelchanged
+
+  - name: Tickets fire when the proxy says so, whatever their kind
     interval: 1m
     input_series:
       - *proxy
       - *target
       - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="attribution_changed", severity="ticket", from="pro", to="pro-2"}', values: 1x60}
       - {series: 'servedby_alarm_confidence{job="servedby", instance="a", target="flagship", kind="attribution_changed"}', values: 0.75x60}
-      - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="input_tokens", severity="ticket", from="214", to="209"}', values: 1x60}
+      - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="brand_new", severity="ticket"}', values: 1x60}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyModelShifted", severity="ticket", topic="model", target="flagship"}', values: 0x4 1x55}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyLesserSignal", severity="ticket", kind="brand_new", topic="traffic", target="flagship"}', values: 0x4 1x55}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyLesserSignal", severity="ticket", kind="input_tokens", topic="probes", target="flagship"}', values: 0x60}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyBlockedByHand", severity="ticket", kind="blocked_by_hand", target="flagship"}', values: _x5 1x55}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 4m}
     alert_rule_test:
-      - {eval_time: 14m, alertname: ServedbyModelShifted}
-      - {eval_time: 14m, alertname: ServedbyLesserSignal}
-      - {eval_time: 15m, alertname: ServedbyModelChanged}
-      - eval_time: 15m
+      - eval_time: 5m
         alertname: ServedbyModelShifted
         exp_alerts:
           - exp_labels: {job: servedby, target: flagship, severity: ticket}
             exp_annotations:
               summary: flagship has changed, but not clearly to an unrelated model
               description: &both |
-                The attribution changed from pro to pro-2 (75% sure).
-                The same prompt counts as 209 input tokens, not 214.
+                attribution changed: pro → pro-2 (75% sure)
+                brand new
               status_url: http://admin/targets/flagship
               runbook_url: http://admin/runbooks#servedbymodelshifted
-      - eval_time: 15m
+      - eval_time: 5m
         alertname: ServedbyLesserSignal
         exp_alerts:
-          - exp_labels: {job: servedby, target: flagship, kind: input_tokens, severity: ticket}
+          - exp_labels: {job: servedby, target: flagship, kind: brand_new, severity: ticket}
             exp_annotations:
-              summary: "flagship shows a lesser signal: input tokens"
+              summary: "flagship shows a lesser signal: brand new"
               description: *both
               status_url: http://admin/targets/flagship
               runbook_url: http://admin/runbooks#servedbylessersignal
+      - eval_time: 5m
+        alertname: ServedbyBlockedByHand
+        exp_alerts:
+          - exp_labels: {job: servedby, target: flagship, severity: ticket}
+            exp_annotations:
+              summary: An operator has applied the guard to flagship
+              description: *both
+              status_url: http://admin/targets/flagship
+              runbook_url: http://admin/runbooks#servedbyblockedbyhand
 
   - name: Names stay text, and another namespace's alarms stay out
     interval: 1m
@@ -87,6 +134,7 @@ tests:
       - {series: 'servedby_target_info{job="servedby", namespace="live", instance="a", target="a\"}\\é", url="http://admin/targets/odd"}', values: 1x5}
       - {series: 'servedby_alarm{job="servedby", namespace="live", instance="a", target="a\"}\\é", kind="identity_mismatch", severity="page", from="pro", to="{{ $value }}%s"}', values: 1x5}
       - {series: 'servedby_alarm{job="servedby", namespace="trial", instance="b", target="a\"}\\é", kind="cached_answers", severity="ticket"}', values: 1x5}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyModelChanged", severity="page", namespace="live", topic="model", target="a\"}\\é"}', values: 1x5}
     alert_rule_test:
       - eval_time: 1m
         alertname: ServedbyModelChanged
@@ -94,28 +142,20 @@ tests:
           - exp_labels: {job: servedby, namespace: live, target: 'a"}\é', severity: page}
             exp_annotations:
               summary: 'a"}\é is served by another model'
-              description: "The answers point to {{ $value }}%s, not the expected pro.\n"
+              description: "identity mismatch: pro → {{ $value }}%s\n"
               status_url: http://admin/targets/odd
               runbook_url: http://admin/runbooks#servedbymodelchanged
 
-  - name: Alarms that outlast the page stay quiet for five rounds, and are a ticket only if they persist
+  - name: A ticket that has fired lasts through a confirmation, and through the page that it grows into
     interval: 1m
     input_series:
       - *proxy
       - *target
-      # A round every five minutes, roughly. The page ends at minute 20.
-      - {series: 'servedby_probes_total{job="servedby", instance="a", target="flagship", outcome="accepted"}', values: 0+0.625x60}
-      - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="identity_mismatch", severity="page"}', values: 1x19 stale}
-      - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="drift", severity="ticket"}', values: 1x40 stale}
-      - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="reported_model", severity="ticket"}', values: 1x40 stale}
-      - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="cached_answers", severity="ticket"}', values: 1x30 stale}
-      - {series: 'servedby_target_info{job="servedby", instance="a", target="padded"}', values: 1x60}
-      - {series: 'servedby_probes_total{job="servedby", instance="a", target="padded", outcome="accepted"}', values: 0+0.625x60}
-      - {series: 'servedby_alarm{job="servedby", instance="a", target="padded", kind="drift", severity="page"}', values: 1x19 stale}
-      - {series: 'servedby_alarm{job="servedby", instance="a", target="padded", kind="input_tokens", severity="ticket"}', values: 1x60}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyModelShifted", severity="ticket", topic="model", target="flagship"}', values: 1x4 0x4 stale}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyModelChanged", severity="page", topic="model", target="flagship"}', values: _x10 1x9 stale}
     promql_expr_test:
-      - expr: sum by (target, kind) (count_over_time(ALERTS{alertstate="firing"}[40m30s]))
+      - expr: sum by (alertname) (count_over_time(ALERTS[2h]))
         eval_time: 60m
         exp_samples:
-          - {labels: '{target="flagship", kind="cached_answers"}', value: 11}
-          - {labels: '{target="padded", kind="input_tokens"}', value: 3}
+          - {labels: '{alertname="ServedbyModelShifted"}', value: 20}
+          - {labels: '{alertname="ServedbyModelChanged"}', value: 10}

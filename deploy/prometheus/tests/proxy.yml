@@ -3,14 +3,24 @@ rule_files: [../rules.yml]
 evaluation_interval: 1m
 
 tests:
-  - name: servedby has no reference bank
+  - name: Each fault fires once the proxy says that it is due, and ends with it
     interval: 1m
     input_series:
       - &proxy {series: 'servedby_build_info{job="servedby", instance="a", url="http://admin"}', values: 1x60}
-      - {series: 'servedby_fault{job="servedby", instance="a", fault="bank_missing"}', values: 1x39 0x20}
+      - {series: 'servedby_targets{job="servedby", instance="a"}', values: 0x60}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyBankMissing", severity="ticket", kind="bank_missing"}', values: 0x9 1x29 stale}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyBankStale", severity="ticket", kind="bank_stale"}', values: 0x9 1x29 stale}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyBankDiffers", severity="ticket", kind="bank_differs"}', values: 0x9 1x29 stale}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbySettingsDiffer", severity="ticket", kind="settings_differ"}', values: 0x9 1x29 stale}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyReloadFailed", severity="ticket", kind="reload_failed"}', values: 0x9 1x29 stale}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyNoticesUndelivered", severity="ticket", kind="notices_undelivered"}', values: 0x9 1x29 stale}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyDatabaseDown", severity="ticket", kind="database_down"}', values: 0x9 1x29 stale}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyDatabaseCorrupt", severity="ticket", kind="database_corrupt"}', values: 0x9 1x29 stale}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 9m}
+      - {expr: ALERTS, eval_time: 40m}
     alert_rule_test:
-      - {eval_time: 14m, alertname: ServedbyBankMissing}
-      - eval_time: 15m
+      - eval_time: 10m
         alertname: ServedbyBankMissing
         exp_alerts:
           - exp_labels: {job: servedby, fault: bank_missing, severity: ticket}
@@ -19,17 +29,7 @@ tests:
               description: Drift is still watched, but identity and attribution can't be judged.
               status_url: http://admin/
               runbook_url: http://admin/runbooks#servedbybankmissing
-      - {eval_time: 40m, alertname: ServedbyBankMissing}
-
-  - name: The reference bank of servedby is stale
-    interval: 1m
-    input_series:
-      - *proxy
-      - {series: 'servedby_bank_loaded{job="servedby", instance="a"}', values: 1x60}
-      - {series: 'servedby_fault{job="servedby", instance="a", fault="bank_stale"}', values: 1x39 0x20}
-    alert_rule_test:
-      - {eval_time: 14m, alertname: ServedbyBankStale}
-      - eval_time: 15m
+      - eval_time: 10m
         alertname: ServedbyBankStale
         exp_alerts:
           - exp_labels: {job: servedby, fault: bank_stale, severity: ticket}
@@ -38,16 +38,25 @@ tests:
               description: Its source has failed for three refresh periods. The last good bank is still in use.
               status_url: http://admin/
               runbook_url: http://admin/runbooks#servedbybankstale
-      - {eval_time: 40m, alertname: ServedbyBankStale}
-
-  - name: servedby refused a new configuration
-    interval: 1m
-    input_series:
-      - *proxy
-      - {series: 'servedby_fault{job="servedby", instance="a", fault="reload_failed"}', values: 1x39 0x20}
-    alert_rule_test:
-      - {eval_time: 4m, alertname: ServedbyReloadFailed}
-      - eval_time: 5m
+      - eval_time: 10m
+        alertname: ServedbyBankDiffers
+        exp_alerts:
+          - exp_labels: {job: servedby, fault: bank_differs, severity: ticket}
+            exp_annotations:
+              summary: Replicas of servedby have different banks
+              description: The bank of one replica is in force, and the others audit nothing until they have it too.
+              status_url: http://admin/
+              runbook_url: http://admin/runbooks#servedbybankdiffers
+      - eval_time: 10m
+        alertname: ServedbySettingsDiffer
+        exp_alerts:
+          - exp_labels: {job: servedby, fault: settings_differ, severity: ticket}
+            exp_annotations:
+              summary: Replicas of servedby have different settings
+              description: The settings of one replica are in force, and it alone audits the targets that differ.
+              status_url: http://admin/
+              runbook_url: http://admin/runbooks#servedbysettingsdiffer
+      - eval_time: 15m
         alertname: ServedbyReloadFailed
         exp_alerts:
           - exp_labels: {job: servedby, fault: reload_failed, severity: ticket}
@@ -56,15 +65,15 @@ tests:
               description: The old one stays in use, but the next restart may fail on the new file.
               status_url: http://admin/
               runbook_url: http://admin/runbooks#servedbyreloadfailed
-      - {eval_time: 40m, alertname: ServedbyReloadFailed}
-
-  - name: servedby can't use its database
-    interval: 1m
-    input_series:
-      - *proxy
-      - {series: 'servedby_database_up{job="servedby", instance="a"}', values: 0x39 1x20}
-    alert_rule_test:
-      - {eval_time: 9m, alertname: ServedbyDatabaseDown}
+      - eval_time: 10m
+        alertname: ServedbyNoticesUndelivered
+        exp_alerts:
+          - exp_labels: {job: servedby, fault: notices_undelivered, severity: ticket}
+            exp_annotations:
+              summary: servedby can't deliver its own notices
+              description: A notifier in its configuration keeps failing. The notices are kept and retried.
+              status_url: http://admin/
+              runbook_url: http://admin/runbooks#servedbynoticesundelivered
       - eval_time: 10m
         alertname: ServedbyDatabaseDown
         exp_alerts:
@@ -74,42 +83,32 @@ tests:
               description: Traffic still flows, but a replica without its database audits nothing.
               status_url: http://admin/
               runbook_url: http://admin/runbooks#servedbydatabasedown
-      - {eval_time: 40m, alertname: ServedbyDatabaseDown}
-
-  - name: servedby set a corrupt database aside
-    interval: 1m
-    input_series:
-      - *proxy
-      - {series: 'servedby_fault{job="servedby", instance="a", fault="database_corrupt"}', values: 1x39 0x20}
-    alert_rule_test:
-      - eval_time: 0m
+      - eval_time: 10m
         alertname: ServedbyDatabaseCorrupt
         exp_alerts:
           - exp_labels: {job: servedby, fault: database_corrupt, severity: ticket}
             exp_annotations:
-              summary: servedby set a corrupt database aside
-              description: Verdicts, baselines and budgets started over.
+              summary: The database of servedby is corrupt
+              description: Traffic still flows, but auditing has stopped. The status page says how to go on.
               status_url: http://admin/
               runbook_url: http://admin/runbooks#servedbydatabasecorrupt
-      - {eval_time: 40m, alertname: ServedbyDatabaseCorrupt}
 
-  - name: servedby can't deliver its own notices
+  - name: Dropped log lines are a ticket
     interval: 1m
     input_series:
       - *proxy
-      - {series: 'servedby_notices_undelivered{job="servedby", instance="a"}', values: 2x39 0x20}
+      - {series: 'servedby_log_lines_dropped_total{job="servedby", instance="a"}', values: 0x9 40x50}
     alert_rule_test:
-      - {eval_time: 29m, alertname: ServedbyNoticesUndelivered}
-      - eval_time: 30m
-        alertname: ServedbyNoticesUndelivered
+      - {eval_time: 9m, alertname: ServedbyLogLinesDropped}
+      - eval_time: 10m
+        alertname: ServedbyLogLinesDropped
         exp_alerts:
-          - exp_labels: {job: servedby, fault: notices_undelivered, severity: ticket}
+          - exp_labels: {job: servedby, severity: ticket}
             exp_annotations:
-              summary: servedby can't deliver its own notices
-              description: A notifier in its configuration keeps failing. The notices are kept and retried.
+              summary: servedby is dropping log lines
+              description: The reader of its log has stalled, or the log's disk is full. Traffic and auditing go on.
               status_url: http://admin/
-              runbook_url: http://admin/runbooks#servedbynoticesundelivered
-      - {eval_time: 40m, alertname: ServedbyNoticesUndelivered}
+              runbook_url: http://admin/runbooks#servedbyloglinesdropped
 
   - name: Failures count, but not refusals, a small share or a handful
     interval: 1m

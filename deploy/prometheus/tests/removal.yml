@@ -7,7 +7,7 @@ tests:
     input_series:
       - {series: 'servedby_build_info{job="removed", instance="a", url="http://a"}', values: 1 stale}
       - {series: 'servedby_target_info{job="removed", instance="a", target="flagship"}', values: 1 stale}
-      - {series: 'servedby_alarm{job="removed", instance="a", target="flagship", kind="drift", severity="page"}', values: 1 stale}
+      - {series: 'servedby_alert{job="removed", instance="a", rule="ServedbyModelChanged", severity="page", topic="model", target="flagship"}', values: 1 stale}
       - {series: 'servedby_build_info{job="kept", instance="b", url="http://b"}', values: 1x365}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS)

@@ -15,9 +15,8 @@ tests:
       - &new {series: 'servedby_build_info{job="servedby", instance="new", url="http://admin"}', values: _x28 1x40}
       - &new_targets {series: 'servedby_targets{job="servedby", instance="new"}', values: _x28 1x40}
       - &new_target {series: 'servedby_target_info{job="servedby", instance="new", target="flagship", upstream="main", url="http://admin/targets/flagship"}', values: _x30 1x40}
-      - &new_bank {series: 'servedby_bank_loaded{job="servedby", instance="new"}', values: _x28 0x3 1x40}
-      - {series: 'servedby_fault{job="servedby", instance="new", fault="bank_missing"}', values: _x28 1x3 0x40}
-      - {series: 'servedby_target_problem{job="servedby", instance="new", target="flagship", problem="no_recent_round"}', values: _x30 1x5 0x40}
+      - {series: 'servedby_alert{job="servedby", instance="new", rule="ServedbyBankMissing", severity="ticket", kind="bank_missing"}', values: _x28 0x3 stale}
+      - {series: 'servedby_alert{job="servedby", instance="new", rule="ServedbyNoRecentRound", severity="ticket", kind="no_recent_round", target="flagship", upstream="main"}', values: _x30 1x5 stale}
     promql_expr_test:
       - expr: &minutes sum by (alertname) (count_over_time(ALERTS{alertstate="firing"}[2h]))
         eval_time: 60m
@@ -31,21 +30,22 @@ tests:
       - *new
       - *new_targets
       - *new_target
-      - *new_bank
       - {series: 'servedby_alarm{job="servedby", instance="old", target="flagship", kind="attribution_changed", severity="page", from="pro", to="small"}', values: 1x20 stale}
+      - {series: 'servedby_alert{job="servedby", instance="old", rule="ServedbyModelChanged", severity="page", topic="model", target="flagship"}', values: 1x20 stale}
       - {series: 'servedby_alarm_confidence{job="servedby", instance="old", target="flagship", kind="attribution_changed"}', values: 0.9x20 stale}
       - {series: 'servedby_alarm{job="servedby", instance="new", target="flagship", kind="attribution_changed", severity="page", from="pro", to="small"}', values: _x30 1x40}
-      - {series: 'servedby_target_problem{job="servedby", instance="old", target="flagship", problem="budget_spent"}', values: 1x20 stale}
-      - {series: 'servedby_target_problem{job="servedby", instance="new", target="flagship", problem="budget_spent"}', values: _x30 1x40}
-      - {series: 'servedby_fault{job="servedby", instance="old", fault="bank_stale"}', values: 1x20 stale}
-      - {series: 'servedby_fault{job="servedby", instance="new", fault="bank_stale"}', values: _x28 0x3 1x40}
+      - {series: 'servedby_alert{job="servedby", instance="new", rule="ServedbyModelChanged", severity="page", topic="model", target="flagship"}', values: _x30 1x40}
+      - {series: 'servedby_alert{job="servedby", instance="old", rule="ServedbyBudgetSpent", severity="ticket", kind="budget_spent", target="flagship", upstream="main"}', values: 1x20 stale}
+      - {series: 'servedby_alert{job="servedby", instance="new", rule="ServedbyBudgetSpent", severity="ticket", kind="budget_spent", target="flagship", upstream="main"}', values: _x30 1x40}
+      - {series: 'servedby_alert{job="servedby", instance="old", rule="ServedbyBankStale", severity="ticket", kind="bank_stale"}', values: 1x20 stale}
+      - {series: 'servedby_alert{job="servedby", instance="new", rule="ServedbyBankStale", severity="ticket", kind="bank_stale"}', values: _x28 0x3 1x40}
     promql_expr_test:
       - expr: *minutes
         eval_time: 60m
         exp_samples:
           - {labels: '{alertname="ServedbyModelChanged"}', value: 61}
           - {labels: '{alertname="ServedbyBudgetSpent"}', value: 51}
-          - {labels: '{alertname="ServedbyBankStale"}', value: 46}
+          - {labels: '{alertname="ServedbyBankStale"}', value: 61}
     alert_rule_test:
       - eval_time: 26m
         alertname: ServedbyModelChanged
@@ -53,7 +53,7 @@ tests:
           - exp_labels: {job: servedby, target: flagship, severity: page}
             exp_annotations:
               summary: flagship is served by another model
-              description: "The attribution changed from pro to small (90% sure).\n"
+              description: "attribution changed: pro → small (90% sure)\n"
               status_url: http://admin/targets/flagship
               runbook_url: http://admin/runbooks#servedbymodelchanged
 
@@ -64,7 +64,7 @@ tests:
       - *old_target
       - *new
       - *new_target
-      - {series: 'servedby_alarm{job="servedby", instance="old", target="flagship", kind="drift", severity="page"}', values: 1x18 stale}
+      - {series: 'servedby_alert{job="servedby", instance="old", rule="ServedbyModelChanged", severity="page", topic="model", target="flagship"}', values: 1x18 stale}
     promql_expr_test:
       - {expr: *minutes, eval_time: 60m, exp_samples: [{labels: '{alertname="ServedbyModelChanged"}', value: 19}]}
 
@@ -75,7 +75,7 @@ tests:
       - *old_target
       - *new
       - {series: 'servedby_targets{job="servedby", instance="new"}', values: _x28 0x40}
-      - {series: 'servedby_alarm{job="servedby", instance="old", target="flagship", kind="drift", severity="page"}', values: 1x20 stale}
+      - {series: 'servedby_alert{job="servedby", instance="old", rule="ServedbyModelChanged", severity="page", topic="model", target="flagship"}', values: 1x20 stale}
     promql_expr_test:
       - {expr: *minutes, eval_time: 60m, exp_samples: [{labels: '{alertname="ServedbyModelChanged"}', value: 28}]}
 
@@ -86,7 +86,7 @@ tests:
       - *old_target
       - {series: 'servedby_build_info{job="servedby", instance="b", url="http://b"}', values: 1x60}
       - {series: 'servedby_target_info{job="servedby", instance="b", target="flagship", url="http://b/targets/flagship"}', values: 1x60}
-      - {series: 'servedby_alarm{job="servedby", instance="old", target="flagship", kind="drift", severity="page"}', values: _x5 1x15 stale}
-      - {series: 'servedby_alarm{job="servedby", instance="b", target="flagship", kind="drift", severity="page"}', values: _x6 1x54}
+      - {series: 'servedby_alert{job="servedby", instance="old", rule="ServedbyModelChanged", severity="page", topic="model", target="flagship"}', values: _x5 1x15 stale}
+      - {series: 'servedby_alert{job="servedby", instance="b", rule="ServedbyModelChanged", severity="page", topic="model", target="flagship"}', values: _x6 1x54}
     promql_expr_test:
       - {expr: *minutes, eval_time: 60m, exp_samples: [{labels: '{alertname="ServedbyModelChanged"}', value: 56}]}

@@ -13,10 +13,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from servedby import __version__
 from servedby.admin.context import Proxy
 from servedby.admin.queries import allowances
-from servedby.alerts.groups import target_url
+from servedby.alerts import kinds
+from servedby.alerts.groups import AlertGroup, target_groups, target_url
 from servedby.alerts.kinds import ProxyKind
 from servedby.audit.status import Gap, TargetView
 from servedby.config.schema import Config, OnMismatch
+from servedby.detectors.verdict import TrafficState
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
 from servedby.logs import STDERR
@@ -99,6 +101,12 @@ _TARGET_METRICS = (
         (),
         lambda view: [((), view.status.verdict.drift_score)],
     ),
+    _TargetMetric(
+        "traffic_state",
+        "Whether apps get what the probes get: 1 for the current state.",
+        ("state",),
+        lambda view: _one_of(TrafficState, view.status.verdict.traffic),
+    ),
     _TargetMetric("alarm", "1 for each standing alarm.", ("kind", "severity", "from", "to"), _alarms),
     _TargetMetric(
         "alarm_confidence",
@@ -176,6 +184,23 @@ def target_metrics(config: Config, views: Sequence[TargetView]) -> Iterator[Metr
                 if value is not None:
                     family.add_metric((view.target.name, *labels), value)
         yield family
+
+
+def alert_metrics(faults: Iterable[AlertGroup], views: Sequence[TargetView]) -> Iterator[Metric]:
+    family = GaugeMetricFamily(
+        "servedby_alert",
+        "What people should hear of, by Prometheus rule. 0 while it waits, or another alert covers it.",
+        labels=("rule", "severity", "kind", "topic", "target", "upstream"),
+    )
+    about = [(group, "", "") for group in faults]
+    about += [
+        (group, view.target.name, view.target.upstream) for view in views for group in target_groups(view)
+    ]
+    for group, target, upstream in about:
+        first = group.alerts[0]
+        labels = (kinds.rule(first), first.severity, group.kind, group.topic or "", target, upstream)
+        family.add_metric(labels, group.is_due)
+    yield family
 
 
 def proxy_metrics(proxy: Proxy) -> Iterator[Metric]:

@@ -15,7 +15,7 @@ from servedby.admin import api, blind_api, evidence_api, pages, runbooks
 from servedby.admin.context import PROXY, Proxy
 from servedby.admin.documents import ErrorDocument
 from servedby.admin.exchange import reply
-from servedby.admin.metrics import proxy_metrics, target_metrics
+from servedby.admin.metrics import alert_metrics, proxy_metrics, target_metrics
 from servedby.admin.traffic_metrics import TrafficCollector
 from servedby.errors import UserError
 from servedby.files import KIB
@@ -104,6 +104,7 @@ async def _scrape(request: web.Request) -> web.Response:
     metrics = chain(
         list(proxy_metrics(proxy)),
         target_metrics(proxy.config, views),
+        alert_metrics(proxy.health.groups(), views),
         list(TrafficCollector(proxy.plane.ledger).collect()),
         list(proxy.blind.spending.metrics()) if proxy.blind else (),
         PROCESS_COLLECTOR.collect(),

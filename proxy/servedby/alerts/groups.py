@@ -27,6 +27,18 @@ class AlertGroup(msgspec.Struct, frozen=True):
     # False while it is too early to tell, or another group covers it. It then neither opens nor resolves.
     is_due: bool = True
 
+    @property
+    def kind(self) -> str:
+        """Empty for a page and for the tickets about the model, whose kinds come and go while they stand."""
+        first = self.alerts[0]
+        return "" if first.severity is Severity.PAGE or kinds.topic(first) is Topic.MODEL else first.kind
+
+    @property
+    def topic(self) -> Topic | None:
+        """A page is about traffic only while the probes raise none."""
+        topics = [kinds.topic(alert) for alert in self.alerts]
+        return Topic.MODEL if Topic.MODEL in topics else topics[0]
+
 
 def target_url(admin_url: str, name: str) -> str:
     return f"{admin_url}/targets/{quote(name, safe='')}"

@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from servedby.alerts import kinds
 from servedby.alerts.groups import AlertGroup, target_url
-from servedby.audit.status import TargetView
+from servedby.audit.status import Gap, TargetView
 from servedby.config.schema import Notifier, OnMismatch
-from servedby.detectors.alert import Severity
+from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import Topic
+from servedby.probes.remedies import remedy
 
 _GUARD_DOES = {
     OnMismatch.HEADER: "marks the replies to this model's requests",
@@ -54,12 +55,12 @@ def notice_of(group: AlertGroup, admin_url: str, view: TargetView | None = None)
     if view is None:
         subject = subject.capitalize()
     else:
-        if first.severity is Severity.PAGE and is_about_traffic(group):
+        if first.severity is Severity.PAGE and group.topic is Topic.TRAFFIC:
             subject = "apps' traffic gets another model than the probes"
         subject, link = f"{view.target.name}: {subject}", target_url(admin_url, view.target.name)
         lines.append(_guard(view, first.severity))
 
-    lines += [kinds.advice(first), link, f"Runbook: {admin_url}/{kinds.runbook(first)}"]
+    lines += [_advice(first, view), link, f"Runbook: {admin_url}/{kinds.runbook(first)}"]
     tone = Tone.PAGE if first.severity is Severity.PAGE else Tone.TICKET
 
     # With the address, since two deployments may have the same targets and the same pager.
@@ -67,21 +68,19 @@ def notice_of(group: AlertGroup, admin_url: str, view: TargetView | None = None)
     return Notice(f"[servedby {first.severity}] {subject}", "\n".join(filter(None, lines)), tone, key)
 
 
-def is_about_traffic(group: AlertGroup) -> bool:
-    return all(kinds.topic(alert) is Topic.TRAFFIC for alert in group.alerts)
+def _advice(alert: Alert, view: TargetView | None) -> str:
+    failure = view.status.last_failure if view and alert.kind == Gap.PROBES_FAILING else None
+    return remedy(failure) if failure else kinds.advice(alert)
 
 
 def _guard(view: TargetView, severity: Severity) -> str:
-    action = view.target.on_mismatch
-    if view.is_blocked_by_hand and action is not OnMismatch.FAILOVER:
-        action = OnMismatch.BLOCK
-    if action is OnMismatch.OBSERVE:
+    action, spare = view.target.on_mismatch, view.target.failover
+    if view.guard_action is not OnMismatch.OBSERVE:
+        return f"The guard is acting: it {_GUARD_DOES[view.guard_action].format(spare=spare)}."
+    if action is OnMismatch.OBSERVE or severity is not Severity.PAGE:
         return ""
-
-    does = _GUARD_DOES[action].format(spare=view.target.failover)
-    if view.guard_acts:
-        return f"The guard is acting: it {does}."
-    if severity is Severity.PAGE and view.guard_is_suspended:
+    if view.guard_is_suspended:
         return "The guard is suspended, so requests pass."
+
     # A page is announced once, and the guard may need a few more answers than the page did.
-    return f"Once the other model is confirmed, the guard {does}." if severity is Severity.PAGE else ""
+    return f"Once the other model is confirmed, the guard {_GUARD_DOES[action].format(spare=spare)}."

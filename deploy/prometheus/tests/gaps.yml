@@ -8,7 +8,7 @@ tests:
     input_series:
       - &proxy {series: 'servedby_build_info{job="servedby", instance="a", url="http://admin"}', values: 1x60}
       - &target {series: 'servedby_target_info{job="servedby", instance="a", target="flagship", upstream="main", url="http://admin/targets/flagship"}', values: 1x60}
-      - {series: 'servedby_target_problem{job="servedby", instance="a", target="flagship", problem="probes_failing"}', values: 1x39 0x20}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyProbesFailing", severity="ticket", kind="probes_failing", target="flagship", upstream="main"}', values: 1x39 stale}
     alert_rule_test:
       - {eval_time: 9m, alertname: ServedbyProbesFailing}
       - eval_time: 10m
@@ -27,7 +27,7 @@ tests:
     input_series:
       - *proxy
       - *target
-      - {series: 'servedby_target_problem{job="servedby", instance="a", target="flagship", problem="budget_spent"}', values: 1x39 0x20}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyBudgetSpent", severity="ticket", kind="budget_spent", target="flagship", upstream="main"}', values: 1x39 stale}
     alert_rule_test:
       - {eval_time: 9m, alertname: ServedbyBudgetSpent}
       - eval_time: 10m
@@ -46,7 +46,7 @@ tests:
     input_series:
       - *proxy
       - *target
-      - {series: 'servedby_target_problem{job="servedby", instance="a", target="flagship", problem="no_recent_round"}', values: 1x39 0x20}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyNoRecentRound", severity="ticket", kind="no_recent_round", target="flagship", upstream="main"}', values: 1x39 stale}
     alert_rule_test:
       - {eval_time: 14m, alertname: ServedbyNoRecentRound}
       - eval_time: 15m
