@@ -1,4 +1,4 @@
-import pytest
+"""Notices from a whole proxy."""
 
 from servedby.alerts import health, notify
 from servedby.alerts.notices import Notice, Tone
@@ -9,12 +9,6 @@ from tests.support.rig import HOUR, Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL
 from tests.support.waiting import eventually, free_port
 from tests.support.webhook import Webhook
-
-
-@pytest.fixture
-async def webhook():
-    async with Webhook() as running:
-        yield running
 
 
 async def test_a_swap_is_announced_once_and_resolved_once(tmp_path, provider, webhook):
@@ -37,9 +31,7 @@ async def test_a_swap_is_announced_once_and_resolved_once(tmp_path, provider, we
     assert resolved["type"] == "success"
 
 
-async def test_the_lesser_signals_of_a_swap_that_is_undone_are_no_second_incident(
-    tmp_path, provider, webhook
-):
+async def test_the_lesser_signals_of_a_swap_that_is_undone_are_no_second_notice(tmp_path, provider, webhook):
     async with Rig(tmp_path, hourly(tmp_path, provider.url, notify=[{"url": webhook.url}])) as rig:
         for is_swapped, rounds in ((False, 10), (True, 6), (False, 6)):
             provider.swap(IMPOSTOR if is_swapped else MODEL)

@@ -11,15 +11,21 @@ class Webhook:
         self.notices = []
         self.status = 200
         self.hangs = False
+        self.rejects = None  # Words that no notice may hold.
         self.calls = 0
 
     def titles(self, containing=""):
         return [notice["title"] for notice in self.notices if containing in notice["title"]]
 
+    def tones(self):
+        return [notice["type"] for notice in self.notices]
+
     async def _receive(self, request):
         self.calls += 1
         while self.hangs:
             await asyncio.sleep(0.1)
+        if self.rejects and self.rejects in await request.text():
+            return web.Response(status=400)
         if self.status == 200 and request.method == "POST":
             self.notices.append(await request.json())
         return web.Response(status=self.status)
