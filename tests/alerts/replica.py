@@ -76,8 +76,7 @@ class Replica:
             await self.database.write(leases.acquire, leases.of_replica(replica), replica, self.clock.now())
 
         async def is_done():
-            await self.dispatcher.tick()
-            return not self.dispatcher.is_delivering
+            return not await self.dispatcher.tick()
 
         await eventually(is_done)
 

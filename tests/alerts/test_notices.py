@@ -1,5 +1,6 @@
 """What is announced, when, and in which words."""
 
+import dataclasses
 import json
 import shutil
 import sqlite3
@@ -82,8 +83,9 @@ async def test_a_notice_has_its_advice_and_links_to_the_page_and_the_runbook(rep
     assert proxy[-1] == f"Runbook: {ADMIN}/runbooks#servedbyreloadfailed"
 
 
-async def test_a_page_about_traffic_says_that_the_probes_differ(replica, webhook):
-    kind = next(kind for kind, detector in DETECTORS.items() if detector.topic is Topic.TRAFFIC)
+async def test_a_page_about_traffic_says_that_the_probes_differ(replica, webhook, monkeypatch):
+    kind = "brand_new"
+    monkeypatch.setitem(DETECTORS, kind, dataclasses.replace(DETECTORS["drift"], topic=Topic.TRAFFIC))
     await replica.raises(page(kind))
     await replica.raises(page("drift"), page(kind), name="spare")
 

@@ -67,8 +67,7 @@ class Rig(Client):
             return not self.app.scheduler.busy_targets
 
         async def is_announced():
-            await self.app.dispatcher.tick()
-            return not self.app.dispatcher.is_delivering
+            return not await self.app.dispatcher.tick()
 
         await self.app.keeper.settled.wait()
         self.app.scheduler.start_probing()

@@ -53,10 +53,6 @@ class Dispatcher:
         self._outage: Notice | None = None
         self._unstored: Queues = defaultdict(list)
 
-    @property
-    def is_delivering(self) -> bool:
-        return any(delivery.is_busy for delivery in self._deliveries.values())
-
     async def run(self) -> None:
         try:
             while True:
@@ -68,8 +64,8 @@ class Dispatcher:
             if self._board.config.notify:
                 await leases.hand_back(self._database, self._holder)
 
-    async def tick(self) -> None:
-        """Queue the notices that are due, and start their delivery."""
+    async def tick(self) -> bool:
+        """Queue the notices that are due, and start their delivery. Returns whether any was under way."""
         async with self._ticking:
             notifiers = {identify(notifier): notifier for notifier in self._board.config.notify}
             for name in notifiers.keys() - self._deliveries.keys():
@@ -90,6 +86,7 @@ class Dispatcher:
                 self._deliveries[name].start(notifiers[name], queues[name], self._clock.steady())
             self._health.undelivered_notices = sum(map(len, queues.values()))
             self._health.failed_notices = sum(len(self._deliveries[name].failures) for name in notifiers)
+            return any(name not in idle or self._deliveries[name].is_busy for name in notifiers)
 
     def _standing(self, faults: list[AlertGroup]) -> Standing:
         found: Standing = {each.key: (each, None) for each in faults if each.key not in _ABOUT_THE_DATABASE}
