@@ -70,7 +70,6 @@ class App:
         self.plane = DataPlane(
             config,
             verdicts=self,
-            on_claim_change=lambda *claim: self.scheduler.note_changed_claim(*claim),
             is_probe_key=self._probe_keys.matches,
             wrap=self.blind.wrap if self.blind else None,
         )

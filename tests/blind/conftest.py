@@ -54,7 +54,6 @@ class Front:
         self.plane = DataPlane(
             config,
             verdicts=None,
-            on_claim_change=lambda *_: None,
             is_probe_key=lambda *_: None,
             wrap=self.blind.wrap,
         )

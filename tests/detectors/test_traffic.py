@@ -72,7 +72,7 @@ VICTIMS = {
 }
 
 
-@pytest.mark.parametrize(("name", "victims"), itertools.product(CHEATS, VICTIMS))
+@pytest.mark.parametrize(("name", "victims"), list(itertools.product(CHEATS, VICTIMS)))
 def test_a_cheat_on_all_or_some_requests_is_a_ticket_that_counts_them_and_ends_with_it(name, victims):
     kind, cheat = CHEATS[name]
     traffic = Traffic().send(400)

@@ -27,7 +27,6 @@ class Rig:
         self.plane = None
         self.objections = {}
         self.mismatches = set()
-        self.claim_changes = []
         self._servers = []
         self._apps = []
 
@@ -46,7 +45,6 @@ class Rig:
         self.plane = DataPlane(
             self.config,
             verdicts=self,
-            on_claim_change=lambda *change: self.on_claim_change(*change),
             is_probe_key=lambda upstream, model, key: self.is_probe_key(upstream, key),
             wrap=wrap,
         )
@@ -70,9 +68,6 @@ class Rig:
 
     def has_mismatch(self, target):
         return target in self.mismatches
-
-    def on_claim_change(self, *change):
-        self.claim_changes.append(change)
 
     def is_probe_key(self, upstream, key):
         return key == PROBE_KEY

@@ -2,58 +2,12 @@ import pytest
 from structlog.testing import capture_logs
 
 from servedby.dialects.chat import Chat
-from servedby.traffic import body, claims
-from servedby.traffic.claims import Claims
+from servedby.traffic import body
 from servedby.traffic.ledger import Ledger
+from servedby.traffic.sampling.sampler import Sampler
 from tests.traffic import samples
 from tests.traffic.rig import MODEL, PROBE_KEY, Rig
 from tests.traffic.sockets import reply
-
-
-async def claim(rig, model=MODEL, **fields):
-    await rig.exchange(samples.ask("chat", model), samples.whole_reply(samples.document(**fields)))
-
-
-async def test_a_new_claim_is_reported_once_but_not_the_first_nor_one_seen_before(rig):
-    await rig.start()
-
-    for fingerprint in ("a", "a", None, "b", "a", "b"):
-        await claim(rig, system_fingerprint=fingerprint)
-    assert rig.claim_changes == [("main", MODEL, "system_fingerprint is now 'b'")]
-
-    await rig.exchange(samples.ask(), samples.streamed_reply(samples.events("chat", 500)))
-    await rig.exchange(samples.ask(), samples.whole_reply(b'{"model": "v2\\u001b"}'))
-    assert rig.claim_changes[1:] == [("main", MODEL, r"model is now 'v2\x1b'")]
-
-
-async def test_a_model_with_no_target_never_starts_a_round(rig):
-    await rig.start()
-
-    for fingerprint in "abc":
-        await claim(rig, "unaudited", system_fingerprint=fingerprint)
-
-    assert rig.claim_changes == []
-
-
-def test_a_value_that_is_new_every_time_is_reported_nine_times_on_the_first_day():
-    now = 0
-    watched = Claims(lambda: now)
-
-    reports = 0
-    for now in range(0, 86_500, 10):
-        reports += watched.notice("same", f"fp_{now}") is not None
-
-    assert reports == 9
-
-
-def test_a_change_that_had_to_wait_is_reported_later():
-    now = 0
-    watched = Claims(lambda: now)
-    assert [bool(watched.notice(name, None)) for name in "abcde"] == [False, True, True, True, False]
-
-    now += claims.SECONDS_A_REPORT
-
-    assert watched.notice("e", None) == "model is now 'e'"
 
 
 @pytest.mark.parametrize(
@@ -82,7 +36,7 @@ async def test_another_key_than_the_probes_is_warned_of_once_and_not_kept(rig, h
     ("owner", "name"),
     [
         (Rig, "doubted_targets"),
-        (Rig, "on_claim_change"),
+        (Sampler, "add"),
         (Rig, "is_probe_key"),
         (Chat, "read_event"),
         (Chat, "read_reply"),

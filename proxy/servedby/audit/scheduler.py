@@ -85,13 +85,6 @@ class Scheduler:
         self._board.bank = bank
         self.states.news.set()
 
-    def note_changed_claim(self, upstream: str, model: str, _claim: str) -> None:
-        for name, each in self._board.settings.items():
-            if (each.target.upstream, each.target.model) == (upstream, model) and name not in self._jobs:
-                self._start(
-                    each, self.states.edit(each, lambda state: state.ask(Turn(Trigger.TRAFFIC, state.now)))
-                )
-
     def start_probing(self) -> None:
         self._may_probe = True
         self.states.news.set()

@@ -122,13 +122,12 @@ class Chat(Dialect):
         tools = request.get("tools") or request.get("functions") or []
         # A reply here does not show what a tool on the server has added.
         has_server_tools = any(tool.get("type") not in CLIENT_TOOLS for tool in tools)
+        is_managed = any(request.get(field) not in (None, False, []) for field in _SERVER_SIDE)
         return Prompt(
             parts=[request.get("messages")],
             tools=tools,
             output_format=request.get("response_format"),
-            is_whole=not (
-                has_server_tools or any(map(request.get, _SERVER_SIDE)) or (request.get("n") or 1) > 1
-            ),
+            is_whole=not (has_server_tools or is_managed or (request.get("n") or 1) > 1),
             effort=effort or budget or dig(request, "thinking", "type"),
             tier=request.get("service_tier"),
             fallbacks=fallbacks_of(request),

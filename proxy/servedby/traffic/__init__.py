@@ -3,8 +3,8 @@
 A request travels one way. ``plane`` accepts it, ``routing`` picks its upstream, ``guard`` may refuse it, and
 ``forward`` moves its bytes through ``wire`` with the heads that ``heads`` writes. On the way, ``body`` finds
 the model that it names and ``observer`` reads the reply. When it is over, ``watcher`` counts it in the
-``ledger`` and reports changed ``claims``. Nothing that only watches may fail a request: see ``faults``.
+``ledger`` and has ``sampling`` measure it. Nothing that only watches may fail a request: see ``faults``.
 
 This package may import the configuration and the dialects. It knows the audit plane only through the
-``Verdicts`` protocol and two callbacks.
+``Verdicts`` protocol and the windows that it is asked for.
 """

@@ -15,7 +15,7 @@ from servedby.traffic.ledger import Ledger
 from servedby.traffic.memory import Memory
 from servedby.traffic.routing import Router
 from servedby.traffic.sampling.recent import RecentRequests
-from servedby.traffic.watcher import IsProbeKey, OnClaimChange, Watcher
+from servedby.traffic.watcher import IsProbeKey, Watcher
 from servedby.traffic.wire.listener import Handler, Listener
 from servedby.traffic.wire.pool import Link, Pool
 
@@ -23,7 +23,7 @@ __all__ = ["DataPlane", "Forward", "Handler"]
 
 
 class DataPlane:
-    """The callbacks run on the event loop as a request ends, so they must not wait. They may raise.
+    """``is_probe_key`` runs on the event loop as a request ends, so it must not wait. It may raise.
 
     ``wrap`` puts a handler in front of forwarding. It must read requests through ``body.RequestBody``.
     """
@@ -33,7 +33,6 @@ class DataPlane:
         config: Config,
         *,
         verdicts: Verdicts,
-        on_claim_change: OnClaimChange,
         is_probe_key: IsProbeKey,
         wrap: Callable[[Forward], Handler] | None = None,
     ) -> None:
@@ -44,7 +43,7 @@ class DataPlane:
         self._config = config
         self._verdicts = verdicts
         self._wrap = wrap
-        self._watcher = Watcher(config, self.ledger, self.memory, on_claim_change, is_probe_key)
+        self._watcher = Watcher(config, self.ledger, self.memory, is_probe_key)
 
     @property
     def recent_requests(self) -> RecentRequests:

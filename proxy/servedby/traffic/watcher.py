@@ -1,4 +1,4 @@
-"""What happens when a request is over: it is counted, and what it revealed is reported."""
+"""What happens when a request is over: it is counted, and may be sampled for the detectors."""
 
 import time
 from collections.abc import Callable
@@ -15,7 +15,6 @@ from servedby.dialects.base import Dialect
 from servedby.dialects.usage import Usage
 from servedby.files import MIB
 from servedby.traffic.body import RequestBody
-from servedby.traffic.claims import Claims
 from servedby.traffic.faults import log_fault
 from servedby.traffic.heads import RequestHead
 from servedby.traffic.keys import key_header_names, offered_keys
@@ -34,7 +33,6 @@ MOST_BYTES_FOR_SAMPLES = 16 * MIB
 
 _SHORTEST_KEY = 8  # Local servers take placeholders such as "x".
 
-OnClaimChange = Callable[[str, str, str], None]  # The upstream, the model, and what changed in words.
 IsProbeKey = Callable[[str, str, str], bool | None]  # Upstream, model and an app's key. None: no probe key.
 
 
@@ -55,28 +53,18 @@ class Passage(msgspec.Struct):
 
 
 class Watcher:
-    def __init__(
-        self,
-        config: Config,
-        ledger: Ledger,
-        memory: Memory,
-        on_claim_change: OnClaimChange,
-        is_probe_key: IsProbeKey,
-    ) -> None:
+    def __init__(self, config: Config, ledger: Ledger, memory: Memory, is_probe_key: IsProbeKey) -> None:
         self._ledger = ledger
         self._memory = memory
         self.recent = RecentRequests(memory)
         self._samplers: dict[tuple[str, str], Sampler] = {}
         self._urls: dict[str, str] = {}
         self._rate_limited_at: dict[str, float] = {}
-        self._on_claim_change = on_claim_change
         self._is_probe_key = is_probe_key
-        self._claims: dict[tuple[str, str], Claims] = {}
         self.reconfigure(config)
 
     def reconfigure(self, config: Config) -> None:
         audited = {(target.upstream, target.model) for target in config.targets}
-        self._claims = {key: self._claims.get(key) or Claims() for key in audited}
 
         # What one endpoint replied says nothing of another, and its requests must go to no other.
         self.recent.hold_for(())
@@ -133,7 +121,6 @@ class Watcher:
         keys = offered_keys(request_headers, self._key_headers.get(passage.upstream, ()))
         try:
             self._record(passage, keys)
-            self._notice_claims(passage)
         except Exception as error:
             log_fault("recording a request", error)
 
@@ -182,11 +169,6 @@ class Watcher:
             passage.sampler.add(
                 *sample, inflated_by=max(len(request) - body.size, 0), reply_bytes=reply.copy_size
             )
-
-    def _notice_claims(self, passage: Passage) -> None:
-        claims, observer = self._claims.get((passage.upstream, passage.model)), passage.observer
-        if claims and observer and (change := claims.notice(observer.model, observer.system_fingerprint)):
-            self._on_claim_change(passage.upstream, passage.model, change)
 
     def _compare_key(self, upstream: str, model: str, keys: list[str]) -> None:
         for key in keys:
