@@ -106,7 +106,7 @@ async def test_a_database_outage_is_announced_without_the_database(tmp_path, pro
 
     async with Rig(tmp_path, hourly(tmp_path, provider.url, notify=[{"url": webhook.url}])) as rig:
         await eventually(lambda: rig.app.database.error)
-        await rig.settle()
+        await rig.app.dispatcher.tick()
         rig.clock.passed += health.DATABASE_GRACE_SECONDS + 1
         await eventually(lambda: webhook.notices)
         blocker.rmdir()
