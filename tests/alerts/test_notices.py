@@ -7,6 +7,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from servedby.alerts import groups, health
@@ -57,6 +58,23 @@ async def test_a_twin_is_one_ticket_that_covers_its_token_count_but_not_a_cache(
         "[servedby ticket] flagship: attribution changed",
         "[servedby ticket] flagship: cached answers",
     ]
+
+
+async def test_a_kind_that_only_a_newer_replica_knows_is_a_lesser_signal(replica, webhook):
+    await replica.raises(ticket("drift"), ticket("brand_new"))
+
+    assert webhook.notices[1]["message"].endswith("#servedbylessersignal")
+
+
+async def test_a_pager_gets_pages_and_their_resolutions_only(tmp_path, webhook):
+    async with Replica(tmp_path, webhook.url) as replica:
+        config = replica.board.config
+        pager = replace(config.notify[0], min_severity="page")
+        replica.board.reconfigure(replace(config, notify=(pager,)))
+        for alerts in ([ticket("cached_answers")], [], [page("drift")], []):
+            await replica.raises(*alerts)
+
+    assert webhook.tones() == ["failure", "success"]
 
 
 async def test_a_first_sign_waits_for_its_confirmation_but_not_for_ever(replica, webhook):

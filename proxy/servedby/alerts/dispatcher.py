@@ -10,6 +10,7 @@ import contextlib
 import functools
 import secrets
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import msgspec
 from msgspec.structs import replace
@@ -34,6 +35,7 @@ TICK_SECONDS = 1.0
 _LEASE = "dispatcher"
 _ABOUT_THE_DATABASE = (ProxyKind.DATABASE_DOWN, ProxyKind.DATABASE_CORRUPT)
 
+Notifiers = dict[str, Notifier]  # By the name that `identify` gives.
 Queues = defaultdict[str, list[Waiting]]  # By notifier.
 Standing = dict[str, tuple[AlertGroup, TargetView | None]]  # By key.
 
@@ -51,7 +53,7 @@ class Dispatcher:
 
         # Without the database there is no outbox and no lease, so each replica announces that itself.
         self._outage: Notice | None = None
-        self._unstored: Queues = defaultdict(list)
+        self._unstored = Queues(list)
 
     async def run(self) -> None:
         try:
@@ -74,12 +76,13 @@ class Dispatcher:
             # Before the outbox is read, or a delivery that ends meanwhile would get its notice again.
             idle = [name for name in notifiers if not self._deliveries[name].is_busy]
             faults = self._health.groups()
-            stored: Queues = defaultdict(list)
+            stored = Queues(list)
             if notifiers:
                 with contextlib.suppress(StoreError):
                     await self._board.refresh()
                     stored = await self._database.write(self._reconcile, self._standing(faults), notifiers)
-            self._note_outage(faults, notifiers)
+            for name, notice in _addressed(self._outage_news(faults), notifiers):
+                self._unstored[name].append(Waiting(notice))
 
             queues = {name: self._unstored[name] + stored[name] for name in notifiers}
             for name in idle:
@@ -96,58 +99,31 @@ class Dispatcher:
             found.update((group.key, (group, view)) for group in target_groups(view))
         return found
 
-    def _reconcile(
-        self, connection: Connection, standing: Standing, notifiers: dict[str, Notifier]
-    ) -> Queues:
-        now = self._clock.now()
+    def _reconcile(self, connection: Connection, standing: Standing, notifiers: Notifiers) -> Queues:
+        now, queues = self._clock.now(), Queues(list)
         serialise(connection, _LEASE)
+        faults: Standing = {key: (group, view) for key, (group, view) in standing.items() if view is None}
+        anyones_faults = _share_faults(connection, self._holder, faults, now)
         is_in_charge = leases.acquire(connection, _LEASE, self._holder, now)
-        announced = {
-            key: msgspec.json.decode(text, type=Notice) for key, text in outbox.announced(connection).items()
-        }
 
-        def enqueue(about: Notice, notice: Notice) -> None:
-            for name in (name for name, notifier in notifiers.items() if about.is_for(notifier)):
-                outbox.enqueue(connection, name, now, notice)
+        news = list(_resolve(connection, standing, anyones_faults)) if is_in_charge else []
+        news += _announce(connection, standing if is_in_charge else faults, self._board.config.admin.url)
+        for name, notice in _addressed(news, notifiers):
+            outbox.enqueue(connection, name, now, notice)
 
-        # A fault stands for as long as some replica that has it renews its lease.
-        faults = [key for key, (_, view) in standing.items() if view is None]
-        leases.release(connection, f"faults:{self._holder}")
-        for key in faults:
-            leases.acquire(connection, f"fault:{key}:{self._holder}", f"faults:{self._holder}", now)
-        held = {name.split(":")[1] for name in leases.held(connection, now) if name.startswith("fault:")}
-
-        for key, notice in list(announced.items()) if is_in_charge else ():
-            if key in held or (key in standing and not notice.is_taken_over):
-                continue
-            if not page_covers(key, standing):
-                outbox.forget(connection, key)
-                enqueue(announced.pop(key), notice.resolved())
-            elif not notice.is_taken_over:
-                outbox.remember(connection, key, replace(notice, is_taken_over=True))
-
-        for key, (group, view) in standing.items():
-            if group.is_due and key not in announced and (is_in_charge or view is None):
-                notice = notice_of(group, self._board.config.admin.url, view)
-                outbox.remember(connection, key, notice)
-                enqueue(notice, notice)
-
-        queues: Queues = defaultdict(list)
-        for notice_id, name, text in outbox.waiting(connection) if is_in_charge else ():
-            queues[name].append(Waiting(msgspec.json.decode(text, type=Notice), (notice_id, name, text)))
+        for row in outbox.waiting(connection) if is_in_charge else ():
+            _, name, document = row
+            queues[name].append(Waiting(msgspec.json.decode(document, type=Notice), row))
         return queues
 
-    def _note_outage(self, faults: list[AlertGroup], notifiers: dict[str, Notifier]) -> None:
+    def _outage_news(self, faults: list[AlertGroup]) -> Iterator[Notice]:
         group = next((each for each in faults if each.key in _ABOUT_THE_DATABASE), None)
         if self._outage is None and group and group.is_due:
-            about = notice = self._outage = notice_of(group, self._board.config.admin.url)
+            self._outage = notice_of(group, self._board.config.admin.url)
+            yield self._outage
         elif self._outage and group is None:
-            about, notice, self._outage = self._outage, self._outage.resolved(), None
-        else:
-            return
-
-        for name in (name for name, notifier in notifiers.items() if about.is_for(notifier)):
-            self._unstored[name].append(Waiting(notice))
+            yield self._outage.resolved()
+            self._outage = None
 
     async def _remove(self, name: str, waiting: Waiting) -> None:
         if waiting.row is None:
@@ -157,3 +133,37 @@ class Dispatcher:
             with contextlib.suppress(StoreError):
                 return await self._database.write(outbox.mark_delivered, *waiting.row)
             await asyncio.sleep(TICK_SECONDS)
+
+
+def _share_faults(connection: Connection, replica: str, own: Iterable[str], now: float) -> set[str]:
+    """Every replica's faults. Each is a lease, so that it ends with the replica that has it."""
+    leases.release(connection, f"faults:{replica}")
+    for key in own:
+        leases.acquire(connection, f"fault:{key}:{replica}", f"faults:{replica}", now)
+    return {name.split(":")[1] for name in leases.held(connection, now) if name.startswith("fault:")}
+
+
+def _resolve(connection: Connection, standing: Standing, faults: set[str]) -> Iterator[Notice]:
+    for key, document in outbox.announced(connection).items():
+        notice = msgspec.json.decode(document, type=Notice)
+        if key in faults or (key in standing and not notice.is_taken_over):
+            continue
+
+        if not page_covers(key, standing):
+            outbox.forget(connection, key)
+            yield notice.resolved()
+        elif not notice.is_taken_over:
+            outbox.remember(connection, key, replace(notice, is_taken_over=True))
+
+
+def _announce(connection: Connection, standing: Standing, admin_url: str) -> Iterator[Notice]:
+    announced = outbox.announced(connection)
+    for key, (group, view) in standing.items():
+        if group.is_due and key not in announced:
+            notice = notice_of(group, admin_url, view)
+            outbox.remember(connection, key, notice)
+            yield notice
+
+
+def _addressed(news: Iterable[Notice], notifiers: Notifiers) -> list[tuple[str, Notice]]:
+    return [(name, notice) for notice in news for name, each in notifiers.items() if notice.is_for(each)]

@@ -67,7 +67,7 @@ def target_groups(view: TargetView) -> Iterator[AlertGroup]:
 
     for alert in tickets:
         if alert not in shift:
-            is_covered = bool(shift) and DETECTORS[alert.kind].follows_model
+            is_covered = bool(shift) and alert.kind in DETECTORS and DETECTORS[alert.kind].follows_model
             yield AlertGroup(f"{alert.kind}:{name}", (alert,), _stands_alone(alert, view) and not is_covered)
 
     if gap := view.gap:

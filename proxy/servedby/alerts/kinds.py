@@ -41,21 +41,21 @@ _ADVICE: dict[str, str] = {
 
 
 def topic(alert: Alert) -> Topic | None:
-    """None unless a detector raised it."""
+    """None unless one of this version's detectors raised it. A newer replica may have more."""
     return DETECTORS[alert.kind].topic if alert.kind in DETECTORS else None
 
 
 def advice(alert: Alert) -> str:
-    return DETECTORS[alert.kind].advice if alert.kind in DETECTORS else _ADVICE[alert.kind]
+    return DETECTORS[alert.kind].advice if alert.kind in DETECTORS else _ADVICE.get(alert.kind, "")
 
 
 def rule(alert: Alert) -> str:
     """The name under which Prometheus fires it."""
     if alert.severity is Severity.PAGE:
         return "ServedbyModelChanged"
-    if alert.kind in DETECTORS:
-        return "ServedbyModelShifted" if topic(alert) is Topic.MODEL else "ServedbyLesserSignal"
-    return "Servedby" + alert.kind.title().replace("_", "")
+    if alert.kind in _ADVICE:
+        return "Servedby" + alert.kind.title().replace("_", "")
+    return "ServedbyModelShifted" if topic(alert) is Topic.MODEL else "ServedbyLesserSignal"
 
 
 def runbook(alert: Alert) -> str:

@@ -36,10 +36,11 @@ class Notice(msgspec.Struct, frozen=True):
     body: str
     tone: Tone
     key: str = "servedby-trial"  # The same for an announcement and its resolution.
+    severity: Severity = Severity.TICKET
     is_taken_over: bool = False  # This ticket grew into a page, and the page's resolution speaks for both.
 
     def is_for(self, notifier: Notifier) -> bool:
-        return self.tone is Tone.PAGE or notifier.min_severity == "ticket"
+        return self.severity is Severity.PAGE or notifier.min_severity == "ticket"
 
     def resolved(self) -> Self:
         title = f"[servedby resolved] {self.title.partition('] ')[2]}"
@@ -65,7 +66,9 @@ def notice_of(group: AlertGroup, admin_url: str, view: TargetView | None = None)
 
     # With the address, since two deployments may have the same targets and the same pager.
     key = "servedby-" + hashlib.sha256(f"{admin_url} {group.key}".encode()).hexdigest()[:24]
-    return Notice(f"[servedby {first.severity}] {subject}", "\n".join(filter(None, lines)), tone, key)
+    return Notice(
+        f"[servedby {first.severity}] {subject}", "\n".join(filter(None, lines)), tone, key, first.severity
+    )
 
 
 def _advice(alert: Alert, view: TargetView | None) -> str:

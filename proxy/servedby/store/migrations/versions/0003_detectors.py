@@ -69,7 +69,8 @@ def _upgrade_notices() -> None:
 
 def _notice(title: str, body: str, tone: str) -> str:
     key = "servedby-" + hashlib.sha256(title.partition("] ")[2].encode()).hexdigest()[:24]
-    return json.dumps({"title": title, "body": body, "tone": tone, "key": key})
+    severity = "page" if tone == "failure" else "ticket"
+    return json.dumps({"title": title, "body": body, "tone": tone, "key": key, "severity": severity})
 
 
 def _freshness(status: Json) -> Json:
