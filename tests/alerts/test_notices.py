@@ -1,6 +1,5 @@
 """What is announced, when, and in which words."""
 
-import dataclasses
 import json
 import shutil
 import sqlite3
@@ -14,7 +13,6 @@ from servedby.alerts import groups, health
 from servedby.alerts.notify import identify
 from servedby.audit.schedule import Schedule, Trigger, Turn
 from servedby.detectors.alert import Alert, Severity
-from servedby.detectors.base import Topic
 from servedby.detectors.table import DETECTORS
 from servedby.detectors.verdict import Verdict
 from tests.alerts.replica import ADMIN, Replica, page, ticket
@@ -101,11 +99,9 @@ async def test_a_notice_has_its_advice_and_links_to_the_page_and_the_runbook(rep
     assert proxy[-1] == f"Runbook: {ADMIN}/runbooks#servedbyreloadfailed"
 
 
-async def test_a_page_about_traffic_says_that_the_probes_differ(replica, webhook, monkeypatch):
-    kind = "brand_new"
-    monkeypatch.setitem(DETECTORS, kind, dataclasses.replace(DETECTORS["drift"], topic=Topic.TRAFFIC))
-    await replica.raises(page(kind))
-    await replica.raises(page("drift"), page(kind), name="spare")
+async def test_a_page_about_traffic_says_that_the_probes_differ(replica, webhook):
+    await replica.raises(page("follow_up"))
+    await replica.raises(page("drift"), page("follow_up"), name="spare")
 
     assert webhook.titles() == [
         "[servedby page] flagship: apps' traffic gets another model than the probes",
