@@ -35,8 +35,8 @@ _BY_WORDS = (
     (r"HTTP 402|insufficient.(quota|balance|credit|funds)|your current quota|credit balance", _NO_CREDIT),
     (r"not a chat model|(only|not) supported (in|on|by|for) .*(v1/|endpoint|api\b)", _WRONG_API),
     (
-        r"(unknown|invalid|no such|not a valid|unsupported) model|model.not.found|no available channel"
-        r"|\bmodels?\b.*(not found|not exist)|HTTP 404: model",
+        r"(unknown|invalid|no|no such|not a valid|unsupported) model|model.not.found|no available channel"
+        r"|\bmodels?\b.*(not found|not exist)|HTTP 404: .*\bmodel\b",
         _WRONG_MODEL,
     ),
     (r"HTTP 40[45]", _WRONG_API),
