@@ -1,11 +1,17 @@
 """The status page and the evidence report, in Chromium."""
 
 import zipfile
+from types import SimpleNamespace
 
 from aiohttp import web
+from msgspec.structs import replace
 from playwright.async_api import expect
 
 from servedby.admin import pages
+from servedby.detectors.alert import Alert, Severity
+from servedby.detectors.table import DETECTORS
+from servedby.web.markup import render, stylesheet
+from tests.admin.views import NOW, WELL, document, page_of, view_of
 from tests.support.browser import chromium, needs_chromium
 from tests.support.rig import Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL, simulated_bank
@@ -17,6 +23,7 @@ expect.set_options(timeout=60_000)
 HOSTILE = "</title></svg></pre>\"'><img id=planted src=x onerror=alert(1)><script>alert(1)</script>{{7*7}}"
 PHONE = {"width": 360, "height": 740}
 FITS = "document.documentElement.scrollWidth <= innerWidth"
+SPILLS = "all => all.map(each => each.scrollWidth > each.clientWidth)"
 
 # Each way in which a page can reach another origin. It returns whatever it managed to read.
 CALLS = """async ([admin, target]) => {
@@ -45,6 +52,7 @@ def watch(page):
 
 
 async def test_an_operator_finds_the_way_from_the_overview_to_the_answers(tmp_path, provider, monkeypatch):
+    monkeypatch.setattr(pages, "RELOAD_SECONDS", 3600)  # Not between two steps, on a slow machine.
     monkeypatch.setattr(pages, "EVENTS_A_PAGE", 2)
     monkeypatch.setattr(pages, "ROUNDS_A_PAGE", 2)
     (tmp_path / "token").write_text("s3cret")
@@ -94,9 +102,34 @@ async def test_a_targets_page_reloads_also_at_an_anchor(tmp_path, provider, monk
     async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig, chromium() as browser:
         await rig.idle()
         page = await browser.new_page()
-        await page.goto(f"{rig.admin}/targets/flagship#timeline")
+        await page.goto(f"{rig.admin}/targets/flagship?since=24h#timeline")
         await rig.call("POST", "/api/v1/targets/flagship/block", json={"duration": "1h"})
         await expect(page.locator(".lead")).to_contain_text("Blocked by hand until")
+        assert page.url == f"{rig.admin}/targets/flagship?since=24h"
+
+
+async def test_labels_stay_clear_of_their_sentences_in_a_wide_font_and_ratings_fit_a_phone():
+    alerts = tuple(Alert(kind, Severity.PAGE, NOW, summary="A sentence.") for kind in DETECTORS)
+    scores = SimpleNamespace(mean=3.84, interval=(3.2, 4.4), count=1250)
+    found = SimpleNamespace(attribution=MODEL, identity="mismatch", drift="learning", scores=scores)
+    rated = SimpleNamespace(
+        target="flagship", model=MODEL, upstream="main", scores=scores, fingerprints=[found]
+    )
+    ratings = SimpleNamespace(models=[rated], overall=scores)
+
+    async with chromium() as browser:
+        page = await browser.new_page()
+        await page.set_content(page_of(document(view_of(replace(WELL, alerts=alerts)))))
+        await page.add_style_tag(
+            content=stylesheet() + "body { font-family: monospace; letter-spacing: 3px }"
+        )
+        assert await page.locator("#alarms li > .state").evaluate_all(SPILLS) == [False] * len(alerts)
+
+        await page.set_viewport_size(PHONE)
+        await page.set_content(render("servedby.admin", "ratings.html", ratings=ratings))
+        await page.add_style_tag(content=stylesheet())
+        assert not any(await page.locator("#ratings, #ratings td").evaluate_all(SPILLS))
+        assert (await page.locator("#ratings td").first.bounding_box())["width"] > PHONE["width"] / 2
 
 
 async def test_hostile_text_stays_text_and_fits_a_phone_on_every_page(tmp_path, provider):

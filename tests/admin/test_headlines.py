@@ -1,4 +1,4 @@
-"""Headlines, badges and the gate, for states that are written down rather than reached."""
+"""Headlines, badges and the gate."""
 
 import dataclasses
 import itertools
@@ -8,47 +8,20 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from servedby.admin import pages, queries
-from servedby.audit.status import Difference, TargetStatus, TargetView
+from servedby.audit.status import Difference
 from servedby.bank.names import Resolution
 from servedby.cli.gate import judge
-from servedby.config.schema import FollowUpSettings, OnMismatch, Target
+from servedby.config.schema import FollowUpSettings, OnMismatch
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import Topic
 from servedby.detectors.table import DETECTORS
-from servedby.detectors.verdict import TrafficState, Verdict
+from servedby.detectors.verdict import TrafficState
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
-from servedby.store.spending import DaySpend
-from servedby.web.markup import render
+from tests.admin.views import NOW, WELL, document, page_of, view_of
 
-NOW, DAY = 1_800_000_000, 86_400
+DAY = 86_400
 REASSURING = re.compile(r"as expected|as it did|answers as|same model|nothing against|are served by a\b")
-
-WELL = Verdict(
-    identity=IdentityState.MATCH, expected="a", drift=DriftState.STABLE, answered_at=NOW, judged_at=NOW
-)
-
-
-def view_of(verdict=WELL, *, target=None, difference=None, **status):
-    settings = Target(**{"name": "t", "model": "a", "upstream": "main", **(target or {})})
-    return TargetView(settings, TargetStatus(verdict=verdict, **status), DaySpend(), NOW, False, difference)
-
-
-def document(view, *, bank=None, spare=None, listen="somewhere"):
-    proxy = SimpleNamespace(
-        config=SimpleNamespace(listen=listen),
-        keeper=SimpleNamespace(bank=bank),
-        board=SimpleNamespace(view=lambda name: spare),
-        has_mismatch=lambda name: spare.status.verdict.identity is IdentityState.MISMATCH,
-    )
-    return queries.target(proxy, "http://proxy:1", view)
-
-
-def page_of(target):
-    status = SimpleNamespace(now=NOW, faults=[], ready=True, bank=None, version="0")
-    values = {"root": "./", "path_of": pages.target_path, "past": None, "failure": "none was read"}
-    return render("servedby.admin", "target.html", status=status, target=target, **values)
 
 
 def is_green(page):

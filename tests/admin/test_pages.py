@@ -33,6 +33,8 @@ async def test_the_page_says_what_the_api_says_from_a_swap_to_its_acceptance(tmp
         commands = [step["command"] for step in target["advice"] if step["command"]]
         assert {command.split()[1] for command in commands} == {"evidence", "accept"}
         assert all(command in page and command.endswith(f" --admin {rig.admin}") for command in commands)
+        assert f"SERVEDBY_ADMIN_URL={rig.admin}" in await text_of(rig, "/runbooks")
+        assert 0 < (await rig.get("/api/v1/targets/flagship/fingerprint"))["answers"] < 12  # Since the swap.
         anchors = set(re.findall(r'href="\.\./runbooks#(\w+)"', await rig.get("/targets/flagship")))
         assert anchors and anchors <= set(re.findall(r'id="(\w+)"', await rig.get("/runbooks")))
 

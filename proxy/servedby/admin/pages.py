@@ -54,7 +54,7 @@ async def overview(request: web.Request) -> web.StreamResponse:
     return await _page(
         request,
         "overview.html",
-        reloads_every=RELOAD_SECONDS,
+        reload=_reload(request),
         status=queries.status(proxy),
         targets=targets if proxy.board.loaded.is_set() else None,
         start=cursor or 0,
@@ -76,7 +76,7 @@ async def target(request: web.Request) -> web.StreamResponse:
     return await _page(
         request,
         "target.html",
-        reloads_every=None if "older" in request.query else RELOAD_SECONDS,  # A reload closes an open round.
+        reload=None if "older" in request.query else _reload(request),  # A reload closes an open round.
         status=queries.status(proxy),
         target=queries.target(proxy, admin_url(request), view),
         past=past,
@@ -140,6 +140,12 @@ async def _page(request: web.Request, template: str, **values: object) -> web.Re
     root = "../" * (request.rel_url.raw_path.count("/") - 1) or "./"
     text = await asyncio.to_thread(render, __package__, template, root=root, path_of=target_path, **values)
     return web.Response(text=text, content_type="text/html")
+
+
+def _reload(request: web.Request) -> str:
+    """With the page's address, since a browser that is at an anchor would otherwise only scroll to it."""
+    here = "./" + request.rel_url.raw_path_qs.removeprefix(request.rel_url.raw_path.rpartition("/")[0] + "/")
+    return f"{RELOAD_SECONDS}; url={here}"
 
 
 def target_path(name: str) -> str:

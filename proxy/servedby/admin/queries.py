@@ -139,6 +139,12 @@ async def rounds(proxy: Proxy, view: TargetView, limit: int, cursor: int | None)
 
 
 async def fingerprint(proxy: Proxy, view: TargetView) -> Fingerprint:
-    bank, expected = proxy.keeper.bank, view.status.verdict.expected
+    """Of the model that answers now. With one probe a round, a day's answers could hide a swap."""
+    bank, verdict, since = proxy.keeper.bank, view.status.verdict, view.status.since or 0
     latest = await proxy.database.read(latest_rounds, view.target.name, histogram.FINGERPRINT_ANSWERS, None)
-    return await asyncio.to_thread(histogram.fingerprint, latest, bank, expected)
+    own = [
+        entry
+        for entry in latest
+        if entry.at >= since and entry.verdict.attribution_changes == verdict.attribution_changes
+    ]
+    return await asyncio.to_thread(histogram.fingerprint, own, bank, verdict.expected)

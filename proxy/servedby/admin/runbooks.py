@@ -6,11 +6,13 @@
 import asyncio
 import functools
 import re
+import shlex
 from importlib import resources
 
 from aiohttp import web
 from markdown_it import MarkdownIt
 
+from servedby.admin.context import admin_url
 from servedby.web.markup import render
 
 # The manual's other pages are not served, so a link to one becomes its file's name.
@@ -20,12 +22,14 @@ routes = web.RouteTableDef()
 
 
 @routes.get("/runbooks")
-async def runbooks(_request: web.Request) -> web.StreamResponse:
-    return web.Response(text=await asyncio.to_thread(_page), content_type="text/html")
+async def runbooks(request: web.Request) -> web.StreamResponse:
+    sections, address = await asyncio.to_thread(_sections), shlex.quote(admin_url(request))
+    text = render(__package__, "runbooks.html", root="./", status=None, sections=sections, address=address)
+    return web.Response(text=text, content_type="text/html")
 
 
 @functools.cache
-def _page() -> str:
+def _sections() -> list[tuple[str, str]]:
     text = resources.files(__package__).joinpath("runbooks.md").read_text(encoding="utf-8")
     markdown = MarkdownIt("commonmark", {"html": False}).enable("table")
 
@@ -33,4 +37,4 @@ def _page() -> str:
     for section in re.split(r"^#+ ", _LINK_TO_MANUAL.sub(r"`docs/\1`", text), flags=re.MULTILINE)[1:]:
         title, _, body = section.partition("\n")
         sections.append((title, markdown.render(body)))
-    return render(__package__, "runbooks.html", root="./", status=None, sections=sections)
+    return sections

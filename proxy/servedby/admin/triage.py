@@ -87,7 +87,7 @@ def alerts(view: TargetView) -> list[AlertDocument]:
     gap = next((each for each in standing if each.kind in (Gap.PROBES_FAILING, Gap.NO_RECENT_ROUND)), None)
     since, cause = status.verdict.answered_at or status.since or view.now, status.last_failure or ""
     rounds = "round" if status.failed_rounds == 1 else f"{status.failed_rounds:,} rounds"
-    summary = f"The latest {rounds} failed ({cause})."
+    summary = f"The latest {rounds} failed: {cause.removesuffix('.')}."
 
     failure = described(Alert(Gap.PROBES_FAILING.value, Severity.TICKET, since, summary=summary))
     others = [described(alert) for alert in standing if alert is not gap]
