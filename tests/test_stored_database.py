@@ -133,7 +133,8 @@ async def test_a_standing_page_stands_is_not_announced_again_and_resolves(
                 {key: each[key] for key in ("kind", "severity", "since")} for each in verdict["alarms"]
             ]
 
-            assert holds(after["verdict"], {"alarms": standing, "drift": verdict["drift"]})
+            assert all(any(holds(alert, each) for alert in after["verdict"]["alarms"]) for each in standing)
+            assert after["verdict"]["drift"] == verdict["drift"]
             assert after["verdict"]["baseline_size"] >= verdict["baseline_size"] > 0
         assert (await rig.target())["journal_length"] > stored["targets"]["flagship"]["target"][
             "journal_length"
@@ -141,7 +142,7 @@ async def test_a_standing_page_stands_is_not_announced_again_and_resolves(
         assert webhook.titles() == []
 
         provider.swap(MODEL, model=MODEL)
-        while (await rig.next_round())["verdict"]["alarms"]:
+        while (await rig.next_round())["condition"] == "page":
             pass
         await eventually(lambda: webhook.titles("flagship"))
 

@@ -4,6 +4,8 @@ import pytest
 
 from servedby.simulator.bank import reference_file
 from servedby.simulator.models import MODELS
+from servedby.store import leases
+from servedby.store.database import Database
 from tests.support.rig import MovableClock, Rig, hourly
 from tests.support.serving import IMPOSTOR
 
@@ -40,3 +42,18 @@ async def test_a_replica_that_differs_undoes_nothing_says_so_and_takes_over_when
         await first.__aexit__()
         await second.until(lambda target: target["journal_length"] > after["journal_length"])
         assert second.app.board.view("flagship").difference is None
+
+
+async def test_a_replica_counts_as_dead_only_when_two_sweeps_in_a_row_find_its_lease_overdue(tmp_path):
+    database, name = Database(None, tmp_path), leases.of_replica("a")
+    await database.write(leases.acquire, name, "a", 0)
+
+    overdue = await database.write(leases.sweep, 100, set())
+    await database.write(leases.renew, ["a"], 101)
+    overdue = await database.write(leases.sweep, 106, overdue)
+    overdue = await database.write(leases.sweep, 200, overdue)
+    assert await database.read(leases.held, 200) == {name}
+
+    await database.write(leases.sweep, 206, overdue)
+    assert await database.read(leases.held, 206) == set()
+    await database.close()

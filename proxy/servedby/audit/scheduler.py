@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import random
 from collections import defaultdict
@@ -274,11 +275,16 @@ class Scheduler:
         return await self.states.edit(settings, caught_up)
 
     async def _renew_leases(self) -> None:
-        while True:
+        database, overdue = self.states.database, set[str]()
+        for renewal in itertools.count():
             await asyncio.sleep(leases.RENEW_SECONDS)
             holders = [self._board.replica, *(job.holder for job in self._jobs.values() if job.holder)]
-            with contextlib.suppress(StoreError):
-                await self.states.database.write(leases.renew, holders, self._clock.now())
+            try:
+                await database.write(leases.renew, holders, self._clock.now())
+                if renewal % leases.RENEWALS_A_SWEEP == 0:
+                    overdue = await database.write(leases.sweep, self._clock.now(), overdue)
+            except StoreError:
+                overdue = set()
 
 
 async def _run(runner: RoundRunner) -> None:

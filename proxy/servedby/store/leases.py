@@ -12,6 +12,9 @@ from servedby.store.tables import leases
 
 LEASE_SECONDS = 10.0  # How long a dead holder delays its job.
 RENEW_SECONDS = 2.0
+RENEWALS_A_SWEEP = 3
+
+_IS_REPLICA = leases.c.name.startswith("replica:")
 
 
 def of_target(name: str) -> str:
@@ -35,8 +38,18 @@ def acquire(connection: Connection, name: str, holder: str, now: float) -> bool:
 
 
 def held(connection: Connection, now: float) -> set[str]:
-    """The names of the leases that somebody holds."""
-    return set(connection.scalars(select(leases.c.name).where(_is_held(now))))
+    """The names of the leases that somebody holds. A replica's counts until it is released or swept."""
+    return set(connection.scalars(select(leases.c.name).where(_is_held(now) | _IS_REPLICA)))
+
+
+def sweep(connection: Connection, now: float, overdue: Collection[str]) -> set[str]:
+    """Delete the replicas' leases that were ``overdue`` at the last sweep and still are. Returns the next.
+
+    After an outage or a jump of the clock every lease is overdue, so once is no sign that a replica died.
+    """
+    is_overdue = _IS_REPLICA & ~_is_held(now)
+    connection.execute(delete(leases).where(is_overdue, leases.c.name.in_(overdue)))
+    return set(connection.scalars(select(leases.c.name).where(is_overdue)))
 
 
 def renew(connection: Connection, holders: Collection[str], now: float) -> None:
