@@ -46,7 +46,6 @@ class Exchange:
 
     def send(self, request: heads.RequestHead, body: RequestBody, *, upgrade: bool) -> None:
         """Write what is here, which is usually everything. The rest follows while we wait for the reply."""
-        self.protocol.has_paused = False
         self.protocol.set_response_params(
             skip_payload=request.method == "HEAD",
             read_until_eof=True,
@@ -89,45 +88,19 @@ class Exchange:
             raise self._failure(error) from None
 
     async def read(self, pass_on: Callable[[bytes], bool]) -> bytes:
-        """The next bytes of the reply's body, which may be none.
-
-        Waking a task for each event of a stream is most of what forwarding it would cost. So while we wait,
-        pieces before the last go straight to ``pass_on``, for as long as it returns that it can take more.
-        """
+        """The next bytes of the reply's body, which may be none. Meanwhile, some may go to ``pass_on``."""
         try:
-            if (
-                self._reply._buffer
-                or self._reply.is_eof()
-                or self._reply.exception()
-                or self.protocol.has_paused
-            ):
-                chunk = await self._reply.readany()
-            else:
-                await self._pass_on_while_possible(pass_on)
+            if self.protocol.may_pass_on:
+                await self.protocol.pass_on_body(pass_on)
                 chunk = self._reply.read_nowait()
+            else:
+                chunk = await self._reply.readany()
         except _LOST as error:
             raise self._failure(error) from None
 
         if not chunk and self.protocol.cut_short:
             raise self._failure(ConnectionResetError())
         return chunk
-
-    async def _pass_on_while_possible(self, pass_on: Callable[[bytes], bool]) -> None:
-        protocol, reply = self.protocol, self._reply
-        over = reply._eof_waiter = asyncio.get_running_loop().create_future()  # Also told of any error.
-
-        def on_data() -> None:
-            try:
-                if not over.done() and (protocol.has_paused or not pass_on(reply.read_nowait())):
-                    over.set_result(None)
-            except Exception as error:  # Or the event loop would log its words, which may quote the reply.
-                over.set_exception(error)
-
-        protocol.on_data = on_data
-        try:
-            await over
-        finally:
-            protocol.on_data = reply._eof_waiter = None
 
     @property
     def is_complete(self) -> bool:
