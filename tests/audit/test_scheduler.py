@@ -31,7 +31,7 @@ async def test_an_attribution_and_a_swap_are_each_confirmed_at_once_not_an_inter
     later = [each["cause"] for each in reversed(rounds) if each["position"] >= first["journal_length"]]
     assert [(each["trigger"], len(each["probes"])) for each in later[:2]] == [
         ("schedule", 1),
-        ("confirmation", 3),
+        ("confirmation", 2),
     ]
 
 
@@ -242,3 +242,12 @@ async def test_the_guard_blocks_a_fresh_mismatch_can_be_suspended_and_lifts_by_i
         for _ in range(4):
             await rig.next_round()
         assert await status() == 200
+
+
+async def test_a_hidden_prompt_from_the_first_day_is_a_ticket(tmp_path, provider):
+    provider.switch(hidden_tokens=4000)
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+        (alert,) = (await rig.idle())["verdict"]["alarms"]
+
+    assert (alert["kind"], alert["severity"]) == ("input_tokens", "ticket")
+    assert "extra input of about 4000 tokens" in alert["summary"]

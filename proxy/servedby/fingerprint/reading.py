@@ -11,7 +11,10 @@ from servedby.fingerprint.scoring import Decision, Scorer
 UNKNOWN = Decision.UNKNOWN.value
 NOT_MODEL = Decision.NOT_MODEL.value
 
-_IN_WORDS = {UNKNOWN: "a model that the bank lacks", NOT_MODEL: "something other than a language model"}
+_IN_WORDS = {
+    UNKNOWN: "a model that the bank does not recognise",
+    NOT_MODEL: "something other than a language model",
+}
 
 
 class Reading(Struct, frozen=True):
