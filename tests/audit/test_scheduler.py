@@ -76,7 +76,8 @@ async def test_probing_stops_at_the_cap_whatever_the_wall_clock_says_and_resumes
         assert provider.probes == 7
 
         rig.clock.passed += DAY
-        await rig.until(lambda target: target["problem"] is None and target["counters"]["rounds"] == 4)
+        rounds = spent["counters"]["rounds"]
+        await rig.until(lambda target: target["problem"] is None and target["counters"]["rounds"] > rounds)
 
 
 async def test_a_probe_is_charged_before_it_is_sent_and_shutdown_leaves_no_late_result(tmp_path, provider):
