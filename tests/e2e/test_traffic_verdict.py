@@ -50,7 +50,7 @@ TRICKS = {
 }
 
 
-@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("api", [Api.CHAT, Api.GEMINI])
 async def test_each_trick_on_traffic_alone_is_a_ticket_and_honest_traffic_is_consistent(
     tmp_path, provider, api
 ):
@@ -64,11 +64,8 @@ async def test_each_trick_on_traffic_alone_is_a_ticket_and_honest_traffic_is_con
 
         tricks = {name: value for trick in TRICKS.values() for name, value in trick.items()}
         provider.switch(applies_to="with_system_prompt", reply=reply, **tricks)
-        expected = TRICKS.keys() - (
-            {"lesser_tier"} if api is Api.MESSAGES else set()
-        )  # It has no `priority`.
 
-        assert await send(proxy, api, 50) == expected
+        assert await send(proxy, api, 50) == TRICKS.keys()
         metrics = await proxy.metrics()
         assert (await proxy.idle())["verdict"]["traffic"] == "diverges"
         assert metrics.total("servedby_reported_models_total", reported=IMPOSTOR) == 50

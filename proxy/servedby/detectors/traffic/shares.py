@@ -24,9 +24,11 @@ _SIZES = ("under 2 KB", "2 to 8 KB", "8 to 32 KB", "32 to 128 KB", "128 to 512 K
 
 
 def groups_of(labels: Labels, measured: Measured) -> tuple[str, ...]:
-    """In words. A relay may treat requests with tools, or long ones, differently from the rest."""
+    """In words, the widest first. A relay may treat any of these differently from the rest."""
     tools = "requests with tools" if labels.has_tools else "requests without tools"
-    return "requests", tools, f"{tools} ({_SIZES[bisect.bisect(_KILOBYTES, measured.request_bytes / 1024)]})"
+    size = _SIZES[bisect.bisect(_KILOBYTES, measured.request_bytes / 1024)]
+    form = "streamed requests" if labels.shape.stream else "requests that were not streamed"
+    return "requests", tools, form, f"{tools} ({size})"
 
 
 class OddShare(Struct, frozen=True, omit_defaults=True):
