@@ -1,4 +1,4 @@
-"""A year of honest, simulated traffic through the real monitor: ``python -m benchmarks.traffic_year``.
+"""A year of honest, simulated traffic through its detectors: ``python -m benchmarks.traffic_year``.
 
 Each target has a tokenizer of its own, and its workload changes four times a year: in size, kind of text,
 tools and difficulty. Requests come in conversations, which grow and share their quirks. Every other target is
@@ -7,13 +7,12 @@ a router with a steady mix of hosts. The samples are made directly, so the data 
 
 import argparse
 import dataclasses
+import itertools
 import random
 from collections import Counter
 from collections.abc import Iterator
 
-from servedby.detectors import monitor
-from servedby.detectors.base import Answer, Context, Observation, Policy, Topic
-from servedby.detectors.monitor import MonitorState
+from servedby.detectors.base import Answer, Context, Policy, Topic
 from servedby.detectors.table import DETECTORS
 from servedby.detectors.window import Billed, Labels, Measured, Window
 from servedby.dialects.base import Api
@@ -25,7 +24,7 @@ DAY = 24 * 3600
 DAYS_A_WORKLOAD = 73
 PROBES_A_WINDOW = 12  # Three an hour.
 MODEL = "sim-aurora-pro"
-TRAFFIC_KINDS = {kind for kind, detector in DETECTORS.items() if detector.topic is Topic.TRAFFIC}
+TRAFFIC_DETECTORS = [detector for detector in DETECTORS.values() if detector.topic is Topic.TRAFFIC]
 
 _FIELDS = ("completion_tokens", "prompt_tokens", "total_tokens")
 HOSTS = (
@@ -67,8 +66,7 @@ class HonestTarget:
         self.workload = Workload.draw(self._rng)
 
     def probe(self) -> Answer:
-        """It has no numbers, and is marked so that the detectors of the model pass it over."""
-        return Answer((), is_skewed=True, input_tokens=150, reported_model=MODEL, shape=self._host())
+        return Answer((), input_tokens=150, reported_model=MODEL, shape=self._host())
 
     def samples(self) -> Iterator[tuple[Labels, Measured]]:
         while True:
@@ -107,7 +105,8 @@ def tickets_of(
     seed: int, days: int, samples_a_day: int, days_a_workload: int = DAYS_A_WORKLOAD
 ) -> Counter[str]:
     """How often each kind of alert was raised. A day has six windows, each followed by probes."""
-    target, state, tickets = HonestTarget(seed), MonitorState(), Counter[str]()
+    target, tickets, standing = HonestTarget(seed), Counter[str](), set[str]()
+    memories = {detector.kind: detector.memory() for detector in TRAFFIC_DETECTORS}
     samples, policy = target.samples(), Policy(None, 0, model=MODEL)
 
     for step in range(6 * days):
@@ -116,10 +115,13 @@ def tickets_of(
         context = Context(step * DAY / 6, step, policy, None)
         window = Window.of(samples_a_day // 6, [next(samples) for _ in range(samples_a_day // 6)])
 
-        seen: Observation
-        for seen in (window, *(target.probe() for _ in range(PROBES_A_WINDOW))):
-            before, state = state, monitor.observe(state, seen, context).state
-            tickets.update((state.alerts.keys() - before.alerts.keys()) & TRAFFIC_KINDS)
+        observations = (window, *(target.probe() for _ in range(PROBES_A_WINDOW)))
+        for detector, seen in itertools.product(TRAFFIC_DETECTORS, observations):
+            if finding := detector.step(memories[detector.kind], seen, context):
+                memories[detector.kind] = finding.memory
+                if finding.alert and detector.kind not in standing:
+                    tickets[detector.kind] += 1
+                standing = standing | {detector.kind} if finding.alert else standing - {detector.kind}
     return tickets
 
 

@@ -60,7 +60,7 @@ targets:
     upstream: vendor
     model: gpt-6-sol
     price: {input: 2.50, output: 10}
-    api: chat                         # Or responses, or messages.
+    api: chat                         # Or responses, messages or gemini.
     # api_key_env: AUDIT_API_KEY      # Or api_key_file. Default: the upstream's.
     stream: true
     parallel: 3                       # Probes in flight at once, from 1 to 3.

@@ -225,6 +225,15 @@ def test_a_shape_that_only_traffic_has_asks_for_probes_and_is_then_a_ticket(vict
     assert traffic.send(200).alerts == {}
 
 
+def test_a_route_whose_usage_has_a_field_only_now_and_then_is_one_route():
+    cached = replace(THIRD, usage_fields=(*THIRD.usage_fields, "prompt_tokens_details"))
+    traffic = Traffic().serve(PRO, shape=OWN)
+    for shape in (cached, THIRD) * 10:
+        traffic.send(1, labelled(shape=shape))
+
+    assert traffic.serve(PRO, 2, shape=OWN).alerts == {"other_route": "ticket"}
+
+
 def test_a_new_shape_that_the_probes_have_too_is_no_finding():
     traffic = Traffic().serve(PRO, 2, shape=OWN).send(100).send(30, labelled(shape=OTHER))
     assert traffic.wants_round

@@ -132,7 +132,7 @@ def _parse_api(text: str) -> Api:
     for name, api in _API_NAMES.items():
         if prefix and name.startswith(prefix):
             return api
-    raise ValueError(f"{text!r} is not responses, chatcompletion (cc) or message")
+    raise ValueError(f"{text!r} is not responses, chatcompletion (cc), message or gemini")
 
 
 def _pick_model(endpoint: Endpoint, settings: RequestSettings) -> str:

@@ -73,7 +73,7 @@ ApiName = Annotated[
         "--api",
         metavar="API",
         show_default="responses",
-        help="responses, chatcompletion (cc) or message.",
+        help="responses, chatcompletion (cc), message or gemini.",
     ),
 ]
 Headers = Annotated[

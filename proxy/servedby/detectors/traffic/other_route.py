@@ -31,8 +31,9 @@ NEW_FOR_SECONDS = 7 * 24 * 3600
 MOST_SHAPES = 12
 ID_LENGTH_SLACK = 2  # One host's ids differ by that much.
 
-# Usage fields that come and go with the model's reasoning, and those that only some requests bring.
-_WITH_REASONING = re.compile(r"(completion|output)_tokens_details|thoughts|reasoning|candidates")
+# Usage fields that come and go with the model's reasoning or with Gemini's cache, and those that some hosts
+# always send and others only for some requests.
+_COMES_AND_GOES = re.compile(r"(completion|output)_tokens_details|thoughts|reasoning|candidates|cached?[CT]")
 _WITH_FEATURES = re.compile(
     r"(prompt|input)_tokens_details|(num_|prompt_)?cache|.*tool|iterations|speed|service"
 )
@@ -89,11 +90,13 @@ def step(memory: RouteMemory, seen: Observation, context: Context) -> Finding[Ro
 
 
 def could_share_route(reply: Shape, probe: Shape) -> bool:
-    if (reply.api, reply.id_prefix) != (probe.api, probe.id_prefix):
-        return False
-    if abs(reply.id_length - probe.id_length) > ID_LENGTH_SLACK:
-        return False
-    return not (reply.usage_fields and probe.usage_fields and _telling_fields(reply, probe))
+    has_other_fields = reply.usage_fields and probe.usage_fields and _telling_fields(reply, probe)
+    return _has_same_ids(reply, probe) and not has_other_fields
+
+
+def _has_same_ids(first: Shape, second: Shape) -> bool:
+    is_as_long = abs(first.id_length - second.id_length) <= ID_LENGTH_SLACK
+    return is_as_long and (first.api, first.id_prefix) == (second.api, second.id_prefix)
 
 
 def _telling_fields(reply: Shape, probe: Shape) -> list[str]:
@@ -101,7 +104,7 @@ def _telling_fields(reply: Shape, probe: Shape) -> list[str]:
     added = {field for field in reply.usage_fields if field not in probe.usage_fields}
     missing = set(probe.usage_fields) - set(reply.usage_fields) if reply.stream == probe.stream else set()
     telling = missing | {field for field in added if not _WITH_FEATURES.match(field)}
-    return sorted(field for field in telling if not _WITH_REASONING.match(field))
+    return sorted(field for field in telling if not _COMES_AND_GOES.match(field))
 
 
 class _Routes:
@@ -175,7 +178,7 @@ class _Routes:
             other, whose = min(others, key=lambda each: each.first_at).shape, "earlier requests"
 
         difference = f"{known.shape}, not {other}"
-        if str(known.shape) == str(other) or could_share_route(replace(known.shape, usage_fields=()), other):
+        if _has_same_ids(known.shape, other):
             difference = (
                 f"they differ in the usage's {', '.join(_telling_fields(known.shape, other)) or 'fields'}"
             )
@@ -183,15 +186,14 @@ class _Routes:
         return self._context.alert(f"{summary}: {difference}.", after=known.shape)
 
     def _recognise(self, shape: Shape) -> KnownShape:
-        alike = (each for each in self.known if _is_alike(shape, each))
+        alike = (each for each in self.known if self._is_alike(shape, each))
         if key := shape if shape in self.known else next(alike, None):
             known = self.known.pop(key)
         else:
             earlier = sum(each.replies for each in self.known.values() if each.shape.api is shape.api)
-            was_probed = any(
-                could_share_route(shape, each) and _is_confirmed_by(shape, each) for each in self.probed
+            known = KnownShape(
+                shape, self._context.at, 0, earlier >= REPLIES_TO_SETTLE, self._has_probe(shape)
             )
-            known = KnownShape(shape, self._context.at, 0, earlier >= REPLIES_TO_SETTLE, was_probed)
 
         for other, each in self.known.items():
             self.known[other] = replace(each, absent=each.absent + 1)
@@ -205,6 +207,18 @@ class _Routes:
         if len(self.known) > MOST_SHAPES:
             del self.known[next(iter(self.known))]
         return known
+
+    def _has_probe(self, shape: Shape) -> bool:
+        return any(could_share_route(shape, each) and _is_confirmed_by(shape, each) for each in self.probed)
+
+    def _is_alike(self, shape: Shape, known: Shape) -> bool:
+        """They differ at most in fields that only some requests bring, and probes match both or neither."""
+        differing = set(shape.usage_fields) ^ set(known.usage_fields) if shape.usage_fields else ()
+        return (
+            _has_same_ids(shape, known)
+            and all(_WITH_FEATURES.match(field) or _COMES_AND_GOES.match(field) for field in differing)
+            and (not differing or self._has_probe(shape) == self._has_probe(known))
+        )
 
     def _leading(self) -> list[tuple[str, Leader, KnownShape]]:
         """A group with few requests keeps its leader long after that shape has gone, so that is checked."""
@@ -231,12 +245,6 @@ class _Routes:
         if known.was_probed:  # The provider may have changed for everyone while no requests came.
             return known.misses >= MISSES_IF_PROBED and known.later_replies >= LEAD_TO_RAISE
         return known.misses >= MISSES_TO_RAISE
-
-
-def _is_alike(shape: Shape, known: Shape) -> bool:
-    """Neither has a usage field that would mark another route."""
-    has_no_more = could_share_route(known, replace(shape, stream=not known.stream))
-    return has_no_more and could_share_route(shape, known) and _is_confirmed_by(shape, known)
 
 
 def _is_confirmed_by(shape: Shape, other: Shape) -> bool:
