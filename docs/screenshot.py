@@ -1,4 +1,7 @@
-"""Remake status-page.png from three simulated days with a swap: ``python -m docs.screenshot``."""
+"""Remake status-page.png: ``python -m docs.screenshot``.
+
+It shows two simulated days at a reseller that starts to send requests with tools to a cheaper model.
+"""
 
 import asyncio
 import logging
@@ -11,7 +14,9 @@ from tests.support.browser import chromium
 from tests.support.rig import Rig, hourly
 from tests.support.serving import IMPOSTOR
 
-HOURS_BEFORE, HOURS_AFTER = 54, 14
+HOURS_BEFORE, HOURS_AFTER = 36, 12
+REQUESTS_AN_HOUR = 5
+TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 WIDTH = 1120
 
 LABEL = """() => {
@@ -23,20 +28,23 @@ LABEL = """() => {
 async def main(folder):
     async with (
         Provider() as provider,
-        Rig(folder, hourly(folder, provider.url)) as rig,
+        Rig(folder, hourly(folder, provider.url, target={"follow_up": {"key": "app"}})) as rig,
         chromium() as browser,
     ):
         for hour in range(HOURS_BEFORE + HOURS_AFTER):
             if hour == HOURS_BEFORE:
-                provider.swap(IMPOSTOR)
+                provider.switch(applies_to="with_tools", pool={IMPOSTOR: 1})
             await rig.next_round()
+            for _ in range(REQUESTS_AN_HOUR):
+                await rig.chat("What is the weather in Oslo?", tools=TOOLS)
+                await rig.settle()
         rig.clock.passed += 720
 
         page = await browser.new_page(viewport={"width": WIDTH, "height": 800}, device_scale_factor=1.25)
         await page.goto(f"{rig.admin}/targets/flagship")
         await page.evaluate(LABEL)
 
-        last = await page.locator("#fingerprint").bounding_box()
+        last = await page.locator("#timeline").bounding_box()
         clip = {"x": 0, "y": 0, "width": WIDTH, "height": last["y"] + last["height"] + 15}
         await page.screenshot(path=Path(__file__).with_name("status-page.png"), clip=clip, full_page=True)
 

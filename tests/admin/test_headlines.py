@@ -1,6 +1,5 @@
 """Headlines, badges and the gate."""
 
-import dataclasses
 import itertools
 import re
 from types import SimpleNamespace
@@ -8,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from servedby.audit.status import Difference
+from servedby.audit.status import AcceptedChange, Difference
 from servedby.bank.names import Resolution
 from servedby.cli.gate import judge
-from servedby.config.schema import FollowUpSettings, OnMismatch
+from servedby.config.schema import ContextCheckSettings, FollowUpSettings, OnMismatch
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import Topic
 from servedby.detectors.table import DETECTORS
@@ -88,6 +87,22 @@ def test_follow_ups_are_offered_only_where_they_are_off_and_there_is_traffic():
     assert "follow_up" not in document(following).summary + document(view_of(), listen=None).summary
 
 
+def test_a_failed_follow_up_or_context_check_is_shown():
+    settings = {"follow_up": FollowUpSettings(key="app"), "context_check": ContextCheckSettings()}
+    page = page_of(
+        document(view_of(target=settings, follow_up_failure="no key", context_failure="no budget"))
+    )
+    assert "follow-up failed: <bdi>no key" in page and "context check failed: <bdi>no budget" in page
+
+
+def test_an_accepted_divergence_shows_its_reason_and_keeps_the_gate_closed():
+    verdict = replace(WELL, traffic=TrafficState.DIVERGES)
+    target = document(view_of(verdict, acceptance=AcceptedChange("agreed", NOW)))
+
+    assert (target.condition, target.acceptance.reason, judge(target, None)[0]) == ("accepted", "agreed", 4)
+    assert not REASSURING.search(target.summary)
+
+
 def test_unusual_answers_a_name_that_the_bank_lacks_and_another_replicas_verdict_are_explained():
     unusual = replace(WELL, identity=IdentityState.UNDECIDED, unusual=True)
     assert "unusual for a, but are not like another model's" in document(view_of(unusual)).summary
@@ -132,9 +147,8 @@ def test_the_guard_says_how_it_is_acting(on_mismatch, spare, status, words):
         (IdentityState.MISMATCH, Severity.TICKET, 3),
     ],
 )
-def test_traffic_that_diverges_closes_the_gate(identity, severity, code, monkeypatch):
-    monkeypatch.setitem(DETECTORS, "new", dataclasses.replace(DETECTORS["drift"], topic=Topic.TRAFFIC))
-    alerts = (Alert("new", severity, NOW),)
+def test_traffic_that_diverges_closes_the_gate(identity, severity, code):
+    alerts = (Alert("follow_up", severity, NOW),)
     verdict = replace(WELL, identity=identity, traffic=TrafficState.DIVERGES, alerts=alerts)
     result, reason = judge(document(view_of(verdict)), None)
 

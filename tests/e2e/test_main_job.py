@@ -115,9 +115,11 @@ async def test_on_sigterm_readiness_fails_and_a_stream_finishes(tmp_path, provid
     assert (text, proxy.process.returncode) == (GREETING, 0)
 
 
-def test_the_demo_shows_an_attribution_and_then_a_swap_and_says_that_it_is_simulated():
+def test_the_demo_catches_a_swap_and_then_a_reseller_honest_only_to_probes_and_says_that_it_is_simulated():
     result = cli.run("demo", "--admin-listen", "127.0.0.1:0")
 
     assert (result.returncode, result.stderr) == (0, "")
     assert "is simulated" in result.stdout.splitlines()[0]
     assert result.stdout.index("as expected") < result.stdout.index("PAGE")
+    last_step = result.stdout.partition("\n4. ")[2]
+    assert "identity match, traffic diverges" in last_step and "PAGE" in last_step

@@ -37,6 +37,12 @@ class Guard(msgspec.Struct, frozen=True):
     summary: str | None
 
 
+class FollowUpDocument(msgspec.Struct, frozen=True):
+    interval_seconds: float
+    due_at: float  # From then on, the next waits for an app's request.
+    failure: str | None  # Why the latest brought no answer.
+
+
 class ContextCheckDocument(msgspec.Struct, frozen=True):
     tokens: int
     checked_at: float | None
@@ -68,8 +74,8 @@ class TargetDocument(msgspec.Struct, frozen=True):
     last_failure: str | None
     problem: str | None
     problem_summary: str | None
-    follow_up_interval_seconds: float | None  # None where follow-ups are off,
-    context_check: ContextCheckDocument | None  # and likewise.
+    follow_up: FollowUpDocument | None  # These two are None where the setting is off.
+    context_check: ContextCheckDocument | None
     guard: Guard
     budget: list[Allowance]
     counters: Counters

@@ -10,6 +10,7 @@ from servedby.admin.documents import (
     Allowance,
     BankDocument,
     ContextCheckDocument,
+    FollowUpDocument,
     Guard,
     Page,
     StatusDocument,
@@ -17,6 +18,7 @@ from servedby.admin.documents import (
     UnauditedModel,
 )
 from servedby.audit import histogram
+from servedby.audit.follow_up import follow_up_due
 from servedby.audit.histogram import Fingerprint
 from servedby.audit.journal import Entry, RecordedEvent, latest_events, latest_rounds
 from servedby.audit.status import TargetView
@@ -61,7 +63,10 @@ def targets(
 
 def target(proxy: Proxy, admin_url: str, view: TargetView) -> TargetDocument:
     settings, stored, gap = view.target, view.status, view.gap
-    context_check = None
+    follow_up = context_check = None
+    if settings.follow_up:
+        due_at = follow_up_due(settings, stored, view.now)
+        follow_up = FollowUpDocument(float(settings.follow_up.interval), due_at, stored.follow_up_failure)
     if check := settings.context_check:
         context_check = ContextCheckDocument(check.tokens, stored.context_checked_at, stored.context_failure)
 
@@ -76,7 +81,9 @@ def target(proxy: Proxy, admin_url: str, view: TargetView) -> TargetDocument:
         alerts=triage.alerts(view),
         advice=triage.advice(view, admin_url),
         verdict=stored.verdict,
-        acceptance=stored.acceptance if stored.verdict.accepted else None,
+        acceptance=stored.acceptance
+        if stored.verdict.accepted or triage.is_divergence_accepted(view)
+        else None,
         difference=view.difference,
         analysis=stored.analysis,
         fresh=view.is_fresh,
@@ -88,7 +95,7 @@ def target(proxy: Proxy, admin_url: str, view: TargetView) -> TargetDocument:
         last_failure=stored.last_failure,
         problem=gap.kind if gap else None,
         problem_summary=gap.summary if gap else None,
-        follow_up_interval_seconds=float(settings.follow_up.interval) if settings.follow_up else None,
+        follow_up=follow_up,
         context_check=context_check,
         guard=_guard(proxy, view),
         budget=allowances(settings.budget, view.spent.total),

@@ -1,6 +1,6 @@
 """A target's headline, and what its guard does, in plain sentences."""
 
-from servedby.admin.triage import is_stale, needs_attention
+from servedby.admin.triage import Condition, condition, is_divergence_accepted, is_stale, needs_attention
 from servedby.alerts import kinds
 from servedby.alerts.groups import target_alerts
 from servedby.audit.status import TargetView
@@ -28,6 +28,7 @@ def summary(view: TargetView, bank: Bank | None, *, offers_follow_up: bool = Fal
     standing = ", ".join(alert.kind.replace("_", " ") for alert in target_alerts(view))
     parts = (
         diverges and "Traffic diverges: apps may get another model than the probes do.",
+        is_divergence_accepted(view) and "That was accepted.",
         is_stale(view) and "Out of date.",
         _probes(view, bank),
         _drift(view),
@@ -78,7 +79,7 @@ def _probes(view: TargetView, bank: Bank | None) -> str:
     if verdict.identity is IdentityState.MATCH:
         if is_stale(view) or view.status.failed_rounds:
             return f"Earlier probes matched {verdict.expected}."
-        if needs_attention(view) or verdict.drift is DriftState.SUSPECT:
+        if condition(view) is not Condition.MATCH:
             return f"Probes match {verdict.expected}."
         return f"Probes are served by {verdict.expected}, as expected."
 

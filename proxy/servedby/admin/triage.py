@@ -53,8 +53,16 @@ def is_stale(view: TargetView) -> bool:
     return evidence_at is not None and abs(view.now - evidence_at) > view.fresh_for
 
 
+def is_divergence_accepted(view: TargetView) -> bool:
+    """Only an acceptance takes the alert away while traffic goes on diverging."""
+    verdict = view.status.verdict
+    return (
+        verdict.traffic is TrafficState.DIVERGES and not verdict.alerts and view.status.acceptance is not None
+    )
+
+
 def needs_attention(view: TargetView) -> bool:
-    diverges = view.status.verdict.traffic is TrafficState.DIVERGES
+    diverges = view.status.verdict.traffic is TrafficState.DIVERGES and not is_divergence_accepted(view)
     return bool(target_alerts(view) or diverges or view.status.failed_rounds or view.is_blocked_by_hand)
 
 
@@ -65,6 +73,8 @@ def condition(view: TargetView) -> Condition:
     if verdict.answered_at is None or is_stale(view) or verdict.drift is DriftState.SUSPECT:
         return Condition.UNSURE
 
+    if is_divergence_accepted(view):
+        return Condition.ACCEPTED
     if verdict.judged_at is None or verdict.identity is IdentityState.UNLISTED:
         return Condition.UNCHANGED if verdict.drift is DriftState.STABLE else Condition.UNSURE
     if verdict.identity is IdentityState.MISMATCH and verdict.accepted:

@@ -20,25 +20,44 @@ from servedby.cli.runtime import run_proxy
 from servedby.cli.target_view import print_target
 from servedby.cli.terminal import out
 from servedby.config.loading import complete
-from servedby.config.schema import Admin, BankSettings, Config, Price, Target, TargetBudget, Upstream
+from servedby.config.schema import (
+    Admin,
+    BankSettings,
+    Config,
+    FollowUpSettings,
+    Price,
+    Target,
+    TargetBudget,
+    Upstream,
+)
 from servedby.config.values import Address, Duration, HttpUrl
 from servedby.detectors.alert import Severity
-from servedby.detectors.verdict import Verdict
+from servedby.detectors.verdict import TrafficState, Verdict
 from servedby.errors import UserError
 from servedby.fingerprint.drift import DriftState
+from servedby.fingerprint.identity import IdentityState
 from servedby.http.client import BROKEN, open_session
 from servedby.logs import configure_logging
 from servedby.simulator.bank import reference_file
 from servedby.simulator.models import MODELS
 from servedby.simulator.provider import Provider
+from servedby.simulator.switches import Requests
 
 TARGETS = {"flagship": "sim-aurora-pro", "workhorse": "sim-dune-max", "fast": "sim-cirrus-flash"}
-SWAPPED = "flagship"
+SWAPPED, ROUTED = "flagship", "workhorse"
 IMPOSTOR = "sim-basalt-small"
 UNAUDITED = "sim-dune-lite"
 
 INTERVAL = Duration(2)
-STEP_SECONDS = 90
+STEP_SECONDS = 90  # A step takes a few. This only ends a demo that is stuck.
+POLL_SECONDS = 0.1
+
+APP_REQUEST = {
+    "messages": [{"role": "user", "content": "What is the weather in Oslo?"}],
+    "tools": [{"type": "function", "function": {"name": "weather"}}],
+    "stream": True,
+    "stream_options": {"include_usage": True},
+}
 
 app = typer.Typer()
 
@@ -51,10 +70,10 @@ def demo(
     ] = None,
     stay: Annotated[
         bool | None,
-        typer.Option("--stay/--exit", help="Run on after the swap.", show_default="on a terminal"),
+        typer.Option("--stay/--exit", help="Run on after the last step.", show_default="on a terminal"),
     ] = None,
 ) -> None:
-    """Run the real proxy against a simulated provider, offline, and watch it catch a swap."""
+    """Run the real proxy against a simulated provider, offline, and watch it catch two tricks."""
     addresses = (
         parsed("--listen", Address.parse, listen),
         parsed("--admin-listen", Address.parse, admin_listen) if admin_listen else _if_free(Admin().listen),
@@ -98,50 +117,81 @@ def _configuration(folder: Path, upstream: str, listen: Address, admin_listen: A
 
     budget = TargetBudget(probes_per_day=150_000, tokens_per_day=300_000_000)
     price = Price(input=2, output=8)
+    follow_ups = {ROUTED: FollowUpSettings(key="app", interval=INTERVAL)}
+    # Each round is judged as strictly as an hourly one is by default.
+    false_alarms = Duration.parse("1h") / INTERVAL
+
     config = Config(
         upstreams={"simulator": Upstream(url=HttpUrl(upstream))},
         targets=tuple(
-            Target(name=name, model=model, interval=INTERVAL, budget=budget, price=price)
+            Target(
+                name=name,
+                model=model,
+                interval=INTERVAL,
+                budget=budget,
+                price=price,
+                follow_up=follow_ups.get(name),
+            )
             for name, model in TARGETS.items()
         ),
         listen=listen,
         admin=Admin(listen=admin_listen),
         data_dir=folder,
         bank=BankSettings(source=str(bank)),
-        false_alarms_per_year=3600
-        / INTERVAL,  # Each round is judged as strictly as an hourly one by default.
+        false_alarms_per_year=false_alarms,
     )
     return complete(config)
 
 
 async def _story(proxy: App, provider: Provider, *, stay: bool) -> None:
-    model = TARGETS[SWAPPED]
     out.print(f"Apps' base URL  http://{proxy.address}/v1")
     out.print(f"Status page     http://{proxy.admin_address}/")
     out.print(f"Metrics         http://{proxy.admin_address}/metrics")
 
-    out.print(f"\n1. You pay for {model}. The proxy probes it every {INTERVAL}.\n", style="cyan")
-    await _show_when(proxy, lambda verdict: bool(verdict.attribution) and verdict.drift is DriftState.STABLE)
+    model = TARGETS[SWAPPED]
+    _tell(f"1. You pay for {model}. The proxy probes it every {INTERVAL}.")
+    await _show_when(proxy, SWAPPED, _is_settled)
 
-    out.print(f"\n2. The provider swaps in {IMPOSTOR}. Its replies still say {model}.\n", style="cyan")
+    _tell(f"2. The provider swaps in {IMPOSTOR}. Its replies still say {model}.")
     provider.swap(IMPOSTOR, model=model)
+    await _show_when(proxy, SWAPPED, lambda verdict: _pages(verdict) and verdict.attribution_changes > 0)
+
+    model = TARGETS[ROUTED]
+    _tell(f"3. You also pay for {model}. Follow-ups add the challenge to a copy of an app's request.")
+    await _show_when(proxy, ROUTED, lambda verdict: verdict.traffic is TrafficState.VERIFIED)
+
+    _tell(f"4. The reseller stays honest to probes, but sends requests with tools to {IMPOSTOR}.")
+    provider.switch(model, applies_to=Requests.WITH_TOOLS, pool={IMPOSTOR: 1})
     await _show_when(
-        proxy, lambda verdict: verdict.attribution_changes > 0 and verdict.severity is Severity.PAGE
+        proxy, ROUTED, lambda verdict: _pages(verdict) and verdict.traffic is TrafficState.DIVERGES
     )
 
-    out.print("\nThe swap was caught from the probes' answers alone.", style="cyan")
+    _tell("Probes caught the swap. Only follow-ups could catch the reseller.")
     if stay:
         out.print("Have a look at the status page. Ctrl-C ends the demo.")
         await asyncio.Event().wait()
 
 
-async def _show_when(proxy: App, is_reached: Callable[[Verdict], bool]) -> None:
-    for _ in range(STEP_SECONDS * 5):
-        view = proxy.board.view(SWAPPED)
+def _tell(text: str) -> None:
+    out.print(f"\n{text}\n", style="cyan", soft_wrap=True)
+
+
+def _is_settled(verdict: Verdict) -> bool:
+    is_match = verdict.identity is IdentityState.MATCH and verdict.attribution is not None
+    return is_match and verdict.drift is DriftState.STABLE
+
+
+def _pages(verdict: Verdict) -> bool:
+    return verdict.severity is Severity.PAGE
+
+
+async def _show_when(proxy: App, name: str, is_reached: Callable[[Verdict], bool]) -> None:
+    for _ in range(round(STEP_SECONDS / POLL_SECONDS)):
+        view = proxy.board.view(name)
         if view is not None and is_reached(view.status.verdict):
             print_target(queries.target(proxy, f"http://{proxy.admin_address}", view), with_advice=False)
             return
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(POLL_SECONDS)
     raise UserError(f"the proxy reached no verdict in {STEP_SECONDS} seconds")
 
 
@@ -149,14 +199,7 @@ async def _act_as_apps(url: str) -> None:
     async with await open_session() as session:
         while True:
             for model in (*TARGETS.values(), UNAUDITED):
-                messages = [{"role": "user", "content": "Hello!"}]
-                body = {
-                    "model": model,
-                    "messages": messages,
-                    "stream": True,
-                    "stream_options": {"include_usage": True},
-                }
                 with contextlib.suppress(*BROKEN):
-                    async with session.post(url, json=body) as reply:
+                    async with session.post(url, json={"model": model, **APP_REQUEST}) as reply:
                         await reply.read()
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(POLL_SECONDS)

@@ -25,8 +25,9 @@ def print_target(target: TargetDocument, *, with_advice: bool = True) -> None:
     for alert in target.alerts:
         label = (alert.severity or "warning").upper()
         _line(f"{label}: {alert.summary}", "red" if alert.severity is Severity.PAGE else "yellow")
-    if target.context_check and target.context_check.failure:
-        _line(f"The latest context check failed: {target.context_check.failure}", "yellow")
+    for name, latest in (("follow-up", target.follow_up), ("context check", target.context_check)):
+        if latest and latest.failure:
+            _line(f"The latest {name} failed: {latest.failure}", "yellow")
     if target.guard.summary:
         _line(target.guard.summary, "red" if target.guard.acting else None)
     if target.difference:
