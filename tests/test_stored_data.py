@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from servedby.audit.journal import METHODS
+from servedby.errors import UserError
 from servedby.evidence.verify import verify
+from tests.evidence.conftest import Members
 from tests.support import cli
-from tests.support.serving import IMPOSTOR, MODEL
+from tests.support.serving import MODEL
 
 RELEASES = sorted(file.parent for file in Path(__file__).with_name("fixtures").glob("*/report.json"))
 
@@ -29,12 +30,17 @@ def test_the_report_recomputes(stored):
     ]
 
 
-def test_the_evidence_verifies_and_replays_for_as_long_as_the_method_is_the_same(stored):
-    result = verify(stored / "evidence.zip")
+def test_the_archive_has_its_digests_checked_and_names_the_release_that_can_recompute_it(stored, tmp_path):
+    result = cli.run("evidence", "verify", stored / "evidence.zip")
 
-    assert result.summary.subject.model == MODEL
-    if result.manifest.methods == METHODS:
-        assert result.replay.last.verdict.attribution == IMPOSTOR
+    assert result.returncode == 4, result.stderr
+    for phrase in (f"flagship: {MODEL} at", "All 5 digests match", f"verify with servedby {stored.name}"):
+        assert phrase in result.stdout
+
+    members = Members.of((stored / "evidence.zip").read_bytes())
+    members["journal/0000000000.json"] += b" "
+    with pytest.raises(UserError, match="changed since the export"):
+        verify(members.save(tmp_path / "changed.zip"))
 
 
 def test_the_enrolled_batch_is_laid_over_the_bank(stored, tmp_path):

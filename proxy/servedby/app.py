@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 import structlog
+from msgspec.structs import asdict
 
 from servedby.admin import sentences
 from servedby.admin.server import AdminPort
@@ -18,6 +19,7 @@ from servedby.audit import windows
 from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.audit.forecast import forecast
+from servedby.audit.record import COUNT_SECONDS, Recorder
 from servedby.audit.scheduler import Scheduler
 from servedby.bank.keeper import BankKeeper
 from servedby.config.failover import failover_warnings
@@ -27,9 +29,10 @@ from servedby.config.values import Address
 from servedby.errors import UserError
 from servedby.fingerprint.identity import IdentityState
 from servedby.probes.keys import ProbeKeys
-from servedby.store import retention, traffic
+from servedby.store import retention
 from servedby.store.database import CLOSE_SECONDS, Database, StoreError
 from servedby.store.running import RunningTargets
+from servedby.store.traffic import TrafficTotal
 from servedby.traffic.guard import Objection
 from servedby.traffic.plane import DataPlane
 
@@ -66,6 +69,7 @@ class App:
 
         self.database = Database(config.database, config.data_dir)
         self.board = Board(config, self.database, self._clock)
+        self.recorder = Recorder(self.database, self.board, self._clock, self._take_traffic_totals)
         self.blind = self._blind_tests()
         self.plane = DataPlane(
             config,
@@ -110,6 +114,7 @@ class App:
                 (self.windows.tick, windows.TICK_SECONDS),
                 (self._wait_for_bank, PRUNE_SECONDS),
                 (self.dispatcher.run, RESTART_SECONDS),
+                (self.recorder.count, COUNT_SECONDS),
                 (self._do_chores, CHORE_SECONDS),
                 (self._prune, PRUNE_SECONDS),
                 (self._send_heartbeat, heartbeat.HEARTBEAT_SECONDS),
@@ -126,7 +131,8 @@ class App:
 
         with contextlib.suppress(StoreError, TimeoutError):
             async with asyncio.timeout(CLOSE_SECONDS):
-                await self._save_traffic_totals()
+                await self.recorder.count(held=0)
+                await self.recorder.save()
         await self._admin.stop()
         await self.database.close()
 
@@ -199,14 +205,10 @@ class App:
 
     async def _do_chores(self) -> None:
         await asyncio.to_thread(self._read_secrets)
-        await self._save_traffic_totals()
+        await self.recorder.save()
 
-    async def _save_traffic_totals(self) -> None:
-        totals = {
-            key: traffic.TrafficTotal(each.requests, each.input_tokens, each.output_tokens)
-            for key, each in self.plane.ledger.take_totals().items()
-        }
-        await self.database.write(traffic.add, self._clock.now(), totals)
+    def _take_traffic_totals(self) -> dict[tuple[str, str], TrafficTotal]:
+        return {key: TrafficTotal(**asdict(each)) for key, each in self.plane.ledger.take_totals().items()}
 
     async def _prune(self) -> None:
         await retention.prune(self.database, self._clock.steady(), self.config.retention, self._started_at)

@@ -51,8 +51,8 @@ async def _live_through_a_swap(folder):
     async with Provider() as provider:
         config = hourly(folder, provider.url, target={"headers": {"x-gateway-key": HEADER_KEY}})
         async with Rig(folder, config) as rig:
+            await rig.idle()
             await rig.chat(APP_PROMPT, key=APP_KEY)
-            await rig.app._save_traffic_totals()
             for _ in range(5):
                 await rig.next_round()
 

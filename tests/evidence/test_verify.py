@@ -15,6 +15,10 @@ def first_probe(segment):
     return segment["entries"][0]["cause"]["probes"][0]
 
 
+def attribution_in(segment):
+    return segment["state"]["memories"]["attribution_changed"]
+
+
 def with_one_number_changed(text):
     return re.sub(r"\d+", lambda number: str((int(number[0]) + 100) % 355 + 1), text, count=1)
 
@@ -70,10 +74,17 @@ def test_one_changed_number_fails_however_carefully_the_rest_was_made_to_match(m
         (FIRST, lambda it: it["entries"][0].update(bank="0" * 64), "missing from the archive"),
         (FIRST, lambda it: it["entries"][0]["cause"]["probes"].append(first_probe(it)), "more than 3 probes"),
         (FIRST, lambda it: it["entries"][0]["cause"]["policy"].update(false_alarm_rate=-1), FIRST),
-        (SECOND, lambda it: it["state"]["track"]["settled"].pop(), "the monitor's state"),
-        (SECOND, lambda it: it["state"]["track"].update(settled=["AAAA"] * 50_000), "more than the limit"),
+        (SECOND, lambda it: attribution_in(it)["settled"].pop(), "the monitor's state"),
+        (SECOND, lambda it: attribution_in(it).update(settled=["AAAA"] * 50_000), "more than the limit"),
         (FIRST_PROBES, lambda it: it[0].update(request_id="req_other"), "`request_id` is not"),
         (FIRST_PROBES, lambda it: it[0]["request"].update(model="other"), "`request` is not"),
+        ("summary.json", lambda it: it["subject"].update(host="api.example.com"), "its host is not the one"),
+        (FIRST_PROBES, lambda it: it[0].update(endpoint="api.example.com"), "`endpoint` is not"),
+        (
+            FIRST,
+            lambda it: it["entries"][1].update(cause={"kind": "restart"}),
+            "entry 1 changes the endpoint",
+        ),
         ("summary.json", lambda it: it.update(rounds=1), "summary.json: rounds"),
         ("summary.json", lambda it: it["subject"].update(model="other"), "summary.json: .*model"),
     ],

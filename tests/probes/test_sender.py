@@ -214,7 +214,7 @@ async def test_a_target_is_probed_raw_with_its_own_settings_and_its_current_key(
 
     [request] = provider.received
     messages = [{"role": "user", "content": CHALLENGE.prompt}]
-    assert result.accepted and result.endpoint == f"{provider.origin}/openai/deployments/d"
+    assert result.accepted and result.endpoint == provider.origin.removeprefix("http://")
     assert request.path == "/openai/deployments/d/chat/completions?api-version=1"
     assert request.body == {
         "model": MODEL,

@@ -5,7 +5,7 @@ from sqlalchemy import select
 from servedby.store import journal, leases, outbox, retention, spending, tables, targets, traffic
 from servedby.store.journal import SEGMENT_LENGTH, Point
 from servedby.store.spending import DaySpend, Spend
-from servedby.store.traffic import TrafficTotal
+from servedby.store.traffic import Slice, TrafficTotal
 
 NOW = 1_800_000_000.0
 HOUR = 3600
@@ -45,10 +45,11 @@ async def test_spending_counts_for_24_hours_and_estimates_can_be_corrected(datab
 
 
 async def test_traffic_totals_add_up(database):
-    for at in (NOW - DAY, NOW, NOW + 1):
-        await database.write(traffic.add, at, {("main", "m'; --"): TrafficTotal(1, 10, 2**33)})
+    for start, end in ((NOW - DAY, NOW - DAY + 1), (NOW, NOW + 9), (NOW, NOW + 1), (NOW + 20, NOW + 21)):
+        await database.write(traffic.add, {Slice("main", "m'; --", start): (end, TrafficTotal(1, 10, 2**33))})
 
-    assert await database.read(traffic.total_since, "main", "m'; --", NOW) == TrafficTotal(2, 20, 2**34)
+    total = await database.read(traffic.total, "main", "m'; --", NOW + 5, NOW + 20)
+    assert total == TrafficTotal(2, 20, 2**34)
 
 
 async def test_only_changed_statuses_are_read_again(database):
@@ -78,7 +79,9 @@ async def test_pruning_keeps_what_an_event_rests_on_and_what_is_recent(database)
 
     await retention.prune(database, now, retention=1.5 * SEGMENT_LENGTH * HOUR, started_at=NOW)
 
-    kept = await database.read(lambda connection: list(journal.segments(connection, "a", 0)))
+    kept = await database.read(
+        lambda connection: list(journal.segments(connection, "a", range(7 * SEGMENT_LENGTH)))
+    )
     assert [state for state, _ in kept] == [f'{{"before":{n * SEGMENT_LENGTH}}}' for n in (1, 2, 5, 6)]
     assert all(len(entries) == SEGMENT_LENGTH for _, entries in kept)
 
@@ -96,7 +99,7 @@ async def test_starts_on_a_clock_a_year_ahead_prune_nothing_that_a_right_clock_k
     now = NOW + 5 * SEGMENT_LENGTH * HOUR
     await database.write(spending.charge, "a", now - HOUR, Spend(1, 100, 0), extra=False)
     await database.write(outbox.enqueue, "slack", now - HOUR, "opened")
-    await database.write(traffic.add, now - HOUR, {("main", "m"): TrafficTotal(1)})
+    await database.write(traffic.add, {Slice("main", "m", now - HOUR): (now, TrafficTotal(1))})
 
     for start in (now + 365 * DAY, now + 365 * DAY + HOUR):
         await database.write(spending.charge, "a", start, Spend(1, 100, 0), extra=False)

@@ -6,6 +6,7 @@ from aiohttp import web
 
 from servedby.alerts.health import Health
 from servedby.audit.board import Board
+from servedby.audit.record import Recorder
 from servedby.audit.scheduler import Scheduler
 from servedby.audit.status import TargetView
 from servedby.bank.keeper import BankKeeper
@@ -24,6 +25,7 @@ class Proxy(Protocol):
     keeper: BankKeeper
     database: Database
     board: Board
+    recorder: Recorder
     health: Health
     scheduler: Scheduler
     blind: "BlindTests | None"

@@ -5,6 +5,7 @@ from typing import Annotated, Generic, TypeVar
 import msgspec
 
 from servedby.admin.triage import Advice, AlertDocument, Condition
+from servedby.audit.incidents import Spell
 from servedby.audit.status import AcceptedChange, Counters, Difference
 from servedby.config.schema import OnMismatch
 from servedby.detectors.verdict import Verdict
@@ -62,6 +63,7 @@ class TargetDocument(msgspec.Struct, frozen=True):
     advice: list[Advice]
     verdict: Verdict
     acceptance: AcceptedChange | None  # While it is in force.
+    recent_spell: Spell | None  # Of an incident that is over.
     difference: Difference | None  # The verdict is then another replica's.
     analysis: Analysis | None
     fresh: bool  # A bank judged it lately.

@@ -1,11 +1,12 @@
 """Reading an admin request's parameters and writing its reply. Bad input raises UserError."""
 
+from datetime import UTC
 from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
-from servedby.config.values import Duration
+from servedby.config.values import Duration, parse_time
 from servedby.errors import UserError
 from servedby.files import decode_json
 
@@ -34,6 +35,13 @@ def period(request: web.Request, default: str = "7d") -> Duration:
         return Duration.parse(request.query.get("since", default))
     except ValueError as error:
         raise UserError(f"since: {error}") from None
+
+
+def time_of(request: web.Request, name: str, now: float, default: str = "") -> float:
+    try:
+        return parse_time(request.query.get(name, default), now, UTC)
+    except ValueError as error:
+        raise UserError(f"{name}: {error}") from None
 
 
 def _whole_number(request: web.Request, name: str, least: int, most: int) -> int | None:

@@ -51,7 +51,7 @@ async def overview(request: web.Request) -> web.StreamResponse:
     proxy = request.app[PROXY]
     limit, cursor = paging(request)
     targets = queries.targets(proxy, admin_url(request), limit, cursor, urgent_first=True)
-    return await _page(
+    return await page(
         request,
         "overview.html",
         reload=_reload(request),
@@ -73,7 +73,7 @@ async def target(request: web.Request) -> web.StreamResponse:
     except StoreError as error:
         failure = str(error)  # The verdict is in memory, and is still worth showing.
 
-    return await _page(
+    return await page(
         request,
         "target.html",
         reload=None if "older" in request.query else _reload(request),  # A reload closes an open round.
@@ -107,7 +107,7 @@ async def icon(_request: web.Request) -> web.StreamResponse:
 
 async def error_page(request: web.Request, status: int, message: str) -> web.Response:
     phrase = HTTPStatus(status).phrase
-    response = await _page(
+    response = await page(
         request,
         "error.html",
         status=None,
@@ -135,7 +135,7 @@ async def _past(request: web.Request, view: TargetView) -> _Past:
     return _Past(plot, fingerprint, habits(fingerprint.observed, fingerprint.expected), events, rounds)
 
 
-async def _page(request: web.Request, template: str, **values: object) -> web.Response:
+async def page(request: web.Request, template: str, **values: object) -> web.Response:
     # Links are relative, so that the page also works below a path of an ingress.
     root = "../" * (request.rel_url.raw_path.count("/") - 1) or "./"
     text = await asyncio.to_thread(render, __package__, template, root=root, path_of=target_path, **values)

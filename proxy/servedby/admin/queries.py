@@ -81,6 +81,7 @@ def target(proxy: Proxy, admin_url: str, view: TargetView) -> TargetDocument:
         alerts=triage.alerts(view),
         advice=triage.advice(view, admin_url),
         verdict=stored.verdict,
+        recent_spell=stored.record.recent_spell(view.now),
         acceptance=stored.acceptance
         if stored.verdict.accepted or triage.is_divergence_accepted(view)
         else None,

@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, PROCESS_COLLECTOR, Metric, generate_latest
 
-from servedby.admin import api, blind_api, evidence_api, pages, runbooks
+from servedby.admin import api, blind_api, evidence_api, pages, report_api, runbooks
 from servedby.admin.context import PROXY, Proxy
 from servedby.admin.documents import ErrorDocument
 from servedby.admin.exchange import reply
@@ -74,7 +74,7 @@ def _application(proxy: Proxy) -> web.Application:
     application.add_routes(
         [web.get("/healthz", _alive), web.get("/readyz", _ready), web.get("/metrics", _scrape)]
     )
-    for part in (blind_api, evidence_api, api, pages, runbooks):
+    for part in (blind_api, evidence_api, report_api, api, pages, runbooks):
         application.add_routes(part.routes)
     return application
 

@@ -28,7 +28,7 @@ from servedby.fingerprint.numbers import read_answer
 from servedby.fingerprint.scoring import Analysis
 from servedby.probes.result import ProbeResult
 from servedby.store import journal
-from servedby.store.journal import NO_EVIDENCE, ROUND, Point
+from servedby.store.journal import NO_EVIDENCE, RESTART, ROUND, Point
 
 LEADING_CANDIDATES = 5
 
@@ -149,8 +149,10 @@ class BankChange(_Cause, frozen=True, kw_only=True, tag="bank_change"):
         return monitor.change_bank(state, context)
 
 
-class Restart(_Cause, frozen=True, kw_only=True, tag="restart"):
+class Restart(_Cause, frozen=True, kw_only=True, tag=RESTART):
     """The target now names another endpoint, model or expectation."""
+
+    earlier_upstream: str = ""  # Version 0.1 did not record it.
 
     def step(self, state: MonitorState, context: Context) -> Step:
         summary = "The target was reconfigured, so its verdicts start over."
@@ -226,6 +228,12 @@ def latest_events(connection: Connection, target: str, limit: int, before: int |
         RecordedEvent(event_id, position, msgspec.json.decode(text, type=Event))
         for event_id, position, text in journal.latest_events(connection, target, limit, before)
     ]
+
+
+def probes_of(entry: Entry) -> tuple[ProbeResult, ...]:
+    """Of whatever kind: a round's, a follow-up or a context check."""
+    cause = entry.cause
+    return (cause.probe,) if isinstance(cause, ContextCheck) else getattr(cause, "probes", ())
 
 
 def answers(probes: Iterable[ProbeResult]) -> list[Answer]:

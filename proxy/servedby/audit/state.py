@@ -16,6 +16,7 @@ from servedby.audit.board import Board
 from servedby.audit.budget import ProbeSize, Reservation, expected_cost
 from servedby.audit.clock import Clock
 from servedby.audit.journal import Acceptance, BankChange, Cause, Entry, Restart, Round, apply, entry_of
+from servedby.audit.record import note_entry
 from servedby.audit.schedule import Trigger, Turn, turn_for
 from servedby.audit.settings import TargetSettings, expectation
 from servedby.audit.status import AcceptedChange, TargetStatus, decode_status
@@ -65,11 +66,14 @@ class TargetState:
         name, entry = self.target.name, entry_of(step, self.status.entries, at, cause, bank)
         if bank is not None:
             journal.keep_bank(self.connection, bank.digest, bank.snapshot)
-        journal.append(self.connection, name, entry.point(), entry, before)
+        # Other methods can't replay the entries before this one, so they need the state that they start from.
+        is_upgraded = entry.methods != self.status.methods
+        journal.append(self.connection, name, entry.point(), entry, before, starts_segment=is_upgraded)
         for event in entry.events:
             journal.add_event(self.connection, name, entry.position, event.at, event)
 
-        self.update(entries=entry.position + 1, verdict=entry.verdict)
+        self.update(entries=entry.position + 1, verdict=entry.verdict, methods=entry.methods)
+        self.update(record=note_entry(self.connection, self.target, self.status, entry, step))
         self.update(analysis=entry.analysis or self.status.analysis)
         if isinstance(cause, Acceptance):
             self.update(acceptance=AcceptedChange(cause.reason, at))
@@ -176,10 +180,10 @@ class States:
         if self.board.difference(state.target.name, state.status, held):
             return False
 
-        if state.status.subject != settings.subject:
+        if (earlier := state.status.subject) != settings.subject:
             state.status = replace(state.status.started_over(), subject=settings.subject, since=state.now)
             if state.status.entries:
-                before, cause = state.monitor(), Restart()
+                before, cause = state.monitor(), Restart(earlier_upstream=earlier.upstream if earlier else "")
                 state.append(cause, apply(before, cause, state.now, None), before, state.now, None)
                 state.ask(Turn(Trigger.CONFIGURATION, state.now))
         elif state.status.settings != settings.digest:

@@ -7,6 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from servedby.audit.budget import ProbeSize
+from servedby.audit.incidents import Record
+from servedby.audit.journal import Methods
 from servedby.audit.schedule import JITTER, Schedule, Turn
 from servedby.audit.settings import Subject
 from servedby.config.schema import OnMismatch, Target
@@ -84,14 +86,16 @@ class TargetStatus(msgspec.Struct, frozen=True):
     schedule: Schedule = Schedule()
     probe_size: ProbeSize = ProbeSize()
     counters: Counters = Counters()
+    record: Record = msgspec.field(default_factory=Record)
 
+    methods: Methods | None = None  # Those of the journal's latest entry.
     entries: int = 0  # The length of the journal, and so the next entry's position.
     latest_round: int | None = None  # Positions: of this target's latest round with an answer,
     reference_round: int | None = None  # and of the latest of its reference's that it was compared with.
 
     def started_over(self) -> Self:
         """This status, less all that it says about its subject."""
-        return type(self)(counters=self.counters, entries=self.entries)
+        return type(self)(counters=self.counters, record=self.record, entries=self.entries)
 
     def is_ahead_of(self, reference: "TargetStatus | None") -> bool:
         """Whether there is a reference, and it has no answer that this target has not been compared with."""
@@ -113,6 +117,7 @@ class TargetView(msgspec.Struct, frozen=True):
     now: float
     reference_is_behind: bool = False
     difference: Difference | None = None  # Another replica then audits the target, and this one follows.
+    is_removed: bool = False  # From the configuration. Only the record and evidence see such a target.
 
     @property
     def next_turn(self) -> Turn:

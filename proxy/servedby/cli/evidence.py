@@ -12,17 +12,16 @@ import typer
 
 from servedby.audit.journal import METHODS
 from servedby.cli.client import AdminClient, target_path
-from servedby.cli.options import AdminOption, ProxyConfigOption, parsed
+from servedby.cli.options import TIME_HELP, AdminOption, ProxyConfigOption, time_parameter
 from servedby.cli.terminal import err, out, printable
-from servedby.config.values import Duration
 from servedby.errors import UserError
-from servedby.evidence.archive import file_name
+from servedby.evidence.archive import Archive, file_name
+from servedby.evidence.contents import SUMMARY, ArchiveSummary, earlier_evidence
 from servedby.evidence.report import CANNOT_SHOW
 from servedby.evidence.verify import Replay, Verification, verify
 from servedby.files import MIB, write_atomically
 from servedby.web.markup import counted, moment
 
-DEFAULT_PERIOD = "7d"
 EXPORT_SECONDS = 600
 LONGEST_LINE = 600
 NOT_RECOMPUTED = 4  # As `gate` says that it can't tell.
@@ -35,7 +34,13 @@ def evidence(
     target: Annotated[str, typer.Argument(metavar="TARGET|verify", help="A target's name, or `verify`.")],
     file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="The archive to verify.")] = None,
     since: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="How far back to go.", show_default=DEFAULT_PERIOD)
+        str | None, typer.Option(metavar="TIME", help=TIME_HELP, show_default="7d before the end")
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The period's end.", show_default="now")
+    ] = None,
+    incident: Annotated[
+        str | None, typer.Option(metavar="NUMBER", help="As `report` numbers them, or `latest`.")
     ] = None,
     output: Annotated[
         str | None,
@@ -50,31 +55,37 @@ def evidence(
 
     `verify` exits 0 if every verdict recomputes, 1 if not, and 4 if another method made the verdicts.
     """
+    times = {"since": since, "until": until}
+    query = {key: time_parameter(f"--{key}", text) for key, text in times.items() if text is not None}
+    query |= {} if incident is None else {"incident": incident}
+
     # The options tell a target named `verify` from the word.
-    if target == "verify" and since is None and output is None:
+    if target == "verify" and not query and output is None:
         if file is None:
             raise UserError("verify: give the archive, as in `servedby evidence verify FILE`")
         _verify(file)
     elif file is None:
-        _export(AdminClient(admin, config), target, since or DEFAULT_PERIOD, output or "./")
+        _export(AdminClient(admin, config), target, urlencode(query), output or "./")
     else:
-        raise UserError("give either `TARGET [--since DURATION] [--output FILE]` or `verify FILE`")
+        raise UserError("give either `TARGET [--since TIME] [--output FILE]` or `verify FILE`")
 
 
-def _export(client: AdminClient, target: str, since: str, output: str) -> None:
-    parsed("--since", Duration.parse, since)
+def _export(client: AdminClient, target: str, query: str, output: str) -> None:
     path = Path(output)
     if output.endswith("/") or os.path.isdir(path):  # noqa: PTH112 (Path.is_dir can raise)
         path /= file_name(target, time.time())
 
     with err.status("Exporting"):
-        query = urlencode({"since": since})
         data = client.fetch("GET", target_path(target, f"/evidence?{query}"), timeout=EXPORT_SECONDS)
     if not data.startswith(b"PK"):
         raise UserError(f"{client.url} sent no archive; is it the proxy's admin port?")
     write_atomically(path, data)
 
     _say(f"Wrote {path} ({len(data) / MIB:.1f} MiB). Start with the report.html in it.")
+    summary = Archive(data).decode(SUMMARY, ArchiveSummary)
+    _say_subject(summary)
+    if summary.follows_restart:
+        _say(f"It begins where the target was reconfigured. {earlier_evidence(summary.since)}", "yellow")
     _say(f"SHA-256 {hashlib.sha256(data).hexdigest()}")
     _say(f"Anyone can check it with: servedby evidence verify {shlex.quote(str(path))}")
 
@@ -88,9 +99,8 @@ def _verify(path: Path) -> None:
         except UserError as error:
             raise UserError(_one_line(str(error))) from error
 
-    summary, subject = result.summary, result.summary.subject
-    _say(_one_line(f"{subject.target}: {subject.model} at {subject.host}"), "bold")
-    _say(f"From {moment(summary.since)} to {moment(summary.until)} UTC.\n")
+    _say_subject(result.summary)
+    _say("")
     if result.replay is None:
         _explain_other_method(result)
         raise typer.Exit(NOT_RECOMPUTED)
@@ -105,8 +115,19 @@ def _verify(path: Path) -> None:
     )
     _describe(result.replay)
     _say("\nThis does not prove:")
-    for limit in (*CANNOT_SHOW, "The report's wording and the token totals, beyond their digests."):
+    for limit in (
+        *CANNOT_SHOW,
+        "The report, its incidents and the token totals, beyond their digests.",
+    ):
         _say(f"- {limit}")
+
+
+def _say_subject(summary: ArchiveSummary) -> None:
+    subject = summary.subject
+    _say(_one_line(f"{subject.target}: {subject.model} at {subject.host or 'an unrecorded host'}"), "bold")
+    _say(f"From {moment(summary.since)} to {moment(summary.until)} UTC.")
+    if count := summary.probes_without_endpoint:
+        _say(f"Version 0.1 sent {counted(count, 'probe')} here, and did not record to which host.", "yellow")
 
 
 def _explain_other_method(result: Verification) -> None:
@@ -124,7 +145,8 @@ def _describe(replay: Replay) -> None:
     _say(f"Replayed {counted(replay.entries, 'journal record')} with {counted(replay.banks, 'bank')}.")
     _say(
         f"The last verdict, of {moment(replay.last.at)} UTC: identity {verdict.identity}, "
-        f"drift {verdict.drift}, attribution {verdict.attribution or 'not confirmed'}, "
+        f"traffic {verdict.traffic}, drift {verdict.drift}, "
+        f"attribution {verdict.attribution or 'not confirmed'}, "
         f"expected {verdict.expected or 'none'}."
     )
     if replay.trusted_states:

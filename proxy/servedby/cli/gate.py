@@ -8,13 +8,17 @@ import typer
 from servedby.admin.documents import TargetDocument
 from servedby.cli.calling import Unavailable
 from servedby.cli.client import AdminClient
-from servedby.cli.options import AdminOption, ProxyConfigOption, TargetArgument, parsed
+from servedby.cli.options import TIME_HELP, AdminOption, ProxyConfigOption, TargetArgument, parsed
+from servedby.cli.report import fetch_report
 from servedby.cli.terminal import out, printable
 from servedby.config.values import Duration
 from servedby.detectors.alert import Severity
 from servedby.detectors.base import Topic
 from servedby.detectors.verdict import TrafficState
 from servedby.fingerprint.identity import IdentityState
+from servedby.record.documents import PeriodReport
+from servedby.record.sentences import period_finding
+from servedby.web.markup import moment
 
 app = typer.Typer()
 
@@ -33,21 +37,40 @@ def gate(
     max_age: Annotated[
         str | None, typer.Option(metavar="DURATION", help="Such as 2h.", show_default="three intervals")
     ] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help=TIME_HELP)] = None,
     admin: AdminOption = None,
     config: ProxyConfigOption = None,
 ) -> None:
     """Exit 0 on a fresh match, 3 on a fresh mismatch, and 4 when the proxy can't tell or does not answer.
 
     If traffic diverges, exit 3 for a page and 4 for a ticket, even though the probes match.
+    With --since, exit 0 only if all the time since then was verified, and 3 if an incident falls in it.
     """
     limit = parsed("--max-age", Duration.parse, max_age) if max_age else None
     try:
-        result, reason = judge(AdminClient(admin, config).target(target), limit)
+        client = AdminClient(admin, config)
+        result, reason = judge(client.target(target), limit)
+        if since is not None:
+            result, reason = _judge_period(fetch_report(client, target, since), result, reason)
     except Unavailable as error:
         result, reason = Gate.CANNOT_TELL, str(error)
 
     out.print(printable(f"{result.name.lower().replace('_', ' ')}: {reason}"), soft_wrap=True)
     raise typer.Exit(result)
+
+
+def _judge_period(report: PeriodReport, now: Gate, reason: str) -> tuple[Gate, str]:
+    """The worse of the period's result and the present one."""
+    has_incident, finding = period_finding(report)
+    if has_incident:
+        return Gate.MISMATCH, finding
+    if now is not Gate.MATCH:
+        return now, reason
+    return (
+        (Gate.CANNOT_TELL, finding)
+        if finding
+        else (now, f"verified since {moment(report.since)} UTC. {reason}")
+    )
 
 
 def judge(target: TargetDocument, limit: Duration | None) -> tuple[Gate, str]:

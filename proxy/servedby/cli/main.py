@@ -28,6 +28,7 @@ COMMANDS = {
     "block": "Apply a target's guard by hand for a while.",
     "suspend": "Suspend a target's guard for a while.",
     "gate": "Exit 0 only if a target is a fresh match.",
+    "report": "Show each target's incidents and shares of time over a period.",
     "evidence": "Export a target's evidence, or verify an archive.",
     "blind": "Chat with a hidden model, and rate it.",
     "notify": "Try the configured notifiers.",

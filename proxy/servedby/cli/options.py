@@ -1,14 +1,19 @@
 """Options that several commands share."""
 
+import contextlib
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
 
+from servedby.config.values import Duration, parse_time
 from servedby.errors import UserError
 
 T = TypeVar("T")
+
+TIME_HELP = "Such as 2h (ago), 2026-03-01T14:00 (local), 2026-03-01T14:00Z, or epoch seconds."
 
 TargetArgument = Annotated[str, typer.Argument(metavar="TARGET", help="A target's name.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -26,6 +31,14 @@ ProxyConfigOption = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", help="Take the admin port and token from this configuration."),
 ]
+
+
+def time_parameter(flag: str, text: str) -> str:
+    """For the API. A date is read in this machine's zone, and a duration goes by the proxy's own clock."""
+    with contextlib.suppress(ValueError):
+        Duration.parse(text)
+        return text
+    return f"{parsed(flag, lambda each: parse_time(each, time.time()), text):016.6f}"
 
 
 def parsed(flag: str, parse: Callable[[str], T], text: str) -> T:

@@ -5,12 +5,14 @@ import ipaddress
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime, tzinfo
 from typing import Self
 from urllib.parse import urlsplit
 
 _SECONDS_IN = {"y": 31_536_000, "w": 604_800, "d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*([ywdhms])\s*"
 _LONGEST_DURATION = 100 * _SECONDS_IN["y"]  # Keeps every date that we compute representable.
+_CLOCKS_DIFFER_BY = 5.0
 
 
 class Duration(float):
@@ -35,6 +37,28 @@ class Duration(float):
             if amount or parts:
                 parts.append(f"{amount}{unit}" if amount else "")
         return "".join(parts[:2]) or "0s"
+
+
+def parse_time(text: str, now: float, zone: tzinfo | None = None) -> float:
+    """A past time: how long ago, ISO 8601, or epoch seconds. One with no zone is in ``zone``, or local."""
+    word = text.strip()
+    if re.fullmatch(f"(?:{_DURATION_PART})+(?:ago)?", word):
+        return max(now - Duration.parse(word.removesuffix("ago")), 0.0)
+
+    try:
+        if re.fullmatch(r"@?\d{9,}(\.\d*)?", word):
+            at = float(word.removeprefix("@"))
+        else:
+            date = datetime.fromisoformat(re.sub(r" ?(UTC|Z)$", "Z", word.upper()))
+            at = date.replace(tzinfo=date.tzinfo or zone).timestamp()
+    except (ValueError, OverflowError):
+        examples = "2h for two hours ago, 2026-03-01T14:00, 2026-03-01T14:00Z or epoch seconds"
+        raise ValueError(f"{text!r} is not a time; give one such as {examples}") from None
+
+    if at > now + _CLOCKS_DIFFER_BY:
+        hint = "epoch times are in seconds" if word.isdecimal() else "check its time zone"
+        raise ValueError(f"{text!r} is in the future; {hint}")
+    return min(max(at, 0.0), now)
 
 
 @dataclass(frozen=True, repr=False)

@@ -31,12 +31,12 @@ _DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, 
 T = TypeVar("T")
 
 
-class _Header(msgspec.Struct, frozen=True):
+class _Format(msgspec.Struct, frozen=True):
     schema: str
     version: int
 
 
-class Manifest(_Header, frozen=True):
+class Manifest(_Format, frozen=True):
     servedby: str
     methods: Methods
     sha256: dict[str, str]  # Of every other member, by name.
@@ -99,7 +99,7 @@ class Archive:
         return decode_json(self.read(name), kind, name)
 
     def _read_manifest(self) -> Manifest:
-        header = self.decode(MANIFEST, _Header)
+        header = self.decode(MANIFEST, _Format)
         if header.schema != SCHEMA:
             raise UserError(f"{MANIFEST}: not that of a servedby evidence archive")
         if header.version != VERSION:

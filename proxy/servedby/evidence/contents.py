@@ -1,16 +1,19 @@
-"""What an archive holds. These names and shapes are stored: change them only with ``archive.VERSION``."""
+"""What an archive holds. These names and shapes are stored: add to them, or raise ``archive.VERSION``."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
 
-from servedby.audit.journal import Entry, Round
-from servedby.detectors.monitor import MonitorState
+from servedby.audit.journal import Entry, Round, probes_of
 from servedby.dialects.base import Json
 from servedby.dialects.request import request_body
 from servedby.dialects.usage import Usage
+from servedby.record.documents import Incident
+from servedby.store.journal import ROUND
 from servedby.store.traffic import TrafficTotal
+from servedby.web.markup import moment
 
 SUMMARY = "summary.json"
 REPORT = "report.html"
@@ -21,47 +24,80 @@ LATEST_TIME = 1e11  # Beyond the year 5000, and still a date that can be printed
 Time = Annotated[float, msgspec.Meta(ge=0, le=LATEST_TIME)]
 
 
-class Subject(msgspec.Struct, frozen=True):
-    """The model is the last round's. The rest is as configured at the time of the export."""
+class ArchiveSubject(msgspec.Struct, frozen=True):
+    """One endpoint and model. The interval and the reference are as configured at the time of the export."""
 
     target: str
     model: str
     upstream: str
-    host: str  # The rest of the URL may hold a credential.
+    host: str  # As the probes recorded it, and empty if none did. The rest of a URL may hold a credential.
     interval_seconds: float
     reference: str | None
 
 
-class Summary(msgspec.Struct, frozen=True):
-    subject: Subject
+class ArchiveSummary(msgspec.Struct, frozen=True):
+    subject: ArchiveSubject
     since: Time
     until: Time
     rounds: int
     probes: dict[str, int]  # By outcome.
     probe_input_tokens: int
     probe_output_tokens: int
-    traffic: TrafficTotal  # What apps sent to this model, from the start of the period's first hour.
+    traffic: TrafficTotal  # What apps sent to this model, with up to an hour more at either end.
+
+    probes_without_endpoint: int = 0  # In the whole archive. Version 0.1 recorded none.
+    follows_restart: bool = False  # The period was cut to begin where the target was reconfigured.
+    incidents: list[Incident] = []
 
 
 class Segment(msgspec.Struct, frozen=True):
-    """Consecutive journal entries, and the monitor's state before the first."""
+    """Consecutive journal entries, and the monitor's state before the first, in the form of its release."""
 
-    state: MonitorState
+    state: msgspec.Raw
     entries: tuple[Entry, ...]
 
 
-class Exchange(msgspec.Struct, frozen=True):
+class ProbeCopy(msgspec.Struct, frozen=True):
     """One probe, as a provider would look it up."""
 
-    position: int  # Of its round, in the journal.
+    position: int  # Of its entry, in the journal.
     started_at: float
     finished_at: float
     request_id: str | None
-    request: Json
+    request: Json | None  # None for a follow-up, which is an app's request, and for a context check.
     outcome: str
     reported_model: str | None
     usage: Usage
     answer: str
+    kind: str = ROUND
+    endpoint: str | None = None
+
+
+class JournalTotals:
+    """What the summary says of the journal. It is counted for the export, and again by `verify`."""
+
+    def __init__(self, since: float) -> None:
+        self._since = since
+        self.rounds = self.input_tokens = self.output_tokens = self.without_endpoint = 0
+        self.last_round: Round | None = None
+        self.outcomes: Counter[str] = Counter()
+        self.kinds: Counter[str] = Counter()
+        self.endpoints: set[str] = set()
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            probes = probes_of(entry)
+            self.endpoints.update(probe.endpoint for probe in probes if probe.endpoint)
+            self.without_endpoint += sum(not probe.endpoint for probe in probes if probe.attempts)
+            if entry.at < self._since:
+                continue
+
+            self.kinds[entry.point().kind] += 1
+            self.outcomes.update(probe.outcome.value for probe in probes)
+            self.input_tokens += sum(probe.billed_tokens[0] for probe in probes)
+            self.output_tokens += sum(probe.billed_tokens[1] for probe in probes)
+            if isinstance(entry.cause, Round):
+                self.rounds, self.last_round = self.rounds + 1, entry.cause
 
 
 def journal_name(start: int) -> str:
@@ -76,23 +112,28 @@ def bank_name(digest: str) -> str:
     return f"banks/{digest}.msgpack"
 
 
-def rounds_of(entries: Iterable[Entry]) -> Iterator[tuple[Entry, Round]]:
-    return ((entry, entry.cause) for entry in entries if isinstance(entry.cause, Round))
-
-
-def exchanges(entries: Iterable[Entry]) -> list[Exchange]:
+def probe_copies(entries: Iterable[Entry]) -> list[ProbeCopy]:
     return [
-        Exchange(
+        ProbeCopy(
             position=entry.position,
             started_at=probe.started_at,
             finished_at=probe.finished_at,
             request_id=probe.request_id,
-            request=request_body(cause.settings, probe.challenge.prompt),
+            request=request_body(entry.cause.settings, probe.challenge.prompt)
+            if isinstance(entry.cause, Round)
+            else None,
             outcome=probe.outcome.value,
             reported_model=probe.reported_model,
             usage=probe.usage,
             answer=probe.text,
+            kind=entry.point().kind,
+            endpoint=probe.endpoint or None,
         )
-        for entry, cause in rounds_of(entries)
-        for probe in cause.probes
+        for entry in entries
+        for probe in probes_of(entry)
     ]
+
+
+def earlier_evidence(restarted_at: float) -> str:
+    just_before = moment(restarted_at - 0.001, "%Y-%m-%dT%H:%M:%S.%fZ")
+    return f"For the endpoint or model before that, export with --until {just_before}"

@@ -1,70 +1,89 @@
 """The archive's readable part: one HTML file that needs nothing else."""
 
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 import msgspec
-from sqlalchemy import Connection
 
 from servedby import __version__
 from servedby.audit import histogram
-from servedby.audit.journal import METHODS, Entry, Round
-from servedby.audit.status import TargetView
+from servedby.audit.incidents import Basis
+from servedby.audit.journal import METHODS, Entry, FollowUpSent, Round, probes_of
 from servedby.bank.bank import Bank
 from servedby.detectors.verdict import Event
-from servedby.evidence.contents import Summary, probes_name
+from servedby.evidence.contents import ArchiveSummary, JournalTotals, earlier_evidence, probes_name
 from servedby.fingerprint.scoring import Analysis
-from servedby.store import journal
+from servedby.record import sentences
+from servedby.record.documents import Incident
+from servedby.store.journal import NO_EVIDENCE, Point
 from servedby.web.habits import habits
 from servedby.web.markup import render, stylesheet
 from servedby.web.timeline import timeline
 
 MOST_EVENTS = 200
-MOST_ROUNDS = 60
-LEAD_UP = 3  # Rounds before an event, which are what it rests on.
+MOST_CITATIONS = 60
+IDS_IN_A_CLAIM = 6
+LEAD_UP = 3  # Entries with probes before an event, which are what it rests on.
 
 CANNOT_SHOW = (
     "That the answers came from this provider. Providers sign nothing, and whoever holds an archive can "
     "rebuild all of it. The provider can look up the request ids in its own logs.",
-    "Which model served the apps. Only probes are judged, and a relay that spots them can cheat.",
+    "Which model served any one request of an app. Only probes and follow-ups are fingerprinted; other "
+    "traffic is judged by the names and counts that its replies report. A relay that spots the challenge "
+    "and forges its counts can cheat.",
     "Certainty. Verdicts are statistical, near-twins can't be told apart, and a bank can be mislabelled.",
     "Why a model changed. A vendor's own update can look like a swap.",
 )
 
 
 class Citation(msgspec.Struct, frozen=True):
-    """A round that the report points to. It quotes no answer, for `verify` could not check the quote."""
+    """An entry that the report points to. It quotes no answer, for `verify` could not check the quote."""
 
     at: float
+    kind: str
+    has_evidence: bool
     analysis: Analysis | None
-    identity: str
+    state: str  # Of identity after a round, and of the traffic after anything else.
     request_ids: list[str | None]
     member: str
     position: int
 
 
-class Findings:
-    """What the report needs of the period's entries, gathered in bounded memory as they pass."""
+class ReportFacts:
+    """What the report needs of the entries, gathered in bounded memory as they pass."""
 
-    def __init__(self, since: float) -> None:
+    def __init__(self, since: float, incidents: Sequence[Incident]) -> None:
         self._since = since
+        self._spells = [spell for incident in incidents for spell in incident.spells]
         self._recent: deque[Citation] = deque(maxlen=LEAD_UP + 1)
         self._cited: dict[int, Citation] = {}
 
-        self.rounds = self.input_tokens = self.output_tokens = self.event_count = 0
-        self.last_round: Round | None = None
-        self.outcomes: Counter[str] = Counter()
+        self.totals = JournalTotals(since)
+        self.banks: set[str] = set()
+        self.last: Entry | None = None
+        self.evidence_at: float | None = None
+        self.event_count = 0
         self.events: deque[Event] = deque(maxlen=MOST_EVENTS)
-        self.latest: deque[Entry] = deque(maxlen=histogram.FINGERPRINT_ANSWERS)
+        self.rounds: deque[Entry] = deque(maxlen=histogram.FINGERPRINT_ANSWERS)
+        self.claimed_ids: defaultdict[int, list[str]] = defaultdict(list)  # By incident.
 
     def add(self, segment: Sequence[Entry]) -> None:
+        self.totals.add(segment)
+        self.banks.update(entry.bank for entry in segment if entry.bank)
+        self.last = segment[-1]
+
         for entry in segment:
+            is_round = isinstance(entry.cause, Round)
+            has_evidence = entry.point().decision != NO_EVIDENCE and any(p.accepted for p in probes_of(entry))
+            if is_round and has_evidence:
+                self.evidence_at = entry.at
             if entry.at < self._since:
                 continue
 
-            self.latest.append(entry)
-            if isinstance(entry.cause, Round):
-                self._add_round(entry, entry.cause, probes_name(segment[0].position))
+            if is_round:
+                self.rounds.append(entry)
+            if probes_of(entry):
+                self._cite(entry, has_evidence, probes_name(segment[0].position))
             if entry.events:
                 self.events.extend(entry.events)
                 self.event_count += len(entry.events)
@@ -72,45 +91,41 @@ class Findings:
 
     @property
     def citations(self) -> list[Citation]:
-        """The rounds that led up to events, and the latest ones, oldest first."""
-        return list((self._cited | {each.position: each for each in self._recent}).values())[-MOST_ROUNDS:]
+        """The entries that led up to events, and the latest ones, oldest first."""
+        return list((self._cited | {each.position: each for each in self._recent}).values())[-MOST_CITATIONS:]
 
-    def _add_round(self, entry: Entry, cause: Round, member: str) -> None:
-        self.rounds += 1
-        self.last_round = cause
-        self.outcomes.update(probe.outcome.value for probe in cause.probes)
-        self.input_tokens += sum(probe.billed_tokens[0] for probe in cause.probes)
-        self.output_tokens += sum(probe.billed_tokens[1] for probe in cause.probes)
-
-        ids = [probe.request_id for probe in cause.probes]
+    def _cite(self, entry: Entry, has_evidence: bool, member: str) -> None:
+        state = entry.verdict.identity if isinstance(entry.cause, Round) else entry.verdict.traffic
+        ids = [probe.request_id for probe in probes_of(entry)]
+        kind = entry.point().kind
         self._recent.append(
-            Citation(entry.at, entry.analysis, entry.verdict.identity, ids, member, entry.position)
+            Citation(entry.at, kind, has_evidence, entry.analysis, state, ids, member, entry.position)
         )
+
+        for spell in self._spells:
+            shows_it = isinstance(entry.cause, FollowUpSent if spell.basis is Basis.FOLLOW_UPS else Round)
+            if shows_it and has_evidence and spell.first_bad_at <= entry.at <= spell.last_bad_at:
+                claimed = self.claimed_ids[spell.incident]
+                claimed[:] = [*claimed, *filter(None, ids)][:IDS_IN_A_CLAIM]
 
 
 def write_report(
-    connection: Connection,
-    view: TargetView,
-    bank: Bank | None,
-    summary: Summary,
-    findings: Findings,
-    banks: list[str],
+    summary: ArchiveSummary, facts: ReportFacts, points: Sequence[Point], fresh_for: float, bank: Bank | None
 ) -> str:
-    last = findings.latest[-1]
-    points = journal.timeline(connection, view.target.name, summary.since)
-    fingerprint = histogram.fingerprint(reversed(findings.latest), bank, last.verdict.expected)
-
+    expected = facts.rounds[-1].verdict.expected
+    fingerprint = histogram.fingerprint(reversed(facts.rounds), bank, expected)
     return render(
         __package__,
         "report.html",
         stylesheet=stylesheet(),
+        say=sentences,
         summary=summary,
-        findings=findings,
-        last=last,
-        timeline=timeline(points, summary.until, view.fresh_for, last.verdict.expected),
+        facts=facts,
+        is_stale=facts.evidence_at is None or summary.until - facts.evidence_at > fresh_for,
+        earlier_evidence=earlier_evidence(summary.since),
+        timeline=timeline(points, summary.until, fresh_for, expected),
         fingerprint=fingerprint,
         habits=habits(fingerprint.observed, fingerprint.expected),
-        banks=banks,
         release=__version__,
         methods=METHODS,
         cannot_show=CANNOT_SHOW,

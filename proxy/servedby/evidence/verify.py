@@ -1,7 +1,6 @@
 """Checks an archive offline: its digests, and then every verdict, by running the monitor again."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,30 +8,32 @@ import msgspec
 from msgspec.structs import replace
 
 from servedby import __version__
-from servedby.audit.journal import METHODS, Entry, apply, entry_of
+from servedby.audit.journal import METHODS, Entry, Restart, Round, TrafficWindow, apply, entry_of
+from servedby.audit.schedule import Trigger
 from servedby.bank.bank import Bank, bank_from_snapshot
-from servedby.config.schema import PROBES_PER_ROUND
 from servedby.detectors.monitor import MonitorState
+from servedby.detectors.window import MOST_SAMPLES
 from servedby.errors import UserError
 from servedby.evidence import contents
 from servedby.evidence.archive import MAX_ARCHIVE_BYTES, Archive, Manifest
 from servedby.evidence.comparison import first_difference
-from servedby.evidence.contents import Exchange, Segment, Summary
-from servedby.files import read_bytes
+from servedby.evidence.contents import ArchiveSummary, JournalTotals, ProbeCopy, Segment
+from servedby.files import decode_json, read_bytes
 from servedby.store.journal import SEGMENT_LENGTH
 
 # The monitor's work grows with the square of the answers that it remembers, which are never near so many.
 MAX_STATE_VALUES = 2000
+MOST_PROBES = max(trigger.probes for trigger in Trigger)
 
 # The monitor trusts its own state, so one that it never wrote can trip it up anywhere.
 _NONSENSE = (ArithmeticError, AssertionError, LookupError, StopIteration, TypeError, ValueError)
 
-Progress = Callable[[int, int], None]
+OnProgress = Callable[[int, int], None]
 
 
 class Replay(msgspec.Struct, frozen=True):
     entries: int
-    skipped: int  # Made by an earlier release's method, or in a segment that began under one.
+    skipped: int  # Made by another release's methods.
     banks: int
     trusted_states: list[int]  # The positions before which the monitor's state could only be taken as given.
     last: Entry
@@ -40,16 +41,16 @@ class Replay(msgspec.Struct, frozen=True):
 
 class Verification(msgspec.Struct, frozen=True):
     manifest: Manifest
-    summary: Summary
+    summary: ArchiveSummary
     replay: Replay | None  # None: the verdicts were made by another method, so only the digests were checked.
 
 
-def verify(path: Path, on_progress: Progress = lambda done, total: None) -> Verification:
+def verify(path: Path, on_progress: OnProgress = lambda done, total: None) -> Verification:
     """Raises UserError, naming the member and the field, at the first thing that does not hold."""
     data = read_bytes(path, MAX_ARCHIVE_BYTES)
     try:
         archive = Archive(data)
-        summary = archive.decode(contents.SUMMARY, Summary)
+        summary = archive.decode(contents.SUMMARY, ArchiveSummary)
         is_ours = archive.manifest.methods == METHODS
         replay = _Replayer(archive, summary).run(on_progress) if is_ours else None
     except UserError as error:
@@ -58,7 +59,7 @@ def verify(path: Path, on_progress: Progress = lambda done, total: None) -> Veri
 
 
 class _Replayer:
-    def __init__(self, archive: Archive, summary: Summary) -> None:
+    def __init__(self, archive: Archive, summary: ArchiveSummary) -> None:
         self._archive = archive
         self._summary = summary
         self._bank = functools.lru_cache(maxsize=1)(self._fit)
@@ -67,11 +68,10 @@ class _Replayer:
         self._position = 0
         self._trusted_states: list[int] = []
         self._banks: set[str] = set()
-        self._outcomes: Counter[str] = Counter()
-        self._entries = self._skipped = self._rounds = 0
-        self._model: str | None = None
+        self._totals = JournalTotals(summary.since)
+        self._entries = self._skipped = 0
 
-    def run(self, on_progress: Progress) -> Replay:
+    def run(self, on_progress: OnProgress) -> Replay:
         names = self._archive.names_in(contents.JOURNAL)
         if not names or len(names) != len(self._archive.names_in(contents.PROBES)):
             raise UserError(f"{contents.JOURNAL}: empty, or not matched one to one by {contents.PROBES}")
@@ -94,21 +94,19 @@ class _Replayer:
         )
 
     def _replay(self, segment: Segment, name: str) -> None:
-        start = segment.entries[0].position
-        if start == self._position and self._state is not None:
-            _require_same(f"{name}: the monitor's state", segment.state, self._state)
-        else:
-            self._trusted_states.append(start)
+        """Each release starts a segment, with the state in its own form."""
+        first, before = segment.entries[0], self._state
+        self._state = _saved_state(segment, name) if first.methods == METHODS else None
+        if self._state is not None:
+            if first.position == self._position and before is not None:
+                _require_same(f"{name}: the monitor's state", self._state, before)
+            elif not isinstance(first.cause, Restart):
+                self._trusted_states.append(first.position)
 
-        self._state = segment.state
         for entry in segment.entries:
             self._state = self._recompute(entry, name)
         self._position = segment.entries[-1].position + 1
-
-        for entry, cause in contents.rounds_of(segment.entries):
-            if entry.at >= self._summary.since:
-                self._rounds, self._model = self._rounds + 1, cause.settings.model
-                self._outcomes.update(probe.outcome.value for probe in cause.probes)
+        self._totals.add(segment.entries)
 
     def _recompute(self, entry: Entry, name: str) -> MonitorState | None:
         if self._state is None or entry.methods != METHODS:
@@ -125,22 +123,37 @@ class _Replayer:
     def _check_probes(self, segment: Segment) -> None:
         """The readable copy of each probe must be the journal's own, to the letter."""
         name = contents.probes_name(segment.entries[0].position)
-        copies, originals = self._archive.decode(name, list[Exchange]), contents.exchanges(segment.entries)
+        copies, originals = (
+            self._archive.decode(name, list[ProbeCopy]),
+            contents.probe_copies(segment.entries),
+        )
         if len(copies) != len(originals):
             raise UserError(f"{name}: holds {len(copies)} probes, and the journal {len(originals)}")
 
         # Another release may spell a request differently.
         spells_alike = self._archive.manifest.servedby == __version__
         for copy, original in zip(copies, originals, strict=True):
-            for field in Exchange.__struct_fields__:
+            for field in ProbeCopy.__struct_fields__:
                 if getattr(copy, field) != getattr(original, field) and (spells_alike or field != "request"):
                     raise UserError(f"{name}: round {original.position}: `{field}` is not the journal's")
 
     def _check_summary(self) -> None:
-        counted = replace(self._summary, rounds=self._rounds, probes=dict(self._outcomes))
-        _require_same(contents.SUMMARY, self._summary, counted)
-        if self._summary.subject.model != self._model:
+        summary, totals = self._summary, self._totals
+        counted = replace(
+            summary,
+            rounds=totals.rounds,
+            probes=dict(totals.outcomes),
+            probes_without_endpoint=totals.without_endpoint,
+        )
+        _require_same(contents.SUMMARY, summary, counted)
+
+        if totals.last_round is None or summary.subject.model != totals.last_round.settings.model:
             raise UserError(f"{contents.SUMMARY}: its model is not the one that the last round asked for")
+        if totals.endpoints != {summary.subject.host} - {""}:
+            recorded = " and ".join(sorted(totals.endpoints)) or "none"
+            raise UserError(
+                f"{contents.SUMMARY}: its host is not the one that the probes recorded ({recorded})"
+            )
 
     def _fit(self, digest: str) -> Bank:
         name = contents.bank_name(digest)
@@ -163,15 +176,25 @@ def _check_shape(segment: Segment, name: str, earliest: int) -> None:
     if not is_in_order or name != contents.journal_name(start) or len(positions) > SEGMENT_LENGTH:
         raise UserError(f"{name}: its entries are missing or out of order")
 
-    for entry, cause in contents.rounds_of(segment.entries):
-        if max(len(cause.probes), len(cause.reference_probes)) > PROBES_PER_ROUND:
-            raise UserError(f"{name}: entry {entry.position} has more than {PROBES_PER_ROUND} probes")
-    if not all(0 <= entry.at <= contents.LATEST_TIME for entry in segment.entries):
-        raise UserError(f"{name}: an entry's time is no date")
-    if _values_in(msgspec.to_builtins(segment.state)) > MAX_STATE_VALUES:
+    for entry in segment.entries:
+        match entry.cause:
+            case Round() as cause if max(len(cause.probes), len(cause.reference_probes)) > MOST_PROBES:
+                raise UserError(f"{name}: entry {entry.position} has more than {MOST_PROBES} probes")
+            case Restart() if earliest or entry.position > start:
+                raise UserError(f"{name}: entry {entry.position} changes the endpoint, but is not the first")
+            case TrafficWindow(window=window) if len(window.measured) > MOST_SAMPLES:
+                raise UserError(f"{name}: entry {entry.position} has more than {MOST_SAMPLES:,} samples")
+        if not 0 <= entry.at <= contents.LATEST_TIME:
+            raise UserError(f"{name}: an entry's time is no date")
+
+
+def _saved_state(segment: Segment, name: str) -> MonitorState:
+    state = decode_json(bytes(segment.state), MonitorState, name)
+    if _values_in(msgspec.to_builtins(state)) > MAX_STATE_VALUES:
         raise UserError(
             f"{name}: the monitor's state holds more than the limit of {MAX_STATE_VALUES:,} values"
         )
+    return state
 
 
 def _values_in(value: object) -> int:

@@ -142,7 +142,7 @@ class Attempt:
             input_size=len(self._body),
             output_size=reply.output_size,
             most_output_tokens=limit if reply.is_abandoned and not reply.finish else 0,
-            endpoint=endpoint.address,
+            endpoint=endpoint.host,
             reported_model=endpoint.name(reply.model),
             system_fingerprint=None if probe.is_private else endpoint.name(reply.system_fingerprint),
             request_id=None if probe.is_private else endpoint.name(self._request_id or reply.id),

@@ -48,6 +48,10 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     @property
+    def host(self) -> str:
+        return urlsplit(self.url).netloc
+
+    @property
     def address(self) -> str:
         """The URL without its query, which may hold a key."""
         return self.scrub(urlsplit(self.url)._replace(query="").geturl())

@@ -67,7 +67,7 @@ class ProbeResult(msgspec.Struct, frozen=True, kw_only=True):
     output_size: int = 0  # Characters received, reasoning included.
     most_output_tokens: int = 0  # If we hung up: how far the model may have gone on, at our cost.
 
-    endpoint: str = ""  # Without its query.
+    endpoint: str = ""  # The host and port alone: the rest of a URL may hold a key.
     reported_model: str | None = None
     system_fingerprint: str | None = None
     request_id: str | None = None

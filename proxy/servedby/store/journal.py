@@ -1,6 +1,7 @@
 """A target's history: journal entries, the checkpoints between them, events, and the banks that they used."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import msgspec
 from sqlalchemy import Connection, Integer, cast, func, insert, select
@@ -8,9 +9,10 @@ from sqlalchemy import Connection, Integer, cast, func, insert, select
 from servedby.store.statements import encode, insert_into
 from servedby.store.tables import banks, checkpoints, events, journal
 
-# A segment is a checkpoint and the entries up to the next. It is replayed, kept or pruned as a whole.
+# A segment is a checkpoint and the entries up to the next. It is replayed as a whole.
 SEGMENT_LENGTH = 48
 ROUND = "round"
+RESTART = "restart"
 NO_EVIDENCE = "unscorable"  # The `decision` of a round with no answer that counts.
 
 TIMELINE_POINTS = 750  # A month of hourly rounds. Longer periods are thinned.
@@ -36,8 +38,16 @@ class Point(msgspec.Struct, frozen=True):
 _POINT = select(*(journal.c[name] for name in Point.__struct_fields__))
 
 
-def append(connection: Connection, target: str, point: Point, entry: object, state_before: object) -> None:
-    if point.position % SEGMENT_LENGTH == 0:
+def append(
+    connection: Connection,
+    target: str,
+    point: Point,
+    entry: object,
+    state_before: object,
+    *,
+    starts_segment: bool = False,
+) -> None:
+    if starts_segment or point.position % SEGMENT_LENGTH == 0:
         checkpoint = {"target": target, "position": point.position, "document": encode(state_before)}
         connection.execute(insert(checkpoints), checkpoint)
 
@@ -91,7 +101,9 @@ def last_position(connection: Connection, target: str) -> int | None:
     return connection.scalars(select(func.max(journal.c.position)).where(journal.c.target == target)).first()
 
 
-def timeline(connection: Connection, target: str, since: float, limit: int = TIMELINE_POINTS) -> list[Point]:
+def timeline(
+    connection: Connection, target: str, since: float, limit: int = TIMELINE_POINTS, last: int = 2**31 - 1
+) -> list[Point]:
     """The period's rounds, oldest first, and its entries of any kind that have events.
 
     Past ``limit`` rounds, the period is cut into that many slices of time. Each gives its last round with
@@ -101,7 +113,7 @@ def timeline(connection: Connection, target: str, since: float, limit: int = TIM
     if first is None:
         return []
 
-    is_round = (journal.c.target == target, journal.c.kind == ROUND, journal.c.position >= first)
+    is_round = (journal.c.target == target, journal.c.kind == ROUND, journal.c.position.between(first, last))
     extent = select(func.count(), func.min(journal.c.at), func.max(journal.c.at)).where(*is_round)
     count, start, end = connection.execute(extent).one()
 
@@ -111,30 +123,43 @@ def timeline(connection: Connection, target: str, since: float, limit: int = TIM
         has_failed = journal.c.decision == NO_EVIDENCE
         rounds = select(func.max(journal.c.position)).where(*is_round).group_by(time_slice, has_failed)
 
-    eventful = select(events.c.position).where(events.c.target == target, events.c.position >= first)
-    positions = {
+    eventful = select(events.c.position).where(
+        events.c.target == target, events.c.position.between(first, last)
+    )
+    chosen = {
         *connection.scalars(rounds),
         *connection.scalars(eventful.order_by(events.c.id.desc()).limit(limit)),
     }
-    query = _POINT.where(journal.c.target == target, journal.c.position.in_(positions))
+    query = _POINT.where(journal.c.target == target, journal.c.position.in_(chosen))
     return [Point(*row) for row in connection.execute(query.order_by(journal.c.position))]
 
 
-def segments(connection: Connection, target: str, since: float) -> Iterator[tuple[str, list[str]]]:
-    """Each checkpoint with its entries, from the segment that holds ``since`` onwards."""
-    first = first_position(connection, target, since)
-    if first is None:
-        return
+def restarts(connection: Connection, target: str) -> list[tuple[int, float]]:
+    """The position and time of each entry from which the target was another endpoint or model."""
+    query = select(journal.c.position, journal.c.at).filter_by(target=target, kind=RESTART)
+    return [(position, at) for position, at in connection.execute(query.order_by(journal.c.position))]
 
-    starts = select(checkpoints.c.position).where(
-        checkpoints.c.target == target, checkpoints.c.position > first - SEGMENT_LENGTH
-    )
-    for start in connection.scalars(starts.order_by(checkpoints.c.position)).all():
-        state = select(checkpoints.c.document).filter_by(target=target, position=start)
-        entries = select(journal.c.document).where(
-            journal.c.target == target, journal.c.position.between(start, start + SEGMENT_LENGTH - 1)
-        )
-        yield (
-            connection.execute(state).scalar_one(),
-            list(connection.scalars(entries.order_by(journal.c.position))),
-        )
+
+def positions(connection: Connection, target: str, since: float, until: float) -> range:
+    query = select(func.min(journal.c.position), func.max(journal.c.position))
+    first, last = connection.execute(
+        query.where(journal.c.target == target, journal.c.at.between(since, until))
+    ).one()
+    return range(0) if first is None else range(first, last + 1)
+
+
+def segments(connection: Connection, target: str, wanted: range) -> Iterator[tuple[str, list[str]]]:
+    """Each checkpoint with its entries, from the last one before the wanted positions up to their end."""
+    query = select(checkpoints.c.position).filter_by(target=target).order_by(checkpoints.c.position)
+    starts = [start for start in connection.scalars(query) if start < wanted.stop]
+
+    for start, end in pairwise([*starts, wanted.stop]):
+        if end > wanted.start:
+            state = select(checkpoints.c.document).filter_by(target=target, position=start)
+            entries = select(journal.c.document).where(
+                journal.c.target == target, journal.c.position.between(start, end - 1)
+            )
+            yield (
+                connection.execute(state).scalar_one(),
+                list(connection.scalars(entries.order_by(journal.c.position))),
+            )

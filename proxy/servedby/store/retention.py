@@ -5,6 +5,7 @@ from sqlalchemy import Connection, delete, exists, func, literal, select
 from servedby.store import tables
 from servedby.store.database import Database
 from servedby.store.journal import SEGMENT_LENGTH, first_position, last_position
+from servedby.store.record import carried_traffic
 from servedby.store.spending import MINUTES_A_DAY
 
 SEGMENTS_AT_ONCE = 20  # Keeps each transaction short, so that rounds can be recorded in between.
@@ -33,7 +34,7 @@ def _last_record_before(connection: Connection, limit: float) -> float | None:
         tables.notices.c.at,
         tables.spending.c.minute * 60,
         tables.blind_spending.c.minute * 60,
-        tables.traffic.c.hour * 3600,
+        tables.traffic.c.started_at,
     )
     latest = [connection.scalar(select(func.max(at)).where(at < literal(limit))) for at in times]
     return max((float(at) for at in latest if at is not None), default=None)
@@ -60,7 +61,10 @@ def _prune_rounds(connection: Connection, target: str, cutoff: float) -> bool:
         tables.events.c.position.between(start, start + 2 * SEGMENT_LENGTH - 1),
     )
     expired = select(start).where(
-        tables.checkpoints.c.target == target, start + SEGMENT_LENGTH <= boundary, ~supports_event
+        tables.checkpoints.c.target == target,
+        start % SEGMENT_LENGTH == 0,  # One that an upgrade wrote in between goes with its neighbour.
+        start + SEGMENT_LENGTH <= boundary,
+        ~supports_event,
     )
 
     starts = connection.scalars(expired.limit(SEGMENTS_AT_ONCE)).all()
@@ -74,7 +78,8 @@ def _prune_rounds(connection: Connection, target: str, cutoff: float) -> bool:
 def _prune_the_rest(connection: Connection, now: float, cutoff: float) -> None:
     in_use = exists().where(tables.journal.c.bank == tables.banks.c.digest)
     connection.execute(delete(tables.banks).where(~in_use))
-    connection.execute(delete(tables.traffic).where(tables.traffic.c.hour < int(cutoff // 3600)))
+    in_an_incident = exists().where(carried_traffic())
+    connection.execute(delete(tables.traffic).where(tables.traffic.c.ended_at < cutoff, ~in_an_incident))
     connection.execute(delete(tables.notices).where(tables.notices.c.at < min(cutoff, now - 7 * 86_400)))
 
     for table in (tables.spending, tables.blind_spending):

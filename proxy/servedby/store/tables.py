@@ -93,14 +93,53 @@ spending = Table(
 )
 
 traffic = Table(
-    "traffic",
+    "traffic_slices",
     metadata,
     Column("upstream", Text, primary_key=True),
     Column("model", Text, primary_key=True),
-    Column("hour", BigInteger, primary_key=True),
+    Column("started_at", Double, primary_key=True),
+    Column("ended_at", Double, nullable=False),
     Column("requests", BigInteger, nullable=False),
     Column("input_tokens", BigInteger, nullable=False),
     Column("output_tokens", BigInteger, nullable=False),
+    Column("cached_tokens", BigInteger, nullable=False),
+)
+
+# The times for which a target had a fresh verdict. The latest ends when it will be stale, which may be ahead.
+spans = Table(
+    "spans",
+    metadata,
+    Column("target", Text, primary_key=True),
+    Column("position", BigInteger, primary_key=True),
+    Column("is_verified", Boolean, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("renewed_at", Double, nullable=False),
+    Column("ended_at", Double, nullable=False),
+)
+
+# The times for which a target served the wrong model. The columns repeat what finds a spell's traffic.
+spells = Table(
+    "spells",
+    metadata,
+    Column("target", Text, primary_key=True),
+    Column("incident", Integer, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("upstream", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("certain_from", Double, nullable=False),
+    Column("certain_until", Double, nullable=False),
+    Column("possible_from", Double, nullable=False),
+    Column("possible_until", Double, nullable=False),
+    Column("document", Text, nullable=False),
+)
+
+# The time for which each process ran.
+runs = Table(
+    "runs",
+    metadata,
+    Column("replica", Text, primary_key=True),
+    Column("started_at", Double, nullable=False),
+    Column("ended_at", Double, nullable=False),
 )
 
 leases = Table(

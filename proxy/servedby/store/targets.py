@@ -1,6 +1,6 @@
 """Each target's present state: a small status that every replica polls, and the monitor's larger memory."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from sqlalchemy import Connection, select
 
@@ -22,6 +22,12 @@ def read(connection: Connection, name: str) -> tuple[str | None, str | None]:
     """The status and the memory, as one transaction left them."""
     row = connection.execute(select(targets.c.status, targets.c.memory).where(targets.c.name == name)).first()
     return (row.status, row.memory) if row else (None, None)
+
+
+def read_others(connection: Connection, names: Collection[str]) -> list[tuple[str, str]]:
+    """The name and status of each target that is not named."""
+    query = select(targets.c.name, targets.c.status).where(targets.c.name.not_in(names))
+    return [(name, status) for name, status in connection.execute(query.order_by(targets.c.name))]
 
 
 def save(connection: Connection, name: str, status: object, memory: object | None = None) -> None:

@@ -8,7 +8,7 @@ from importlib import resources
 import jinja2
 
 from servedby.config.values import Duration
-from servedby.fingerprint.reading import NOT_MODEL, UNKNOWN
+from servedby.fingerprint.reading import NOT_MODEL, UNKNOWN, in_words
 
 # Control characters, those that reorder the text around them, and halves of pairs that UTF-8 can't hold.
 _DECEPTIVE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -24,7 +24,8 @@ def render(package: str, template: str, **values: object) -> str:
 
 @functools.cache
 def stylesheet() -> str:
-    return resources.files(__package__).joinpath("templates/style.css").read_text(encoding="utf-8")
+    folder = resources.files(__package__) / "templates"
+    return "".join((folder / name).read_text(encoding="utf-8") for name in ("style.css", "record.css"))
 
 
 def moment(at: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
@@ -77,6 +78,7 @@ def _environment(package: str) -> jinja2.Environment:
         amount=amount,
         counted=counted,
         model_name=model_name,
+        in_words=in_words,
         duration=Duration,
         words=lambda identifier: identifier.replace("_", " "),
     )

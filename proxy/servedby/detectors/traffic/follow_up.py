@@ -42,6 +42,8 @@ LOWEST_LINE = 2 * STRONGEST_STEP + 0.1  # Whatever the rate, it takes three requ
 # Assumed of an honest upstream: at most 1 recount in 50 is off, and 1 in 200 comes with a second sign too.
 RECOUNT_ODDS = 50.0
 
+OTHER_TOKENIZER = "another tokenizer"  # Stands for the model that apps get, where only the recount shows it.
+
 
 class FollowUp(Observation, frozen=True):
     numbers: Numbers  # Empty if the reply held no list. Its count is of use all the same.
@@ -213,7 +215,7 @@ def _alert(memory: FollowUpMemory, context: Context) -> Alert | None:
         )
         summary += f", and {support}"
     summary += ". The upstream may spot the challenge, and give apps another model."
-    return context.alert(summary, model, "another tokenizer", pages=height["two signs"] >= line)
+    return context.alert(summary, model, OTHER_TOKENIZER, pages=height["two signs"] >= line)
 
 
 def _has_second_sign(check: Check) -> bool:

@@ -1,0 +1,123 @@
+"""The record in words, for the terminal, the report page and the evidence report. Times are in UTC."""
+
+from itertools import groupby
+
+from servedby.audit.incidents import Basis, Ending, Spell
+from servedby.fingerprint.reading import in_words
+from servedby.record.documents import Incident, PeriodReport, Range, TargetReport
+from servedby.web.markup import counted, moment, roughly
+
+MOSTLY = 0.8  # A smaller foreign share is a mixed pool.
+BUSY_HOUR = 0.5  # Of the wrong time in the worst hour of the day.
+
+_ENDINGS = {
+    Ending.RECOVERED: "the right model was back",
+    Ending.ACCEPTED: "an operator accepted the change",
+    Ending.RECONFIGURED: "the target was reconfigured",
+}
+
+
+def served(incident: Incident) -> str:
+    bought, spell = incident.expected or incident.model, incident.spells[-1]
+    other = " and ".join(map(in_words, incident.served)) or "another model"
+    if spell.basis is Basis.FOLLOW_UPS:
+        return f"Some or all of the apps' requests were answered by {other}, not by {bought}."
+    if not incident.served:
+        return f"The answers were no longer those that {bought} had been giving."
+    if spell.foreign_share is not None and spell.foreign_share < MOSTLY:
+        return f"About {spell.foreign_share:.0%} of the answers came from {other}, not from {bought}."
+    return f"The answers came from {other}, not from {bought}."
+
+
+def start(of: Incident | Spell) -> str:
+    first_bad = f"{moment(of.first_bad_at)} (the first bad answer)"
+    if of.last_good_at is None:
+        return f"By {first_bad}. No good answer came before it."
+    return f"Between {moment(of.last_good_at)} (the last good answer) and {first_bad}."
+
+
+def end(of: Incident | Spell) -> str:
+    last_bad = f"bad answer came at {moment(of.last_bad_at)}"
+    if of.ended_at is None or of.ending is None:
+        return f"Not yet. The latest {last_bad}."
+    return f"At {moment(of.ended_at)}, when {_ENDINGS[of.ending]}. The last {last_bad}."
+
+
+def traffic(incident: Incident) -> str:
+    if not incident.requests.most:
+        return "No app's request went through the proxy."
+    tokens = f"{_range(incident.input_tokens)} input and {_range(incident.output_tokens)} output tokens"
+    return f"{_range(incident.requests)} request{'s' * (incident.requests.most != 1)}, with {tokens}."
+
+
+def cost(incident: Incident) -> str:
+    if incident.cost is None:
+        return "Unknown, because the target has no price."
+    return f"{_range(incident.cost, 2 if incident.cost.most >= 1 else 4)}, at the configured price."
+
+
+def facts(incident: Incident) -> dict[str, str]:
+    found = {"Began": start(incident), "Ended": end(incident)}
+    if len(incident.spells) > 1:
+        times = (
+            f"{moment(each.first_bad_at)} to {moment(each.last_bad_at)}" for each in incident.spells[-5:]
+        )
+        found["Spells"] = f"{len(incident.spells)}: {'..., ' * (len(incident.spells) > 5)}{', '.join(times)}."
+    return (
+        found | {"Traffic": traffic(incident)} | ({"Cost": cost(incident)} if incident.requests.most else {})
+    )
+
+
+def hours(target: TargetReport) -> str:
+    """The hours of the day that hold most of the wrong time."""
+    by_hour, runs = target.wrong_seconds_by_hour, []
+    for is_busy, group in groupby(range(24), lambda hour: by_hour[hour] > BUSY_HOUR * max(by_hour)):
+        if is_busy and (run := list(group)):
+            runs.append(f"{run[0]:02}:00 to {run[-1] + 1:02}:00")
+    return f"Most often wrong from {', '.join(runs)} UTC." if runs else ""
+
+
+def remark(target: TargetReport, since: float) -> str:
+    """What a reader needs to make sense of the shares."""
+    if not target.has_data:
+        return "No answers in this period."
+    remarks = (
+        (target.is_removed, "It is no longer configured."),
+        (target.since > since, f"Audited since {moment(target.since)}."),
+        (target.expected is None, "No bank lists this model, so its time is never verified."),
+    )
+    return " ".join(text for applies, text in remarks if applies)
+
+
+def incident_count(count: int) -> str:
+    return counted(count, "incident") if count else "no incident"
+
+
+def share(value: float) -> str:
+    """Only all of the time is 100%, and only none of it is 0%."""
+    if 0 < value < 0.001:
+        return "<0.1%"
+    return ">99.9%" if 0.999 < value < 1 else f"{value:.1%}".replace(".0%", "%")
+
+
+def period_finding(report: PeriodReport) -> tuple[bool, str]:
+    """Whether an incident falls in one target's period, and what keeps it from being verified throughout."""
+    (target,) = report.targets
+    if target.incidents:
+        incident = target.incidents[0]
+        return (
+            True,
+            f"incident {incident.id} began by {moment(incident.first_bad_at)} UTC. {served(incident)}",
+        )
+
+    parts = {
+        "in doubt": target.seconds.doubted,
+        "unwatched": target.seconds.unwatched + target.since - report.since,
+    }
+    lapses = " and ".join(f"{state} for {roughly(max(time, 1))}" for state, time in parts.items() if time > 0)
+    return False, lapses and f"since {moment(report.since)} UTC, the target was {lapses}"
+
+
+def _range(amount: Range[int] | Range[float], digits: int = 0) -> str:
+    least, most = f"{amount.least:,.{digits}f}", f"{amount.most:,.{digits}f}"
+    return least if least == most else f"{least} to {most}"

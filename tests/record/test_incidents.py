@@ -1,0 +1,138 @@
+"""The dates of a spell, from the real monitor's steps over simulated answers an hour apart."""
+
+import types
+
+import msgspec
+import pytest
+
+from servedby.audit.incidents import Basis, Ending, Record, record_after
+from servedby.audit.journal import Acceptance, Restart, Round, entry_of
+from servedby.audit.schedule import Trigger
+from servedby.config.schema import Target
+from servedby.detectors.monitor import MonitorState, Step
+from servedby.dialects.base import Api, RequestSettings
+from tests.support.timeline import BASALT, HOUR, MINI, OTHER_STRANGER, PRO, STRANGER, Timeline
+
+ROUND = Round(trigger=Trigger.SCHEDULE, settings=RequestSettings(api=Api.CHAT, model=PRO), probes=())
+BANK = types.SimpleNamespace(digest="bank")
+
+
+class Recorded(Timeline):
+    record = Record()
+
+    def ask(self, model, hours=1):
+        """One answer an hour, and returns the time of the first."""
+        for _ in range(hours):
+            self.serve([model]).note(ROUND)
+        return self.now - (hours - 1) * HOUR
+
+    def note(self, cause, step=None):
+        step = step or self.steps[-1]
+        entry = entry_of(step, len(self.steps), self.now, cause, BANK)
+        record = record_after(self.record, entry, step, Target(model=PRO, upstream="main"))
+        self.record = msgspec.json.decode(msgspec.json.encode(record, enc_hook=float), type=Record)
+
+    def recover(self, model=PRO):
+        back_at = self.ask(model)
+        while self.spell.ended_at is None:
+            assert self.ask(model) < back_at + 100 * HOUR
+        return back_at
+
+    @property
+    def spell(self):
+        return self.record.spell
+
+
+@pytest.fixture
+def target():
+    target = Recorded()
+    target.ask(PRO, 24)
+    assert target.spell is None
+    return target
+
+
+@pytest.mark.parametrize("substitute", [BASALT, MINI])
+def test_a_spell_is_dated_by_its_answers_and_not_by_its_alert(target, substitute):
+    swapped_at = target.ask(substitute, 12)
+    assert (target.spell.ended_at, target.spell.last_bad_at) == (None, target.now)
+
+    back_at = target.recover()
+    spell = target.spell
+    assert (spell.last_good_at, spell.first_bad_at) == (swapped_at - HOUR, swapped_at)
+    assert (spell.last_bad_at, spell.first_good_at) == (back_at - HOUR, back_at)
+    assert (spell.served, spell.ending) == (substitute, Ending.RECOVERED)
+    assert spell.ended_at > back_at
+
+
+@pytest.mark.parametrize(("well_for", "expected"), [(23, (1, 2)), (25, (2, 1))])
+def test_a_swap_that_comes_back_within_a_day_is_another_spell(target, well_for, expected):
+    target.ask(BASALT, 9)
+    target.recover()
+    target.ask(PRO, well_for)
+    swapped_at = target.ask(BASALT, 9)
+
+    assert (target.spell.incident, target.spell.number) == expected
+    assert (target.spell.last_good_at, target.spell.first_bad_at) == (swapped_at - HOUR, swapped_at)
+
+
+def test_a_lone_foreign_answer_long_ago_does_not_start_the_spell(target):
+    target.ask(BASALT)
+    target.ask(PRO, 48)
+    assert target.spell is None
+
+    assert target.ask(BASALT, 9) == target.spell.first_bad_at
+
+
+def test_a_pool_is_one_spell_from_its_first_foreign_answer_to_its_latest(target):
+    first = target.now + HOUR
+    for _ in range(10):
+        latest = target.ask(BASALT)
+        target.ask(PRO, 2)
+
+    spell = target.spell
+    assert (spell.number, spell.first_bad_at, spell.last_bad_at, spell.ended_at) == (1, first, latest, None)
+    assert 0.25 < spell.foreign_share < 0.45
+
+
+def test_a_target_that_was_never_right_has_no_last_good_answer():
+    target = Recorded()
+
+    assert (target.ask(BASALT, 9), None) == (target.spell.first_bad_at, target.spell.last_good_at)
+
+
+def test_an_acceptance_ends_the_incident_and_a_third_model_starts_another(target):
+    target.ask(BASALT, 12)
+    target.accept().note(Acceptance(reason="planned"))
+    assert (target.spell.ended_at, target.spell.ending) == (target.now, Ending.ACCEPTED)
+
+    target.ask(BASALT, 18)
+    swapped_at = target.ask(STRANGER, 18)
+    assert (target.spell.incident, target.spell.number) == (2, 1)
+    assert target.spell.last_good_at < swapped_at <= target.spell.first_bad_at
+
+
+@pytest.mark.parametrize(("recovers", "ending"), [(False, Ending.RECONFIGURED), (True, Ending.RECOVERED)])
+def test_another_endpoint_never_continues_an_incident(target, recovers, ending):
+    target.ask(BASALT, 9)
+    if recovers:
+        target.recover()
+
+    target.now, target.state = target.now + 1, MonitorState()
+    target.note(Restart(), Step(target.state))
+    assert target.spell.ending is ending
+    assert target.record.recent_spell(target.now) is None
+
+    target.ask(BASALT, 9)
+    assert (target.spell.incident, target.spell.last_good_at) == (2, None)
+
+
+def test_with_no_identity_the_dates_still_enclose_the_swap():
+    target = Recorded(expect=None)
+    target.ask(STRANGER, 48)
+    swapped_at = target.ask(OTHER_STRANGER, 30)
+    back_at = target.recover(STRANGER)
+
+    spell = target.spell
+    assert spell.basis is Basis.DRIFT
+    assert spell.last_good_at < swapped_at <= spell.first_bad_at < spell.last_bad_at < back_at
+    assert back_at <= spell.until(target.now)
