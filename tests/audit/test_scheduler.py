@@ -135,7 +135,11 @@ async def test_a_new_name_in_forwarded_replies_starts_a_round_and_a_flapping_one
 
         await rig.until(lambda target: target["counters"]["rounds"] > before)
         await rig.settle()
-        assert (await rig.idle())["counters"]["rounds"] == before + 1
+        await rig.idle()
+        rounds = (await rig.get("/api/v1/targets/flagship/rounds"))["items"]
+
+    # An odd answer among them may bring a confirming round as well.
+    assert [each["cause"]["trigger"] for each in rounds].count("claim") == 1
 
 
 async def test_a_bank_that_arrives_late_judges_the_rounds_that_came_before_it(tmp_path, provider):
