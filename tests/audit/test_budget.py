@@ -35,6 +35,13 @@ def test_the_schedule_runs_until_the_first_cap(caps, probes):
     assert allowed(config, Trigger.SCHEDULE) == probes
 
 
+@pytest.mark.parametrize(("cached_input", "money"), [(None, 3.0), (0.5, 1.8)])
+def test_cached_input_has_its_own_price_if_one_is_given(cached_input, money):
+    [target] = configure(price=Price(input=2, output=10, cached_input=cached_input)).targets
+
+    assert budget.probe_cost(target, 1e6, 1e5, 8e5).cost == pytest.approx(money)
+
+
 def test_the_shared_budget_counts_every_targets_spending():
     config = configure(2, shared=Budget(probes_per_day=30))
 

@@ -103,6 +103,14 @@ def test_a_stream_that_comes_as_an_array_is_read_whole():
     assert (update.text, update.other_output, update.usage) == ("Hi", 4, Usage(11, 7, 5))
 
 
+def test_a_target_may_name_its_model_as_googles_list_does():
+    upstreams = {"main": upstream_at("http://127.0.0.1:1")}
+
+    config = complete(Config(upstreams=upstreams, targets=(Target(model=f"models/{MODEL}", api=Api.GEMINI),)))
+
+    assert config.targets[0].model == GEMINI.model_in_path(f"/v1/models/{MODEL}:generateContent")
+
+
 def test_a_blocked_prompt_is_a_refusal():
     update = GEMINI.read_reply(b'{"promptFeedback": {"blockReason": "SAFETY"}}')
 

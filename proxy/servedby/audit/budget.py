@@ -56,8 +56,8 @@ class ProbeSize(msgspec.Struct, frozen=True):
         )
 
 
-def probe_cost(target: Target, input_tokens: float, output_tokens: float) -> Spend:
-    money = target.price.of(input_tokens, output_tokens) if target.price else 0
+def probe_cost(target: Target, input_tokens: float, output_tokens: float, cached_tokens: float = 0) -> Spend:
+    money = target.price.of(input_tokens, output_tokens, cached_tokens) if target.price else 0
     return Spend(1, round(input_tokens + output_tokens), money)
 
 
@@ -201,8 +201,8 @@ class Reservation(msgspec.Struct, frozen=True):
         self._add(connection, self.estimate * probes)
         return replace(self, probes=probes)
 
-    def settle(self, connection: Connection, bills: Iterable[tuple[int, int]]) -> Spend:
-        """Replace the estimate by each sent probe's input and output tokens, and return their cost."""
+    def settle(self, connection: Connection, bills: Iterable[tuple[int, ...]]) -> Spend:
+        """Replace the estimate by each sent probe's input, output and cached tokens. Returns their cost."""
         costs = [probe_cost(self.target, *each) for each in bills]
         largest = LARGEST_PLAUSIBLE_TOKENS + 2 * self.estimate.tokens
         excess = sum((cost - self.estimate for cost in costs if cost.tokens > largest), Spend())

@@ -243,12 +243,13 @@ class RoundRunner:
 def settle(state: TargetState, reservation: Reservation, probes: tuple[ProbeResult, ...]) -> None:
     """Pay for probes, add them to the target's totals, and note the fields that were rejected."""
     counters = state.status.counters
-    bills = [bill(probe, state.status.probe_size) for probe in probes if probe.attempts]
+    sent = [probe for probe in probes if probe.attempts]
+    bills = [(*bill(probe, state.status.probe_size), probe.usage.cached_tokens or 0) for probe in sent]
     totals = Counters(
         rounds=counters.rounds,
         probes=dict(Counter(counters.probes) + Counter(probe.outcome.value for probe in probes)),
-        input_tokens=counters.input_tokens + sum(read for read, _ in bills),
-        output_tokens=counters.output_tokens + sum(written for _, written in bills),
+        input_tokens=counters.input_tokens + sum(read for read, _, _ in bills),
+        output_tokens=counters.output_tokens + sum(written for _, written, _ in bills),
         cost=counters.cost + reservation.settle(state.connection, bills).cost,
     )
     rejected = state.status.rejected_fields.union(*(probe.rejected_fields for probe in probes))

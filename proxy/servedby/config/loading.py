@@ -62,7 +62,8 @@ def _completed(config: Config) -> Config:
 
     targets: dict[str, Target] = {}
     for index, given in enumerate(config.targets):
-        target = _named(given, config, f"targets[{index}]")
+        model = DIALECTS[given.api].model_name(given.model)
+        target = _named(replace(given, model=model), config, f"targets[{index}]")
         if target.name in targets:
             raise UserError(f"targets[{index}].name: {target.name!r} is used twice; give each its own name")
         targets[target.name] = target

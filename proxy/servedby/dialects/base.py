@@ -138,6 +138,10 @@ class Dialect(ABC):
         """Empty for a dialect that names the model in the body."""
         return ""
 
+    def model_name(self, written: str) -> str:
+        """A model's name as requests give it."""
+        return written
+
     def extra_fields(self, body: Mapping[str, object]) -> Mapping[str, str]:
         """Those fields of an extra body that OpenAI spells otherwise, under OpenAI's names."""
         return {}

@@ -118,7 +118,7 @@ class Gemini(Dialect):
     sdk_header = "x-goog-api-client"
 
     def url(self, base: str, settings: RequestSettings) -> str:
-        model = quote(settings.model.removeprefix("models/"))
+        model = quote(self.model_name(settings.model))
         if settings.stream:
             return self._with_query(base, f"{MODELS_PATH}/{model}:streamGenerateContent", "alt=sse")
         return self._with_query(base, f"{MODELS_PATH}/{model}:generateContent")
@@ -128,7 +128,7 @@ class Gemini(Dialect):
 
     def read_models(self, data: bytes) -> list[str]:
         models = msgspec.json.decode(data, type=_Models).models
-        return [model.name.removeprefix("models/") for model in models]
+        return [self.model_name(model.name) for model in models]
 
     def route(self, path: str) -> str | None:
         return self.api if path.endswith("enerateContent") and self.model_in_path(path) else None
@@ -136,6 +136,9 @@ class Gemini(Dialect):
     def model_in_path(self, path: str) -> str:
         match = _ENDPOINT.match(path, max(path.find(MODELS_PATH + "/"), 0))
         return unquote(match[1]) if match else ""
+
+    def model_name(self, written: str) -> str:
+        return written.removeprefix("models/")  # Google's own lists have it.
 
     def extra_fields(self, body: Mapping[str, object]) -> Mapping[str, str]:
         """The API takes each name in camel case or in snake case."""
