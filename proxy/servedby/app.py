@@ -19,8 +19,10 @@ from servedby.audit import windows
 from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.audit.forecast import forecast
+from servedby.audit.operator import Operator
 from servedby.audit.record import COUNT_SECONDS, Recorder
 from servedby.audit.scheduler import Scheduler
+from servedby.audit.state import States
 from servedby.bank.keeper import BankKeeper
 from servedby.config.failover import failover_warnings
 from servedby.config.loading import check_reloadable
@@ -61,15 +63,15 @@ class App:
     ) -> None:
         self.config = config
         self._load = load
-        self._clock = clock or Clock()
-        self._started_at = self._clock.steady()
+        self.clock = clock or Clock()
+        self._started_at = self.clock.steady()
         self._reloading = asyncio.Lock()
         self._probe_keys = ProbeKeys()
         self._running = RunningTargets()
 
         self.database = Database(config.database, config.data_dir)
-        self.board = Board(config, self.database, self._clock)
-        self.recorder = Recorder(self.database, self.board, self._clock, self._take_traffic_totals)
+        self.board = Board(config, self.database, self.clock)
+        self.recorder = Recorder(self.database, self.board, self.clock, self._take_traffic_totals)
         self.blind = self._blind_tests()
         self.plane = DataPlane(
             config,
@@ -78,13 +80,13 @@ class App:
             wrap=self.blind.wrap if self.blind else None,
         )
 
-        self.scheduler: Scheduler = Scheduler(
-            self.database, self.board, self._clock, self.plane, rng or random.Random()
-        )
+        states = States(self.database, self.board, self.clock)
+        self.scheduler = Scheduler(states, self.plane, rng or random.Random())
+        self.operator = Operator(states)
         self.keeper = BankKeeper(config.bank, config.data_dir, self.scheduler.use_bank)
-        self.windows = windows.WindowRecorder(self.scheduler.states, self.plane.take_window)
-        self.health = Health(self.database, self.board, self.keeper, self._clock)
-        self.dispatcher = Dispatcher(self.database, self.board, self.health, self._clock)
+        self.windows = windows.WindowRecorder(states, self.plane.take_window)
+        self.health = Health(self.database, self.board, self.keeper, self.clock)
+        self.dispatcher = Dispatcher(self.database, self.board, self.health, self.clock)
 
         self._admin = AdminPort(self)
         self._tasks: list[asyncio.Task[None]] = []
@@ -112,7 +114,6 @@ class App:
                 (self.keeper.run, RESTART_SECONDS),
                 (self.scheduler.run, RESTART_SECONDS),
                 (self.windows.tick, windows.TICK_SECONDS),
-                (self._wait_for_bank, PRUNE_SECONDS),
                 (self.dispatcher.run, RESTART_SECONDS),
                 (self.recorder.count, COUNT_SECONDS),
                 (self._do_chores, CHORE_SECONDS),
@@ -120,6 +121,7 @@ class App:
                 (self._send_heartbeat, heartbeat.HEARTBEAT_SECONDS),
             )
         ]
+        self._tasks.append(asyncio.create_task(self._wait_for_bank()))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -189,7 +191,7 @@ class App:
 
         from servedby.blind.front import BlindTests  # Only now, so that most proxies never load it.
 
-        return BlindTests(self.config, self.database, self.board, self._clock)
+        return BlindTests(self.config, self.database, self.board, self.clock)
 
     def _read_secrets(self) -> None:
         """Those that requests are compared with. Their files may have been replaced."""
@@ -211,7 +213,7 @@ class App:
         return {key: TrafficTotal(**asdict(each)) for key, each in self.plane.ledger.take_totals().items()}
 
     async def _prune(self) -> None:
-        await retention.prune(self.database, self._clock.steady(), self.config.retention, self._started_at)
+        await retention.prune(self.database, self.clock.steady(), self.config.retention, self._started_at)
 
     async def _send_heartbeat(self) -> None:
         if self.config.heartbeat_url is not None:

@@ -7,7 +7,7 @@ from servedby.admin.access import require_operator
 from servedby.admin.context import PROXY, TARGET, admin_url, target_of
 from servedby.admin.documents import AcceptRequest, GuardOrder, RoundRequested
 from servedby.admin.exchange import body_of, paging, period, reply
-from servedby.audit.scheduler import OverBudget
+from servedby.audit.operator import OverBudget
 from servedby.config.values import Duration
 from servedby.errors import UserError
 
@@ -58,7 +58,7 @@ async def fingerprint(request: web.Request) -> web.StreamResponse:
 async def probe(request: web.Request) -> web.StreamResponse:
     require_operator(request)
     try:
-        position = await request.app[PROXY].scheduler.request_round(target_of(request).target)
+        position = await request.app[PROXY].operator.request_round(target_of(request).target)
     except OverBudget as error:
         raise web.HTTPConflict(text=str(error)) from None
     return reply(RoundRequested(position), status=202)
@@ -68,35 +68,35 @@ async def probe(request: web.Request) -> web.StreamResponse:
 async def accept(request: web.Request) -> web.StreamResponse:
     require_operator(request)
     wish = await body_of(request, AcceptRequest)
-    await request.app[PROXY].scheduler.accept(target_of(request).target, wish.reason.strip())
+    await request.app[PROXY].operator.accept(target_of(request).target, wish.reason.strip())
     return await target(request)
 
 
 @routes.post(f"{TARGET_PATH}/suspension")
 async def suspend_guard(request: web.Request) -> web.StreamResponse:
     require_operator(request)
-    await request.app[PROXY].scheduler.suspend_guard(target_of(request).target, await _seconds(request))
+    await request.app[PROXY].operator.suspend_guard(target_of(request).target, await _seconds(request))
     return await target(request)
 
 
 @routes.delete(f"{TARGET_PATH}/suspension")
 async def resume_guard(request: web.Request) -> web.StreamResponse:
     require_operator(request)
-    await request.app[PROXY].scheduler.suspend_guard(target_of(request).target, 0)
+    await request.app[PROXY].operator.suspend_guard(target_of(request).target, 0)
     return await target(request)
 
 
 @routes.post(f"{TARGET_PATH}/block")
 async def block(request: web.Request) -> web.StreamResponse:
     require_operator(request)
-    await request.app[PROXY].scheduler.block(target_of(request).target, await _seconds(request))
+    await request.app[PROXY].operator.block(target_of(request).target, await _seconds(request))
     return await target(request)
 
 
 @routes.delete(f"{TARGET_PATH}/block")
 async def end_block(request: web.Request) -> web.StreamResponse:
     require_operator(request)
-    await request.app[PROXY].scheduler.block(target_of(request).target, 0)
+    await request.app[PROXY].operator.block(target_of(request).target, 0)
     return await target(request)
 
 

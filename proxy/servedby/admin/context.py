@@ -6,8 +6,9 @@ from aiohttp import web
 
 from servedby.alerts.health import Health
 from servedby.audit.board import Board
+from servedby.audit.clock import Clock
+from servedby.audit.operator import Operator
 from servedby.audit.record import Recorder
-from servedby.audit.scheduler import Scheduler
 from servedby.audit.status import TargetView
 from servedby.bank.keeper import BankKeeper
 from servedby.config.schema import Config
@@ -24,10 +25,11 @@ class Proxy(Protocol):
     plane: DataPlane
     keeper: BankKeeper
     database: Database
+    clock: Clock
     board: Board
     recorder: Recorder
     health: Health
-    scheduler: Scheduler
+    operator: Operator
     blind: "BlindTests | None"
 
     def has_mismatch(self, target: str) -> bool: ...

@@ -34,7 +34,7 @@ def status(proxy: Proxy) -> StatusDocument:
     spent = sum((view.spent.total for view in views), Spend())
     return StatusDocument(
         version=__version__,
-        now=proxy.scheduler.states.clock.now(),
+        now=proxy.clock.now(),
         ready=proxy.plane.ready,
         bank=BankDocument(bank.digest, bank.scorer.name, len(bank.entries), checked_at) if bank else None,
         faults=[triage.described(alert) for alert in proxy.health.alerts()],

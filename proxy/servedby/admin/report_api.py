@@ -44,9 +44,7 @@ async def recorded_targets(request: web.Request, name: str | None) -> list[Targe
     await proxy.recorder.save_latest()
     await proxy.board.refresh()
     views = proxy.board.views()
-    views += await proxy.database.read(
-        removed_targets, list(proxy.board.settings), proxy.scheduler.states.clock.now()
-    )
+    views += await proxy.database.read(removed_targets, list(proxy.board.settings), proxy.clock.now())
 
     chosen = [view for view in views if name in (None, view.target.name)]
     if name is not None and not chosen:
@@ -58,6 +56,6 @@ async def recorded_targets(request: web.Request, name: str | None) -> list[Targe
 async def _report(request: web.Request) -> PeriodReport:
     proxy = request.app[PROXY]
     views = await recorded_targets(request, request.query.get("target"))
-    now = proxy.scheduler.states.clock.now()
+    now = proxy.clock.now()
     since = time_of(request, "since", now, DEFAULT_PERIOD)
     return await proxy.database.read(report, views, since, now, proxy.recorder.started_at)

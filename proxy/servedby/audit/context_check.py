@@ -5,6 +5,7 @@ moves the time of the next check, and so no other replica sends the same one.
 """
 
 import asyncio
+import math
 import random
 
 import structlog
@@ -28,10 +29,10 @@ log = structlog.get_logger()
 RECHECK_SECONDS = 3600.0  # After a check that could not be sent.
 
 
-def context_check_due(target: Target, status: TargetStatus, now: float) -> float | None:
-    """When the next check may go. None while even the short probes bring no answer."""
+def context_check_due(target: Target, status: TargetStatus, now: float) -> float:
+    """When the next check may go. Never, while even the short probes bring no answer."""
     if target.context_check is None or status.verdict.answered_at is None or status.failed_rounds:
-        return None
+        return math.inf
     if status.context_checked_at is None or status.context_checked_at > now + CLOCK_TOLERANCE:
         return status.verdict.answered_at
     return status.context_checked_at + target.context_check.interval
@@ -62,7 +63,7 @@ class ContextCheckRunner:
 
     def _begin(self, state: TargetState) -> Reservation | None:
         due = context_check_due(self._target, state.status, state.now)
-        if due is None or due > state.now or not self._states.adopt_settings(state):
+        if due > state.now or not self._states.adopt_settings(state):
             return None
 
         estimate = context_check_cost(self._target, state.status.probe_size)

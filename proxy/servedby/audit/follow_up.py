@@ -6,7 +6,7 @@ It runs beside the target's rounds, and needs no lease: beginning moves the time
 import asyncio
 import math
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Protocol
 
 import structlog
@@ -19,7 +19,7 @@ from servedby.audit.round import record_long_probe
 from servedby.audit.schedule import CLOCK_TOLERANCE, JITTER, Trigger
 from servedby.audit.settings import TargetSettings
 from servedby.audit.state import States, TargetState, read_monitor
-from servedby.audit.status import TargetStatus
+from servedby.audit.status import TargetStatus, TargetView
 from servedby.config.schema import Target
 from servedby.detectors.traffic import follow_up
 from servedby.dialects.app_request import AppRequest, ReplyFacts
@@ -42,6 +42,30 @@ class HeldRequests(Protocol):
     def held(self, upstream: str, model: str) -> list[AppRequest]: ...
 
     def drop(self, upstream: str, model: str, requests: Collection[AppRequest]) -> None: ...
+
+
+def models_to_hold(views: Iterable[TargetView]) -> set[tuple[str, str]]:
+    """The upstreams and models whose follow-up is about to be due."""
+    soon = (
+        each
+        for each in views
+        if follow_up_due(each.target, each.status, each.now) < each.now + GATHER_SECONDS
+    )
+    return {(each.target.upstream, each.target.model) for each in soon}
+
+
+def follow_up_ready_at(view: TargetView, requests: HeldRequests) -> float:
+    """Never without a request, or while raw probes fail. Those that settle a doubt or learn come first."""
+    target, status = view.target, view.status
+    if (
+        not requests.held(target.upstream, target.model)
+        or not status.verdict.answered_at
+        or status.failed_rounds
+    ):
+        return math.inf
+
+    waits = view.next_turn.trigger is not Trigger.SCHEDULE and view.next_turn.at <= view.now
+    return math.inf if waits else follow_up_due(target, status, view.now)
 
 
 def follow_up_due(target: Target, status: TargetStatus, now: float) -> float:

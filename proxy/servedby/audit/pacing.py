@@ -1,6 +1,5 @@
 """Keeps the probes of all targets at one upstream from using up the rate limit that apps need."""
 
-import math
 from collections.abc import Sequence
 
 from servedby.audit.schedule import CLOCK_TOLERANCE, Trigger, Turn
@@ -18,20 +17,32 @@ LONGEST_YIELD = 600.0  # Or an upstream could stop its own audit by refusing an 
 
 
 class Pace:
-    """What one upstream allows just now. ``views`` are all of its targets."""
+    """When one upstream may get its next probe. The pauses that it asks for are stored, and hold for all."""
 
-    def __init__(self, views: Sequence[TargetView], last_start: float, app_refused_at: float | None) -> None:
+    def __init__(self) -> None:
+        self.last_start = 0.0
+        self._gap = 0.0
+        self._paused_until = 0.0
+        self._yields_until = 0.0
+        self._rate_limited_at: float | None = None
+
+    def look(self, views: Sequence[TargetView], rate_limited_at: float | None) -> None:
+        """``views`` are all of its targets. The time of an app's latest 429 matters only when it changes."""
         now = views[0].now
-        pauses = (view.status.schedule for view in views if view.status.schedule.upstream_pause)
+        if rate_limited_at != self._rate_limited_at:
+            self._rate_limited_at, self._yields_until = rate_limited_at, now + YIELD_SECONDS
+
+        # A time that lies ahead was noted before the clock was set back.
+        self.last_start = min(self.last_start, now)
+        self._yields_until = min(self._yields_until, now + YIELD_SECONDS)
+        pauses = [view.status.schedule for view in views if view.status.schedule.upstream_pause]
         ends = (
             each.paused_at + each.upstream_pause for each in pauses if each.paused_at < now + CLOCK_TOLERANCE
         )
         self._paused_until = max(ends, default=0.0)
-        self._yields_until = -math.inf if app_refused_at is None else app_refused_at + YIELD_SECONDS
 
         shortest = min(view.target.interval for view in views)
-        gap = min(GAP_A_TARGET * (len(views) - 1), LONGEST_GAP, GAPS_SHARE * shortest / len(views))
-        self._gap_ends = min(last_start, now) + gap
+        self._gap = min(GAP_A_TARGET * (len(views) - 1), LONGEST_GAP, GAPS_SHARE * shortest / len(views))
 
     def earliest(self, turn: Turn) -> float:
         """When this round may start. An operator's waits for nothing, and a confirmation for no gap."""
@@ -39,4 +50,4 @@ class Pace:
             return turn.at
 
         waits = [turn.at, self._paused_until, min(self._yields_until, turn.at + LONGEST_YIELD)]
-        return max(*waits, turn.at if turn.trigger is Trigger.CONFIRMATION else self._gap_ends)
+        return max(*waits, turn.at if turn.trigger is Trigger.CONFIRMATION else self.last_start + self._gap)

@@ -109,9 +109,13 @@ class Schedule(msgspec.Struct, frozen=True):
         return replace(self, anchor=anchor, paused_at=now, pause=pause, upstream_pause=0.0)
 
     def after(self, trigger: Trigger, started_at: float, now: float, rng: random.Random) -> Self:
-        """An operator's request that came while the round ran is kept: the round may predate its cause."""
-        is_kept = self.request and self.request.trigger.rank <= Trigger.TRAFFIC.rank
-        request = self.request if self.request and is_kept and self.request.at > started_at else None
+        """An urgent request that came during another kind of round is kept, as that may predate its cause."""
+        request = self.request
+        is_urgent = (
+            request and request.trigger is not trigger and request.trigger.rank <= Trigger.TRAFFIC.rank
+        )
+        if not (request and is_urgent and started_at < request.at <= now + CLOCK_TOLERANCE):
+            request = None
 
         schedule = replace(self, request=request, paused_at=now, pause=0.0, upstream_pause=0.0)
         if trigger is not Trigger.SCHEDULE and self.stretch:

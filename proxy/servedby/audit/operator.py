@@ -1,0 +1,68 @@
+"""What an operator can do to a target. Each takes effect in the database, and so for every replica."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import structlog
+
+from servedby.audit.journal import Acceptance
+from servedby.audit.schedule import Trigger, Turn
+from servedby.audit.state import States, TargetState
+from servedby.config.schema import Target
+from servedby.errors import UserError
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+
+
+class OverBudget(UserError):
+    """A round that the operator asked for does not fit in the budget."""
+
+
+class Operator:
+    def __init__(self, states: States) -> None:
+        self._states = states
+
+    async def request_round(self, target: Target) -> int:
+        """Ask for a round now, from whichever replica is first. Returns the journal's length so far."""
+
+        def request(state: TargetState) -> int:
+            _, reason = self._states.reservation(state.settings, Trigger.OPERATOR).room(state.connection, 1)
+            if reason is not None:
+                raise OverBudget(f"no round was sent: {reason}")
+            state.ask(Turn(Trigger.OPERATOR, state.now))
+            return state.status.entries
+
+        return await self._edit(target, request)
+
+    async def accept(self, target: Target, reason: str) -> None:
+        settings = await self._edit(target, lambda state: state.settings)
+        await self._states.record(settings, Acceptance(reason=reason, policy=self._states.policy(settings)))
+
+    async def suspend_guard(self, target: Target, seconds: float) -> None:
+        """Zero ends a suspension. The operator's last word stands, so a suspension also ends a block."""
+        ended = {"blocked_until": 0.0} if seconds else {}
+        await self._edit(
+            target, lambda state: state.update(guard_suspended_until=state.now + seconds, **ended)
+        )
+        log.warning("guard suspended" if seconds else "guard resumed", target=target.name, seconds=seconds)
+
+    async def block(self, target: Target, seconds: float) -> None:
+        """Zero ends a block. A block also ends a suspension."""
+        ended = {"guard_suspended_until": 0.0} if seconds else {}
+        await self._edit(target, lambda state: state.update(blocked_until=state.now + seconds, **ended))
+        log.warning("blocked by hand" if seconds else "block ended", target=target.name, seconds=seconds)
+
+    async def _edit(self, target: Target, change: Callable[[TargetState], T]) -> T:
+        """The scheduler may not have seen this target yet, and would start it over and undo the change."""
+
+        def caught_up(state: TargetState) -> T:
+            self._states.adopt_settings(state)
+            return change(state)
+
+        # As it is now: a reload may have come while the operator's request was being read.
+        settings = self._states.board.settings.get(target.name)
+        if settings is None:
+            raise UserError(f"{target.name} is no longer a target")
+        return await self._states.edit(settings, caught_up)
