@@ -41,21 +41,21 @@ class BankModel(msgspec.Struct, frozen=True):
     response_count: int | None = None
 
 
-class Block(msgspec.Struct, frozen=True):
+class FeatureBlock(msgspec.Struct, frozen=True):
     feature_mean: list[float]
     feature_scale: list[float]
     nuisance_basis: list[list[float]]
     centroids: list[list[float]]
 
 
-class OrderedBlock(Block, frozen=True):
+class OrderedBlock(FeatureBlock, frozen=True):
     weight: float
     environment_centroids: list[list[list[float]]]
 
 
 class Robust(msgspec.Struct, frozen=True):
     model_order: list[str]
-    hellinger: Block
+    hellinger: FeatureBlock
     ordered_blocks: OrderedBlock
 
 
@@ -96,7 +96,7 @@ def _unit(vector: Floats) -> Floats:
 class _Space:
     """One block's statistics, as checked arrays."""
 
-    def __init__(self, name: str, block: Block, models: int, size: int) -> None:
+    def __init__(self, name: str, block: FeatureBlock, models: int, size: int) -> None:
         self.mean = _array(f"{name}.feature_mean", block.feature_mean, size)
         self.scale = _array(f"{name}.feature_scale", block.feature_scale, size)
         self.nuisance = _array(
