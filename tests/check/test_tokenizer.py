@@ -14,7 +14,7 @@ from servedby.check.tokenizer import TokenizerProbe
 from servedby.cli.check.tokenizer_view import print_tokenizer
 from servedby.config.schema import BankSettings
 from servedby.errors import UserError
-from servedby.fingerprint.tokenizer import Claim, Finding, TokenizerRecord, identify
+from servedby.fingerprint.tokenizer import Claim, TokenizerFinding, TokenizerRecord, identify
 from tests.support.site import Site
 from tests.support.tokenizer_bank import TEXTS, TOY_COUNTERS, tokenizer_bank
 
@@ -62,7 +62,7 @@ async def test_each_real_tokenizer_is_identified_in_a_dozen_requests(real):
         endpoint = Endpoint(count)
         result = (await probe(tokenizer_bank(real), endpoint, model=name)).result
 
-        assert (result.finding, [match.id for match in result.classes]) == (Finding.EXACT, [name])
+        assert (result.finding, [match.id for match in result.classes]) == (TokenizerFinding.EXACT, [name])
         assert (result.claim, result.hidden_tokens, result.hidden_varies) == (Claim.CONSISTENT, 0, False)
         assert len(endpoint.texts) == 12
 
@@ -70,7 +70,9 @@ async def test_each_real_tokenizer_is_identified_in_a_dozen_requests(real):
 async def test_a_real_tokenizer_that_the_bank_lacks_is_unknown(real):
     for name, count in real.items():
         others = {other: real[other] for other in real if other != name}
-        assert (await probe(tokenizer_bank(others), Endpoint(count))).result.finding is Finding.UNKNOWN
+        assert (
+            await probe(tokenizer_bank(others), Endpoint(count))
+        ).result.finding is TokenizerFinding.UNKNOWN
 
 
 async def test_a_hidden_prompt_is_measured_and_does_not_hide_the_tokenizer(real, capsys):
@@ -120,10 +122,10 @@ async def test_one_odd_count_is_near_unless_the_bank_accepts_it():
     def count(text):
         return len(text.encode()) + (TEXTS[2] in text)
 
-    assert (await probe(document, Endpoint(count))).result.finding is Finding.NEAR
+    assert (await probe(document, Endpoint(count))).result.finding is TokenizerFinding.NEAR
 
     document["classes"][0]["alternatives"] = {"2": [document["classes"][0]["counts"][2] + 1]}
-    assert (await probe(document, Endpoint(count))).result.finding is Finding.EXACT
+    assert (await probe(document, Endpoint(count))).result.finding is TokenizerFinding.EXACT
 
 
 @pytest.mark.parametrize(
@@ -159,7 +161,7 @@ async def test_a_failing_endpoint_is_given_up_on_and_its_error_is_shown(capsys):
     run = await probe(tokenizer_bank(TOY_COUNTERS), endpoint)
     print_tokenizer(run.result, run.error)
 
-    assert (len(endpoint.texts), run.result.finding) == (4, Finding.INCOMPLETE)
+    assert (len(endpoint.texts), run.result.finding) == (4, TokenizerFinding.INCOMPLETE)
     assert "A request failed: HTTP 503 \N{REPLACEMENT CHARACTER}[2J" in capsys.readouterr().out
 
 

@@ -89,7 +89,7 @@ class TokenizerRecord(msgspec.Struct, frozen=True, kw_only=True):
     observations: Annotated[tuple[Observation, ...], Meta(max_length=1_000)] = ()
 
 
-class Finding(StrEnum):
+class TokenizerFinding(StrEnum):
     EXACT = "exact"  # Every count is the class's.
     NEAR = "near"
     UNKNOWN = "unknown"
@@ -116,7 +116,7 @@ class ClassMatch(msgspec.Struct, frozen=True):
 
 
 class TokenizerResult(msgspec.Struct, frozen=True):
-    finding: Finding
+    finding: TokenizerFinding
     probes: int = 0
     classes: tuple[ClassMatch, ...] = ()  # Those that agree best; more than one on a tie.
     claim: Claim = Claim.UNDECIDED
@@ -146,18 +146,18 @@ def next_probe(bank: TokenizerBank, record: TokenizerRecord, failed: Collection[
 def identify(bank: TokenizerBank, record: TokenizerRecord) -> TokenizerResult:
     wrapper, counted = _wrapper_counts(record), _counted(bank, record)
     if not any(wrapper):
-        return TokenizerResult(Finding.NO_USAGE)
+        return TokenizerResult(TokenizerFinding.NO_USAGE)
     if not counted:
-        return TokenizerResult(Finding.INCOMPLETE, wrapper_tokens=wrapper)
+        return TokenizerResult(TokenizerFinding.INCOMPLETE, wrapper_tokens=wrapper)
     if len({*wrapper, *counted.values()}) == 1:
-        return TokenizerResult(Finding.CONSTANT_USAGE, len(counted), wrapper_tokens=wrapper)
+        return TokenizerResult(TokenizerFinding.CONSTANT_USAGE, len(counted), wrapper_tokens=wrapper)
 
     agreeing = _agreement(bank, record)
     best = max(agreeing.values())
     if best == len(counted):
-        finding = Finding.EXACT
+        finding = TokenizerFinding.EXACT
     else:
-        finding = Finding.NEAR if best >= NEAR_SHARE * len(counted) else Finding.UNKNOWN
+        finding = TokenizerFinding.NEAR if best >= NEAR_SHARE * len(counted) else TokenizerFinding.UNKNOWN
 
     leaders = tuple(
         ClassMatch(c.id, c.lab_name, c.series, best) for c in bank.classes if agreeing[c.id] == best
@@ -230,7 +230,7 @@ def _matches(patterns: Iterable[str], model: str) -> bool:
 
 
 def _judge_claim(
-    claimed: tuple[str, ...] | None, finding: Finding, found: set[str], *, steady: bool
+    claimed: tuple[str, ...] | None, finding: TokenizerFinding, found: set[str], *, steady: bool
 ) -> Claim:
     if claimed is None:
         return Claim.UNPUBLISHED
@@ -238,6 +238,6 @@ def _judge_claim(
         return Claim.UNLISTED
     if not steady:
         return Claim.UNDECIDED  # Moving hidden input blurs every count.
-    if finding is not Finding.UNKNOWN and found.intersection(claimed):
+    if finding is not TokenizerFinding.UNKNOWN and found.intersection(claimed):
         return Claim.CONSISTENT
-    return Claim.INCONSISTENT if finding is Finding.EXACT else Claim.UNDECIDED
+    return Claim.INCONSISTENT if finding is TokenizerFinding.EXACT else Claim.UNDECIDED

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from servedby.cli.terminal import out, printable
-from servedby.fingerprint.tokenizer import Claim, ClassMatch, Finding, TokenizerResult
+from servedby.fingerprint.tokenizer import Claim, ClassMatch, TokenizerFinding, TokenizerResult
 
 MOST_CLASSES_SHOWN = 5
 
@@ -11,9 +11,9 @@ _NO_BANK = "There is no tokenizer bank: the bank's source has none. Give one wit
 _CAVEAT = "A relay that estimates usage shows its own tokenizer, so this never changes the ranking."
 
 _NO_RESULT = {
-    Finding.NO_USAGE: "The endpoint reports no usage (input tokens), so its tokenizer can't be identified.",
-    Finding.CONSTANT_USAGE: "The endpoint counts the same for every text, so its usage is made up.",
-    Finding.INCOMPLETE: "No probe of this tokenizer bank was counted, so there is nothing to go by.",
+    TokenizerFinding.NO_USAGE: "The endpoint reports no usage (input tokens), so its tokenizer can't be identified.",
+    TokenizerFinding.CONSTANT_USAGE: "The endpoint counts the same for every text, so its usage is made up.",
+    TokenizerFinding.INCOMPLETE: "No probe of this tokenizer bank was counted, so there is nothing to go by.",
 }
 
 
@@ -41,7 +41,7 @@ def _finding(result: TokenizerResult) -> str:
     if (others := len(result.classes) - MOST_CLASSES_SHOWN) > 0:
         names += f" or {others} more"
 
-    lead = {Finding.EXACT: "Matches", Finding.NEAR: "Close to"}.get(
+    lead = {TokenizerFinding.EXACT: "Matches", TokenizerFinding.NEAR: "Close to"}.get(
         result.finding, "Not in the bank. Nearest is"
     )
     return f"{lead} {names}: {result.classes[0].agreeing} of {result.probes} counts agree."
