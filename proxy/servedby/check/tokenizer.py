@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from servedby.errors import UserError
 from servedby.fingerprint.tokenizer import (
-    Observation,
     Probe,
+    TokenCount,
     TokenizerBank,
     TokenizerRecord,
     TokenizerResult,
@@ -55,7 +55,7 @@ class TokenizerProbe:
                 return False
 
             if tokens:
-                seen = Observation(probe.id if probe else None, tokens)
+                seen = TokenCount(probe.id if probe else None, tokens)
                 self.record = replace(self.record, observations=(*self.record.observations, seen))
             return bool(tokens)
 

@@ -76,7 +76,7 @@ class TokenizerBank(msgspec.Struct, frozen=True):
         return self.wrapper.prefix + (probe.text if probe else "") + self.wrapper.suffix
 
 
-class Observation(msgspec.Struct, frozen=True):
+class TokenCount(msgspec.Struct, frozen=True):
     probe: str | None  # None: the bare wrapper.
     tokens: Annotated[int, Meta(ge=0)]
 
@@ -86,7 +86,7 @@ class TokenizerRecord(msgspec.Struct, frozen=True, kw_only=True):
 
     schema: Literal["fpd-tokenizer-v1"] = "fpd-tokenizer-v1"
     model: str | None = None
-    observations: Annotated[tuple[Observation, ...], Meta(max_length=1_000)] = ()
+    observations: Annotated[tuple[TokenCount, ...], Meta(max_length=1_000)] = ()
 
 
 class TokenizerFinding(StrEnum):
