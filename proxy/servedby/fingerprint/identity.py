@@ -68,7 +68,7 @@ class Share(msgspec.Struct, frozen=True):
     high: float
 
 
-class Tally(msgspec.Struct, frozen=True):
+class AnswerCounts(msgspec.Struct, frozen=True):
     """Faded counts of the answers since doubt began."""
 
     answers: float = 0.0
@@ -94,7 +94,7 @@ class Identity(msgspec.Struct, frozen=True):
 
     rivalry: float = 0.0
     strangeness: float = 0.0
-    tally: Tally = Tally()
+    tally: AnswerCounts = AnswerCounts()
     fits: tuple[bool, ...] = ()
     undecided_run: int = 0
 
@@ -148,7 +148,7 @@ def advance(identity: Identity, evidence: Evidence | None, relatives: set[str], 
 
     is_released = was_mismatch and tally.clean_run >= max(tally.release_run, SHORTEST_RELEASE)
     if is_released or rivalry == strangeness == 0:
-        rivalry, strangeness, tally, was_mismatch = 0.0, 0.0, Tally(), False
+        rivalry, strangeness, tally, was_mismatch = 0.0, 0.0, AnswerCounts(), False
 
     height = max(rivalry, strangeness)
     if was_mismatch or height >= line:
@@ -212,7 +212,9 @@ def _chart(height: float, step: float, line: float) -> float:
     return min(max(FADE * height + step, 0.0), line + STRONGEST_STEP)
 
 
-def _count(tally: Tally, evidence: Evidence, relatives: set[str], *, unlike_is_foreign: bool) -> Tally:
+def _count(
+    tally: AnswerCounts, evidence: Evidence, relatives: set[str], *, unlike_is_foreign: bool
+) -> AnswerCounts:
     is_foreign = evidence.odds > 1 or (evidence.is_unlike and unlike_is_foreign)
     is_distant = is_foreign and (evidence.is_unlike or evidence.rival not in relatives)
     tally = replace(
