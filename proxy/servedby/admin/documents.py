@@ -28,7 +28,7 @@ class Allowance(msgspec.Struct, frozen=True):
     left: float | None
 
 
-class Guard(msgspec.Struct, frozen=True):
+class GuardDocument(msgspec.Struct, frozen=True):
     on_mismatch: OnMismatch
     acting: bool
     suspended_until: float | None
@@ -78,7 +78,7 @@ class TargetDocument(msgspec.Struct, frozen=True):
     problem_summary: str | None
     follow_up: FollowUpDocument | None  # These two are None where the setting is off.
     context_check: ContextCheckDocument | None
-    guard: Guard
+    guard: GuardDocument
     budget: list[Allowance]
     counters: Counters
     journal_length: int

@@ -11,7 +11,7 @@ from servedby.admin.documents import (
     BankDocument,
     ContextCheckDocument,
     FollowUpDocument,
-    Guard,
+    GuardDocument,
     Page,
     StatusDocument,
     TargetDocument,
@@ -105,11 +105,11 @@ def target(proxy: Proxy, admin_url: str, view: TargetView) -> TargetDocument:
     )
 
 
-def _guard(proxy: Proxy, view: TargetView) -> Guard:
+def _guard(proxy: Proxy, view: TargetView) -> GuardDocument:
     settings, stored = view.target, view.status
     spare = proxy.board.view(settings.failover or "") if settings.on_mismatch is OnMismatch.FAILOVER else None
     spare_is_fit = spare is not None and not (spare.guard_acts or proxy.has_mismatch(spare.target.name))
-    return Guard(
+    return GuardDocument(
         on_mismatch=settings.on_mismatch,
         acting=view.guard_action is not OnMismatch.OBSERVE,
         suspended_until=stored.guard_suspended_until if view.guard_is_suspended else None,
