@@ -16,7 +16,7 @@ from servedby.audit.histogram import Fingerprint
 from servedby.audit.journal import Entry, RecordedEvent
 from servedby.audit.status import TargetView
 from servedby.store.database import StoreError
-from servedby.web.habits import Histogram, habits
+from servedby.web.habits import HabitPlot, habits
 from servedby.web.markup import render, stylesheet
 from servedby.web.timeline import Timeline, timeline
 
@@ -41,7 +41,7 @@ class _Past(msgspec.Struct, frozen=True):
 
     timeline: Timeline | None
     fingerprint: Fingerprint
-    habits: list[Histogram]
+    habits: list[HabitPlot]
     events: Page[RecordedEvent]
     rounds: Page[Entry] | None  # None for a visitor who may not read answers.
 

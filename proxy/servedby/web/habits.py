@@ -11,7 +11,7 @@ HEADROOM = 1.15  # For the scale's label.
 BAR_SHARE = 0.76  # Of a bin's width.
 
 
-class Histogram(msgspec.Struct, frozen=True):
+class HabitPlot(msgspec.Struct, frozen=True):
     """Both paths run from 0 to 100 in each direction."""
 
     title: str
@@ -21,7 +21,7 @@ class Histogram(msgspec.Struct, frozen=True):
     highest: float
 
 
-def habits(observed: Sequence[float], expected: Sequence[float] | None) -> list[Histogram]:
+def habits(observed: Sequence[float], expected: Sequence[float] | None) -> list[HabitPlot]:
     """Each sequence holds the share of every value, from 1 up."""
     by_value = [Tick(round(100 * value / len(observed), 2), str(value)) for value in range(50, 301, 50)]
     by_digit = [Tick(10 * digit + 5, str(digit)) for digit in range(10)]
@@ -45,7 +45,7 @@ def _histogram(
     ticks: list[Tick],
     observed: Sequence[float],
     expected: Sequence[float] | None,
-) -> Histogram:
+) -> HabitPlot:
     bars, steps = group(observed), group(expected) if expected else []
     highest = HEADROOM * max(*bars, *steps) or 1
     width = 100 / len(bars)
@@ -59,4 +59,4 @@ def _histogram(
         for index, share in enumerate(bars)
     )
     line = "".join(f"V{top(share)}H{(index + 1) * width:.2f}" for index, share in enumerate(steps))
-    return Histogram(title, filled, f"M0 {top(steps[0])}{line}" if steps else None, ticks, highest)
+    return HabitPlot(title, filled, f"M0 {top(steps[0])}{line}" if steps else None, ticks, highest)
