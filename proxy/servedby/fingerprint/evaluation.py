@@ -65,7 +65,7 @@ class Evaluation(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Round:
+class HeldOutRound:
     model: Model
     answers: tuple[Numbers, ...]
 
@@ -86,20 +86,20 @@ class _Trial:
         return cls(model, best.model, best.family, best.probability, analysis.decision)
 
 
-def rounds_of(answers: Iterable[ReferenceAnswer]) -> list[Round]:
+def rounds_of(answers: Iterable[ReferenceAnswer]) -> list[HeldOutRound]:
     """Group each model's answers from one environment in threes. The last round may be short."""
     groups: defaultdict[tuple[Model, str], list[Numbers]] = defaultdict(list)
     for answer in answers:
         groups[answer.model, answer.environment].append(answer.numbers)
 
     return [
-        Round(model, tuple(lists[start : start + POOL_SIZE]))
+        HeldOutRound(model, tuple(lists[start : start + POOL_SIZE]))
         for (model, _), lists in groups.items()
         for start in range(0, len(lists), POOL_SIZE)
     ]
 
 
-def held_out_rounds(answers: Sequence[ReferenceAnswer]) -> Iterator[tuple[Discriminant, list[Round]]]:
+def held_out_rounds(answers: Sequence[ReferenceAnswer]) -> Iterator[tuple[Discriminant, list[HeldOutRound]]]:
     """For each fold, a scorer fitted on the others, and the fold's rounds of the models that it knows."""
     folds, _ = split_into_folds(answers)
     for fold in np.unique(folds):
@@ -152,7 +152,7 @@ def evaluate(
     )
 
 
-def _try_subsets(scorer: Discriminant, rounds: Iterable[Round], size: int) -> list[_Trial]:
+def _try_subsets(scorer: Discriminant, rounds: Iterable[HeldOutRound], size: int) -> list[_Trial]:
     return [
         _Trial.of(round_.model, scorer.analyse(subset))
         for round_ in rounds
