@@ -7,7 +7,7 @@ from servedby.admin.traffic_metrics import TrafficCollector
 from servedby.config.loading import load_config
 from servedby.config.schema import Target
 from servedby.traffic.ledger import MOST_MODELS, Ledger
-from servedby.traffic.outcomes import Outcome
+from servedby.traffic.outcomes import RequestOutcome
 from tests.traffic import samples
 from tests.traffic.rig import MODEL, configuration, upstream_at
 from tests.traffic.sockets import reply, request
@@ -29,7 +29,7 @@ def scrape(ledger):
 def test_junk_names_are_capped_and_cannot_crowd_out_a_target_even_a_later_one():
     ledger = Ledger(configuration(UPSTREAMS, [Target(model=MODEL)]))
     for number in range(10 * MOST_MODELS):
-        ledger.tally("main", f"junk-{number}", accepted=True).requests["chat", Outcome.OK] += 1
+        ledger.tally("main", f"junk-{number}", accepted=True).requests["chat", RequestOutcome.OK] += 1
     assert len(ledger.tallies()) == MOST_MODELS + 2
 
     ledger.reconfigure(configuration(UPSTREAMS, [Target(model=MODEL), Target(model="later")]))

@@ -11,7 +11,7 @@ from servedby.traffic import observer as observer_module
 from servedby.traffic.inflate import inflater
 from servedby.traffic.memory import Memory
 from servedby.traffic.observer import observer_for
-from servedby.traffic.outcomes import Outcome
+from servedby.traffic.outcomes import RequestOutcome
 from servedby.traffic.tally import Totals
 from tests.traffic import samples
 from tests.traffic.rig import MODEL
@@ -59,7 +59,11 @@ def test_a_stream_reads_the_same_however_it_is_cut(api, encoding, tokens, newlin
 
     observer = observe(api, (body[start : start + step] for start in range(0, len(body), step)), encoding)
 
-    assert (observer.usage, observer.model, observer.judge(Outcome.OK)) == (Usage(11, 7), "v1", Outcome.OK)
+    assert (observer.usage, observer.model, observer.judge(RequestOutcome.OK)) == (
+        Usage(11, 7),
+        "v1",
+        RequestOutcome.OK,
+    )
 
 
 @pytest.mark.parametrize("api", PATHS)
@@ -73,14 +77,14 @@ def test_the_opening_event_and_keep_alives_are_not_the_first_token(api):
 def test_an_error_anywhere_in_a_stream_is_not_a_success(api, before):
     stream = opening(api) + token(api) * before + failure(api) + token(api) * 500 + ending(api)
 
-    assert observe(api, [stream]).judge(Outcome.OK) is Outcome.REPLY_ERROR
+    assert observe(api, [stream]).judge(RequestOutcome.OK) is RequestOutcome.REPLY_ERROR
 
 
 @pytest.mark.parametrize("api", PATHS)
 def test_a_model_that_writes_about_errors_has_not_failed(api):
     words = token(api, "error") * 200 + token(api, '{"error": {"message": "x"}}') * 200
 
-    assert observe(api, [opening(api) + words + ending(api)]).judge(Outcome.OK) is Outcome.OK
+    assert observe(api, [opening(api) + words + ending(api)]).judge(RequestOutcome.OK) is RequestOutcome.OK
 
 
 @pytest.mark.parametrize(
@@ -166,7 +170,7 @@ def test_the_number_of_events_parsed_does_not_grow_with_the_stream(monkeypatch, 
 def test_what_follows_the_end_of_a_gzip_stream_is_neither_kept_nor_taken_for_a_cut():
     observer = observe("chat", map(COMPRESSORS["gzip"], (token("chat"), ending("chat"))), "gzip")
 
-    assert (observer.gave_up, observer.judge(Outcome.OK)) == (True, Outcome.OK)
+    assert (observer.gave_up, observer.judge(RequestOutcome.OK)) == (True, RequestOutcome.OK)
 
 
 @pytest.mark.parametrize("where", ["start", "middle", "end"])

@@ -4,7 +4,7 @@ import pytest
 from genai_prices.data_snapshot import get_snapshot
 
 from servedby.dialects.base import Api
-from servedby.traffic.outcomes import Outcome
+from servedby.traffic.outcomes import RequestOutcome
 from tests.support.exchanges import documents, exchanges, observe
 
 ORACLES = {
@@ -52,4 +52,6 @@ def test_a_real_success_is_counted_ok_unless_it_holds_an_error(corpus):
         observer = observe(exchange)
 
         assert not observer.gave_up
-        assert observer.judge(Outcome.OK) is (Outcome.REPLY_ERROR if failed else Outcome.OK)
+        assert observer.judge(RequestOutcome.OK) is (
+            RequestOutcome.REPLY_ERROR if failed else RequestOutcome.OK
+        )

@@ -1,10 +1,10 @@
 """The errors that a blind client sees."""
 
-from servedby.traffic.outcomes import Failure, Outcome
+from servedby.traffic.outcomes import Failure, RequestOutcome
 
 
 class Refusal(Failure):
     """Its words are always our own, and never depend on which model is hidden."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(Outcome.REJECTED, status, code, message)
+        super().__init__(RequestOutcome.REJECTED, status, code, message)

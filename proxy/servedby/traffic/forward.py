@@ -15,7 +15,7 @@ from servedby.traffic.guard import Block, Guard
 from servedby.traffic.heads import RequestHead, wants_websocket
 from servedby.traffic.memory import Memory
 from servedby.traffic.observer import is_event_stream
-from servedby.traffic.outcomes import Failure, Outcome, Route, outcome_of_status
+from servedby.traffic.outcomes import Failure, RequestOutcome, Route, outcome_of_status
 from servedby.traffic.routing import Router
 from servedby.traffic.watcher import Passage, Watcher
 from servedby.traffic.wire.downstream import Reply
@@ -63,7 +63,7 @@ class Forwarder:
         except ConnectionError:
             reply.break_off()  # The app has gone.
         except Exception as error:
-            passage.outcome = Outcome.BROKEN
+            passage.outcome = RequestOutcome.BROKEN
             if not reply.started:
                 raise
             log_fault("relaying a reply", error)
@@ -106,7 +106,7 @@ class Forwarder:
 
                 own_lines = reply_header(spare) if spare else plan.guard.header(passage.upstream, model())
                 if head.code == SWITCHING_PROTOCOLS:
-                    passage.accepted, passage.outcome = True, Outcome.OK
+                    passage.accepted, passage.outcome = True, RequestOutcome.OK
                     reply.upgrade(head, own_lines)
                     await splice(request, exchange)
                 else:
@@ -178,7 +178,7 @@ async def _block_of(
 
 
 def _busy() -> Failure:
-    return Failure(Outcome.BLOCKED, 503, "proxy_busy", "too many large requests at once; try again")
+    return Failure(RequestOutcome.BLOCKED, 503, "proxy_busy", "too many large requests at once; try again")
 
 
 async def _final_head(exchange: Exchange, reply: Reply, body: RequestBody) -> ReplyHead:

@@ -7,7 +7,7 @@ import msgspec
 
 from servedby.config.schema import OnMismatch, Target
 from servedby.traffic.faults import log_fault
-from servedby.traffic.outcomes import Failure, Outcome
+from servedby.traffic.outcomes import Failure, RequestOutcome
 
 _MISMATCH_HEADER = b"X-Servedby-Verdict: mismatch\r\n"
 
@@ -42,7 +42,7 @@ class Block(msgspec.Struct, frozen=True):
         message = f"requests for {self.target.model} are blocked (target {self.target.name}): {self.reason}"
         if no_failover_because:
             message += f" Not sent to {self.target.failover} instead, because {no_failover_because}."
-        return Failure(Outcome.BLOCKED, 403, "model_mismatch", message)
+        return Failure(RequestOutcome.BLOCKED, 403, "model_mismatch", message)
 
 
 class Guard:

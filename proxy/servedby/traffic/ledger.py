@@ -7,7 +7,7 @@ import yaml
 
 from servedby.config.schema import Config
 from servedby.dialects.base import Api
-from servedby.traffic.outcomes import Outcome
+from servedby.traffic.outcomes import RequestOutcome
 from servedby.traffic.tally import OTHER_MODELS, Tally, Totals
 
 # For each upstream, apart from its targets' models, which are always named.
@@ -52,7 +52,7 @@ class Ledger:
         for target in config.targets:
             self._audited[target.upstream].add(target.model)
             requests = self.tally(target.upstream, target.model, accepted=False).requests
-            requests.update({(target.api, outcome): 0 for outcome in Outcome})
+            requests.update({(target.api, outcome): 0 for outcome in RequestOutcome})
 
     def tally(self, upstream: str, model: str, *, accepted: bool) -> Tally:
         """Where to count a request. A name from an app becomes a label only once an upstream accepts it."""
@@ -84,7 +84,7 @@ class Ledger:
         """The busiest first. Models that can't be probed, such as those for embeddings, are left out."""
         found = []
         for (upstream, model), tally in self.tallies().items():
-            served = {api: tally.requests[api, Outcome.OK] for api in Api}
+            served = {api: tally.requests[api, RequestOutcome.OK] for api in Api}
             if _is_named(model) and model not in self._audited.get(upstream, ()) and any(served.values()):
                 found.append(
                     Unaudited(upstream, model, max(Api, key=served.__getitem__), sum(served.values()))

@@ -21,7 +21,7 @@ from servedby.files import KIB, MIB
 from servedby.traffic.faults import log_fault
 from servedby.traffic.inflate import CORRUPT, Inflate, inflater
 from servedby.traffic.memory import Hold, Memory
-from servedby.traffic.outcomes import Outcome
+from servedby.traffic.outcomes import RequestOutcome
 
 MOST_KEPT_BYTES = 4 * MIB  # A whole JSON reply, the end of a stream, or what one piece inflates to.
 MOST_STREAM_BYTES = 128 * MIB  # Several times the longest reply that a model can write.
@@ -119,15 +119,15 @@ class Observer:
         self._kept = bytearray()
         self._hold.release()
 
-    def judge(self, outcome: Outcome) -> Outcome:
+    def judge(self, outcome: RequestOutcome) -> RequestOutcome:
         """Correct what the status and the connection suggested by what the body said."""
         if self._failed:
-            return Outcome.REPLY_ERROR
-        if outcome is Outcome.OK and self._needs_answer and not self.gave_up and self._lacks_answer():
-            return Outcome.REPLY_ERROR
-        if outcome is Outcome.CANCELLED and self._ended:
+            return RequestOutcome.REPLY_ERROR
+        if outcome is RequestOutcome.OK and self._needs_answer and not self.gave_up and self._lacks_answer():
+            return RequestOutcome.REPLY_ERROR
+        if outcome is RequestOutcome.CANCELLED and self._ended:
             # SDKs hang up on the last event, without waiting for the end of the HTTP reply.
-            return Outcome.OK
+            return RequestOutcome.OK
         return outcome
 
     def _lacks_answer(self) -> bool:
@@ -178,10 +178,10 @@ class _StreamObserver(Observer):
         self._objects_read = 0
         self._trim_at = _TRIM_STEP
 
-    def judge(self, outcome: Outcome) -> Outcome:
+    def judge(self, outcome: RequestOutcome) -> RequestOutcome:
         outcome = super().judge(outcome)
-        if outcome is Outcome.OK and not (self.finish or self._ended or self.gave_up):
-            return Outcome.INCOMPLETE
+        if outcome is RequestOutcome.OK and not (self.finish or self._ended or self.gave_up):
+            return RequestOutcome.INCOMPLETE
         return outcome
 
     def copy(self) -> list[bytes]:

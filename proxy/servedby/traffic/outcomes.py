@@ -14,7 +14,7 @@ class Route(StrEnum):
     OTHER = "other"
 
 
-class Outcome(StrEnum):
+class RequestOutcome(StrEnum):
     OK = "ok"
 
     # The upstream said no.
@@ -35,18 +35,18 @@ class Outcome(StrEnum):
     REJECTED = "rejected"
 
 
-def outcome_of_status(status: int) -> Outcome:
+def outcome_of_status(status: int) -> RequestOutcome:
     if status < 400:
-        return Outcome.OK
+        return RequestOutcome.OK
     if status == 429:
-        return Outcome.RATE_LIMITED
-    return Outcome.CLIENT_ERROR if status < 500 else Outcome.SERVER_ERROR
+        return RequestOutcome.RATE_LIMITED
+    return RequestOutcome.CLIENT_ERROR if status < 500 else RequestOutcome.SERVER_ERROR
 
 
 class Failure(Exception):
     """Ends a request with an error of our own. The message never quotes the request or a URL."""
 
-    def __init__(self, outcome: Outcome, status: int, code: str, message: str) -> None:
+    def __init__(self, outcome: RequestOutcome, status: int, code: str, message: str) -> None:
         super().__init__(message)
         self.outcome = outcome
         self.status = status

@@ -10,7 +10,7 @@ from yarl import URL
 from servedby.config.schema import Upstream
 from servedby.dialects.base import Dialect
 from servedby.dialects.table import route_of
-from servedby.traffic.outcomes import Failure, Outcome, Route
+from servedby.traffic.outcomes import Failure, RequestOutcome, Route
 
 # What apps put in front of every path, and what an upstream's own path stands in for.
 VERSION_PATH = "/v1"
@@ -55,7 +55,7 @@ class Router:
         if not target.startswith("/"):
             # Such a client takes us for a forward proxy, and its key is meant for some other host.
             message = "this is not a forward proxy; give its address as the base URL"
-            raise Failure(Outcome.REJECTED, 400, "invalid_target", message)
+            raise Failure(RequestOutcome.REJECTED, 400, "invalid_target", message)
 
         path, mark, query = target.partition("?")
         mount = self._mount_of(path)
@@ -77,7 +77,9 @@ class Router:
                 return mount
 
         prefixes = ", ".join(sorted(mount.prefix for mount in self._mounts))
-        raise Failure(Outcome.REJECTED, 404, "no_upstream", f"the path must start with one of {prefixes}")
+        raise Failure(
+            RequestOutcome.REJECTED, 404, "no_upstream", f"the path must start with one of {prefixes}"
+        )
 
 
 def _starts_with(path: str, segments: str) -> bool:
@@ -96,7 +98,9 @@ def _below(base: str, path: str) -> str:
     if _starts_with(path, version):
         path = path.removeprefix(version)
     if _climbs_out(path):
-        raise Failure(Outcome.REJECTED, 400, "invalid_target", "the path leads out of the upstream's URL")
+        raise Failure(
+            RequestOutcome.REJECTED, 400, "invalid_target", "the path leads out of the upstream's URL"
+        )
     return base + path
 
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import astuple
 
 from servedby.dialects.usage import Usage
-from servedby.traffic.outcomes import Outcome
+from servedby.traffic.outcomes import RequestOutcome
 
 # From a cached embedding to ten minutes of reasoning.
 BUCKET_SECONDS = (0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0)
@@ -36,7 +36,7 @@ class Histogram:
 
 class Tally:
     def __init__(self) -> None:
-        self.requests: Counter[tuple[str, Outcome]] = Counter()
+        self.requests: Counter[tuple[str, RequestOutcome]] = Counter()
         self.reported: Counter[str] = Counter()
         self.accepted = 0
         self.unobserved = 0

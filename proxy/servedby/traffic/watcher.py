@@ -21,7 +21,7 @@ from servedby.traffic.keys import key_header_names, offered_keys
 from servedby.traffic.ledger import Ledger
 from servedby.traffic.memory import Memory
 from servedby.traffic.observer import Observer, observer_for
-from servedby.traffic.outcomes import Outcome, Route
+from servedby.traffic.outcomes import RequestOutcome, Route
 from servedby.traffic.sampling.measure import measure
 from servedby.traffic.sampling.recent import RecentRequests
 from servedby.traffic.sampling.sampler import Sampler
@@ -45,7 +45,9 @@ class Passage(msgspec.Struct):
     dialect: Dialect | None = None
     model: str = ""
     accepted: bool = False  # The upstream answered with a success or an upgrade.
-    outcome: Outcome = Outcome.CANCELLED  # A hang-up cancels the handler, which leaves this as it is.
+    outcome: RequestOutcome = (
+        RequestOutcome.CANCELLED
+    )  # A hang-up cancels the handler, which leaves this as it is.
     observer: Observer | None = None
     head: RequestHead | None = None  # As sent to `upstream`: after a failover, with the spare's key.
     copied: RequestBody | None = None  # The request, if the exchange may be sampled,
@@ -148,7 +150,7 @@ class Watcher:
 
         tally.requests[passage.route, passage.outcome] += 1
         tally.accepted += passage.accepted
-        if passage.outcome is Outcome.OK and passage.route is not Route.WEBSOCKET:
+        if passage.outcome is RequestOutcome.OK and passage.route is not Route.WEBSOCKET:
             tally.duration.add(time.monotonic() - passage.started_at)
             self._sample(passage, reported)
 

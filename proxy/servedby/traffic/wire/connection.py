@@ -8,7 +8,7 @@ from typing import Any, cast
 from aiohttp import web
 
 from servedby.traffic.faults import log_fault
-from servedby.traffic.outcomes import Failure, Outcome
+from servedby.traffic.outcomes import Failure, RequestOutcome
 from servedby.traffic.wire.framing import LONGEST_LINE, MOST_HEADERS, READ_BUFFER
 from servedby.traffic.wire.parsing import RequestParser
 
@@ -94,12 +94,12 @@ class AppConnection(web.RequestHandler):
         """aiohttp's own error pages and logs quote the offending line, which may be the one with the key."""
         if status < 500:
             problem = "the request is not valid HTTP/1.1, or its headers are too large"
-            return Failure(Outcome.REJECTED, status, "invalid_request", problem).reply(request)
+            return Failure(RequestOutcome.REJECTED, status, "invalid_request", problem).reply(request)
 
         self.log_exception(exc_info=exc)
         if request.writer.output_size:
             raise ConnectionError("a reply has begun")
-        return Failure(Outcome.BROKEN, 502, "proxy_error", "internal error").reply(request)
+        return Failure(RequestOutcome.BROKEN, 502, "proxy_error", "internal error").reply(request)
 
     def log_exception(self, *args: Any, **kw: Any) -> None:
         # aiohttp also comes here when an app hangs up while the rest of its upload is being discarded.

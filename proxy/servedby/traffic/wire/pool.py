@@ -13,7 +13,7 @@ from yarl import URL
 from servedby.config.schema import Upstream
 from servedby.errors import UserError
 from servedby.http.client import connector, describe, trust
-from servedby.traffic.outcomes import Failure, Outcome
+from servedby.traffic.outcomes import Failure, RequestOutcome
 from servedby.traffic.wire.protocol import UpstreamProtocol
 
 # Node, uvicorn and Apache close an idle connection after 5 s. A request sent just then would be lost.
@@ -80,10 +80,10 @@ class Pool:
                     raise ConnectionResetError
         except TimeoutError:
             message = f"timed out connecting to upstream {link.name}"
-            raise Failure(Outcome.TIMEOUT, 504, "upstream_timeout", message) from None
+            raise Failure(RequestOutcome.TIMEOUT, 504, "upstream_timeout", message) from None
         except (aiohttp.ClientError, OSError) as error:
             message = f"cannot reach upstream {link.name}: {describe(error)}"
-            raise Failure(Outcome.UNREACHABLE, 502, "upstream_unreachable", message) from None
+            raise Failure(RequestOutcome.UNREACHABLE, 502, "upstream_unreachable", message) from None
 
     async def close(self) -> None:
         await self._connector.close()

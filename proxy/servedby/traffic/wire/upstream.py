@@ -12,7 +12,7 @@ from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from servedby.traffic import heads
 from servedby.traffic.body import RequestBody
-from servedby.traffic.outcomes import Failure, Outcome
+from servedby.traffic.outcomes import Failure, RequestOutcome
 from servedby.traffic.wire.framing import LONGEST_LINE, MOST_HEADERS, READ_BUFFER, as_chunk
 from servedby.traffic.wire.pool import Link, release_after_stream
 from servedby.traffic.wire.protocol import UpstreamProtocol
@@ -161,7 +161,7 @@ class Exchange:
         name = self._link.name
         if isinstance(error, TimeoutError):
             message = f"upstream {name} was silent for {self._link.read_timeout}"
-            return Failure(Outcome.TIMEOUT, 504, "upstream_timeout", message)
+            return Failure(RequestOutcome.TIMEOUT, 504, "upstream_timeout", message)
 
         problem = "sent invalid HTTP" if isinstance(error, HttpProcessingError) else "closed the connection"
-        return Failure(Outcome.BROKEN, 502, "upstream_broken", f"upstream {name} {problem}")
+        return Failure(RequestOutcome.BROKEN, 502, "upstream_broken", f"upstream {name} {problem}")
