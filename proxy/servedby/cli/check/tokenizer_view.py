@@ -11,7 +11,7 @@ _NO_BANK = "There is no tokenizer bank: the bank's source has none. Give one wit
 _CAVEAT = "A relay that estimates usage shows its own tokenizer, so this never changes the ranking."
 
 _NO_RESULT = {
-    TokenizerFinding.NO_USAGE: "The endpoint reports no usage (input tokens), so its tokenizer can't be identified.",
+    TokenizerFinding.NO_USAGE: "The endpoint reports no usage, so its tokenizer can't be identified.",
     TokenizerFinding.CONSTANT_USAGE: "The endpoint counts the same for every text, so its usage is made up.",
     TokenizerFinding.INCOMPLETE: "No probe of this tokenizer bank was counted, so there is nothing to go by.",
 }
