@@ -98,12 +98,12 @@ def _mix(
 def resampled_year_figure(held_out: HeldOutRounds, seed: int = 0) -> Figure:
     """Each model's few held-out answers, drawn again and again: does the evidence creep up?"""
     rng = random.Random(seed)
-    alarms = 0
+    alarms, count = 0, POOL_SIZE * HOURS_A_YEAR
     for model, rounds in held_out.items():
         weighed = [weigh_answer(answer, scorer, model.id) for scorer, answers in rounds for answer in answers]
-        alarms += _false_alarms([one for one in weighed if one], POOL_SIZE * HOURS_A_YEAR, RATE, rng)
+        alarms += _false_alarms([one for one in weighed if one], count, 1 / count, rng)
 
-    name = f"False `mismatch` in {POOL_SIZE * HOURS_A_YEAR:,} answers a model, resampled from held-out ones"
+    name = f"False `mismatch` in {count:,} resampled answers a model, at a rate that allows one each"
     return Figure.number(name, alarms)
 
 
