@@ -17,6 +17,7 @@ from servedby.detectors.table import DETECTORS
 from servedby.detectors.verdict import TrafficState
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
+from servedby.web.markup import words
 from tests.admin.views import NOW, WELL, document, page_of, view_of
 
 DAY = 86_400
@@ -55,7 +56,7 @@ def test_nothing_is_green_or_reassuring_while_an_alert_stands(kind):
         alert = Alert(kind, severity, NOW, summary="Something was found.")
         target = assert_not_reassuring(view_of(replace(verdict, alerts=(alert,))))
 
-        assert target.condition == severity and kind.replace("_", " ") in target.summary
+        assert target.condition == severity and words(kind) in target.summary
         assert DETECTORS[kind].topic is not Topic.MODEL or "match a" not in target.summary
 
 
@@ -103,6 +104,15 @@ def test_an_accepted_divergence_shows_its_reason_and_keeps_the_gate_closed():
     assert not REASSURING.search(target.summary)
 
 
+def test_a_guard_that_has_opened_says_why():
+    for cause, text in [
+        ({"enforceable": True}, "a fresh verdict"),
+        ({"diverged_at": NOW - DAY}, "a new follow-up"),
+    ]:
+        view = view_of(replace(WELL, judged_at=NOW - DAY, **cause), target={"on_mismatch": OnMismatch.BLOCK})
+        assert f"lets requests pass until there is {text}" in document(view).guard.summary
+
+
 def test_unusual_answers_a_name_that_the_bank_lacks_and_another_replicas_verdict_are_explained():
     unusual = replace(WELL, identity=IdentityState.UNDECIDED, unusual=True)
     assert "unusual for a, but are not like another model's" in document(view_of(unusual)).summary
@@ -115,7 +125,7 @@ def test_unusual_answers_a_name_that_the_bank_lacks_and_another_replicas_verdict
 
 
 @pytest.mark.parametrize(
-    ("on_mismatch", "spare", "status", "words"),
+    ("on_mismatch", "spare", "status", "text"),
     [
         ("header", None, {}, "marking this model's replies"),
         ("block", None, {}, "refusing this model's requests."),
@@ -130,12 +140,12 @@ def test_unusual_answers_a_name_that_the_bank_lacks_and_another_replicas_verdict
         ("failover", IdentityState.MISMATCH, {}, "refusing this model's requests, since the spare, s,"),
     ],
 )
-def test_the_guard_says_how_it_is_acting(on_mismatch, spare, status, words):
+def test_the_guard_says_how_it_is_acting(on_mismatch, spare, status, text):
     verdict = replace(WELL, identity=IdentityState.MISMATCH, enforceable=True)
     view = view_of(verdict, target={"on_mismatch": OnMismatch(on_mismatch), "failover": "s"}, **status)
     spare = spare and view_of(replace(WELL, identity=spare), target={"name": "s"})
 
-    assert words in document(view, spare=spare).guard.summary
+    assert text in document(view, spare=spare).guard.summary
 
 
 @pytest.mark.parametrize(

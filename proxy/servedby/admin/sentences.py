@@ -11,7 +11,7 @@ from servedby.detectors.verdict import TrafficState, Verdict
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.reading import UNKNOWN, in_words
-from servedby.web.markup import moment, roughly
+from servedby.web.markup import moment, roughly, words
 
 MOSTLY = 0.8  # A smaller foreign share is described as a mixed pool, not as a swap.
 
@@ -25,7 +25,7 @@ _TRAFFIC = {
 def summary(view: TargetView, bank: Bank | None, *, offers_follow_up: bool = False) -> str:
     """Probes and traffic are told apart. While the target needs attention, no sentence reassures."""
     diverges = view.status.verdict.traffic is TrafficState.DIVERGES
-    standing = ", ".join(alert.kind.replace("_", " ") for alert in target_alerts(view))
+    standing = [words(alert.kind) for alert in target_alerts(view)]
     parts = (
         diverges and "Traffic diverges: apps may get another model than the probes do.",
         is_divergence_accepted(view) and "That was accepted.",
@@ -33,17 +33,21 @@ def summary(view: TargetView, bank: Bank | None, *, offers_follow_up: bool = Fal
         _probes(view, bank),
         _drift(view),
         _traffic(view, offers_follow_up and view.target.follow_up is None),
-        standing and f"Standing alerts: {standing}.",
+        bool(standing) and f"Standing alert{'s' * (len(standing) > 1)}: {', '.join(standing)}.",
     )
     return " ".join(part for part in parts if part)
 
 
 def guard(view: TargetView, *, spare_is_fit: bool) -> str | None:
-    """None while the guard leaves requests alone, and has no order to."""
+    """None while the guard has neither a cause nor an order."""
     status, spare = view.status, view.target.failover
+    is_guarded = view.target.on_mismatch is not OnMismatch.OBSERVE
     match view.guard_action:
         case OnMismatch.OBSERVE if view.guard_is_suspended:
             return f"The guard is suspended for another {roughly(status.guard_suspended_until - view.now)}."
+        case OnMismatch.OBSERVE if status.verdict.calls_for_guard and is_guarded:
+            awaited = "a fresh verdict" if status.verdict.enforceable else "a new follow-up"
+            return f"The guard lets requests pass until there is {awaited}."
         case OnMismatch.OBSERVE:
             return None
         case OnMismatch.HEADER:

@@ -166,7 +166,7 @@ async def _story(proxy: App, provider: Provider, *, stay: bool) -> None:
         proxy, ROUTED, lambda verdict: _pages(verdict) and verdict.traffic is TrafficState.DIVERGES
     )
 
-    _tell("Probes caught the swap. Only follow-ups could catch the reseller.")
+    _tell("Probes caught the swap. Follow-ups caught the reseller, whose probes still match.")
     if stay:
         out.print("Have a look at the status page. Ctrl-C ends the demo.")
         await asyncio.Event().wait()

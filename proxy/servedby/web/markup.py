@@ -57,6 +57,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def words(identifier: str) -> str:
+    return identifier.replace("follow_up", "follow-up").replace("_", " ")
+
+
 def model_name(attribution: str) -> str:
     return _NAMELESS.get(attribution, attribution)
 
@@ -80,6 +84,6 @@ def _environment(package: str) -> jinja2.Environment:
         model_name=model_name,
         in_words=in_words,
         duration=Duration,
-        words=lambda identifier: identifier.replace("_", " "),
+        words=words,
     )
     return environment
