@@ -288,16 +288,14 @@ async def test_an_error_that_quotes_the_system_prompt_loses_its_words(serve):
 def picky(aiohttp_raw_server):
     """A sender to a server that answers 422 with `complain(body)`, unless that is empty."""
 
-    async def start(complain, **options):
+    async def start(complain, api=Api.CHAT, **options):
         async def handle(request):
             start.bodies.append(await request.json())
             complaint = complain(start.bodies[-1])
             return web.Response(status=422, text=complaint) if complaint else web.Response(body=completion())
 
         url = str((await aiohttp_raw_server(handle)).make_url("/v1"))
-        return Sender(
-            Endpoint(url=url), RequestSettings(api=Api.CHAT, model="m", output_limit=9000), **options
-        )
+        return Sender(Endpoint(url=url), RequestSettings(api=api, model="m", output_limit=9000), **options)
 
     start.bodies = []
     return start
@@ -329,6 +327,21 @@ async def test_a_rejected_field_is_left_out_from_then_on(picky, complain, reject
         1 + len(rejected),
     )
     assert [(result.accepted, result.attempts) for result in (second, later)] == [(True, 1)] * 2
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["maxOutputTokens is out of range", "* generation_config.max_output_tokens: too large", "9000 > 8192"],
+)
+async def test_geminis_nested_output_limit_is_left_out_too(picky, words):
+    def complain(body):
+        return "maxOutputTokens" in body["generationConfig"] and words
+
+    async with await picky(complain, Api.GEMINI) as sender:
+        first, second = await sender.send([PROBE, PROBE])
+
+    assert (first.accepted, first.rejected_fields, first.attempts) == (True, ("maxOutputTokens",), 2)
+    assert (second.accepted, second.attempts) == (True, 1)
 
 
 async def test_an_error_that_only_quotes_the_request_rejects_no_field(picky):

@@ -146,6 +146,10 @@ class Dialect(ABC):
         """Those fields of an extra body that OpenAI spells otherwise, under OpenAI's names."""
         return {}
 
+    def options(self, body: Json) -> Json:
+        """The object in a request's body that holds its optional fields and its output limit."""
+        return body
+
     def sends_tier(self, tier: str) -> bool:
         return True
 

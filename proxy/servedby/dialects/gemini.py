@@ -116,6 +116,7 @@ class Gemini(Dialect):
 
     key_headers = ("x-goog-api-key",)
     sdk_header = "x-goog-api-client"
+    optional_fields = ("maxOutputTokens",)
 
     def url(self, base: str, settings: RequestSettings) -> str:
         model = quote(self.model_name(settings.model))
@@ -142,10 +143,13 @@ class Gemini(Dialect):
 
     def extra_fields(self, body: Mapping[str, object]) -> Mapping[str, str]:
         """The API takes each name in camel case or in snake case."""
-        config = body.get("generationConfig") or body.get("generation_config")
-        fields = map(str, (*body, *(config if isinstance(config, dict) else ())))
+        fields = map(str, (*body, *self.options(body)))
         names = {_snake_name(field): field for field in fields}
         return {_OPENAI_NAMES.get(name, name): field for name, field in names.items()}
+
+    def options(self, body: Mapping[str, object]) -> Json:
+        config = body.get("generationConfig") or body.get("generation_config")
+        return config if isinstance(config, dict) else {}
 
     def sends_tier(self, tier: str) -> bool:
         return tier in TIERS

@@ -58,11 +58,12 @@ def request_body(settings: RequestSettings, prompt: str, rejected: Collection[st
 
     dialect = DIALECTS[settings.api]
     body = dialect.body(settings, prompt)
+    options = dialect.options(body)
     for field in dialect.optional_fields:
-        if field in rejected and field in body:
-            value = body.pop(field)
+        if field in rejected and field in options:
+            value = options.pop(field)
             if field in dialect.older_names:
-                body[dialect.older_names[field]] = value
+                options[dialect.older_names[field]] = value
 
     for field, value in settings.body.items():
         if value is None:

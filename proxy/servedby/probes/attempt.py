@@ -131,7 +131,7 @@ class Attempt:
         failure = failure or self._unanswered(answer)
 
         # Several providers bill a reply to its end, even after we have hung up.
-        limit = self._request.output_limit or self._settings.output_limit or OUTPUT_LIMIT
+        limit = self._request.output_limit(self._dialect) or self._settings.output_limit or OUTPUT_LIMIT
         result = ProbeResult(
             challenge=probe.challenge,
             outcome=Outcome.ACCEPTED,

@@ -44,11 +44,12 @@ def rejected_fields(
     if failure.outcome not in (Outcome.HTTP_ERROR, Outcome.UPSTREAM_ERROR):
         return ()
 
-    names_limit = str(request.output_limit or "") in words or any(map(LIMIT_FIELD.fullmatch, words))
+    limit = str(request.output_limit(dialect) or "")
+    names_limit = limit in words or any(map(LIMIT_FIELD.fullmatch, words))
     return tuple(
         field
         for field in dialect.optional_fields
-        if field in request.body
+        if field in dialect.options(request.body)
         and (field.lower() in words or (names_limit and LIMIT_FIELD.fullmatch(field)))
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import msgspec
 
-from servedby.dialects.base import Json, RequestSettings
+from servedby.dialects.base import Dialect, Json, RequestSettings
 from servedby.dialects.request import request_body
 from servedby.dialects.table import DIALECTS
 from servedby.fingerprint.challenges import Challenge
@@ -14,7 +14,7 @@ from servedby.fingerprint.numbers import Numbers
 from servedby.probes.endpoint import Endpoint
 from servedby.probes.result import ProbeFailure
 
-LIMIT_FIELD = re.compile(r"max_\w*tokens")
+LIMIT_FIELD = re.compile(r"max\w*tokens", re.IGNORECASE)
 
 
 class ProbeRequest(msgspec.Struct, frozen=True):
@@ -22,9 +22,10 @@ class ProbeRequest(msgspec.Struct, frozen=True):
     headers: dict[str, str]  # With the key.
     body: Json
 
-    @property
-    def output_limit(self) -> int | None:
-        limits = [value for field, value in self.body.items() if LIMIT_FIELD.fullmatch(field)]
+    def output_limit(self, dialect: Dialect) -> int | None:
+        limits = [
+            value for field, value in dialect.options(self.body).items() if LIMIT_FIELD.fullmatch(field)
+        ]
         return max((limit for limit in limits if isinstance(limit, int)), default=None)
 
     def __repr__(self) -> str:
