@@ -4,8 +4,10 @@ import pytest
 
 from servedby import preflight
 from servedby.config.loading import load_config
+from servedby.config.schema import MOST_PARALLEL
 from servedby.config.values import Address, Duration
 from servedby.errors import UserError
+from servedby.fingerprint.scoring import POOL_SIZE
 from servedby.probes.endpoint import Endpoint
 from servedby.probes.keys import ProbeKeys
 from tests.conftest import ROOT
@@ -241,3 +243,7 @@ def test_durations(text, seconds, shown):
 )
 def test_only_loopback_addresses_count_as_loopback(text, is_loopback):
     assert Address.parse(text).is_loopback is is_loopback
+
+
+def test_parallel_is_capped_by_the_scorers_pooling_size():
+    assert MOST_PARALLEL == POOL_SIZE

@@ -80,6 +80,18 @@ async def test_probing_stops_at_the_cap_whatever_the_wall_clock_says_and_resumes
         await rig.until(lambda target: target["problem"] is None and target["counters"]["rounds"] > rounds)
 
 
+async def test_a_budget_of_one_probe_a_day_buys_one_each_day(tmp_path, provider):
+    async with Rig(tmp_path, hourly(tmp_path, provider.url, target={"budget": {"probes_per_day": 1}})) as rig:
+        await rig.until(lambda target: target["counters"]["rounds"] == 1)
+        await rig.settle()
+        assert provider.probes == 1
+
+        rig.clock.passed += DAY + HOUR
+        await rig.until(lambda target: target["counters"]["rounds"] == 2)
+        await rig.settle()
+        assert provider.probes == 2
+
+
 async def test_a_probe_is_charged_before_it_is_sent_and_shutdown_leaves_no_late_result(tmp_path, provider):
     provider.fault("silence")
     rig = Rig(tmp_path, hourly(tmp_path, provider.url))

@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 
 from servedby.bank.reference import Batch, ExpectedCount, read_batch, read_reference
-from servedby.config.schema import PROBES_PER_ROUND
 from servedby.errors import UserError
 from servedby.files import MIB, decode_json, read_text
 from servedby.fingerprint.numbers import Numbers, read_answer
 
 SAVED_LIMIT = 64 * MIB  # Thousands of rounds.
 REPORT_SCHEMA = "fpd-detection-v1"
+LMFPD_ROUND = 3  # The answers in a round of that format.
 
 _FORMS = 'an array of {"text", "expected_count"}, {"outputs": [...]}, a report or a reference batch'
 
@@ -132,5 +132,5 @@ def _read_report(report: _Report) -> Saved:
 
 
 def _in_rounds(answers: Sequence[SavedAnswer]) -> tuple[SavedRound, ...]:
-    starts = range(0, len(answers), PROBES_PER_ROUND)
-    return tuple(tuple(answers[start : start + PROBES_PER_ROUND]) for start in starts)
+    starts = range(0, len(answers), LMFPD_ROUND)
+    return tuple(tuple(answers[start : start + LMFPD_ROUND]) for start in starts)

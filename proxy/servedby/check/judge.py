@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from servedby.bank.bank import Bank
 from servedby.bank.names import Resolution
-from servedby.bank.saved import REPORT_SCHEMA
+from servedby.bank.saved import LMFPD_ROUND, REPORT_SCHEMA
 from servedby.check.app_prompt import compare
 from servedby.check.monitor import OneOffMonitor
 from servedby.check.report import (
@@ -26,7 +26,7 @@ from servedby.detectors import lost_context
 from servedby.detectors.lost_context import Recall
 from servedby.fingerprint.identity import Identity
 from servedby.fingerprint.numbers import Numbers
-from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Decision
+from servedby.fingerprint.scoring import Analysis, Decision
 from servedby.fingerprint.tokenizer import TokenizerRecord, TokenizerResult
 
 
@@ -97,9 +97,9 @@ class Judge:
 
     def _score(self, answered: CheckRound) -> CheckRound:
         answers = self._answers(answered)
-        if self.request.strict and len(answers) < POOL_SIZE:
+        if self.request.strict and len(answers) < LMFPD_ROUND:
             return replace(
-                answered, error=f"strict mode needs {POOL_SIZE} complete answers, and got {len(answers)}"
+                answered, error=f"strict mode needs {LMFPD_ROUND} complete answers, and got {len(answers)}"
             )
         if not answers:
             return replace(answered, error="no usable answer")

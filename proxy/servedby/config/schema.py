@@ -14,7 +14,7 @@ from servedby.dialects.base import Api
 from servedby.secret import Secret, SecretSource
 
 PUBLISHED_SITE = "https://lm.ikale.io/data/"
-PROBES_PER_ROUND = 3
+MOST_PARALLEL = 3  # The scorer's POOL_SIZE, which no round exceeds. Forwarding may not import that.
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
@@ -119,7 +119,7 @@ class Upstream(Keyed, frozen=True, kw_only=True):
 class Budget(Section, frozen=True, kw_only=True):
     """Caps on any 24 hours. None is no cap."""
 
-    probes_per_day: Annotated[int, Meta(ge=PROBES_PER_ROUND)] | None = None
+    probes_per_day: Count | None = None
     tokens_per_day: Count | None = None
     cost_per_day: Positive | None = None
 
@@ -129,7 +129,7 @@ class Budget(Section, frozen=True, kw_only=True):
 
 
 class TargetBudget(Budget, frozen=True, kw_only=True):
-    probes_per_day: Annotated[int, Meta(ge=PROBES_PER_ROUND)] | None = 120
+    probes_per_day: Count | None = 120
     tokens_per_day: Count | None = 1_000_000
 
 
@@ -192,7 +192,7 @@ class Target(Keyed, frozen=True, kw_only=True):
     headers: dict[str, Secret] = msgspec.field(default_factory=dict)  # Gateways take keys in headers.
     body: dict[str, Any] = msgspec.field(default_factory=dict)
     challenges: Path | None = None
-    parallel: Annotated[int, Meta(ge=1, le=PROBES_PER_ROUND)] = PROBES_PER_ROUND
+    parallel: Annotated[int, Meta(ge=1, le=MOST_PARALLEL)] = MOST_PARALLEL
     timeout: Duration = Duration.parse("5m")
     early_stop: bool = True
     system_prompt_file: Path | None = None

@@ -10,6 +10,7 @@ from pathlib import Path
 import typer
 from msgspec.structs import replace
 
+from servedby.bank.saved import LMFPD_ROUND
 from servedby.bank.tokenizers import load_tokenizer_bank
 from servedby.check.judge import Judge
 from servedby.check.plan import CheckPlan
@@ -32,7 +33,6 @@ from servedby.cli.check.view import Outlet
 from servedby.cli.options import JsonOption
 from servedby.cli.terminal import err, printable, warn
 from servedby.config.loading import load_config
-from servedby.config.schema import PROBES_PER_ROUND
 from servedby.errors import UserError
 from servedby.fingerprint.challenges import Challenge, ChallengePool
 from servedby.fingerprint.tokenizer import TokenizerBank, identify
@@ -55,7 +55,7 @@ def check(
     service_tier: flag.Tier = None,
     no_stream: flag.NoStream = False,
     timeout: flag.Timeout = flag.DEFAULT_TIMEOUT,
-    count: flag.Count = PROBES_PER_ROUND,
+    count: flag.Count = LMFPD_ROUND,
     parallel: flag.Parallel = None,
     repeat: flag.Repeat = 1,
     strict: flag.Strict = False,
@@ -119,7 +119,7 @@ def check(
         settings=settings,
         challenges=own_challenges or ChallengePool(bank.wordings, targets_challenges),
         count=count,
-        parallel=parallel or (target.parallel if target else PROBES_PER_ROUND),
+        parallel=parallel or (target.parallel if target else LMFPD_ROUND),
         timeout=timeout,
         strict=strict,
         early_stop=target.early_stop if target else True,
@@ -147,8 +147,8 @@ def _check_flags(
 ) -> None:
     if not 0 <= timeout <= flag.LONGEST_TIMEOUT:
         raise UserError(f"--timeout: give 0 for no limit, or up to {flag.LONGEST_TIMEOUT} seconds")
-    if strict and count != PROBES_PER_ROUND:
-        raise UserError(f"--strict needs --count {PROBES_PER_ROUND}")
+    if strict and count != LMFPD_ROUND:
+        raise UserError(f"--strict needs --count {LMFPD_ROUND}")
     if mode is not Mode.RAW and system_prompt_file is None:
         raise UserError(f"--mode {mode} needs --system-prompt-file")
     if mode is Mode.RAW and system_prompt_file is not None:

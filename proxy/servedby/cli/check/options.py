@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from servedby.bank.saved import LMFPD_ROUND
 from servedby.check.report import Mode
-from servedby.config.schema import PROBES_PER_ROUND
 
 DEFAULT_TIMEOUT = 120
 LONGEST_TIMEOUT = 2_147_483  # lmfpd's own limit.
@@ -98,7 +98,7 @@ Timeout = Annotated[
     ),
 ]
 
-_UP_TO_A_ROUND = {"min": 1, "max": PROBES_PER_ROUND, "metavar": "N"}
+_UP_TO_A_ROUND = {"min": 1, "max": LMFPD_ROUND, "metavar": "N"}
 
 Count = Annotated[int, _probing("--count", help="Probes in a round.", **_UP_TO_A_ROUND)]
 Parallel = Annotated[
