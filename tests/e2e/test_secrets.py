@@ -3,6 +3,9 @@
 import asyncio
 import zipfile
 
+import numpy as np
+
+from servedby.simulator.models import MODELS
 from tests.support import cli
 from tests.support.serving import IMPOSTOR, MODEL, Served, settings
 from tests.support.waiting import eventually, free_port
@@ -14,10 +17,12 @@ APP_KEY, PROBE_KEY, TOKEN, GATEWAY_KEY = (
     f"sk-{MARK}-{kind}" for kind in ("app", "probe", "admin", "gateway")
 )
 
+FOLLOW_UP = {"key": "app", "interval": "1s"}
 TARGET = "/api/v1/targets/flagship"
 PATHS = [
     "/",
     "/targets/flagship",
+    "/report",
     "/metrics",
     "/api/v1/status",
     TARGET,
@@ -34,8 +39,22 @@ async def send_raw(proxy, request):
     return reply.decode()
 
 
+async def followed_up(proxy, outcome):
+    """Send the marked prompt until two more follow-ups have ended so."""
+
+    def count():
+        return sum(line["outcome"] == outcome for line in proxy.logged("follow-up"))
+
+    async def has_ended():
+        await proxy.chat(PROMPT, key=APP_KEY)
+        return count() >= before + 2
+
+    before = count()
+    await eventually(has_ended)
+
+
 async def test_no_key_and_no_prompt_is_logged_stored_or_shown(tmp_path, provider):
-    seen = {}
+    seen, rng = {}, np.random.default_rng(0)
     output = tmp_path / "output"
     output.mkdir()
     environment = {"PROBE_KEY": PROBE_KEY, "SERVEDBY_ADMIN_TOKEN": TOKEN}
@@ -44,7 +63,7 @@ async def test_no_key_and_no_prompt_is_logged_stored_or_shown(tmp_path, provider
         config = settings(
             tmp_path,
             provider.url,
-            target={"upstream": "main", "headers": {"X-Gateway-Key": GATEWAY_KEY}},
+            target={"upstream": "main", "headers": {"X-Gateway-Key": GATEWAY_KEY}, "follow_up": FOLLOW_UP},
             admin={"listen": "127.0.0.1:0", "token_env": "SERVEDBY_ADMIN_TOKEN"},
             notify=[{"url": f"{webhook.url}/{MARK}"}, {"url": f"json://127.0.0.1:{free_port()}/{MARK}"}],
             heartbeat_url=f"http://127.0.0.1:{free_port()}/{MARK}",
@@ -56,13 +75,24 @@ async def test_no_key_and_no_prompt_is_logged_stored_or_shown(tmp_path, provider
             for stream in (True, False):
                 assert (await proxy.chat(PROMPT, key=APP_KEY, stream=stream))[0] == 200
 
+            # A follow-up's answer may quote the app, and so may its error, and the name in a reply.
+            quoting = [f"You wrote {PROMPT}: {list(MODELS[MODEL].answer(340, rng))}" for _ in range(50)]
+            for trick, outcome in (
+                ({"replay": quoting, "claimed_model": APP_KEY}, "accepted"),
+                ({"fault": "unauthorized"}, "unauthorized"),
+            ):
+                provider.switch(applies_to="other_keys", honest_key=PROBE_KEY, **trick)
+                await followed_up(proxy, outcome)
+                provider.reset()
+
             key_line = f"Authorization: Bearer {APP_KEY}"
             for name, origin, request in (
                 ("a 502", proxy.url, f"GET /dead/?key={APP_KEY} HTTP/1.1\r\nHost: x\r\n{key_line}\r\n\r\n"),
                 ("a broken request", proxy.url, f"GET / HTTP/1.1\r\n{key_line}\x01\r\n\r\n"),
-                ("a broken admin request", proxy.admin, f"GET / HTTP/1.1\r\n{key_line}\x01\r\n\r\n"),
             ):
                 seen[name] = await send_raw(origin, request)
+            # aiohttp's own 400 quotes the line back to its sender, and must put it nowhere else.
+            await send_raw(proxy.admin, f"GET / HTTP/1.1\r\n{key_line}\x01\r\n\r\n")
 
             provider.swap(IMPOSTOR)
             await eventually(lambda: webhook.titles("page"))

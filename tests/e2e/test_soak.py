@@ -18,8 +18,9 @@ SECONDS = 15 * 60 if IS_LONG else 4
 WARM_UP_SECONDS = 60 if IS_LONG else 2
 SLOW_MODEL = "sim-dune-max"
 
-# What a round in flight, with its sockets and database connections, may add to a reading.
-SLACK = {"sockets and files": 12, "tasks": 8, "series": 5}
+# What a round in flight, with its sockets and database connections, may add to a reading. Memory also grows
+# by the caches that fill in the first minutes.
+SLACK = {"sockets and files": 12, "tasks": 8, "series": 5, "memory in MB": 25}
 
 
 async def churn(proxy, seconds):
@@ -50,9 +51,10 @@ async def reading(proxy):
 
 
 @pytest.mark.timeout(SECONDS + 300)
-async def test_sockets_tasks_and_series_stay_flat(tmp_path, provider):
+async def test_sockets_tasks_series_and_memory_stay_flat(tmp_path, provider):
     provider.switch(SLOW_MODEL, pause=1)
-    async with Served(tmp_path, settings(tmp_path, provider.url)) as proxy, SteadyTraffic(proxy) as traffic:
+    config = settings(tmp_path, provider.url, target={"follow_up": {"key": "app", "interval": "1s"}})
+    async with Served(tmp_path, config) as proxy, SteadyTraffic(proxy) as traffic:
         await proxy.until_verdict(attribution=MODEL)
         await churn(proxy, WARM_UP_SECONDS)
         first = await reading(proxy)
