@@ -70,6 +70,9 @@ groups:
             {{- range query (printf "topk(1, servedby_traffic_state{%s} == 1)" $this) -}}
               Traffic state: {{ .Labels.state }}.{{ "\n" }}
             {{- end -}}
+            {{- range query (printf "max(servedby_incident_spell{%s}) > 1" $this) -}}
+              The swap came back within a day: this is spell {{ .Value }} of the same incident.{{ "\n" }}
+            {{- end -}}
             {{- if query (printf "servedby_guard_acting{%s} == 1" $this) }}The guard is acting.{{ "\n" }}{{ end -}}
             {{- if query (printf "servedby:alarm:held{%s,severity='page'}" $this) -}}
               {{- range query (printf "max(last_over_time(servedby_false_alarms_per_year{%s}[1d]))" $deployment) -}}

@@ -31,17 +31,28 @@ async def test_a_swap_is_announced_once_and_resolved_once(tmp_path, provider, we
     assert resolved["type"] == "success"
 
 
-async def test_the_lesser_signals_of_a_swap_that_is_undone_are_no_second_notice(tmp_path, provider, webhook):
+async def test_a_swap_that_is_undone_leaves_no_ticket_and_its_return_is_another_spell(
+    tmp_path, provider, webhook
+):
     async with Rig(tmp_path, hourly(tmp_path, provider.url, notify=[{"url": webhook.url}])) as rig:
-        for is_swapped, rounds in ((False, 10), (True, 6), (False, 6)):
+        for _ in range(10):
+            await rig.next_round()
+
+        for is_swapped in (True, False, True):
             provider.swap(IMPOSTOR if is_swapped else MODEL)
             provider.switch(hidden_tokens=40 * is_swapped)
-            for _ in range(rounds):
+            while (await rig.next_round())["verdict"]["identity"] != ("mismatch" if is_swapped else "match"):
+                pass
+            while not is_swapped and (await rig.target())["verdict"]["alarms"]:
                 await rig.next_round()
-        await eventually(lambda: webhook.titles("resolved"))
-        await rig.settle()
+            await rig.settle()
 
-    assert [notice["type"] for notice in webhook.notices] == ["failure", "success"]
+        assert (await rig.metrics()).total("servedby_incident_spell") == 2
+
+    assert webhook.tones() == ["failure", "success", "failure"]
+    first, _, again = (notice["message"] for notice in webhook.notices)
+    assert "spell" not in first
+    assert "another spell of the same incident: spell 2 of incident 1" in again
 
 
 async def test_failing_probes_are_a_ticket_which_a_pager_does_not_get(tmp_path, provider, webhook):

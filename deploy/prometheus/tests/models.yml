@@ -56,6 +56,7 @@ tests:
       - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="follow_up", severity="page", from="pro", to="small"}', values: 1x60}
       - {series: 'servedby_traffic_state{job="servedby", instance="a", target="flagship", state="diverges"}', values: 1x60}
       - {series: 'servedby_traffic_state{job="servedby", instance="a", target="flagship", state="verified"}', values: 0x60}
+      - {series: 'servedby_incident_spell{job="servedby", instance="a", target="flagship"}', values: 2x60}
       - {series: 'servedby_guard_acting{job="servedby", instance="a", target="flagship"}', values: 1x60}
       - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyModelChanged", severity="page", topic="traffic", target="flagship"}', values: 1x9 stale}
       - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyModelChanged", severity="page", topic="model", target="flagship"}', values: _x10 1x50}
@@ -69,6 +70,7 @@ tests:
               description: &traffic |
                 follow up: pro → small
                 Traffic state: diverges.
+                The swap came back within a day: this is spell 2 of the same incident.
                 The guard is acting.
               status_url: http://admin/targets/flagship
               runbook_url: http://admin/runbooks#servedbymodelchanged

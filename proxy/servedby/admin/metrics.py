@@ -58,6 +58,11 @@ def _alarms(view: TargetView) -> Samples:
     return [((each.kind, each.severity, each.before, each.after), 1) for each in view.status.verdict.alerts]
 
 
+def _open_spell(view: TargetView) -> Samples:
+    spell = view.status.record.spell
+    return [((), spell.number if spell and spell.ended_at is None else 0)]
+
+
 def _tokens(view: TargetView) -> Samples:
     counters = view.status.counters
     return [(("input",), counters.input_tokens), (("output",), counters.output_tokens)]
@@ -106,6 +111,9 @@ _TARGET_METRICS = (
         "Whether apps get what the probes get: 1 for the current state.",
         ("state",),
         lambda view: _one_of(TrafficState, view.status.verdict.traffic),
+    ),
+    _TargetMetric(
+        "incident_spell", "Which spell of its incident is open: 1 for the first, 0 for none.", (), _open_spell
     ),
     _TargetMetric("alarm", "1 for each standing alarm.", ("kind", "severity", "from", "to"), _alarms),
     _TargetMetric(

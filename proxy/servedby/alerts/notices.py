@@ -59,7 +59,7 @@ def notice_of(group: AlertGroup, admin_url: str, view: TargetView | None = None)
         if first.severity is Severity.PAGE and group.topic is Topic.TRAFFIC:
             subject = "apps' traffic gets another model than the probes"
         subject, link = f"{view.target.name}: {subject}", target_url(admin_url, view.target.name)
-        lines.append(_guard(view, first.severity))
+        lines += [_spell(view) if not group.kind else "", _guard(view, first.severity)]
 
     lines += [_advice(first, view), link, f"Runbook: {admin_url}/{kinds.runbook(first)}"]
     tone = Tone.PAGE if first.severity is Severity.PAGE else Tone.TICKET
@@ -74,6 +74,14 @@ def notice_of(group: AlertGroup, admin_url: str, view: TargetView | None = None)
 def _advice(alert: Alert, view: TargetView | None) -> str:
     failure = view.status.last_failure if view and alert.kind == Gap.PROBES_FAILING else None
     return remedy(failure) if failure else kinds.advice(alert)
+
+
+def _spell(view: TargetView) -> str:
+    spell = view.status.record.spell
+    if spell is None or spell.ended_at is not None or spell.number == 1:
+        return ""
+    which = f"spell {spell.number} of incident {spell.incident}"
+    return f"The swap came back within a day, so this is another spell of the same incident: {which}."
 
 
 def _guard(view: TargetView, severity: Severity) -> str:
