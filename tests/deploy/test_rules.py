@@ -75,7 +75,8 @@ def test_the_rules_name_no_detector():
     assert [kind for kind in DETECTORS if re.search(rf"\b{kind}\b", str(ALERTS))] == []
 
 
-async def test_the_proxy_serves_an_entry_for_every_alert_with_no_dead_link(aiohttp_client):
+async def test_the_proxy_serves_an_entry_for_every_alert_with_no_dead_link(aiohttp_client, monkeypatch):
+    monkeypatch.setattr(runbooks, "admin_url", lambda request: "http://admin")
     application = web.Application()
     application.add_routes(runbooks.routes)
     client = await aiohttp_client(application)
