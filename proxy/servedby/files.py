@@ -1,7 +1,9 @@
-"""Reading the files that people hand us, within limits, and writing ours so that a crash can't tear them."""
+"""Reading users' files within limits, and writing ours so that a crash never leaves half a file."""
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,12 +17,18 @@ MIB = 1024 * KIB
 T = TypeVar("T")
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
+@contextmanager
+def os_errors(subject: object) -> Iterator[None]:
+    """Turn an OSError into a message that starts with ``subject``, which is usually a path."""
     try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
+        yield
     except OSError as error:
-        raise UserError(f"{path}: {error.strerror}") from error
+        raise UserError(f"{subject}: {error.strerror}") from error
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    with os_errors(path), path.open("rb") as file:
+        data = file.read(limit + 1)
 
     if len(data) > limit:
         raise UserError(f"{path}: larger than the limit of {limit / MIB:g} MiB")
@@ -49,7 +57,7 @@ def decode_json(text: str | bytes, kind: type[T], name: str) -> T:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Replace ``path`` with a file that only its owner can read. Readers see the old bytes or the new."""
-    try:
+    with os_errors(f"cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".tmp")
         try:
@@ -60,5 +68,3 @@ def write_atomically(path: Path, data: bytes) -> None:
             Path(temporary).replace(path)
         finally:
             Path(temporary).unlink(missing_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error

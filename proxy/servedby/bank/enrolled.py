@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -10,7 +11,7 @@ from servedby.bank.file import BankFile, FileKind
 from servedby.bank.reference import Batch, read_reference
 from servedby.bank.snapshot import MAX_ENROLLED
 from servedby.errors import UserError
-from servedby.files import MIB, read_bytes, write_atomically
+from servedby.files import MIB, os_errors, read_bytes, write_atomically
 
 _DRAFT_LIMIT = 32 * MIB
 
@@ -22,12 +23,9 @@ class Enrolled:
         self.folder = data_dir / "enrolled"
 
     def paths(self) -> list[Path]:
-        try:
+        paths = []
+        with os_errors(self.folder), suppress(FileNotFoundError, NotADirectoryError):
             paths = sorted(path for path in self.folder.iterdir() if _is_batch(path))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        except OSError as error:
-            raise UserError(f"{self.folder}: {error.strerror}") from error
 
         if len(paths) > MAX_ENROLLED:
             raise UserError(f"{self.folder}: holds more than the limit of {MAX_ENROLLED} files")
@@ -45,28 +43,25 @@ class Enrolled:
 
     def draft_path(self, model: str, setup: str) -> Path:
         """One draft for each model and ``setup``, so that a resumed batch never mixes request settings."""
-        return self.folder / f"{file_stem(model)}-{hashlib.sha256(setup.encode()).hexdigest()[:8]}.draft"
+        return self.folder / f"{_file_stem(model)}-{hashlib.sha256(setup.encode()).hexdigest()[:8]}.draft"
 
     def read_draft(self, path: Path) -> Batch | None:
-        try:
-            exists = path.exists()
-        except OSError as error:
-            raise UserError(f"{path}: {error.strerror}") from error
-        return next(iter(read_reference(read_bytes(path, _DRAFT_LIMIT), str(path))), None) if exists else None
+        with os_errors(path):
+            if not path.exists():
+                return None
+        return next(iter(read_reference(read_bytes(path, _DRAFT_LIMIT), str(path))), None)
 
     def write_draft(self, path: Path, batch: Batch) -> None:
         write_atomically(path, msgspec.json.encode(batch) + b"\n")
 
     def finish(self, draft: Path, batch: Batch) -> Path:
         """Make a draft part of the bank."""
-        path = self.folder / f"{file_stem(batch.id or batch.model.id)}.jsonl"
-        try:
+        path = self.folder / f"{_file_stem(batch.id or batch.model.id)}.jsonl"
+        with os_errors(f"cannot write {path}"):
             return draft.replace(path)
-        except OSError as error:
-            raise UserError(f"cannot write {path}: {error.strerror}") from error
 
 
-def file_stem(name: str) -> str:
+def _file_stem(name: str) -> str:
     # The end of a batch's id is what makes it unique.
     return re.sub(r"[^A-Za-z0-9._-]+", "_", name)[-150:].lstrip(".")
 

@@ -11,7 +11,7 @@ import msgspec
 import zstandard
 
 from servedby.errors import UserError
-from servedby.files import MIB
+from servedby.files import MIB, os_errors
 
 
 class FileKind(StrEnum):
@@ -45,13 +45,10 @@ class BankFile(msgspec.Struct, frozen=True):
     @classmethod
     def from_path(cls, kind: FileKind, path: Path) -> "BankFile":
         digest, compressor, pieces = hashlib.sha256(), zstandard.ZstdCompressor().compressobj(), []
-        try:
-            with path.open("rb") as file:
-                for block in _blocks(file, kind, str(path)):
-                    digest.update(block)
-                    pieces.append(compressor.compress(block))
-        except OSError as error:
-            raise UserError(f"{path}: {error.strerror}") from error
+        with os_errors(path), path.open("rb") as file:
+            for block in _blocks(file, kind, str(path)):
+                digest.update(block)
+                pieces.append(compressor.compress(block))
         return cls(kind, str(path), digest.hexdigest(), b"".join([*pieces, compressor.flush()]))
 
     def size(self) -> int:

@@ -9,7 +9,7 @@ from servedby.bank.reference import read_batches
 from servedby.bank.schema import check_schema
 from servedby.bank.site import MANIFEST
 from servedby.errors import UserError
-from servedby.files import KIB, read_text
+from servedby.files import KIB, os_errors, read_text
 from servedby.fingerprint import modeltrace
 
 _HEAD = 64 * KIB  # A batch names its `samples` well within this.
@@ -17,14 +17,12 @@ _HEAD = 64 * KIB  # A batch names its `samples` well within this.
 
 def read_revision(source: str) -> Revision:
     path = Path(source)
-    try:
+    with os_errors(f"cannot read the bank {path}"):
         files = (
             {kind: path / kind for kind in FileKind if (path / kind).exists()}
             if path.is_dir()
             else {_kind_of(path): path}
         )
-    except OSError as error:
-        raise UserError(f"cannot read the bank {path}: {error.strerror}") from error
 
     if not files.keys() & {FileKind.REFERENCE, FileKind.STATISTICS}:
         is_mirror = (path / MANIFEST).exists()

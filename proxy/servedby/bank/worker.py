@@ -16,6 +16,7 @@ import msgspec
 from servedby.bank.fit import Fit, fit_snapshot
 from servedby.bank.snapshot import Snapshot
 from servedby.errors import UserError
+from servedby.files import os_errors
 
 NICENESS = 5  # Forwarding gets three times the child's share of a contested core, and a fit still ends.
 PARENT_CHECK_SECONDS = 0.5
@@ -25,12 +26,10 @@ async def fit_in_child(snapshot: Snapshot) -> Fit:
     # -P keeps the working directory's modules out of the child.
     command = [sys.executable, "-P", "-m", __name__, str(os.getpid())]
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
-    try:
+    with os_errors("cannot start a process to fit the bank"):
         child = await asyncio.create_subprocess_exec(
             *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment
         )
-    except OSError as error:
-        raise UserError(f"cannot start a process to fit the bank: {error.strerror}") from error
 
     try:
         with contextlib.suppress(OSError):

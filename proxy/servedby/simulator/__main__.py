@@ -13,7 +13,7 @@ from aiohttp import web
 
 from servedby.config.values import Address
 from servedby.errors import UserError
-from servedby.files import write_atomically
+from servedby.files import os_errors, write_atomically
 from servedby.simulator.bank import reference_file
 from servedby.simulator.models import MODELS
 from servedby.simulator.provider import Provider
@@ -41,10 +41,8 @@ async def _serve(provider: Provider, address: Address) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
 
-    try:
+    with os_errors(f"cannot listen on {address}"):
         await provider.start(address)
-    except OSError as error:
-        raise UserError(f"cannot listen on {address}: {error.strerror}") from error
 
     print(f"Simulated provider at {provider.url} with its bank at {provider.origin}/bank/", flush=True)
     await stopping.wait()

@@ -34,6 +34,7 @@ from servedby.cli.options import JsonOption
 from servedby.cli.terminal import err, printable, warn
 from servedby.config.loading import load_config
 from servedby.errors import UserError
+from servedby.files import os_errors
 from servedby.fingerprint.challenges import Challenge, ChallengePool
 from servedby.fingerprint.tokenizer import TokenizerBank, identify
 from servedby.probes.kinds.numbers import load_challenges
@@ -160,14 +161,12 @@ def _check_output(output: Path | None, inputs: Sequence[Path | None]) -> None:
     if output is None:
         return
 
-    try:
+    with os_errors(f"--output: {output}"):
         if output.exists() and not output.is_file():
             raise UserError(f"--output: {output} is not a file; --json prints the report")
         if any(path.resolve() == output.resolve() for path in inputs if path):
             raise UserError(f"--output: {output} is also an input, and would be overwritten")
         folder = next(parent for parent in output.absolute().parents if parent.exists())
-    except OSError as error:
-        raise UserError(f"--output: {output}: {error.strerror}") from error
 
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise UserError(f"--output: cannot write in {folder}")

@@ -13,6 +13,7 @@ from servedby.cli.init.trial import Trial
 from servedby.config.schema import PUBLISHED_SITE, Config, default_data_dir
 from servedby.dialects.base import Api
 from servedby.errors import UserError
+from servedby.files import os_errors
 
 
 class NewFile:
@@ -25,11 +26,9 @@ class NewFile:
             raise UserError(f"{path} exists, and is never overwritten; choose another --output")
 
     def __enter__(self) -> None:
-        try:
+        with os_errors(f"cannot write {self._path}"):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("x", encoding="utf-8")
-        except OSError as error:
-            raise UserError(f"cannot write {self._path}: {error.strerror}") from None
 
     def __exit__(self, *_: object) -> None:
         if not self.has_targets:
