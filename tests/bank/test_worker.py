@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from servedby.bank.fit import fit_snapshot
-from servedby.bank.local import read_revision
+from servedby.bank.loader import read_local
 from servedby.bank.snapshot import take_snapshot
 from servedby.bank.worker import fit_in_child
 from servedby.errors import UserError
@@ -27,7 +27,7 @@ def children(monkeypatch):
 
 def snapshot_of(data, folder):
     (folder / REFERENCE).write_bytes(data)
-    return take_snapshot(read_revision(str(folder)).files, None, str(folder), 0)
+    return take_snapshot(read_local(str(folder)).files, None, str(folder), 0)
 
 
 async def test_the_child_gives_the_same_fit_at_a_lower_priority(tmp_path, children):

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from servedby.bank.tokenizers import load_tokenizer_bank, read_tokenizer_bank
+from servedby.bank.loader import load_tokenizer_bank, read_tokenizer_bank
 from servedby.check.tokenizer import TokenizerProbe
 from servedby.cli.check.tokenizer_view import print_tokenizer
 from servedby.config.schema import BankSettings

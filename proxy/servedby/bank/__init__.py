@@ -1,13 +1,11 @@
 """Reference data: where it comes from, its file formats, its cache, and the names of its models.
 
-A bank travels in one line::
+``loader`` makes a ``bank`` in these steps, and ``keeper`` repeats them for as long as the proxy runs:
 
-    site | local  ->  compressed files  ->  snapshot  ->  fit  ->  Bank
-                       + enrolled
+1. It reads the compressed files (``file``) from a ``site``, from the ``cache`` or from a local path.
+2. With the ``enrolled`` batches they form a ``snapshot``, whose digest names the bank.
+3. A child process (``worker``) makes the ``fit``, which is small and is cached. It holds the scorer and the
+   ``catalogue`` of models, whose ``names`` can be looked up.
 
-Files stay compressed in the serving process. A snapshot is all that a bank is made from, and its digest
-names the bank. A child process turns it into a fit, which is small and is cached. ``loader`` walks that
-line once, for a command; ``keeper`` repeats it for as long as the proxy runs.
-
-May import ``fingerprint``, ``config`` and the base modules.
+``reference`` reads the published format of answers, and ``saved`` every other form that users keep them in.
 """

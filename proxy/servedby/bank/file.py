@@ -1,17 +1,19 @@
-"""A bank's file, compressed. Packing and measuring stream through it, so its text is never in memory."""
+"""A bank's file, compressed. It is compressed and measured in blocks, so its text is never all in memory."""
 
 import hashlib
 import io
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, TypeVar
 
 import msgspec
 import zstandard
 
 from servedby.errors import UserError
-from servedby.files import MIB, os_errors
+from servedby.files import MIB, decode_json, decode_text, os_errors
+
+T = TypeVar("T")
 
 
 class FileKind(StrEnum):
@@ -72,3 +74,21 @@ def _blocks(file: IO[bytes], kind: FileKind, name: str) -> Iterator[bytes]:
         if size > SIZE_LIMITS[kind]:
             raise UserError(f"{name}: larger than the limit of {SIZE_LIMITS[kind] // MIB} MiB")
         yield block
+
+
+class _SchemaHeader(msgspec.Struct):
+    schema: Any = None
+
+
+def read_document(data: bytes, schema: str, kind: type[T], name: str) -> T:
+    """Decode a JSON bank. One of another kind or version is not called damaged."""
+    text = decode_text(data, name)
+    if not text.strip():
+        raise UserError(f"{name}: the file is empty")
+
+    stated = decode_json(text, _SchemaHeader, f"{name}: not a bank").schema
+    if stated is None:
+        raise UserError(f"{name}: not a bank: it names no schema, where {schema} is expected")
+    if stated != schema:
+        raise UserError(f"{name}: its schema is {stated!r:.80}, and servedby reads only {schema} here")
+    return decode_json(text, kind, f"{name}: damaged")

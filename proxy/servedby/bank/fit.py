@@ -1,4 +1,4 @@
-"""From a snapshot to the little that scoring needs. This is the slow step, which ``worker`` runs."""
+"""Fits a scorer to a snapshot. This is the slow step, which ``worker`` runs."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,12 +6,10 @@ from collections.abc import Iterator
 import msgspec
 
 from servedby.bank.catalogue import BankEntry, Catalogue
-from servedby.bank.file import BankFile
+from servedby.bank.file import BankFile, FileKind, read_document
 from servedby.bank.reference import Batch, read_batches, reference_answers
-from servedby.bank.schema import check_schema
 from servedby.bank.snapshot import ScorerName, Snapshot
 from servedby.errors import UserError
-from servedby.files import decode_json, decode_text
 from servedby.fingerprint import discriminant
 from servedby.fingerprint.challenges import Wording
 from servedby.fingerprint.modeltrace import SCHEMA, ModelTraceBank, ModelTraceScorer
@@ -48,10 +46,18 @@ def fit_snapshot(snapshot: Snapshot) -> Fit:
     return Fit(snapshot.scorer, parameters, entries, catalogue.wordings())
 
 
+def check_format(file: BankFile) -> None:
+    """Refuse a file that is plainly something else. Damage deeper inside shows when it is fitted."""
+    if file.kind is FileKind.STATISTICS:
+        read_document(file.open().read(), SCHEMA, msgspec.Raw, file.name)
+    elif next(_batches(file), None) is None:
+        raise UserError(f"{file.name}: the file is empty")
+
+
 def read_entries(snapshot: Snapshot) -> dict[str, BankEntry]:
     """The entries without the fit. Their counts of answers include those that a fit would leave out."""
     if snapshot.scorer != "discriminant":
-        return fit_snapshot(snapshot).entries  # It comes ready-made.
+        return fit_snapshot(snapshot).entries  # Statistics need no fitting.
 
     catalogue, counts = Catalogue(), Counter[str]()
     for batch in _noted_batches(snapshot, catalogue):
@@ -78,11 +84,7 @@ def _fit_discriminant(snapshot: Snapshot, catalogue: Catalogue) -> tuple[bytes, 
 
 
 def _check_statistics(snapshot: Snapshot, catalogue: Catalogue) -> tuple[bytes, dict[str, int]]:
-    name = snapshot.main.name
-    text = decode_text(snapshot.main.open().read(), name)
-    check_schema(text, SCHEMA, name)
-
-    statistics = decode_json(text, ModelTraceBank, f"{name}: damaged")
+    statistics = read_document(snapshot.main.open().read(), SCHEMA, ModelTraceBank, snapshot.main.name)
     ModelTraceScorer(statistics)  # Checks the shapes.
 
     if snapshot.reference:

@@ -1,4 +1,4 @@
-"""From a source to a bank, by way of the cache. Whatever touches the disk or hashes runs in a thread."""
+"""Loads a bank from a file, a folder or a site, through the cache. Disk work and hashing run in threads."""
 
 import contextlib
 import time
@@ -6,17 +6,21 @@ from asyncio import to_thread
 from collections.abc import Callable
 from pathlib import Path
 
-from servedby.bank import local
 from servedby.bank.bank import Bank, BankIndex
 from servedby.bank.cache import Cache, Revision
 from servedby.bank.enrolled import Enrolled
-from servedby.bank.file import BankFile, FileKind
-from servedby.bank.fit import read_entries
-from servedby.bank.site import OnProgress, SiteUnavailable, fetch_site, is_site, site_name
+from servedby.bank.file import SIZE_LIMITS, BankFile, FileKind, read_document
+from servedby.bank.fit import check_format, read_entries
+from servedby.bank.site import MANIFEST, OnProgress, SiteUnavailable, fetch_site, is_site, site_name
 from servedby.bank.snapshot import Snapshot, take_snapshot
 from servedby.bank.worker import fit_in_child
 from servedby.config.schema import BankSettings
 from servedby.errors import UserError
+from servedby.files import KIB, os_errors, read_bytes
+from servedby.fingerprint.tokenizer import TokenizerBank
+
+TOKENIZER_SCHEMA = "tokenizer-bank-v1"
+HEAD_BYTES = 64 * KIB  # A batch names its `samples` well within this.
 
 # Called with what went wrong without stopping the load, such as a cache that can't be written.
 OnWarning = Callable[[str], None]
@@ -31,19 +35,13 @@ def check_source(settings: BankSettings) -> None:
     """Quickly refuse a source that can't work: a bad URL, or a local bank that is missing or foreign."""
     if is_site(settings.source):
         site_name(settings.source)
-        return
-
-    main = _published(settings, local.read_revision(settings.source)).main
-    local.check_format(main.kind, Path(main.name))
+    else:
+        check_format(_published(settings, read_local(settings.source)).main)
 
 
 def index_at_hand(settings: BankSettings, data_dir: Path) -> BankIndex | None:
     """The models of a local or cached bank, if there is one. Nothing is fetched, fitted or written."""
-    if not is_site(settings.source):
-        revision = local.read_revision(settings.source)
-    elif cached := Cache(data_dir).revision(site_name(settings.source), settings.sha256):
-        revision = cached[0]
-    else:
+    if (revision := _revision_at_hand(settings, data_dir)) is None:
         return None
     return BankIndex(read_entries(_published(settings, revision).with_enrolled(Enrolled(data_dir).pack())))
 
@@ -71,6 +69,22 @@ async def load_bank(
         return await loader.build(cached[0])
 
 
+async def load_tokenizer_bank(
+    settings: BankSettings, data_dir: Path, path: Path | None = None
+) -> TokenizerBank | None:
+    """The bank at ``path``, or else the source's own. Many sources have none."""
+    if path is not None:
+        return read_tokenizer_bank(read_bytes(path, SIZE_LIMITS[FileKind.TOKENIZERS]), str(path))
+
+    revision = _revision_at_hand(settings, data_dir) or await Loader(settings, data_dir).fetch()
+    file = next((file for file in revision.files if file.kind is FileKind.TOKENIZERS), None)
+    return read_tokenizer_bank(file.open().read(), file.name) if file else None
+
+
+def read_tokenizer_bank(data: bytes, name: str) -> TokenizerBank:
+    return read_document(data, TOKENIZER_SCHEMA, TokenizerBank, name)
+
+
 class Loader:
     def __init__(self, settings: BankSettings, data_dir: Path, on_warning: OnWarning | None = None) -> None:
         self.warn = on_warning or (lambda message: None)
@@ -91,13 +105,13 @@ class Loader:
     async def refresh(self, on_progress: OnProgress | None = None) -> Bank:
         """Make the bank from what the source holds now. Only a revision that gives a bank is cached."""
         if not is_site(self._settings.source):
-            return await self.build(await to_thread(local.read_revision, self._settings.source))
+            return await self.build(await to_thread(read_local, self._settings.source))
 
         cached = await self.cached_revision()
         if cached and self._settings.sha256:
             return await self.build(cached[0])
 
-        revision = await self._fetch(cached[0] if cached else None, on_progress)
+        revision = await self.fetch(cached[0] if cached else None, on_progress)
         bank = await self.build(revision)
         try:
             await to_thread(self._cache.store_revision, revision)
@@ -108,17 +122,7 @@ class Loader:
     async def build(self, revision: Revision) -> Bank:
         return await self.with_enrolled(_published(self._settings, revision))
 
-    async def published_file(self, kind: FileKind) -> BankFile | None:
-        """One of the source's files, from the cache if the source is cached."""
-        if not is_site(self._settings.source):
-            revision = await to_thread(local.read_revision, self._settings.source)
-        elif cached := await self.cached_revision():
-            revision = cached[0]
-        else:
-            revision = await self._fetch(None, None)
-        return next((file for file in revision.files if file.kind is kind), None)
-
-    async def _fetch(self, cached: Revision | None, on_progress: OnProgress | None) -> Revision:
+    async def fetch(self, cached: Revision | None = None, on_progress: OnProgress | None = None) -> Revision:
         source, known = self._settings.source, cached.files if cached else ()
 
         # The reference file is never optional: without it the scorer or the wordings would change unasked.
@@ -136,7 +140,7 @@ class Loader:
         return cached if cached and files == known else Revision(site_name(source), time.time(), files)
 
     async def with_enrolled(self, published: Snapshot) -> Bank:
-        """Lay today's enrolled batches over the published files."""
+        """The bank of these published files and today's enrolled batches."""
         enrolled = await to_thread(self._enrolled.pack)
         snapshot = published.with_enrolled(enrolled)
         if enrolled and not snapshot.enrolled:
@@ -165,3 +169,33 @@ def _published(settings: BankSettings, revision: Revision) -> Snapshot:
             f"but bank.sha256 pins {settings.sha256}"
         )
     return snapshot
+
+
+def _revision_at_hand(settings: BankSettings, data_dir: Path) -> Revision | None:
+    if not is_site(settings.source):
+        return read_local(settings.source)
+    cached = Cache(data_dir).revision(site_name(settings.source), settings.sha256)
+    return cached[0] if cached else None
+
+
+def read_local(source: str) -> Revision:
+    """The bank in a file or a folder."""
+    path = Path(source)
+    with os_errors(f"cannot read the bank {path}"):
+        files = (
+            {kind: path / kind for kind in FileKind if (path / kind).exists()}
+            if path.is_dir()
+            else {_kind_of(path): path}
+        )
+
+    if not files.keys() & {FileKind.REFERENCE, FileKind.STATISTICS}:
+        is_mirror = (path / MANIFEST).exists()
+        advice = "; it is a copy of a site, so serve it over HTTP and give its URL" if is_mirror else ""
+        raise UserError(f"{path}: holds neither {FileKind.REFERENCE} nor {FileKind.STATISTICS}{advice}")
+    return Revision(source, time.time(), tuple(BankFile.from_path(*each) for each in files.items()))
+
+
+def _kind_of(path: Path) -> FileKind:
+    with path.open("rb") as file:
+        head = file.read(HEAD_BYTES)
+    return FileKind.REFERENCE if path.suffix == ".jsonl" or b'"samples"' in head else FileKind.STATISTICS

@@ -10,8 +10,8 @@ from pathlib import Path
 import typer
 from msgspec.structs import replace
 
+from servedby.bank.loader import load_tokenizer_bank
 from servedby.bank.saved import LMFPD_ROUND
-from servedby.bank.tokenizers import load_tokenizer_bank
 from servedby.check.judge import Judge
 from servedby.check.plan import CheckPlan
 from servedby.check.recompute import Recalled, recall
