@@ -7,20 +7,12 @@ from servedby.bank.snapshot import Snapshot
 from servedby.config.schema import Target
 
 
-class BankIndex:
+class BankIndex(ModelNames):
     """A bank's models by name. Unlike a scorer, this is quick to make."""
 
     def __init__(self, entries: dict[str, BankEntry]) -> None:
+        super().__init__({model: entry.api_names for model, entry in entries.items()})
         self.entries = entries
-        self._names = ModelNames({model: entry.api_names for model, entry in entries.items()})
-
-    def resolve(self, api_name: str) -> Resolution:
-        """The bank's model for the name in a request."""
-        return self._names.resolve(api_name)
-
-    def resolve_expected(self, name: str) -> Resolution:
-        """The bank's model for an operator's ``expect``: a bank id, or else an API name."""
-        return self._names.resolve_expected(name)
 
     def expectation(self, target: Target) -> Resolution:
         """The bank's model that should be serving a target."""
@@ -34,10 +26,7 @@ class Bank(BankIndex):
         super().__init__(fit.entries)
         self.digest = snapshot.digest  # Covers the published files, the enrolled batches and the scorer.
         self.reference_sha256 = snapshot.main.sha256  # What `bank.sha256` pins.
-        self.reference_file = str(snapshot.main.kind)  # The file that has that digest.
         self.source = snapshot.source
-        self.fetched_at = snapshot.fetched_at
-
         self.scorer = fit.make_scorer()
         self.wordings = fit.wordings
         self.made_from = snapshot

@@ -49,7 +49,10 @@ class ModelNames:
                 self._by_undated[replace(name, date="")].add(model)
 
     def resolve(self, api_name: str) -> Resolution:
-        """An API name can outlive a model, so it is ambiguous even if it is also the older model's id."""
+        """The bank's model for the name in a request.
+
+        An API name can outlive a model, so it is ambiguous even if it is also the older model's id.
+        """
         name = ModelName.parse(api_name)
         if replace(name, date="") not in self._by_undated:  # The bank may list a mode as a model.
             name = replace(name, mode="")

@@ -69,10 +69,10 @@ def describe(bank: Bank) -> BankDescription:
 
     return BankDescription(
         source=bank.source,
-        file=bank.reference_file,
+        file=str(bank.made_from.main.kind),
         sha256=bank.reference_sha256,
         digest=bank.digest,
-        fetched_at=datetime.fromtimestamp(int(bank.fetched_at), UTC),
+        fetched_at=datetime.fromtimestamp(int(bank.made_from.fetched_at), UTC),
         scorer=bank.scorer.name,
         wordings=len(bank.wordings),
         models=models,
