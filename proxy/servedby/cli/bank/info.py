@@ -1,21 +1,26 @@
-"""``servedby bank info``."""
+"""``servedby bank fetch`` and ``servedby bank info``, which both describe the bank."""
 
+import asyncio
 from datetime import UTC, datetime
 
 import msgspec
 from rich.table import Table
 
 from servedby.bank.bank import Bank
+from servedby.bank.loader import Loader
+from servedby.bank.site import is_site
 from servedby.cli.bank.options import (
     BankOption,
     ConfigOption,
     DataDirOption,
     ScorerOption,
     choose_bank,
+    download_bar,
     open_bank,
 )
 from servedby.cli.options import JsonOption
-from servedby.cli.terminal import out, print_json, printable
+from servedby.cli.terminal import out, print_json, printable, warn
+from servedby.errors import UserError
 
 
 class ModelInfo(msgspec.Struct, frozen=True):
@@ -39,6 +44,30 @@ class BankDescription(msgspec.Struct, frozen=True):
     models: list[ModelInfo]
 
 
+def fetch(
+    config: ConfigOption = None,
+    source: BankOption = None,
+    data_dir: DataDirOption = None,
+    scorer: ScorerOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Fetch the bank now, verify it, fit it and cache it."""
+    settings, folder = choose_bank(config, source, data_dir, scorer)
+    loader = Loader(settings, folder, warn)
+
+    with download_bar() as on_progress:
+        bank = asyncio.run(loader.refresh(on_progress))
+
+    # Other commands can do without the cache, but filling it is all that this one is for.
+    if is_site(settings.source) and not asyncio.run(loader.is_cached(bank)):
+        raise UserError(f"the bank is good, but {folder} could not take it; choose another --data-dir")
+
+    if as_json:
+        print_json(_describe(bank))
+    else:
+        _print_summary(_describe(bank))
+
+
 def info(
     config: ConfigOption = None,
     source: BankOption = None,
@@ -47,17 +76,17 @@ def info(
     as_json: JsonOption = False,
 ) -> None:
     """Show the bank's revision and its models."""
-    described = describe(open_bank(*choose_bank(config, source, data_dir, scorer)))
+    described = _describe(open_bank(*choose_bank(config, source, data_dir, scorer)))
     if as_json:
         print_json(described)
         return
 
-    print_summary(described)
+    _print_summary(described)
     out.print()
     out.print(_models_table(described))
 
 
-def describe(bank: Bank) -> BankDescription:
+def _describe(bank: Bank) -> BankDescription:
     models = []
     for model in sorted(bank.scorer.models, key=lambda model: (model.family, model.id)):
         entry, twins = bank.entries[model.id], sorted(bank.scorer.twins(model.id))
@@ -79,7 +108,7 @@ def describe(bank: Bank) -> BankDescription:
     )
 
 
-def print_summary(bank: BankDescription) -> None:
+def _print_summary(bank: BankDescription) -> None:
     families = len({model.family for model in bank.models})
     answers = sum(model.answers for model in bank.models)
     enrolled = sum(model.enrolled for model in bank.models)
