@@ -1,4 +1,4 @@
-"""Print the table in docs/accuracy.md: ``SERVEDBY_CORPUS=FOLDER python -m benchmarks.accuracy``."""
+"""Print the accuracy in docs/figures.md: ``SERVEDBY_CORPUS=FOLDER python -m benchmarks.accuracy``."""
 
 import os
 import sys

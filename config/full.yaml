@@ -42,6 +42,7 @@ targets:
     model: gpt-6-sol
     expect: gpt-6-sol                 # Default: the bank's name for `model`.
     reference: genuine                # Test for drift against this target. Default: against its own past.
+    aliases: [sol-prod]               # Other names that replies may report. Default: none.
     on_mismatch: observe              # Or header, block or failover.
     # failover: genuine               # With `on_mismatch: failover`: the target that takes the requests.
     # failover_keys:                  # Apps' keys that may borrow its key. Default: this target's probe key.
@@ -65,12 +66,18 @@ targets:
     stream: true
     parallel: 3                       # Probes in flight at once, from 1 to 3.
     timeout: 5m                       # For each probe.
-    early_stop: true                  # Turn it off for a model that reasons inline with no opening tag.
+    early_stop: true                  # Stop reading a list that goes on far past its length.
     # reasoning_effort: low
     # service_tier: flex
     # headers: {OpenAI-Project: audits}
     # body: {provider: {order: [vendor]}}
     # challenges: challenges.json     # Default: drawn from the bank's wordings.
+    # system_prompt_file: agent.txt   # For a relay that refuses requests without one.
+    # follow_up:                      # Sends a few of the apps' requests again. Default: off.
+    #   key: app                      # Required. Whose key pays: app or probe.
+    #   interval: 6h
+    #   max_input_tokens: 100000
+    # context_check: {tokens: 100000, interval: 1d}  # Default: off.
 
 budget:                               # For all targets together. Default: no cap.
   probes_per_day: 300

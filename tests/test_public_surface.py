@@ -88,6 +88,6 @@ async def test_the_routes_and_the_metrics_which_the_manual_all_explains(tmp_path
         assert set(routes(rig)) == promised("route")
         found = set(metrics(await rig.get("/metrics")))
 
-    manual = (ROOT / "docs" / "api.md").read_text()
+    manual = (ROOT / "docs" / "reference.md").read_text()
     assert found == promised("metric")
     assert [line for line in found if f"`{line.split()[0].removeprefix('servedby_')}`" not in manual] == []

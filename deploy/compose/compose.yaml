@@ -1,4 +1,4 @@
-# The proxy with Prometheus, Alertmanager and Grafana. docs/deployment.md has the commands.
+# The proxy with Prometheus, Alertmanager and Grafana. docs/operations.md has the commands.
 # Ports are published on loopback only, because Prometheus and Alertmanager have no login.
 name: servedby
 

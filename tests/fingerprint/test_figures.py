@@ -1,4 +1,4 @@
-"""A quick, seeded part of the benchmark in docs/accuracy.md."""
+"""A quick, seeded part of the benchmark in docs/figures.md."""
 
 import random
 

@@ -1,4 +1,4 @@
-# One replica on SQLite. docs/deployment.md has the commands.
+# One replica on SQLite. docs/operations.md has the commands.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
