@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
@@ -30,6 +31,13 @@ from servedby.fingerprint.scoring import Analysis, Decision
 from servedby.fingerprint.tokenizer import TokenizerRecord, TokenizerResult
 
 
+class Answered(NamedTuple):
+    """A round before it is scored, with its usable answers as numbers."""
+
+    round: CheckRound
+    answers: list[Numbers]
+
+
 class Judge:
     """Takes rounds in order, and keeps the verdict on all of them."""
 
@@ -50,13 +58,16 @@ class Judge:
     def identity(self) -> Identity:
         return self._monitor.identity
 
-    def add(self, answered: CheckRound) -> CheckRound:
-        judged = self._score(answered)
-        if answered.app is not None:
-            app = self._score(answered.app)
-            judged = replace(judged, app=app, comparison=compare(judged, app, self.bank.scorer))
+    def add(self, answered: Answered, with_app_prompt: Answered | None = None) -> CheckRound:
+        judged = self._score(*answered)
+        if with_app_prompt is not None:
+            app = self._score(*with_app_prompt)
+            comparison = compare(judged, app, self.bank.scorer)
+            judged = replace(
+                judged, app=app, comparison=comparison, cancelled=judged.cancelled or app.cancelled
+            )
 
-        self._monitor.add_round(self._answers(answered) if judged.analysis else [])
+        self._monitor.add_round(answered.answers if judged.analysis else [])
         self.rounds.append(judged)
         return judged
 
@@ -90,13 +101,7 @@ class Judge:
             tokenizer_result=self._tokenizer_result,
         )
 
-    def _answers(self, answered: CheckRound) -> list[Numbers]:
-        return [
-            numbers for output in answered.outputs if (numbers := output.numbers(cut=not self.request.strict))
-        ]
-
-    def _score(self, answered: CheckRound) -> CheckRound:
-        answers = self._answers(answered)
+    def _score(self, answered: CheckRound, answers: list[Numbers]) -> CheckRound:
         if self.request.strict and len(answers) < LMFPD_ROUND:
             return replace(
                 answered, error=f"strict mode needs {LMFPD_ROUND} complete answers, and got {len(answers)}"

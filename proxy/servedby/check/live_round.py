@@ -4,15 +4,18 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 
-from msgspec.structs import replace
-
 from servedby.bank.saved import SavedAnswer
+from servedby.check.judge import Answered
 from servedby.check.report import CheckRound, Mode, Sample, SampleState, SentChallenge
 from servedby.fingerprint.challenges import Challenge
 from servedby.fingerprint.numbers import Numbers, read_list
 from servedby.probes.kinds.numbers import NumberProbe
 from servedby.probes.result import Progress, Stage
 from servedby.probes.sender import Sender
+
+
+class _UncutProbe(NumberProbe):
+    is_cut = False  # A report says whether a list ran on, and strict mode scores all of it.
 
 
 class LiveRound:
@@ -28,25 +31,20 @@ class LiveRound:
         self._senders = senders
 
     async def send(self) -> None:
-        probes = list(map(NumberProbe, self.challenges))
+        probes = list(map(_UncutProbe, self.challenges))
         async with asyncio.TaskGroup() as group:
             for mode, sender in self._senders.items():
                 group.create_task(sender.send(probes, on_progress=self.progress[mode].__setitem__))
 
-    def answered(self, *, strict: bool) -> CheckRound:
-        first, *others = (self._side(mode, strict) for mode in self._senders)
-        return (
-            replace(first, app=others[0], cancelled=first.cancelled or others[0].cancelled)
-            if others
-            else first
-        )
+    def answered(self, mode: Mode, *, strict: bool) -> Answered:
+        samples, answers = [], []
+        for challenge, progress in zip(self.challenges, self.progress[mode], strict=True):
+            sample, numbers = _sample(challenge.expected_count, progress, strict)
+            samples.append(sample)
+            if sample.error is None:
+                answers.append(numbers)
 
-    def _side(self, mode: Mode, strict: bool) -> CheckRound:
-        samples = [
-            _sample(challenge, progress, strict)
-            for challenge, progress in zip(self.challenges, self.progress[mode], strict=True)
-        ]
-        return CheckRound(
+        sent = CheckRound(
             index=self.index,
             challenges=tuple(SentChallenge(c.id, c.prompt, c.expected_count) for c in self.challenges),
             outputs=tuple(SavedAnswer(s.text if s.error is None else "", s.expected_count) for s in samples),
@@ -55,14 +53,15 @@ class LiveRound:
             finished_at=round(time.time() * 1000),
             cancelled=any(sample.state == SampleState.CANCELLED for sample in samples),
         )
+        return Answered(sent, answers)
 
 
-def _sample(challenge: Challenge, progress: Progress | None, strict: bool) -> Sample:
-    expected = challenge.expected_count
+def _sample(expected: int, progress: Progress | None, strict: bool) -> tuple[Sample, Numbers]:
     if progress is None or (result := progress.result) is None:
-        return Sample(state=SampleState.CANCELLED, expected_count=expected, error="cancelled")
+        return Sample(state=SampleState.CANCELLED, expected_count=expected, error="cancelled"), ()
 
-    listed = read_list(result.text, expected).numbers
+    # A failed probe's result has no numbers, but the report counts those that came.
+    listed = result.numbers if result.accepted else read_list(result.text, expected).numbers
     kept = listed if strict else listed[:expected]
 
     cancelled = progress.stage is Stage.CANCELLED
@@ -71,9 +70,9 @@ def _sample(challenge: Challenge, progress: Progress | None, strict: bool) -> Sa
     else:
         state = SampleState.TRUNCATED if result.stopped_early or kept != listed else SampleState.COMPLETE
 
-    return Sample(
+    sample = Sample(
         state=state,
-        text=result.text if kept == listed else _joined(kept),
+        text=result.text if kept == listed else ", ".join(map(str, kept)),
         raw_text=result.text,
         count=len(kept),
         expected_count=expected,
@@ -84,7 +83,4 @@ def _sample(challenge: Challenge, progress: Progress | None, strict: bool) -> Sa
         input_tokens=result.usage.input_tokens,
         output_tokens=result.usage.output_tokens,
     )
-
-
-def _joined(numbers: Numbers) -> str:
-    return ", ".join(map(str, numbers))
+    return sample, kept

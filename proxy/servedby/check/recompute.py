@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from servedby.bank.saved import SAVED_LIMIT, SavedAnswer, read_saved
+from servedby.check.judge import Answered
 from servedby.check.report import CheckRound, ContextReport, Request, Sample, SampleState, SentChallenge
 from servedby.files import decode_json, read_text
 from servedby.fingerprint.tokenizer import TokenizerRecord
@@ -40,7 +41,7 @@ class _Beside(msgspec.Struct):
 
 class Recalled(msgspec.Struct, frozen=True):
     request: Request
-    rounds: tuple[CheckRound, ...]
+    rounds: list[list[Answered]]  # Each without an app's prompt, and then with it if that was sent too.
     requested_rounds: int
     cancelled: bool
     tokenizer: TokenizerRecord | None
@@ -63,13 +64,13 @@ def recall(path: Path, *, strict: bool) -> Recalled:
             outputs = tuple(
                 replace(output, text="") if output.text in incomplete else output for output in outputs
             )
-        rounds.append(
-            _round(index, outputs, note if isinstance(note, _SavedRound) else _SavedRound(), strict)
-        )
+        note = note if isinstance(note, _SavedRound) else _SavedRound()
+        app = [_round(index, note.app.outputs or (), note.app, strict)] if note.app else []
+        rounds.append([_round(index, outputs, note, strict), *app])
 
     return Recalled(
         request=replace(beside.request or Request(), strict=strict),
-        rounds=tuple(rounds),
+        rounds=rounds,
         requested_rounds=beside.requested_rounds or len(rounds),
         cancelled=beside.cancelled,
         tokenizer=beside.tokenizer,
@@ -85,14 +86,14 @@ def _read_beside(text: str, name: str) -> _Beside:
     return decode_json(text, _Beside, name)
 
 
-def _round(index: int, outputs: tuple[SavedAnswer, ...], note: _SavedRound, strict: bool) -> CheckRound:
+def _round(index: int, outputs: tuple[SavedAnswer, ...], note: _SavedRound, strict: bool) -> Answered:
     if strict and len(note.samples) == len(outputs):
         outputs = tuple(
             output if sample.state == SampleState.COMPLETE else replace(output, text="")
             for output, sample in zip(outputs, note.samples, strict=True)
         )
 
-    return CheckRound(
+    saved = CheckRound(
         index=index,
         challenges=note.challenges,
         outputs=outputs,
@@ -100,5 +101,5 @@ def _round(index: int, outputs: tuple[SavedAnswer, ...], note: _SavedRound, stri
         started_at=round(note.started_at) if note.started_at else None,
         finished_at=round(note.finished_at) if note.finished_at else None,
         cancelled=note.cancelled,
-        app=_round(index, note.app.outputs or (), replace(note.app, app=None), strict) if note.app else None,
     )
+    return Answered(saved, [numbers for output in outputs if (numbers := output.numbers(cut=not strict))])

@@ -56,7 +56,7 @@ async def _send_rounds(
                 with watch(live):
                     await live.send()
             finally:
-                on_round(judge.add(live.answered(strict=plan.strict)))
+                on_round(judge.add(*(live.answered(mode, strict=plan.strict) for mode in senders)))
 
 
 async def _check_context(plan: CheckPlan, judge: Judge, tokens: int) -> None:

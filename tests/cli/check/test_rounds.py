@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from servedby.fingerprint import numbers
 from servedby.simulator.tokens import tokenizer_of
 from tests.support.probing import KEY, MODEL
 from tests.support.small_bank import as_lines, batches, outputs
@@ -117,6 +118,14 @@ def test_strict_mode_cuts_nothing_and_needs_three_answers(check, provider):
     assert {(sample["state"], sample["count"]) for sample in relaxed["samples"]} == {("truncated", 300)}
     assert {(sample["state"], sample["count"]) for sample in strict["samples"]} == {("complete", 600)}
     assert "needs 3 complete answers, and got 2" in short["error"]
+
+
+def test_an_answer_is_parsed_once(check, monkeypatch):
+    check("--json")  # The bank is fitted first, which parses its own answers.
+    parsed, find_runs = [], numbers.find_runs
+    monkeypatch.setattr(numbers, "find_runs", lambda text: parsed.append(text) or find_runs(text))
+
+    assert (check("--json").exit_code, len(parsed)) == (0, 3)
 
 
 def test_lists_that_no_model_wrote_leave_a_round_unscored(check, provider):

@@ -182,7 +182,7 @@ def _own_challenges(path: Path | None, count: int) -> tuple[Challenge, ...]:
 def _recompute(recalled: Recalled, judge: Judge, outlet: Outlet, tokenizers: TokenizerBank | None) -> None:
     judge.cancelled = recalled.cancelled
     for answered in recalled.rounds:
-        outlet.show(judge.add(answered))
+        outlet.show(judge.add(*answered))
     if recalled.context is not None:
         for sample in recalled.context.checks:
             judge.add_context_check(recalled.context.tokens, sample)

@@ -125,4 +125,6 @@ def _status(progress: Progress | None, expected: int) -> Text:
         return Text(f"{progress.count} of {expected}" if progress.count else progress.stage)
     if not result.accepted:
         return Text(f"failed: {result.detail}", style="red not dim")
-    return Text(f"{progress.count} of {expected} numbers in {result.finished_at - result.started_at:.1f} s")
+    return Text(
+        f"{min(progress.count, expected)} of {expected} numbers in {result.finished_at - result.started_at:.1f} s"
+    )

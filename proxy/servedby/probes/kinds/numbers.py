@@ -36,6 +36,8 @@ _NUMBER = re.compile(r"\d+")
 
 
 class NumberProbe(ProbeKind):
+    is_cut = True  # Its numbers end at the requested count.
+
     def progress(self, text: str) -> int:
         return len(_NUMBER.split(text, self.challenge.expected_count)) - 1
 
@@ -64,9 +66,10 @@ class NumberProbe(ProbeKind):
             failure = ProbeFailure(Outcome.SHORT_LIST, f"too few numbers: {count} of the {needed} needed")
 
         keeps_words = not reply.is_private and len(reading.text) < MOST_CHARACTERS
+        numbers = reading.numbers if keeps_words else reading.numbers[:MOST_NUMBERS]
         return ProbeAnswer(
-            text=reading.text if keeps_words else ", ".join(map(str, reading.numbers[:MOST_NUMBERS])),
-            numbers=reading.numbers[:expected],
+            text=reading.text if keeps_words else ", ".join(map(str, numbers)),
+            numbers=numbers[:expected] if self.is_cut else numbers,
             is_whole=count >= expected,
             failure=failure,
         )
