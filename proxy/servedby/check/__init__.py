@@ -5,5 +5,5 @@ way ``judge`` scores them into a ``report``, in lmfpd's format, with the detecto
 (``monitor``). ``app_prompt`` compares answers with and without an app's system prompt, and ``tokenizer``
 identifies a tokenizer from token counts.
 
-It may import the audit plane, the bank and all below them. It prints nothing.
+This package prints nothing.
 """

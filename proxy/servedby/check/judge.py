@@ -49,8 +49,8 @@ class Judge:
         self.resolution = _resolve(bank, request)
         self._monitor = OneOffMonitor(bank.scorer, self.resolution.model if self.resolution else None)
         self._context: ContextReport | None = None
-        self._tokenizer: TokenizerRecord | None = None
-        self._tokenizer_result: TokenizerResult | None = None
+        self.tokenizer: TokenizerRecord | None = None  # For the report alone. No verdict depends on it.
+        self.tokenizer_result: TokenizerResult | None = None
         self.cancelled = False
         self._created_at = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
@@ -78,10 +78,6 @@ class Judge:
         earlier = self._context.checks if self._context else ()
         self._context = ContextReport(tokens, (*earlier, check), alert.summary if alert else None)
 
-    def note_tokenizer(self, record: TokenizerRecord, result: TokenizerResult | None) -> None:
-        """It goes into the report, and into no ranking or verdict."""
-        self._tokenizer, self._tokenizer_result = record, result
-
     def report(self) -> Report:
         bank = self.bank
         return Report(
@@ -97,8 +93,8 @@ class Judge:
             most_frequent=_most_frequent(self.rounds),
             identity=IdentityVerdict.of(self.identity) if self.resolution is not None else None,
             context=self._context,
-            tokenizer=self._tokenizer,
-            tokenizer_result=self._tokenizer_result,
+            tokenizer=self.tokenizer,
+            tokenizer_result=self.tokenizer_result,
         )
 
     def _score(self, answered: CheckRound, answers: list[Numbers]) -> CheckRound:

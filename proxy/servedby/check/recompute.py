@@ -1,15 +1,16 @@
 """Saved answers as rounds to judge again, with all that a report or a batch says about them."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from servedby.bank.saved import SAVED_LIMIT, SavedAnswer, read_saved
-from servedby.check.judge import Answered
+from servedby.check.judge import Answered, Judge
 from servedby.check.report import CheckRound, ContextReport, Request, Sample, SampleState, SentChallenge
 from servedby.files import decode_json, read_text
-from servedby.fingerprint.tokenizer import TokenizerRecord
+from servedby.fingerprint.tokenizer import TokenizerBank, TokenizerRecord, identify
 
 
 class _SavedRound(msgspec.Struct, rename="camel"):
@@ -27,7 +28,7 @@ class _BatchSample(msgspec.Struct):
     completion: str | None = None
 
 
-class _Beside(msgspec.Struct):
+class _Notes(msgspec.Struct):
     """What a report, or a reference batch, holds beside its answers."""
 
     request: Request | None = None
@@ -39,51 +40,49 @@ class _Beside(msgspec.Struct):
     context: ContextReport | None = None
 
 
-class Recalled(msgspec.Struct, frozen=True):
-    request: Request
-    rounds: list[list[Answered]]  # Each without an app's prompt, and then with it if that was sent too.
-    requested_rounds: int
-    cancelled: bool
-    tokenizer: TokenizerRecord | None
-    context: ContextReport | None
+class SavedCheck:
+    def __init__(self, path: Path, *, strict: bool) -> None:
+        """A report that was made in strict mode stays strict."""
+        text = read_text(path, SAVED_LIMIT)
+        self._saved = read_saved(text, str(path))
+        self._strict = strict or self._saved.strict
+        self.notes = _read_notes(text, str(path))
+        self.request = replace(self.notes.request or Request(), strict=self._strict)
+        self.requested_rounds = self.notes.requested_rounds or len(self._saved.rounds)
+
+    def replay(
+        self, judge: Judge, tokenizers: TokenizerBank | None, on_round: Callable[[CheckRound], None]
+    ) -> None:
+        notes, rounds = self.notes, self._saved.rounds
+        incomplete = {sample.text for sample in notes.samples if sample.completion != SampleState.COMPLETE}
+
+        for index, outputs in enumerate(rounds, start=1):
+            # Rounds of more than three answers have been regrouped, and then the notes no longer fit.
+            noted = notes.rounds[index - 1] if len(notes.rounds) == len(rounds) else None
+            note = noted if isinstance(noted, _SavedRound) else _SavedRound()
+            if self._strict:
+                outputs = tuple(
+                    replace(each, text="") if each.text in incomplete else each for each in outputs
+                )
+
+            app = _round(index, note.app.outputs or (), note.app, self._strict) if note.app else None
+            on_round(judge.add(_round(index, outputs, note, self._strict), app))
+
+        judge.cancelled = notes.cancelled
+        if notes.context is not None:
+            for sample in notes.context.checks:
+                judge.add_context_check(notes.context.tokens, sample)
+        if notes.tokenizer is not None:
+            judge.tokenizer = notes.tokenizer
+            judge.tokenizer_result = identify(tokenizers, notes.tokenizer) if tokenizers else None
 
 
-def recall(path: Path, *, strict: bool) -> Recalled:
-    """A report that was made in strict mode stays strict."""
-    text = read_text(path, SAVED_LIMIT)
-    saved, beside = read_saved(text, str(path)), _read_beside(text, str(path))
-    strict = strict or saved.strict
-
-    # A file that packs more than three answers into a round has been regrouped, and its notes no longer fit.
-    notes = beside.rounds if len(beside.rounds) == len(saved.rounds) else [[]] * len(saved.rounds)
-    incomplete = {sample.text for sample in beside.samples if sample.completion != SampleState.COMPLETE}
-
-    rounds = []
-    for index, (outputs, note) in enumerate(zip(saved.rounds, notes, strict=True), start=1):
-        if strict:
-            outputs = tuple(
-                replace(output, text="") if output.text in incomplete else output for output in outputs
-            )
-        note = note if isinstance(note, _SavedRound) else _SavedRound()
-        app = [_round(index, note.app.outputs or (), note.app, strict)] if note.app else []
-        rounds.append([_round(index, outputs, note, strict), *app])
-
-    return Recalled(
-        request=replace(beside.request or Request(), strict=strict),
-        rounds=rounds,
-        requested_rounds=beside.requested_rounds or len(rounds),
-        cancelled=beside.cancelled,
-        tokenizer=beside.tokenizer,
-        context=beside.context,
-    )
-
-
-def _read_beside(text: str, name: str) -> _Beside:
+def _read_notes(text: str, name: str) -> _Notes:
     try:
         msgspec.json.decode(text, type=dict[str, msgspec.Raw])
     except msgspec.DecodeError:
-        return _Beside()  # A bare array, or a batch on each line.
-    return decode_json(text, _Beside, name)
+        return _Notes()  # A bare array, or a batch on each line.
+    return decode_json(text, _Notes, name)
 
 
 def _round(index: int, outputs: tuple[SavedAnswer, ...], note: _SavedRound, strict: bool) -> Answered:

@@ -13,10 +13,9 @@ from msgspec.structs import replace
 from servedby.bank.loader import load_tokenizer_bank
 from servedby.bank.saved import LMFPD_ROUND
 from servedby.check.judge import Judge
-from servedby.check.plan import CheckPlan
-from servedby.check.recompute import Recalled, recall
+from servedby.check.recompute import SavedCheck
 from servedby.check.report import Mode
-from servedby.check.run import run_check
+from servedby.check.run import CheckPlan, run_check
 from servedby.check.tokenizer import DEFAULT_MAX_PROBES, TokenizerProbe
 from servedby.cli.bank.options import (
     BankOption,
@@ -29,14 +28,14 @@ from servedby.cli.bank.options import (
 from servedby.cli.check import options as flag
 from servedby.cli.check.connection import ConnectionFlags, choose_target, connect
 from servedby.cli.check.progress import exit_code_for, until_cancelled, watch
-from servedby.cli.check.view import Outlet
+from servedby.cli.check.view import CheckOutput
 from servedby.cli.options import JsonOption
 from servedby.cli.terminal import err, printable, warn
 from servedby.config.loading import load_config
 from servedby.errors import UserError
 from servedby.files import os_errors
 from servedby.fingerprint.challenges import Challenge, ChallengePool
-from servedby.fingerprint.tokenizer import TokenizerBank, identify
+from servedby.fingerprint.tokenizer import TokenizerBank
 from servedby.probes.kinds.numbers import load_challenges
 from servedby.probes.sender import load_system_prompt
 
@@ -71,7 +70,7 @@ def check(
     bank_source: BankOption = None,
     scorer: ScorerOption = None,
     data_dir: DataDirOption = None,
-    saved: flag.Input = None,
+    input_file: flag.Input = None,
     output: flag.Output = None,
     as_json: JsonOption = False,
     no_update_check: flag.NoUpdateCheck = False,
@@ -82,7 +81,7 @@ def check(
     """
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(exit_code_for(number)))
     _check_flags(timeout, count, strict, mode, system_prompt_file)
-    _check_output(output, inputs=[saved, challenges, system_prompt_file, config_file, tokenizer_bank])
+    _check_output(output, inputs=[input_file, challenges, system_prompt_file, config_file, tokenizer_bank])
 
     config = load_config(config_file) if config_file else None
     source = choose_bank(config, bank_source, data_dir, scorer)
@@ -91,20 +90,21 @@ def check(
     def open_tokenizer_bank(wanted: bool) -> TokenizerBank | None:
         return asyncio.run(load_tokenizer_bank(*source, tokenizer_bank)) if wanted else None
 
-    if saved is not None:
-        recalled = recall(saved, strict=strict)
-        if wants_tokenizer and recalled.tokenizer is None:
-            warn(f"{saved} holds no tokenizer run, and --input sends no request")
-        if context and recalled.context is None:
-            warn(f"{saved} holds no context check, and --input sends no request")
+    if input_file is not None:
+        saved = SavedCheck(input_file, strict=strict)
+        has_tokenizer = saved.notes.tokenizer is not None
+        if wants_tokenizer and not has_tokenizer:
+            warn(f"{input_file} holds no tokenizer run, and --input sends no request")
+        if context and saved.notes.context is None:
+            warn(f"{input_file} holds no context check, and --input sends no request")
 
         bank = open_bank(*source)
-        expected = expected_model(bank, expect) if expect else model or recalled.request.expect
-        judge = Judge(bank, replace(recalled.request, expect=expected), recalled.requested_rounds)
-        outlet = Outlet(judge, output, as_json=as_json)
+        expected = expected_model(bank, expect) if expect else model or saved.request.expect
+        judge = Judge(bank, replace(saved.request, expect=expected), saved.requested_rounds)
+        results = CheckOutput(judge, output, as_json=as_json)
 
-        _recompute(recalled, judge, outlet, open_tokenizer_bank(recalled.tokenizer is not None))
-        raise typer.Exit(outlet.finish(with_tokenizer=recalled.tokenizer is not None))
+        saved.replay(judge, open_tokenizer_bank(has_tokenizer), results.show)
+        raise typer.Exit(results.finish(with_tokenizer=has_tokenizer))
 
     target = choose_target(config, target_name)
     own_challenges = _own_challenges(challenges, count)
@@ -130,16 +130,16 @@ def check(
         context_tokens=context,
     )
     judge = Judge(bank, plan.describe(), repeat)
-    outlet = Outlet(judge, output, as_json=as_json)
+    results = CheckOutput(judge, output, as_json=as_json)
 
     err.print(f"Checking {settings.model} at {printable(judge.request.base_url or '')}", soft_wrap=True)
     probe = TokenizerProbe(tokenizers, settings.model) if tokenizers else None
     running = run_check(
-        plan, judge, tokenizer=probe, max_probes=max_probes, watch=watch, on_round=outlet.keep
+        plan, judge, tokenizer=probe, max_probes=max_probes, watch=watch, on_round=results.save_and_show
     )
     cancelled = asyncio.run(until_cancelled(running))
 
-    code = outlet.finish(with_tokenizer=wants_tokenizer, tokenizer_error=probe.error if probe else None)
+    code = results.finish(with_tokenizer=wants_tokenizer, tokenizer_error=probe.error if probe else None)
     raise typer.Exit(cancelled or code)
 
 
@@ -177,15 +177,3 @@ def _own_challenges(path: Path | None, count: int) -> tuple[Challenge, ...]:
     if path and len(challenges) != count:
         raise UserError(f"{path}: holds {len(challenges)} challenges, but --count is {count}")
     return challenges
-
-
-def _recompute(recalled: Recalled, judge: Judge, outlet: Outlet, tokenizers: TokenizerBank | None) -> None:
-    judge.cancelled = recalled.cancelled
-    for answered in recalled.rounds:
-        outlet.show(judge.add(*answered))
-    if recalled.context is not None:
-        for sample in recalled.context.checks:
-            judge.add_context_check(recalled.context.tokens, sample)
-
-    if (record := recalled.tokenizer) is not None:
-        judge.note_tokenizer(record, identify(tokenizers, record) if tokenizers else None)

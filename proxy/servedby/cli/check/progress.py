@@ -18,8 +18,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from servedby.check.live_round import LiveRound
 from servedby.check.report import Mode
+from servedby.check.run import LiveRound
 from servedby.check.tokenizer import TokenizerProbe
 from servedby.cli.terminal import err
 from servedby.probes.result import Progress, Stage

@@ -22,7 +22,7 @@ ROUTING = (
 )
 
 
-class Outlet:
+class CheckOutput:
     def __init__(self, judge: Judge, output: Path | None, *, as_json: bool) -> None:
         self._judge = judge
         self._output = output
@@ -32,7 +32,7 @@ class Outlet:
         if not self._as_json:
             out.print(Group(*_round_views(judged), ""))
 
-    def keep(self, judged: CheckRound) -> None:
+    def save_and_show(self, judged: CheckRound) -> None:
         self._try_saving()
         self.show(judged)
 
