@@ -106,7 +106,7 @@ class LiveRound:
         for challenge, progress in zip(self.challenges, self.progress[mode], strict=True):
             sample, numbers = _sample(challenge.expected_count, progress, strict)
             samples.append(sample)
-            if sample.error is None:
+            if sample.state == SampleState.COMPLETE or (sample.error is None and not strict):
                 answers.append(numbers)
 
         sent = CheckRound(

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from servedby.simulator.wire import ChatWriter
 from tests.support.probing import MODEL
 from tests.support.small_bank import batches, outputs
 
@@ -32,6 +33,15 @@ def test_a_report_recomputes_to_itself_with_no_request(check, provider, flags):
 def test_every_form_of_saved_answers_is_ranked(check, document):
     result = check("--input", save(document), "--json")
     assert (result.exit_code, result.report["most_frequent"]["models"]) == (0, [MODEL])
+
+
+def test_strict_mode_refuses_a_list_that_the_model_did_not_end_both_live_and_saved(check, monkeypatch):
+    monkeypatch.setattr(ChatWriter, "end", lambda writer: writer._delta({}, "length"))
+    assert check("-a", "cc").exit_code == 0
+    live = check("-a", "cc", "-s", "--output", "report.json", "--json")
+    again = check("--input", "report.json", "--json")
+
+    assert [run.report["scored_rounds"] for run in (live, again)] == [0, 0]
 
 
 def test_strict_mode_takes_only_complete_answers(check):
