@@ -8,7 +8,7 @@ import typer
 from servedby import preflight
 from servedby.audit.forecast import forecast
 from servedby.bank.loader import index_at_hand
-from servedby.cli.terminal import err, out, printable
+from servedby.cli.terminal import print_result, warn
 from servedby.config.failover import failover_warnings
 from servedby.config.loading import load_config
 
@@ -28,18 +28,16 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
     if bank := index_at_hand(settings.bank, settings.data_dir):
         preflight.check_expectations(settings, bank, str(file))
 
-    out.print(f"{file} is valid.", soft_wrap=True)
+    print_result(f"{file} is valid.")
     for target in settings.targets:
-        out.print(
-            f"  {target.name}: {target.model} at {target.upstream}, every {target.interval}", soft_wrap=True
-        )
+        print_result(f"  {target.name}: {target.model} at {target.upstream}, every {target.interval}")
         if bank and (resolution := bank.expectation(target)).model is None:
             advice = f" ({resolution.hint}; set `expect` if it is the same model)" if resolution.hint else ""
-            out.print(printable(f"    Not in the bank, so only drift is watched{advice}."), soft_wrap=True)
+            print_result(f"    Not in the bank, so only drift is watched{advice}.")
 
     expected = forecast(settings, bank)
-    out.print(expected.summary, soft_wrap=True)
+    print_result(expected.summary)
     for note in expected.notes:
-        out.print(printable(f"  {note}"), soft_wrap=True)
+        print_result(f"  {note}")
     for warning in (*expected.warnings, *failover_warnings(settings)):
-        err.print(f"warning: {warning}", style="yellow", soft_wrap=True)
+        warn(warning)

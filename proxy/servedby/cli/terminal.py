@@ -14,6 +14,16 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else "\N{REPLACEMENT CHARACTER}" for c in text)
 
 
+def print_result(text: str) -> None:
+    """Unlike ``out.print``, this leaves long lines whole, so that a path or a command can be copied."""
+    out.print(printable(text), soft_wrap=True)
+
+
+def print_note(text: str) -> None:
+    """The same on stderr."""
+    err.print(printable(text), soft_wrap=True)
+
+
 def warn(message: str) -> None:
     err.print(f"warning: {printable(message)}", style="yellow", soft_wrap=True)
 

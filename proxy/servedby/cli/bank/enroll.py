@@ -18,7 +18,7 @@ from servedby.cli.bank.enrolment import Enrolment
 from servedby.cli.bank.options import BankOption, DataDirOption, choose_bank, open_bank
 from servedby.cli.check import options as flag
 from servedby.cli.check.connection import ConnectionFlags, choose_target, connect
-from servedby.cli.terminal import err, out, printable, warn
+from servedby.cli.terminal import err, out, print_note, print_result, warn
 from servedby.config.loading import load_config
 from servedby.config.schema import BankSettings, Price, Target
 from servedby.errors import UserError
@@ -80,7 +80,7 @@ def enroll(
         err.print(f"Stopped with {enrolment.collected} answers saved. Run the same command to carry on.")
         raise typer.Exit(130) from None
 
-    out.print(printable(f"Enrolled {identity.id} with {enrolment.collected} answers: {path}"), soft_wrap=True)
+    print_result(f"Enrolled {identity.id} with {enrolment.collected} answers: {path}")
     out.print("A proxy on this data folder picks it up within a minute. Delete the file to undo it.")
 
 
@@ -149,7 +149,7 @@ def _print_plan(enrolment: Enrolment, model: BatchModel, bank: Bank | None, pric
     lines.append(f"{cost}, depending on how long the model reasons.")
     lines.append(f"Up to {enrolment.spare} more probes replace any that fail. No budget is charged.")
 
-    err.print(printable("\n".join(lines)), soft_wrap=True)
+    print_note("\n".join(lines))
 
 
 async def _collect(enrolment: Enrolment, sender: Sender) -> Path:

@@ -16,7 +16,7 @@ from servedby.cli.bank.options import (
     open_bank,
 )
 from servedby.cli.options import JsonOption
-from servedby.cli.terminal import err, out, print_json, printable
+from servedby.cli.terminal import err, out, print_json, print_result
 from servedby.errors import UserError
 from servedby.fingerprint import evaluation
 from servedby.fingerprint.evaluation import Evaluation
@@ -103,4 +103,4 @@ def _print_list(heading: str, lines: list[str]) -> None:
     if lines:
         out.print(f"\n{heading}:")
     for line in lines:
-        out.print(f"  {printable(line)}", soft_wrap=True)
+        print_result(f"  {line}")

@@ -19,7 +19,7 @@ from servedby.cli.bank.options import (
     open_bank,
 )
 from servedby.cli.options import JsonOption
-from servedby.cli.terminal import out, print_json, printable, warn
+from servedby.cli.terminal import out, print_json, print_result, printable, warn
 from servedby.errors import UserError
 
 
@@ -125,7 +125,7 @@ def _print_summary(bank: BankDescription) -> None:
         "Digest": f"{bank.digest[:16]}, which also covers the scorer and enrolled batches",
     }
     for label, text in lines.items():
-        out.print(f"{label:<10}{printable(text)}", soft_wrap=True)
+        print_result(f"{label:<10}{text}")
 
 
 def _models_table(bank: BankDescription) -> Table:

@@ -13,7 +13,7 @@ from servedby.cli.blind.client import TOKEN_VARIABLE, BlindClient
 from servedby.cli.blind.view import print_ratings
 from servedby.cli.client import AdminClient
 from servedby.cli.options import AdminOption, JsonOption, ProxyConfigOption
-from servedby.cli.terminal import out, print_json, printable
+from servedby.cli.terminal import out, print_json, print_note, print_result, printable, warn
 from servedby.store.blind import Note
 
 app = typer.Typer(name="blind", help="Chat with a hidden model, and rate it.", no_args_is_help=True)
@@ -61,4 +61,4 @@ def ratings(
     for note in notes:
         when = datetime.fromtimestamp(note.at, UTC)
         out.print(f"\n{printable(note.target)}, rated {note.score} on {when:%Y-%m-%d}", style="bold")
-        out.print(printable(note.note), soft_wrap=True)
+        print_result(note.note)

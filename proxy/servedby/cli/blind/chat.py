@@ -7,7 +7,7 @@ import sys
 from servedby.blind.documents import HIGHEST_SCORE, LONGEST_NOTE, LOWEST_SCORE
 from servedby.cli.blind.client import BlindClient
 from servedby.cli.blind.view import print_ratings
-from servedby.cli.terminal import err, out, printable
+from servedby.cli.terminal import out, print_result, printable, warn
 from servedby.dialects.base import Finish, Json
 from servedby.errors import UserError
 from servedby.files import decode_text
@@ -43,7 +43,7 @@ class BlindChat:
                     return
                 self._take(line)
             except UserError as error:
-                err.print(f"warning: {error}", style="yellow", soft_wrap=True)
+                warn(str(error))
             except (EOFError, KeyboardInterrupt):
                 out.print()
                 return
@@ -97,7 +97,7 @@ class BlindChat:
         self._turns = []
         out.print("A new session, with a different hidden model.", style="dim")
         if self._first_prompt is not None:
-            out.print(f"you> {printable(self._first_prompt)}", soft_wrap=True)
+            print_result(f"you> {self._first_prompt}")
             self._say(self._first_prompt)
 
     def _rate(self, arguments: str) -> None:

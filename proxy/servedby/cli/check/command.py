@@ -30,7 +30,7 @@ from servedby.cli.check.connection import ConnectionFlags, choose_target, connec
 from servedby.cli.check.progress import exit_code_for, until_cancelled, watch
 from servedby.cli.check.view import CheckOutput
 from servedby.cli.options import JsonOption
-from servedby.cli.terminal import err, printable, warn
+from servedby.cli.terminal import print_note, warn
 from servedby.config.loading import load_config
 from servedby.errors import UserError
 from servedby.files import os_errors
@@ -132,7 +132,7 @@ def check(
     judge = Judge(bank, plan.describe(), repeat)
     results = CheckOutput(judge, output, as_json=as_json)
 
-    err.print(f"Checking {settings.model} at {printable(judge.request.base_url or '')}", soft_wrap=True)
+    print_note(f"Checking {settings.model} at {judge.request.base_url or ''}")
     probe = TokenizerProbe(tokenizers, settings.model) if tokenizers else None
     running = run_check(
         plan, judge, tokenizer=probe, max_probes=max_probes, watch=watch, on_round=results.save_and_show

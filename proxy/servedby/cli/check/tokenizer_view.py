@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from servedby.cli.terminal import out, printable
+from servedby.cli.terminal import out, print_result
 from servedby.fingerprint.tokenizer import Claim, ClassMatch, TokenizerFinding, TokenizerResult
 
 MOST_CLASSES_SHOWN = 5
@@ -21,7 +21,7 @@ def print_tokenizer(result: TokenizerResult | None, error: str | None = None) ->
     """``result`` is None when there is no tokenizer bank. ``error`` is a request that failed."""
     out.print("Tokenizer", style="bold")
     for line in _lines(result, error):
-        out.print(f"  {printable(line)}", soft_wrap=True)
+        print_result(f"  {line}")
 
 
 def _lines(result: TokenizerResult | None, error: str | None) -> Iterator[str]:

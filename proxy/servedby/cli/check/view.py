@@ -12,7 +12,7 @@ from servedby.check.judge import Judge
 from servedby.check.report import CheckRound, ContextReport, Mode, ModeComparison, Report
 from servedby.cli.check.tokenizer_view import print_tokenizer
 from servedby.cli.ranking import analysis_view, identity_view
-from servedby.cli.terminal import err, out, print_json, printable, warn
+from servedby.cli.terminal import out, print_json, print_note, print_result, printable, warn
 from servedby.errors import UserError
 
 SIDE_BY_SIDE_COLUMNS = 120  # Two rankings need this much. On a narrower terminal, one goes below the other.
@@ -60,14 +60,14 @@ class CheckOutput:
             for view in _summary(report, self._judge):
                 out.print(view, soft_wrap=not out.is_terminal)
             for line in _context(report.context) if report.context else ():
-                out.print(printable(line), soft_wrap=True)
+                print_result(line)
             if with_tokenizer and (report.tokenizer or not report.cancelled):
                 out.print()
                 print_tokenizer(report.tokenizer_result, tokenizer_error)
 
         self._save()
         if self._output is not None:
-            err.print(f"Saved the report as {printable(str(self._output))}", soft_wrap=True)
+            print_note(f"Saved the report as {self._output}")
         return 0 if report.is_fully_ranked else 1
 
 

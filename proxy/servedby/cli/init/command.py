@@ -17,7 +17,7 @@ from servedby.cli.init.file import NewFile, without_secrets
 from servedby.cli.init.models import choose_models, list_models, target_for
 from servedby.cli.init.trial import Trial, try_targets
 from servedby.cli.options import parsed
-from servedby.cli.terminal import err, out, printable, warn
+from servedby.cli.terminal import err, print_note, print_result, warn
 from servedby.config.loading import complete
 from servedby.config.schema import Config, Upstream
 from servedby.config.values import HttpUrl
@@ -72,7 +72,7 @@ def init(
     def keep(trial: Trial) -> None:
         trials.append(trial)
         file.write(config, bank, trials)
-        err.print(printable(f"{trial.target.model}: {trial.summary}"), soft_wrap=True)
+        print_note(f"{trial.target.model}: {trial.summary}")
 
     try:
         with file:
@@ -109,10 +109,8 @@ def _upstream(text: str, key_variable: str | None) -> tuple[Upstream, list[Api]]
 
 def _print_cost(config: Config, bank: Bank) -> None:
     ends = zip(*(probe_costs(target, bank) for target in config.targets), strict=True)
-    err.print(
-        f"Estimated cost of the trial: {describe([sum(end, Spend()) for end in ends])}.", soft_wrap=True
-    )
-    err.print(f"Once you run `servedby serve`: {forecast(config, bank).summary}", soft_wrap=True)
+    print_note(f"Estimated cost of the trial: {describe([sum(end, Spend()) for end in ends])}.")
+    print_note(f"Once you run `servedby serve`: {forecast(config, bank).summary}")
 
 
 def _print_outcome(config: Config, bank: Bank, output: Path) -> None:
@@ -122,5 +120,5 @@ def _print_outcome(config: Config, bank: Bank, output: Path) -> None:
                 f"the query of {flag} may hold a key, so it is not in {output}. Add it there if it is needed"
             )
 
-    out.print(f"Wrote {output}. {forecast(config, bank).summary}", soft_wrap=True)
-    out.print(f"Start with: servedby serve --config {shlex.quote(str(output))}", soft_wrap=True)
+    print_result(f"Wrote {output}. {forecast(config, bank).summary}")
+    print_result(f"Start with: servedby serve --config {shlex.quote(str(output))}")

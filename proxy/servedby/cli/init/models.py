@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from servedby.bank.bank import BankIndex
-from servedby.cli.terminal import err, printable
+from servedby.cli.terminal import err, print_note
 from servedby.config.schema import Config, Target, Upstream
 from servedby.config.values import suggestion
 from servedby.dialects.base import Api
@@ -53,7 +53,7 @@ def choose_models(listed: Sequence[str], bank: BankIndex, *, take_all: bool) -> 
     for number, name in enumerate(shown, start=1):
         resolution = bank.resolve(name)
         status = resolution.model or "; ".join(filter(None, ("not in the bank", resolution.hint)))
-        err.print(printable(f"{number:>3}  {name:<{width}}  {status}"), soft_wrap=True)
+        print_note(f"{number:>3}  {name:<{width}}  {status}")
     if hidden := len(others) - len(shown) + len(known):
         err.print(f"     and {hidden} more that the bank lacks")
 
@@ -70,7 +70,7 @@ def choose_models(listed: Sequence[str], bank: BankIndex, *, take_all: bool) -> 
             if picked := _picked(answer, shown, listed) or known:
                 return picked
         except ValueError as error:
-            err.print(printable(str(error)), soft_wrap=True)
+            print_note(str(error))
     return known
 
 
