@@ -5,6 +5,7 @@ from enum import StrEnum
 
 import msgspec
 
+from servedby.config.schema import Target
 from servedby.dialects.shape import Shape
 from servedby.dialects.usage import Usage
 from servedby.fingerprint.challenges import Challenge
@@ -101,6 +102,10 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     grace: float = 5  # Seconds of silence after a whole answer, before we stop waiting for its usage.
     parallel: int = 1
     early_stop: bool = True
+
+    @classmethod
+    def for_target(cls, target: Target) -> "Limits":
+        return cls(deadline=target.timeout, parallel=target.parallel, early_stop=target.early_stop)
 
 
 class Stage(StrEnum):

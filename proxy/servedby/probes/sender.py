@@ -73,15 +73,10 @@ class Sender:
     @classmethod
     def for_target(cls, config: Config, target: Target, without: Collection[str] = ()) -> Self:
         """Raises UserError if the key or the system prompt can't be read, as entering does for a CA file."""
-        settings = replace(
-            request_settings(target),
-            system_prompt=load_system_prompt(target.system_prompt_file),
-            output_limit=HIGH_EFFORT_OUTPUT_LIMIT
-            if target.reasoning_effort in HIGH_EFFORTS
-            else OUTPUT_LIMIT,
-        )
-        limits = Limits(deadline=target.timeout, parallel=target.parallel, early_stop=target.early_stop)
-        return cls(Endpoint.for_target(config, target), settings, limits, without)
+        prompt = load_system_prompt(target.system_prompt_file)
+        limit = HIGH_EFFORT_OUTPUT_LIMIT if target.reasoning_effort in HIGH_EFFORTS else OUTPUT_LIMIT
+        settings = replace(request_settings(target), system_prompt=prompt, output_limit=limit)
+        return cls(Endpoint.for_target(config, target), settings, Limits.for_target(target), without)
 
     async def __aenter__(self) -> Self:
         self._session = await self.endpoint.open_session()

@@ -20,7 +20,7 @@ from servedby.cli.check import options as flag
 from servedby.cli.check.connection import ConnectionFlags, choose_target, connect
 from servedby.cli.terminal import err, out, print_note, print_result, warn
 from servedby.config.loading import load_config
-from servedby.config.schema import BankSettings, Price, Target
+from servedby.config.schema import BankSettings, Price
 from servedby.errors import UserError
 from servedby.probes.result import Limits
 from servedby.probes.sender import Sender, load_system_prompt
@@ -62,7 +62,8 @@ def enroll(
     flags = ConnectionFlags(base_url, api_key, model, api, effort, service_tier, no_stream, headers or [])
     endpoint, request = connect(flags, config, target)
     system_prompt = load_system_prompt(system_prompt_file) or request.system_prompt
-    sender = Sender(endpoint, replace(request, system_prompt=system_prompt), _limits(target))
+    limits = Limits.for_target(target) if target else Limits(parallel=USUAL_PARALLEL)
+    sender = Sender(endpoint, replace(request, system_prompt=system_prompt), limits)
 
     settings, folder = choose_bank(config, source, data_dir)
     bank = _bank_if_any(settings, folder)
@@ -84,14 +85,8 @@ def enroll(
     out.print("A proxy on this data folder picks it up within a minute. Delete the file to undo it.")
 
 
-def _limits(target: Target | None) -> Limits:
-    if target is None:
-        return Limits(parallel=USUAL_PARALLEL)
-    return Limits(deadline=target.timeout, parallel=target.parallel, early_stop=target.early_stop)
-
-
 def _bank_if_any(settings: BankSettings, data_dir: Path) -> Bank | None:
-    """The bank lends its wordings and its names. A batch is worth collecting even without them."""
+    """The bank gives the wordings and the names. A batch can be collected without them too."""
     check_source(settings)
     try:
         bank = open_bank(settings, data_dir)

@@ -1,4 +1,4 @@
-"""Where ``check`` connects: from its flags and lmfpd's variables, or from a target of the configuration."""
+"""Where ``check`` and ``bank enroll`` connect: from flags and lmfpd's variables, or from a target."""
 
 import asyncio
 import os
@@ -24,9 +24,8 @@ from servedby.secret import Secret
 
 MOST_MODELS_SHOWN = 40
 
-_API_NAMES = {dialect.batch_format.replace("_", ""): api for api, dialect in DIALECTS.items()} | {
-    "cc": Api.CHAT
-}
+_API_NAMES = {dialect.batch_format.replace("_", ""): api for api, dialect in DIALECTS.items()}
+_API_NAMES["cc"] = Api.CHAT
 
 
 class ConnectionFlags(msgspec.Struct, frozen=True):
@@ -57,7 +56,7 @@ def choose_target(config: Config | None, name: str | None) -> Target | None:
 def connect(
     flags: ConnectionFlags, config: Config | None, target: Target | None
 ) -> tuple[Endpoint, RequestSettings]:
-    """A flag wins over the target. Variables count only without one: they could send its key elsewhere."""
+    """A flag wins over the target. With a target, variables are ignored, as they could misdirect its key."""
     endpoint, settings = (
         _from_target(flags, config, target) if config and target else _from_environment(flags)
     )

@@ -1,6 +1,7 @@
 """The flags of ``check``. Those that lmfpd has keep its names and defaults."""
 
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,17 +34,8 @@ class ServiceTier(StrEnum):
     ULTRAFAST = "ultrafast"
 
 
-def _option(panel: str, *names: str, help: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=panel, **settings)
-
-
-def _connection(*names: str, help: str, **settings: Any) -> Any:
-    return _option("Connection", *names, help=help, **settings)
-
-
-def _probing(*names: str, help: str, **settings: Any) -> Any:
-    return _option("Probes", *names, help=help, **settings)
-
+_connection = partial(typer.Option, rich_help_panel="Connection")
+_probing = partial(typer.Option, rich_help_panel="Probes")
 
 BaseUrl = Annotated[
     str | None,
@@ -148,6 +140,4 @@ Input = Annotated[
 Output = Annotated[
     Path | None, typer.Option("--output", metavar="FILE", help="Save the report, even if cancelled.")
 ]
-NoUpdateCheck = Annotated[
-    bool, typer.Option("--no-update-check", help="Accepted for lmfpd's sake; does nothing.")
-]
+NoUpdateCheck = Annotated[bool, typer.Option("--no-update-check", help="Does nothing. lmfpd has this flag.")]
