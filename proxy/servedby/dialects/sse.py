@@ -2,6 +2,8 @@
 
 import codecs
 
+import msgspec
+
 # A Responses stream repeats the whole reply in its last event, so events can be large.
 MOST_EVENT_BYTES = 4 * 1024 * 1024
 
@@ -78,3 +80,12 @@ def _with_line(data: bytes | bytearray, value: bytes) -> bytearray:
 def encode_event(data: bytes, name: str | None = None) -> bytes:
     """Write one event whose data is a single line, as compact JSON is."""
     return (f"event: {name}\n".encode() if name else b"") + b"data: " + data + b"\n\n"
+
+
+def json_event(document: object, name: str | None = None) -> bytes:
+    return encode_event(msgspec.json.encode(document), name)
+
+
+def typed_event(kind: str, **fields: object) -> bytes:
+    """An event that has its name in its data too, as in Messages and Responses."""
+    return json_event({"type": kind, **fields}, kind)

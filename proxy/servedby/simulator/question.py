@@ -7,6 +7,7 @@ from typing import Any, Self
 import msgspec
 
 from servedby.dialects.base import Dialect, Json
+from servedby.dialects.content import dig
 from servedby.fingerprint.challenges import COUNTS
 from servedby.fingerprint.numbers import LARGEST, MINIMUM_NUMBERS
 
@@ -34,7 +35,7 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
         messages = conversation if isinstance(conversation, list) else [conversation]
         system = [body[field] for field in _SYSTEM_FIELDS if body.get(field)]
         tools = [msgspec.json.encode(body["tools"]).decode()] if body.get("tools") else []
-        roles = [_at(message, "role") for message in messages]
+        roles = [dig(message, "role") for message in messages]
         stream = bool(body.get("stream")) or "streamGenerateContent" in path
 
         fields = {
@@ -42,11 +43,11 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
             "key": key,
             "stream": stream,
             "wants_usage": not (stream and "stream_options" in dialect.optional_fields)
-            or bool(_at(body, "stream_options", "include_usage")),
+            or bool(dig(body, "stream_options", "include_usage")),
             "effort": body.get("reasoning_effort")
-            or _at(body, "reasoning", "effort")
-            or _at(body, "output_config", "effort")
-            or _at(body, "generationConfig", "thinkingConfig", "thinkingLevel"),
+            or dig(body, "reasoning", "effort")
+            or dig(body, "output_config", "effort")
+            or dig(body, "generationConfig", "thinkingConfig", "thinkingLevel"),
             "service_tier": body.get("service_tier") or body.get("serviceTier"),
             "has_system_prompt": bool(system) or "system" in roles or "developer" in roles,
             "has_tools": bool(tools),
@@ -63,12 +64,6 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
         if LARGEST not in mentioned or not counts:
             return None
         return next((count for count in reversed(counts) if count in COUNTS), counts[0])
-
-
-def _at(node: Any, *path: str) -> Any:
-    for field in path:
-        node = node.get(field) if isinstance(node, dict) else None
-    return node
 
 
 def _texts(node: Any) -> Iterator[str]:

@@ -4,10 +4,8 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-import msgspec
-
 from servedby.dialects.base import Api, Json
-from servedby.dialects.sse import encode_event
+from servedby.dialects.sse import encode_event, json_event, typed_event
 from servedby.dialects.usage import Usage
 from servedby.simulator.switches import Host
 
@@ -54,6 +52,11 @@ class Writer(ABC):
     @abstractmethod
     def _counts(self, usage: Usage) -> Json: ...
 
+    @property
+    def _index(self) -> int:
+        """Of the answer, among the reply's items or blocks."""
+        return 1 if self.reasoning else 0
+
     def _usage(self) -> Json | None:
         if self.usage is None:
             return None
@@ -89,7 +92,7 @@ class ChatWriter(Writer):
         return self._delta({}, "stop") + usage + encode_event(b"[DONE]")
 
     def fail(self, message: str) -> bytes:
-        return encode_event(msgspec.json.encode({"error": {"message": message, "type": "server_error"}}))
+        return json_event({"error": {"message": message, "type": "server_error"}})
 
     @property
     def _field(self) -> str:
@@ -100,7 +103,7 @@ class ChatWriter(Writer):
         return head | self._tier() | {"model": self.model, "system_fingerprint": self.system_fingerprint}
 
     def _chunk(self, **fields: object) -> bytes:
-        return encode_event(msgspec.json.encode(self._head("chat.completion.chunk") | fields))
+        return json_event(self._head("chat.completion.chunk") | fields)
 
     def _delta(self, delta: Json, finish_reason: str | None = None) -> bytes:
         return self._chunk(choices=[{"index": 0, "delta": delta, "finish_reason": finish_reason}])
@@ -119,9 +122,8 @@ class ResponsesWriter(Writer):
     _sequence_number = -1
 
     def whole(self) -> Json:
-        return self._response("completed", [*self._thoughts(self.reasoning), self._message(self.text)]) | {
-            "usage": self._usage()
-        }
+        output = [*self._thoughts(self.reasoning), self._message(self.text)]
+        return self._response("completed", output) | {"usage": self._usage()}
 
     def start(self) -> bytes:
         events = self._event("created", response=self._response("in_progress", []))
@@ -149,11 +151,7 @@ class ResponsesWriter(Writer):
         return done + self._event("completed", response=self.whole())
 
     def fail(self, message: str) -> bytes:
-        return _typed_event("error", code="server_error", message=message, param=None, sequence_number=0)
-
-    @property
-    def _index(self) -> int:
-        return 1 if self.reasoning else 0
+        return typed_event("error", code="server_error", message=message, param=None, sequence_number=0)
 
     @property
     def _place(self) -> Json:
@@ -161,23 +159,18 @@ class ResponsesWriter(Writer):
 
     def _event(self, kind: str, **fields: object) -> bytes:
         self._sequence_number += 1
-        return _typed_event(f"response.{kind}", sequence_number=self._sequence_number, **fields)
+        return typed_event(f"response.{kind}", sequence_number=self._sequence_number, **fields)
 
     def _response(self, status: str, output: list[Json]) -> Json:
         head = {"id": self._id("resp_"), "object": "response", "created_at": self.created}
         tools = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
-        return (
-            head
-            | tools
-            | self._tier()
-            | {"model": self.model, "status": status, "output": output, "error": None}
-        )
+        state = {"model": self.model, "status": status, "output": output, "error": None}
+        return head | tools | self._tier() | state
 
     def _thoughts(self, text: str) -> list[Json]:
         summary = [{"type": "summary_text", "text": text}]
-        return (
-            [{"type": "reasoning", "id": f"rs_{self.serial}", "summary": summary}] if self.reasoning else []
-        )
+        item: Json = {"type": "reasoning", "id": f"rs_{self.serial}", "summary": summary}
+        return [item] if self.reasoning else []
 
     def _message(self, text: str) -> Json:
         head = {"type": "message", "id": f"msg_{self.serial}", "role": "assistant", "status": "completed"}
@@ -207,39 +200,33 @@ class MessagesWriter(Writer):
         usage = self._usage()
         if usage:
             usage |= {"output_tokens": 1, "output_tokens_details": {"thinking_tokens": 0}}
-        events = _typed_event("message_start", message=self._head() | {"content": [], "usage": usage})
+        events = typed_event("message_start", message=self._head() | {"content": [], "usage": usage})
         for block in self._thoughts(""):
-            events += _typed_event("content_block_start", index=0, content_block=block)
+            events += typed_event("content_block_start", index=0, content_block=block)
         return events
 
     def think(self, piece: str) -> bytes:
-        return _typed_event(
-            "content_block_delta", index=0, delta={"type": "thinking_delta", "thinking": piece}
-        )
+        delta = {"type": "thinking_delta", "thinking": piece}
+        return typed_event("content_block_delta", index=0, delta=delta)
 
     def open_answer(self) -> bytes:
-        stop = _typed_event("content_block_stop", index=0) if self.reasoning else b""
+        stop = typed_event("content_block_stop", index=0) if self.reasoning else b""
         block = {"type": "text", "text": ""}
-        return stop + _typed_event("content_block_start", index=self._index, content_block=block)
+        return stop + typed_event("content_block_start", index=self._index, content_block=block)
 
     def say(self, piece: str) -> bytes:
-        return _typed_event(
-            "content_block_delta", index=self._index, delta={"type": "text_delta", "text": piece}
-        )
+        delta = {"type": "text_delta", "text": piece}
+        return typed_event("content_block_delta", index=self._index, delta=delta)
 
     def end(self) -> bytes:
         return (
-            _typed_event("content_block_stop", index=self._index)
-            + _typed_event("message_delta", delta=self._stop(), usage=self._usage())
-            + _typed_event("message_stop")
+            typed_event("content_block_stop", index=self._index)
+            + typed_event("message_delta", delta=self._stop(), usage=self._usage())
+            + typed_event("message_stop")
         )
 
     def fail(self, message: str) -> bytes:
-        return _typed_event("error", error={"type": "overloaded_error", "message": message})
-
-    @property
-    def _index(self) -> int:
-        return 1 if self.reasoning else 0
+        return typed_event("error", error={"type": "overloaded_error", "message": message})
 
     def _head(self) -> Json:
         return {"id": self._id("msg_"), "type": "message", "role": "assistant", "model": self.model}
@@ -268,17 +255,17 @@ class GeminiWriter(Writer):
         return b""
 
     def think(self, piece: str) -> bytes:
-        return encode_event(msgspec.json.encode(self._chunk([{"text": piece, "thought": True}])))
+        return json_event(self._chunk([{"text": piece, "thought": True}]))
 
     def say(self, piece: str) -> bytes:
-        return encode_event(msgspec.json.encode(self._chunk([{"text": piece}])))
+        return json_event(self._chunk([{"text": piece}]))
 
     def end(self) -> bytes:
-        return encode_event(msgspec.json.encode(self._last([{"text": ""}])))
+        return json_event(self._last([{"text": ""}]))
 
     def fail(self, message: str) -> bytes:
         error = {"code": 503, "message": message, "status": "UNAVAILABLE"}
-        return encode_event(msgspec.json.encode({"error": error}))
+        return json_event({"error": error})
 
     def _chunk(self, parts: list[Json], **ending: str) -> Json:
         candidate = {"index": 0, "content": {"role": "model", "parts": parts}, **ending}
@@ -305,10 +292,6 @@ WRITERS: dict[Api, type[Writer]] = {
     Api.MESSAGES: MessagesWriter,
     Api.GEMINI: GeminiWriter,
 }
-
-
-def _typed_event(kind: str, **fields: object) -> bytes:
-    return encode_event(msgspec.json.encode({"type": kind, **fields}), kind)
 
 
 def _total(usage: Usage) -> int:

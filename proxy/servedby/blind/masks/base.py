@@ -5,8 +5,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-import msgspec
-
 from servedby.dialects.base import Json
 from servedby.dialects.sse import encode_event
 from servedby.dialects.usage import Usage
@@ -34,9 +32,9 @@ class Mask(ABC):
     def events(self, data: bytes) -> Iterator[bytes]:
         """The events to send for one that arrived."""
 
-    @abstractmethod
     def ending(self) -> Iterator[bytes]:
         """The events that close a whole stream."""
+        yield from ()
 
     def error_event(self, error_body: bytes) -> bytes:
         """The event that closes a stream that failed."""
@@ -63,7 +61,3 @@ class Gaps:
 
 def new_call_id() -> str:
     return secrets.token_hex(CALL_ID_LENGTH)[:CALL_ID_LENGTH]
-
-
-def named_event(kind: str, **fields: object) -> bytes:
-    return encode_event(msgspec.json.encode({"type": kind, **fields}), kind)

@@ -8,7 +8,7 @@ import msgspec
 from servedby.blind.documents import MODEL
 from servedby.blind.masks.base import Mask, new_call_id
 from servedby.dialects.base import Json
-from servedby.dialects.sse import encode_event
+from servedby.dialects.sse import encode_event, json_event
 
 # Any other reason is some provider's own word for `stop`.
 _FINISH_REASONS = {
@@ -127,7 +127,7 @@ class ChatMask(Mask):
         return self._chunk(choices=[{"index": index, "delta": delta, "finish_reason": finish_reason}])
 
     def _chunk(self, **fields: object) -> bytes:
-        return encode_event(msgspec.json.encode(self._envelope("chat.completion.chunk", **fields)))
+        return json_event(self._envelope("chat.completion.chunk", **fields))
 
     def _envelope(self, kind: str, **fields: object) -> Json:
         return {

@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from servedby.blind.documents import MODEL
-from servedby.blind.masks.base import Gaps, Mask, named_event, new_call_id
+from servedby.blind.masks.base import Gaps, Mask, new_call_id
 from servedby.dialects.base import Json
+from servedby.dialects.sse import typed_event
 
 # Any other reason is some provider's own word for `end_turn`.
 _STOP_REASONS = {reason: reason for reason in ("max_tokens", "stop_sequence", "tool_use", "refusal")} | {
@@ -59,22 +60,22 @@ class MessagesMask(Mask):
 
         match event.type:
             case "message_start":
-                yield named_event(event.type, message=self._message())
+                yield typed_event(event.type, message=self._message())
             case "message_delta" if delta.stop_reason:
                 self.is_whole = True
-                yield named_event(event.type, delta=_stop(delta), usage=self._usage())
+                yield typed_event(event.type, delta=_stop(delta), usage=self._usage())
             case "content_block_start":
                 if block := _block(event.content_block or _KeptBlock()):
-                    yield named_event(event.type, index=index, content_block=block)
+                    yield typed_event(event.type, index=index, content_block=block)
                 else:
                     self._gaps.leave_out(event.index)
             case "content_block_delta" if index is not None and (piece := _piece(delta)):
-                yield named_event(event.type, index=index, delta=piece)
+                yield typed_event(event.type, index=index, delta=piece)
             case "content_block_stop" if index is not None:
-                yield named_event(event.type, index=index)
+                yield typed_event(event.type, index=index)
 
     def ending(self) -> Iterator[bytes]:
-        yield named_event("message_stop")
+        yield typed_event("message_stop")
 
     def _message(self) -> Json:
         return {

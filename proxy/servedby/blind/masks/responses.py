@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from servedby.blind.documents import MODEL
-from servedby.blind.masks.base import Gaps, Mask, named_event, new_call_id
+from servedby.blind.masks.base import Gaps, Mask, new_call_id
 from servedby.dialects.base import Json
+from servedby.dialects.sse import typed_event
 
 # The calls that a client runs itself, each with the field that holds what it is called with.
 _CALLS = {"function_call": "arguments", "custom_tool_call": "input"}
@@ -107,9 +108,6 @@ class ResponsesMask(Mask):
         ):
             yield self._event(event.type, output_index=position, **fields)
 
-    def ending(self) -> Iterator[bytes]:
-        yield from ()
-
     def error_event(self, error_body: bytes) -> bytes:
         """The API documents the error's fields at the top, and the SDK raises only for an `error` object."""
         error = msgspec.json.decode(error_body)["error"]
@@ -174,7 +172,7 @@ class ResponsesMask(Mask):
         }
 
     def _event(self, kind: str, **fields: object) -> bytes:
-        return named_event(kind, sequence_number=next(self._sequence), **fields)
+        return typed_event(kind, sequence_number=next(self._sequence), **fields)
 
 
 def _part(part: _KeptPart) -> Json | None:
