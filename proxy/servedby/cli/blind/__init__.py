@@ -13,7 +13,7 @@ from servedby.cli.blind.client import TOKEN_VARIABLE, BlindClient
 from servedby.cli.blind.view import print_ratings
 from servedby.cli.client import AdminClient
 from servedby.cli.options import AdminOption, JsonOption, ProxyConfigOption
-from servedby.cli.terminal import out, print_json, print_note, print_result, printable, warn
+from servedby.cli.terminal import out, print_json, print_result, printable
 from servedby.store.blind import Note
 
 app = typer.Typer(name="blind", help="Chat with a hidden model, and rate it.", no_args_is_help=True)

@@ -125,6 +125,5 @@ def _status(progress: Progress | None, expected: int) -> Text:
         return Text(f"{progress.count} of {expected}" if progress.count else progress.stage)
     if not result.accepted:
         return Text(f"failed: {result.detail}", style="red not dim")
-    return Text(
-        f"{min(progress.count, expected)} of {expected} numbers in {result.finished_at - result.started_at:.1f} s"
-    )
+    seconds = result.finished_at - result.started_at
+    return Text(f"{min(progress.count, expected)} of {expected} numbers in {seconds:.1f} s")
