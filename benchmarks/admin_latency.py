@@ -1,4 +1,4 @@
-"""How long the status page, the API, a scrape and an export take over a long history, on SQLite.
+"""How long the status page, the API, a report, a scrape and an export take over a long history, on SQLite.
 
     python -m benchmarks.admin_latency [--targets 100] [--years 1]
 
@@ -6,11 +6,15 @@ The rows are copies. The proxy audits one simulated target for a day, and those 
 an hour for every target, interleaved in time as real ones are, with an event every hundred rounds. Only the
 target whose pages are timed gets each round's whole document. The others' rows have every indexed and plotted
 column and an empty document, which saves some 7 kB a row. The file is in the system's cache when it is timed.
+
+Every target also has a doubt every 50 rounds and an incident of six hours every month, and carries traffic in
+three slices an hour. As retention leaves it, that traffic is kept for 90 days and around each incident.
 """
 
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -21,15 +25,21 @@ import time
 from pathlib import Path
 
 import aiohttp
+import sqlalchemy
 
+from servedby.audit.incidents import Basis, Ending, Spell
+from servedby.detectors.alert import Severity
 from servedby.logs import configure_logging
 from servedby.simulator.provider import Provider
+from servedby.store import record
 from servedby.store.journal import SEGMENT_LENGTH
 from tests.support.rig import DAY, HOUR, MovableClock, Rig, hourly
-from tests.support.serving import MODEL, Served
+from tests.support.serving import IMPOSTOR, MODEL, Served
 
 TIMED = "flagship"
 ROUNDS_AN_EVENT = 100
+ROUNDS_A_DOUBT = 50
+HOURS_A_MONTH = 730
 REQUESTS = 30
 
 PATHS = (
@@ -43,6 +53,8 @@ PATHS = (
     f"/api/v1/targets/{TIMED}/timeline?since=365d",
     f"/api/v1/targets/{TIMED}/rounds",
     f"/api/v1/targets/{TIMED}/events",
+    "/api/v1/report?since=1y",
+    "/report?since=1y",
     "/metrics",
 )
 
@@ -56,7 +68,7 @@ CREATE TEMP TABLE event AS SELECT document FROM events LIMIT 1;
 CREATE TEMP TABLE hours AS
     WITH RECURSIVE counted(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM counted WHERE n + 1 < {hours})
     SELECT n, {now} - ({hours} - 1 - n) * 3600 AS at, n % (SELECT count(*) FROM day) AS source FROM counted;
-DELETE FROM journal; DELETE FROM checkpoints; DELETE FROM events;
+DELETE FROM journal; DELETE FROM checkpoints; DELETE FROM events; DELETE FROM spans;
 
 INSERT INTO journal
     SELECT name, n, hours.at, kind, bank, decision, prediction, probability, attribution, identity, drift,
@@ -67,10 +79,19 @@ INSERT INTO events (target, position, at, document)
     SELECT name, n, at, json_set(document, '$.at', at)
     FROM hours CROSS JOIN names CROSS JOIN event WHERE n % {rounds_an_event} = 0;
 INSERT INTO checkpoints
-    SELECT name, n, json_extract(memory, '$.monitor') FROM hours, targets WHERE n % {segment} = 0;
+    SELECT name, n, memory FROM hours, targets WHERE n % {segment} = 0;
 INSERT INTO spending
-    SELECT name, minute, extra, probes, tokens, cost FROM spending, names WHERE name != '{timed}';
+    SELECT name, minute, extra, probes, tokens, cost, excess_tokens, excess_cost FROM spending, names
+    WHERE name != '{timed}';
 INSERT INTO targets SELECT names.name, 1, status, memory FROM targets, names WHERE names.name != '{timed}';
+INSERT INTO spans
+    SELECT name, n, 0, at, at, at + 60 FROM hours, names WHERE n % {rounds_a_doubt} = 0 UNION ALL
+    SELECT name, n + 1, 1, at + 60, at + 60, at + {rounds_a_doubt} * 3600 FROM hours, names
+    WHERE n % {rounds_a_doubt} = 0;
+INSERT INTO runs SELECT n, at, at + 24 * 3600 - 5 FROM hours WHERE n % 24 = 0;
+INSERT INTO traffic_slices
+    SELECT 'main', name, at + value, at + value + 1200, 100, 200000, 30000, 0
+    FROM names, hours, json_each('[0, 1200, 2400]') WHERE n > {hours} - 90 * 24 OR n % {month} < 12;
 UPDATE targets SET status = json_set(status, '$.entries', {hours});
 """
 
@@ -92,7 +113,31 @@ def multiply(database, names, hours):
             "CREATE TEMP TABLE names AS SELECT value AS name FROM json_each(?)", [json.dumps(names)]
         )
         sizes = {"hours": hours, "rounds_an_event": ROUNDS_AN_EVENT, "segment": SEGMENT_LENGTH}
+        sizes |= {"rounds_a_doubt": ROUNDS_A_DOUBT, "month": HOURS_A_MONTH}
         connection.executescript(MULTIPLY.format(now=time.time(), timed=TIMED, **sizes))
+
+
+def add_incidents(database, names, hours):
+    engine = sqlalchemy.create_engine(f"sqlite:///{database}")
+    with engine.begin() as connection:
+        for name, month in itertools.product(names, range(hours // HOURS_A_MONTH)):
+            start = time.time() - (hours - 2 - month * HOURS_A_MONTH) * HOUR
+            spell = Spell(
+                incident=month + 1,
+                number=1,
+                upstream="main",
+                model=name,  # So that each has traffic of its own.
+                basis=Basis.IDENTITY,
+                severity=Severity.PAGE,
+                served=IMPOSTOR,
+                last_good_at=start,
+                first_bad_at=start + HOUR,
+                last_bad_at=start + 6 * HOUR,
+                ended_at=start + 7 * HOUR,
+                ending=Ending.RECOVERED,
+            )
+            record.save_spell(connection, name, spell)
+    engine.dispose()
 
 
 async def timed(session, path):
@@ -151,6 +196,7 @@ async def main(folder, targets, years):
     async with Provider() as provider:
         await audit_for_a_day(folder, provider)
         multiply(database, names, hours)
+        add_incidents(database, names, hours)
         print(
             f"{targets:,} targets, {hours:,} simulated rounds each, {database.stat().st_size / 1e9:.1f} GB\n"
         )
