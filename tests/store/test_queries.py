@@ -1,8 +1,8 @@
 import asyncio
 
-from sqlalchemy import select
+from sqlalchemy import insert, select
 
-from servedby.store import journal, leases, outbox, retention, spending, tables, targets, traffic
+from servedby.store import journal, leases, outbox, record, retention, spending, tables, targets, traffic
 from servedby.store.journal import SEGMENT_LENGTH, Point
 from servedby.store.spending import DaySpend, Spend
 from servedby.store.traffic import Slice, TrafficTotal
@@ -111,9 +111,30 @@ async def test_starts_on_a_clock_a_year_ahead_prune_nothing_that_a_right_clock_k
     assert await database.read(count_rows) == [2 * SEGMENT_LENGTH, 2, 0, 0, 2]
 
 
-async def test_a_long_timeline_is_thinned_and_ends_with_the_newest_entry(database):
-    await database.write(write_hourly_history, 2, event_at=0)
+async def test_a_checkpoint_between_two_others_starts_a_segment_and_is_pruned_with_its_neighbour(database):
+    def write(connection):
+        write_hourly_history(connection, 3, event_at=2 * SEGMENT_LENGTH)
+        connection.execute(insert(tables.checkpoints).values(target="a", position=5, document="upgraded"))
 
-    points = await database.read(journal.timeline, "a", NOW + 10 * HOUR, 20)
+    def lengths(connection, wanted):
+        return [len(entries) for _, entries in journal.segments(connection, "a", wanted)]
 
-    assert [point.position for point in points] == list(range(10, 96, 5))
+    await database.write(write)
+    assert await database.read(lengths, range(6, SEGMENT_LENGTH + 2)) == [SEGMENT_LENGTH - 5, 2]
+
+    await retention.prune(database, NOW + 400 * DAY, DAY, started_at=0)
+    assert await database.read(lengths, range(3 * SEGMENT_LENGTH)) == [SEGMENT_LENGTH, SEGMENT_LENGTH]
+
+
+async def test_a_clock_that_goes_back_shortens_no_verdicts_time(database):
+    for position, (at, is_verified) in enumerate(
+        [(100, True), (120, True), (130, False), (140, True), (160, True)]
+    ):
+        await database.write(record.note_verdict, "a", position, at, at + 30, is_verified)
+    await database.write(record.note_verdict, "a", 5, 150, 180, False)
+
+    spans = await database.read(record.read_spans, 0, "a")
+    assert (sorted(spans["a", True]), sorted(spans["a", False])) == (
+        [(100, 130), (140, 190)],
+        [(130, 140), (150, 180)],
+    )

@@ -27,9 +27,6 @@ from servedby.store import record, targets
 from servedby.store.spending import DaySpend
 from servedby.store.traffic import TrafficTotal
 
-# A replica notes that it runs every ten seconds. A restart that is quicker than this leaves no gap either.
-RUNNING_GRACE = 15.0
-
 _Measured = tuple[Spell, TrafficTotal, TrafficTotal]
 
 
@@ -67,8 +64,7 @@ def report(
     spans = record.read_spans(connection, since, _only(views))
     began = record.first_spans(connection)
     incidents = incidents_since(connection, views, since)
-    runs = [(start, end + RUNNING_GRACE) for start, end in record.read_runs(connection)]
-    running = Times([*runs, (running_since, now)])
+    running = Times([*record.read_runs(connection), (running_since, now)])
 
     reports, offers = [], defaultdict(list)
     for view in views:
