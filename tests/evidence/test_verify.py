@@ -75,7 +75,7 @@ def test_one_changed_number_fails_however_carefully_the_rest_was_made_to_match(m
         (FIRST, lambda it: it["entries"][0]["cause"]["probes"].append(first_probe(it)), "more than 3 probes"),
         (FIRST, lambda it: it["entries"][0]["cause"]["policy"].update(false_alarm_rate=-1), FIRST),
         (SECOND, lambda it: attribution_in(it)["settled"].pop(), "the monitor's state"),
-        (SECOND, lambda it: attribution_in(it).update(settled=["AAAA"] * 50_000), "more than the limit"),
+        (SECOND, lambda it: attribution_in(it).update(settled=["AAAA"] * 2001), "more than the limit"),
         (FIRST_PROBES, lambda it: it[0].update(request_id="req_other"), "`request_id` is not"),
         (FIRST_PROBES, lambda it: it[0]["request"].update(model="other"), "`request` is not"),
         ("summary.json", lambda it: it["subject"].update(host="api.example.com"), "its host is not the one"),

@@ -1,7 +1,7 @@
 """Checks an archive offline: its digests, and then every verdict, by running the monitor again."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -22,7 +22,8 @@ from servedby.files import decode_json, read_bytes
 from servedby.store.journal import SEGMENT_LENGTH
 
 # The monitor's work grows with the square of the answers that it remembers, which are never near so many.
-MAX_STATE_VALUES = 2000
+MAX_STATE_ANSWERS = 2000
+MAX_STATE_VALUES = 20_000  # Of any kind. Most are counts from the traffic.
 MOST_PROBES = max(trigger.probes for trigger in Trigger)
 
 # The monitor trusts its own state, so one that it never wrote can trip it up anywhere.
@@ -190,17 +191,19 @@ def _check_shape(segment: Segment, name: str, earliest: int) -> None:
 
 def _saved_state(segment: Segment, name: str) -> MonitorState:
     state = decode_json(bytes(segment.state), MonitorState, name)
-    if _values_in(msgspec.to_builtins(state)) > MAX_STATE_VALUES:
-        raise UserError(
-            f"{name}: the monitor's state holds more than the limit of {MAX_STATE_VALUES:,} values"
-        )
+    values = list(_values_in(msgspec.to_builtins(state, builtin_types=[bytes])))
+    if len(values) > MAX_STATE_VALUES or sum(isinstance(each, bytes) for each in values) > MAX_STATE_ANSWERS:
+        limit = f"{MAX_STATE_VALUES:,} values or {MAX_STATE_ANSWERS:,} answers"
+        raise UserError(f"{name}: the monitor's state holds more than the limit of {limit}")
     return state
 
 
-def _values_in(value: object) -> int:
-    if isinstance(value, dict):
-        return sum(map(_values_in, value.values()))
-    return sum(map(_values_in, value)) if isinstance(value, list | tuple) else 1
+def _values_in(value: object) -> Iterator[object]:
+    if isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _values_in(each)
+    else:
+        yield value
 
 
 def _require_same(where: str, recorded: object, recomputed: object) -> None:

@@ -2,16 +2,17 @@
 
 from itertools import groupby
 
-from servedby.audit.incidents import Basis, Ending, Spell
+from servedby.audit.incidents import Basis, Ending
 from servedby.fingerprint.reading import in_words
 from servedby.record.documents import Incident, PeriodReport, Range, TargetReport
 from servedby.web.markup import counted, moment, roughly
 
+SPELLS_LISTED = 5
 MOSTLY = 0.8  # A smaller foreign share is a mixed pool.
 BUSY_HOUR = 0.5  # Of the wrong time in the worst hour of the day.
 
 _ENDINGS = {
-    Ending.RECOVERED: "the right model was back",
+    Ending.RECOVERED: "good answers had cleared the alert",
     Ending.ACCEPTED: "an operator accepted the change",
     Ending.RECONFIGURED: "the target was reconfigured",
 }
@@ -29,23 +30,23 @@ def served(incident: Incident) -> str:
     return f"The answers came from {other}, not from {bought}."
 
 
-def start(of: Incident | Spell) -> str:
-    first_bad = f"{moment(of.first_bad_at)} (the first bad answer)"
-    if of.last_good_at is None:
+def start(incident: Incident) -> str:
+    first_bad = f"{moment(incident.first_bad_at)} (the first bad answer)"
+    if incident.last_good_at is None:
         return f"By {first_bad}. No good answer came before it."
-    return f"Between {moment(of.last_good_at)} (the last good answer) and {first_bad}."
+    return f"Between {moment(incident.last_good_at)} (the last good answer) and {first_bad}."
 
 
-def end(of: Incident | Spell) -> str:
-    last_bad = f"bad answer came at {moment(of.last_bad_at)}"
-    if of.ended_at is None or of.ending is None:
+def end(incident: Incident) -> str:
+    last_bad = f"bad answer came at {moment(incident.last_bad_at)}"
+    if incident.ended_at is None or incident.ending is None:
         return f"Not yet. The latest {last_bad}."
-    return f"At {moment(of.ended_at)}, when {_ENDINGS[of.ending]}. The last {last_bad}."
+    return f"At {moment(incident.ended_at)}, when {_ENDINGS[incident.ending]}. The last {last_bad}."
 
 
 def traffic(incident: Incident) -> str:
     if not incident.requests.most:
-        return "No app's request went through the proxy."
+        return "No request from an app is on record."
     tokens = f"{_range(incident.input_tokens)} input and {_range(incident.output_tokens)} output tokens"
     return f"{_range(incident.requests)} request{'s' * (incident.requests.most != 1)}, with {tokens}."
 
@@ -56,16 +57,21 @@ def cost(incident: Incident) -> str:
     return f"{_range(incident.cost, 2 if incident.cost.most >= 1 else 4)}, at the configured price."
 
 
+def spells(incident: Incident) -> str:
+    latest = incident.spells[-SPELLS_LISTED:]
+    times = ", ".join(f"{moment(each.first_bad_at)} to {moment(each.last_bad_at)}" for each in latest)
+    return f"{len(incident.spells)}{'' if latest == incident.spells else ', of which the latest'}: {times}."
+
+
 def facts(incident: Incident) -> dict[str, str]:
-    found = {"Began": start(incident), "Ended": end(incident)}
-    if len(incident.spells) > 1:
-        times = (
-            f"{moment(each.first_bad_at)} to {moment(each.last_bad_at)}" for each in incident.spells[-5:]
-        )
-        found["Spells"] = f"{len(incident.spells)}: {'..., ' * (len(incident.spells) > 5)}{', '.join(times)}."
-    return (
-        found | {"Traffic": traffic(incident)} | ({"Cost": cost(incident)} if incident.requests.most else {})
-    )
+    found = {
+        "Began": start(incident),
+        "Ended": end(incident),
+        "Spells": spells(incident) if len(incident.spells) > 1 else "",
+        "Traffic": traffic(incident),
+        "Cost": cost(incident) if incident.requests.most else "",
+    }
+    return {label: text for label, text in found.items() if text}
 
 
 def hours(target: TargetReport) -> str:
