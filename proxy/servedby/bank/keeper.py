@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import structlog
@@ -36,7 +37,6 @@ class BankKeeper:
         self._on_change = on_change
 
         self._enrolled = Enrolled(data_dir)
-        self._enrolled_seen: object = None
         self._reconfigured = asyncio.Event()
 
     def reconfigure(self, settings: BankSettings) -> None:
@@ -56,57 +56,48 @@ class BankKeeper:
 
     async def _keep(self, settings: BankSettings) -> None:
         loader = Loader(settings, self._data_dir, lambda text: log.warning("bank warning", detail=text))
-        await self._attempt(self._load_cached(loader))
+        with self._noting_failure():
+            if cached := await loader.cached_revision():
+                self._adopt(await loader.build(cached[0]))
+                self.checked_at = cached[1]
 
         failures = 0
         while True:
-            self._enrolled_seen = await asyncio.to_thread(self._enrolled.signature)
-            failures = 0 if await self._attempt(self._refresh(loader)) else failures + 1
+            enrolled = await asyncio.to_thread(self._enrolled.signature)
+            with self._noting_failure():
+                bank = await loader.refresh()
+                self.checked_at, self.error = time.time(), None
+                self._adopt(bank)
             self.settled.set()
 
+            failures = 0 if self.error is None else failures + 1
             longest = LONGEST_RETRY_WITH_BANK if self.bank else LONGEST_RETRY_WITHOUT_BANK
             retry = backoff(failures, FIRST_RETRY_SECONDS, min(longest, settings.refresh))
-            await self._watch_enrolled(loader, retry or settings.refresh)
+            await self._watch_enrolled(loader, enrolled, retry or settings.refresh)
 
-    async def _load_cached(self, loader: Loader) -> None:
-        if cached := await loader.cached_revision():
-            bank = await loader.build(cached[0])
-            self.checked_at = cached[1]
-            self._adopt(bank)
-
-    async def _refresh(self, loader: Loader) -> None:
-        bank = await loader.refresh()
-        self.checked_at, self.error = time.time(), None
-        self._adopt(bank)
-
-    async def _rebuild(self, loader: Loader) -> None:
-        if self.bank:
-            self._adopt(await loader.with_enrolled(self.bank.made_from))
-
-    async def _watch_enrolled(self, loader: Loader, seconds: float) -> None:
-        """Wait until a refresh is due, and meanwhile follow the enrolled batches."""
+    async def _watch_enrolled(self, loader: Loader, seen: object, seconds: float) -> None:
+        """Wait until a refresh is due, and meanwhile rebuild the bank when the enrolled batches change."""
         due = time.monotonic() + seconds
         while (left := due - time.monotonic()) > 0:
             await asyncio.sleep(min(left, ENROLLED_POLL_SECONDS))
-            signature = await asyncio.to_thread(self._enrolled.signature)
-            if signature != self._enrolled_seen:
-                self._enrolled_seen = signature
-                await self._attempt(self._rebuild(loader))
+            if (signature := await asyncio.to_thread(self._enrolled.signature)) != seen:
+                seen = signature
+                with self._noting_failure():
+                    if self.bank:
+                        self._adopt(await loader.with_enrolled(self.bank.made_from))
                 if self.error:
                     return  # Only a full refresh can show that all is well again.
 
-    async def _attempt(self, step: Awaitable[None]) -> bool:
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
         try:
-            await step
+            yield
         except UserError as error:
             self.error = str(error)
             log.warning("bank not refreshed" if self.bank else "no bank yet", error=self.error)
         except Exception as error:
             self.error = f"unexpected {type(error).__name__} while loading the bank; see the log"
             log.exception("bank not refreshed")
-        else:
-            return True
-        return False
 
     def _adopt(self, bank: Bank) -> None:
         if self.bank and (self.bank.digest, self.bank.source) == (bank.digest, bank.source):

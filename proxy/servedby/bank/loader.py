@@ -145,10 +145,7 @@ class Loader:
         snapshot = published.with_enrolled(enrolled)
         if enrolled and not snapshot.enrolled:
             self.warn(f"enrolled batches are left out: the {snapshot.scorer} scorer can't take more answers")
-        return await self.fitted(snapshot)
 
-    async def fitted(self, snapshot: Snapshot) -> Bank:
-        """The bank of exactly this snapshot, from a cached fit if there is one."""
         if fit := await to_thread(self._cache.fit, snapshot.digest):
             with contextlib.suppress(ValueError):  # A fit that the scorer can't read is made again.
                 return await to_thread(Bank, snapshot, fit)
