@@ -77,9 +77,8 @@ class BlindTests:
         async def handle(request: web.BaseRequest) -> web.StreamResponse:
             if handler := await self._handler_of(request):
                 return await _answer(handler, request)
-            return await forward(
-                request, ListReply(request) if self._model_list.lists_models(request) else None
-            )
+            reply = ListReply(request) if self._model_list.lists_models(request) else None
+            return await forward(request, reply)
 
         return handle
 

@@ -85,12 +85,10 @@ class Relay:
         """As reported, or else estimated. A reply that was not read to its end may be billed to its end."""
         if self._was_refused:
             return 0, 0
-        usage = self._mask.usage
-        output_tokens = usage.output_tokens or self._output_size // CHARACTERS_PER_OUTPUT_TOKEN
+        usage, estimate = self._mask.usage, self._output_size // CHARACTERS_PER_OUTPUT_TOKEN
+        output_tokens = usage.output_tokens or estimate
         if not (self._has_ended or self._mask.is_whole):
-            output_tokens = max(
-                output_tokens, self._output_size // CHARACTERS_PER_OUTPUT_TOKEN, RESERVED_TOKENS
-            )
+            output_tokens = max(output_tokens, estimate, RESERVED_TOKENS)
         return usage.input_tokens or self._question.likely_tokens, output_tokens
 
     async def run(self, config: Config, target: Target) -> web.StreamResponse:

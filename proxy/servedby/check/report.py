@@ -86,9 +86,7 @@ class ModeComparison(msgspec.Struct, frozen=True, omit_defaults=True):
     agree: bool | None  # None: one side has no ranking.
     ambiguous: bool
     prompt_tokens: int | None  # The input tokens that the app's prompt added to a request.
-    other_family: bool = (
-        False  # The app's side clearly reads as another family, so the relay may route by request.
-    )
+    other_family: bool = False  # The app's side is clearly another family's: the relay may route by request.
 
 
 class ContextSample(msgspec.Struct, frozen=True):

@@ -21,6 +21,9 @@ from servedby.errors import UserError
 MAX_DEPTH = 32
 MAX_VALUES = 200_000  # Counted with aliases expanded. A thousand targets need about a tenth of this.
 
+# Text pasted from a web page may have one. It looks like a space, but YAML does not take it as one.
+_NO_BREAK_SPACE = re.compile(r"(?m)^[^#\n]*\N{NO-BREAK SPACE}")
+
 Parsers = Mapping[type, Callable[[str], object]]
 
 
@@ -59,13 +62,9 @@ def parse(text: str) -> YamlValue:
     except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = error.problem
-        if pasted := re.search(
-            r"(?m)^[^#\n]*\N{NO-BREAK SPACE}", text
-        ):  # It looks like a space, and is none.
-            line, cause = (
-                text.count("\n", 0, pasted.start()) + 1,
-                "replace its no-break space with a plain one",
-            )
+        if pasted := _NO_BREAK_SPACE.search(text):
+            line = text.count("\n", 0, pasted.start()) + 1
+            cause = "replace its no-break space with a plain one"
         raise UserError(f"line {line}: not valid YAML: {cause}") from None
     except (yaml.YAMLError, ValueError, OverflowError):
         raise UserError("not valid YAML: a control character, or a \\U escape names no character") from None
@@ -158,9 +157,8 @@ def _struct(value: YamlValue, wanted: inspect.StructType, parsers: Parsers) -> o
             raise entry.error("a value is missing; write null for none")
 
     if missing := [field.name for field in wanted.fields if field.required and field.name not in entries]:
-        raise YamlValue(None, value.node, f"{value.key}.{missing[0]}".lstrip(".")).error(
-            "this key is required"
-        )
+        absent = YamlValue(None, value.node, f"{value.key}.{missing[0]}".lstrip("."))
+        raise absent.error("this key is required")
     try:
         return msgspec.convert(values, wanted.cls)
     except msgspec.ValidationError as error:

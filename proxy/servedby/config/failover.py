@@ -55,10 +55,7 @@ def _check_keys(config: Config, target: Target, key: str) -> None:
             raise UserError(f"{key}.failover_keys[{place}]: give api_key_env or api_key_file")
 
     spare, no_key = config.spare_of(target), SecretSource()
-    if (
-        spare
-        and (config.probe_key(spare) != no_key or spare.headers)
-        and config.failover_keys(target) == [no_key]
-    ):
+    spare_has_key = spare and (config.probe_key(spare) != no_key or spare.headers)
+    if spare_has_key and config.failover_keys(target) == [no_key]:
         cause = "this target has no probe key, so no request could borrow the spare's"
         raise UserError(f"{key}.failover_keys: required, because {cause}")

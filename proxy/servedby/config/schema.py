@@ -142,11 +142,8 @@ class Price(Section, frozen=True, kw_only=True):
 
     def of(self, input_tokens: float, output_tokens: float, cached_tokens: float = 0) -> float:
         """Cached tokens are a part of the input."""
-        saving = (
-            0
-            if self.cached_input is None
-            else min(cached_tokens, input_tokens) * (self.input - self.cached_input)
-        )
+        discount = 0 if self.cached_input is None else self.input - self.cached_input
+        saving = min(cached_tokens, input_tokens) * discount
         return (input_tokens * self.input - saving + output_tokens * self.output) / 1e6
 
 
@@ -189,8 +186,8 @@ class Target(Keyed, frozen=True, kw_only=True):
     stream: bool = True
     reasoning_effort: Name | None = None
     service_tier: Name | None = None
-    headers: dict[str, Secret] = msgspec.field(default_factory=dict)  # Gateways take keys in headers.
-    body: dict[str, Any] = msgspec.field(default_factory=dict)
+    headers: dict[str, Secret] = {}  # Gateways take keys in headers.
+    body: dict[str, Any] = {}
     challenges: Path | None = None
     parallel: Annotated[int, Meta(ge=1, le=MOST_PARALLEL)] = MOST_PARALLEL
     timeout: Duration = Duration.parse("5m")
@@ -219,7 +216,7 @@ class Config(Section, frozen=True, kw_only=True):
     targets: tuple[Target, ...] = ()
     # Loading merges the file's defaults into the targets. What stays is where each came from, for messages:
     # {"targets[0].interval": "defaults.interval"}.
-    defaults: dict[str, str] = msgspec.field(default_factory=dict)
+    defaults: dict[str, str] = {}
 
     listen: Address | None = Address("127.0.0.1", 8080)  # None: audit, and carry no traffic.
     drain_timeout: Duration = Duration.parse("30s")

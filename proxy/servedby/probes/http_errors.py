@@ -37,9 +37,7 @@ def rejected_fields(
     """
     words = set(re.findall(r"\w+", f"{failure.detail} {body.decode(errors='replace')}".lower()))
     if failure.outcome is Outcome.UNAUTHORIZED:  # Bedrock takes either key header, but not both.
-        has_two = len(dialect.key_headers) > 1 and all(
-            name in request.headers for name in dialect.key_headers
-        )
+        has_two = len(dialect.key_headers) > 1 and set(dialect.key_headers) <= request.headers.keys()
         return dialect.key_headers[1:] if has_two and words & {"both", "authorization"} else ()
     if failure.outcome not in (Outcome.HTTP_ERROR, Outcome.UPSTREAM_ERROR):
         return ()

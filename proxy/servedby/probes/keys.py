@@ -6,17 +6,17 @@ from servedby.config.schema import Config
 from servedby.errors import UserError
 from servedby.secret import Secret
 
+_KeysByModel = dict[tuple[str, str | None], set[Secret]]  # By upstream and model. None is any model.
+
 
 class ProbeKeys:
-    """Lets traffic be compared with the probes' keys without ever handing them over."""
+    """Compares a request's key with the probes' keys, and never reveals them."""
 
     def __init__(self) -> None:
-        self._keys: dict[
-            tuple[str, str | None], set[Secret]
-        ] = {}  # By upstream and model. None is any model.
+        self._keys: _KeysByModel = {}
 
     def read(self, config: Config) -> None:
-        keys: dict[tuple[str, str | None], set[Secret]] = {}
+        keys: _KeysByModel = {}
         for target in config.targets:
             with contextlib.suppress(UserError):  # The next round reports it.
                 if key := config.probe_key(target).read():

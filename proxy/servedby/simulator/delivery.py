@@ -14,7 +14,7 @@ from servedby.simulator.wire import Writer
 
 # Not a multiple of a number's width, so that pieces end inside numbers, as tokens do.
 PIECE_CHARACTERS = 23
-CUT_OFF_SHARE = 0.8  # Enough numbers to score, which is the trap.
+CUT_OFF_SHARE = 0.8  # Enough numbers to score, though a list that was cut off must not be.
 TRICKLE_SECONDS = 0.1
 ENDLESS_PAUSE_SECONDS = 0.001
 
@@ -31,7 +31,7 @@ def error_response(dialect: Dialect, status: int, code: str, message: str) -> we
 async def refuse_outright(
     request: web.Request, dialect: Dialect, fault: Fault | None, switches: Switches, key: str
 ) -> web.Response | None:
-    """The response for a fault that strikes before any model is asked."""
+    """The response for a fault that comes before any model is asked."""
     match fault:
         case Fault.UNAUTHORIZED:
             return error_response(dialect, 401, "invalid_api_key", f"Incorrect API key provided: {key}")
@@ -61,12 +61,9 @@ async def deliver(
         chunks = _events(writer, fault)
     else:
         response.content_type = "application/json"
-        failed = fault is Fault.ERROR_UNDER_200
-        body = (
-            dialect.error_body(529, "overloaded", OVERLOADED)
-            if failed
-            else msgspec.json.encode(writer.whole())
-        )
+        body = msgspec.json.encode(writer.whole())
+        if fault is Fault.ERROR_UNDER_200:
+            body = dialect.error_body(529, "overloaded", OVERLOADED)
         chunks = iter([body[: len(body) // 2] if fault is Fault.CUT_OFF else body])
 
     if fault in _ENDLESS:
@@ -98,9 +95,8 @@ def _events(writer: Writer, fault: Fault | None) -> Iterator[bytes]:
         yield from map(writer.say, itertools.cycle(_pieces(f"{writer.text}, ")))
 
     breaks = fault in (Fault.CUT_OFF, Fault.ERROR_UNDER_200)
-    yield from map(
-        writer.say, _pieces(writer.text[: int(len(writer.text) * CUT_OFF_SHARE) if breaks else None])
-    )
+    end = int(len(writer.text) * CUT_OFF_SHARE) if breaks else None
+    yield from map(writer.say, _pieces(writer.text[:end]))
     if fault is not Fault.CUT_OFF:
         yield writer.fail(OVERLOADED) if breaks else writer.end()
 

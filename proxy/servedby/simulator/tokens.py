@@ -1,6 +1,5 @@
 """Token counts that behave like real ones: exact, additive over turns, and different between families."""
 
-import itertools
 import math
 import re
 import zlib
@@ -37,9 +36,8 @@ _TOKENIZERS = {
 
 
 def tokenizer_of(family: str) -> ToyTokenizer:
-    return (
-        _TOKENIZERS.get(family) or list(_TOKENIZERS.values())[zlib.crc32(family.encode()) % len(_TOKENIZERS)]
-    )
+    every = list(_TOKENIZERS.values())
+    return _TOKENIZERS.get(family) or every[zlib.crc32(family.encode()) % len(every)]
 
 
 def hidden_reasoning(effort: str | None, rng: np.random.Generator) -> int:
@@ -55,12 +53,8 @@ class PromptCache:
 
     def read(self, model: str, turns: Sequence[str], counts: Sequence[int]) -> int:
         """How many tokens of these turns were cached. From now on they all are."""
-        prefixes = list(
-            itertools.accumulate(turns, lambda seen, turn: hash((seen, turn)), initial=hash(model))
-        )
-        cached = sum(
-            count for prefix, count in zip(prefixes[1:], counts, strict=True) if prefix in self._seen
-        )
+        prefixes = [hash((model, *turns[:end])) for end in range(1, len(turns) + 1)]
+        cached = sum(count for prefix, count in zip(prefixes, counts, strict=True) if prefix in self._seen)
 
         if len(self._seen) > MOST_CACHED:
             self._seen.clear()

@@ -130,13 +130,8 @@ class ChatMask(Mask):
         return json_event(self._envelope("chat.completion.chunk", **fields))
 
     def _envelope(self, kind: str, **fields: object) -> Json:
-        return {
-            "id": f"chatcmpl-{self._id}",
-            "object": kind,
-            "created": self._created,
-            "model": MODEL,
-            **fields,
-        }
+        head = {"id": f"chatcmpl-{self._id}", "object": kind, "created": self._created, "model": MODEL}
+        return head | fields
 
     def _usage(self) -> Json:
         read, written = self._tokens

@@ -11,9 +11,8 @@ from servedby.dialects.base import Json
 from servedby.dialects.sse import typed_event
 
 # Any other reason is some provider's own word for `end_turn`.
-_STOP_REASONS = {reason: reason for reason in ("max_tokens", "stop_sequence", "tool_use", "refusal")} | {
-    "model_context_window_exceeded": "max_tokens"
-}
+_STOP_REASONS = {reason: reason for reason in ("max_tokens", "stop_sequence", "tool_use", "refusal")}
+_STOP_REASONS["model_context_window_exceeded"] = "max_tokens"
 
 
 class _KeptBlock(msgspec.Struct):
@@ -50,9 +49,8 @@ class MessagesMask(Mask):
 
     def reply(self, data: bytes) -> Json:
         message = _decode_message(data)
-        return (
-            self._message() | _stop(message) | {"content": list(filter(None, map(_block, message.content)))}
-        )
+        content = list(filter(None, map(_block, message.content)))
+        return self._message() | _stop(message) | {"content": content}
 
     def events(self, data: bytes) -> Iterator[bytes]:
         event = _decode_event(data)
@@ -112,7 +110,5 @@ def _piece(delta: _KeptBlock) -> Json | None:
 
 def _stop(ending: _KeptBlock) -> Json:
     reason = _STOP_REASONS.get(ending.stop_reason or "", "end_turn")
-    return {
-        "stop_reason": reason,
-        "stop_sequence": ending.stop_sequence if reason == "stop_sequence" else None,
-    }
+    sequence = ending.stop_sequence if reason == "stop_sequence" else None
+    return {"stop_reason": reason, "stop_sequence": sequence}

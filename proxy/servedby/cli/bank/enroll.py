@@ -20,14 +20,13 @@ from servedby.cli.check import options as flag
 from servedby.cli.check.connection import ConnectionFlags, choose_target, connect
 from servedby.cli.terminal import err, out, print_note, print_result, warn
 from servedby.config.loading import load_config
-from servedby.config.schema import BankSettings, Price
+from servedby.config.schema import MOST_PARALLEL, BankSettings, Price
 from servedby.errors import UserError
 from servedby.probes.result import Limits
 from servedby.probes.sender import Sender, load_system_prompt
 
 # The published bank has about 36 answers a model. With fewer than 12, little is left to hold out.
 USUAL_ANSWERS, FEWEST_ANSWERS, MOST_ANSWERS = 30, 12, 120
-USUAL_PARALLEL = 3  # Few enough for the rate limit of a small key.
 
 
 def enroll(
@@ -62,7 +61,7 @@ def enroll(
     flags = ConnectionFlags(base_url, api_key, model, api, effort, service_tier, no_stream, headers or [])
     endpoint, request = connect(flags, config, target)
     system_prompt = load_system_prompt(system_prompt_file) or request.system_prompt
-    limits = Limits.for_target(target) if target else Limits(parallel=USUAL_PARALLEL)
+    limits = Limits.for_target(target) if target else Limits(parallel=MOST_PARALLEL)
     sender = Sender(endpoint, replace(request, system_prompt=system_prompt), limits)
 
     settings, folder = choose_bank(config, source, data_dir)

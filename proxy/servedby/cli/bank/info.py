@@ -87,15 +87,11 @@ def info(
 
 
 def _describe(bank: Bank) -> BankDescription:
-    models = []
-    for model in sorted(bank.scorer.models, key=lambda model: (model.family, model.id)):
-        entry, twins = bank.entries[model.id], sorted(bank.scorer.twins(model.id))
-        models.append(
-            ModelInfo(
-                model.id, model.family, entry.answers, entry.enrolled, twins, entry.api_names, entry.efforts
-            )
-        )
+    def info_of(name: str, family: str) -> ModelInfo:
+        entry, twins = bank.entries[name], sorted(bank.scorer.twins(name))
+        return ModelInfo(name, family, entry.answers, entry.enrolled, twins, entry.api_names, entry.efforts)
 
+    models = sorted(bank.scorer.models, key=lambda model: (model.family, model.id))
     return BankDescription(
         source=bank.source,
         file=str(bank.made_from.main.kind),
@@ -104,7 +100,7 @@ def _describe(bank: Bank) -> BankDescription:
         fetched_at=datetime.fromtimestamp(int(bank.made_from.fetched_at), UTC),
         scorer=bank.scorer.name,
         wordings=len(bank.wordings),
-        models=models,
+        models=[info_of(model.id, model.family) for model in models],
     )
 
 

@@ -97,12 +97,8 @@ def _upstream(text: str, key_variable: str | None) -> tuple[Upstream, list[Api]]
     # A local server needs no key.
     key_variable = key_variable or (USUAL_KEY_VARIABLE if os.environ.get(USUAL_KEY_VARIABLE) else None)
     upstream = Upstream(url=HttpUrl.parse(parts.geturl()), api_key_env=key_variable)
-    secret = upstream.key.read()
-    if (
-        secret
-        and len(key := secret.reveal()) >= SHORTEST_SECRET
-        and key in unquote(without_secrets(upstream.url))
-    ):
+    key = secret.reveal() if (secret := upstream.key.read()) else ""
+    if len(key) >= SHORTEST_SECRET and key in unquote(without_secrets(upstream.url)):
         raise UserError("--upstream: the URL holds the key, which must not be written to a file")
     return upstream, sorted(Api, key=lambda api: named is None or api is not named.api)
 

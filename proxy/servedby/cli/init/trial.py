@@ -1,4 +1,4 @@
-"""One paid probe a model settles its dialect and its effort. Requests that are refused cost nothing."""
+"""Finds each model's dialect and effort with one paid probe. Requests that are refused cost nothing."""
 
 import asyncio
 import random
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from servedby.config.schema import Config, Target
+from servedby.config.schema import MOST_PARALLEL, Config, Target
 from servedby.dialects.base import Api
 from servedby.fingerprint.challenges import ChallengePool, Wording
 from servedby.probes.kinds.numbers import NumberProbe
@@ -15,7 +15,6 @@ from servedby.probes.remedies import remedy
 from servedby.probes.result import Outcome, ProbeResult
 from servedby.probes.sender import RETRY_PAUSE_SECONDS, Sender
 
-PARALLEL = 3  # Few enough for the rate limit of a small key.
 LONGEST_WAIT_SECONDS = 60  # For a Retry-After.
 
 # The model itself replied, so the request was right.
@@ -61,7 +60,7 @@ class Trial(msgspec.Struct, frozen=True):
 async def try_targets(
     config: Config, apis: Sequence[Api], wordings: Sequence[Wording], on_trial: Callable[[Trial], None]
 ) -> None:
-    pool, slots = ChallengePool(wordings), asyncio.Semaphore(PARALLEL)
+    pool, slots = ChallengePool(wordings), asyncio.Semaphore(MOST_PARALLEL)
 
     async def try_one(target: Target) -> None:
         async with slots:
@@ -75,11 +74,8 @@ async def _settle(config: Config, wanted: Target, apis: Sequence[Api], probe: Nu
     for api in apis:
         target = replace(wanted, api=api)
         trial = Trial(target, await _send(config, target, probe))
-        if (
-            wanted.reasoning_effort
-            and _is_among(trial.result, _REFUSED)
-            and trial.result.status not in _NO_SUCH_ROUTE
-        ):
+        is_refused = _is_among(trial.result, _REFUSED) and trial.result.status not in _NO_SUCH_ROUTE
+        if wanted.reasoning_effort and is_refused:
             target = replace(target, reasoning_effort=None)
             trial = Trial(target, await _send(config, target, probe), wanted.reasoning_effort)
 

@@ -63,15 +63,10 @@ class ProbeKind(ABC):
         self, endpoint: Endpoint, settings: RequestSettings, without: Collection[str]
     ) -> ProbeRequest:
         """``without`` are the optional fields and headers that the upstream has rejected."""
-        return ProbeRequest(
-            DIALECTS[settings.api].url(endpoint.url, settings),
-            {
-                name: value
-                for name, value in endpoint.request_headers(settings).items()
-                if name not in without
-            },
-            request_body(settings, self.prompt, without),
-        )
+        url = DIALECTS[settings.api].url(endpoint.url, settings)
+        headers = endpoint.request_headers(settings)
+        allowed = {name: value for name, value in headers.items() if name not in without}
+        return ProbeRequest(url, allowed, request_body(settings, self.prompt, without))
 
     def progress(self, text: str) -> int:
         """Roughly how far the answer has come, for a progress bar."""
