@@ -8,7 +8,8 @@ import msgspec
 from servedby.bank.catalogue import BankEntry, Catalogue
 from servedby.bank.file import BankFile, FileKind, read_document
 from servedby.bank.reference import Batch, read_batches, reference_answers
-from servedby.bank.snapshot import ScorerName, Snapshot
+from servedby.bank.snapshot import Snapshot
+from servedby.config.schema import ScorerName
 from servedby.errors import UserError
 from servedby.fingerprint import discriminant
 from servedby.fingerprint.challenges import Wording

@@ -8,10 +8,9 @@ import msgspec
 from msgspec import Meta
 
 from servedby.bank.file import BankFile, FileKind
+from servedby.config.schema import ScorerName
 from servedby.errors import UserError
 from servedby.files import MIB
-
-ScorerName = Literal["discriminant", "modeltrace"]
 
 MAX_ENROLLED = 1000
 MAX_TOTAL_BYTES = 1024 * MIB

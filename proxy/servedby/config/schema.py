@@ -18,6 +18,7 @@ MOST_PARALLEL = 3  # The scorer's POOL_SIZE, which no round exceeds. Forwarding 
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
+ScorerName = Literal["discriminant", "modeltrace"]
 Count = Annotated[int, Meta(gt=0)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 NotNegative = Annotated[float, Meta(ge=0, le=1e12)]
@@ -74,7 +75,7 @@ class BankSettings(Section, frozen=True, kw_only=True):
     source: str = PUBLISHED_SITE
     sha256: str | None = None
     refresh: Duration = Duration.parse("1d")
-    scorer: Literal["discriminant", "modeltrace"] | None = None  # None: the best that the bank allows.
+    scorer: ScorerName | None = None  # None: the best that the bank allows.
 
     def __post_init__(self) -> None:
         if self.sha256 is not None and not re.fullmatch(r"[0-9a-fA-F]{16,64}", self.sha256):

@@ -7,14 +7,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from servedby.bank.reference import read_batches, reference_answers
-from servedby.cli.bank.options import (
-    BankOption,
-    ConfigOption,
-    DataDirOption,
-    ScorerChoice,
-    choose_bank,
-    open_bank,
-)
+from servedby.cli.bank.options import BankOption, ConfigOption, DataDirOption, choose_bank, open_bank
 from servedby.cli.options import JsonOption
 from servedby.cli.terminal import err, out, print_json, print_result
 from servedby.errors import UserError
@@ -37,9 +30,7 @@ def evaluate(
     if file is not None and source is not None:
         raise UserError("name the bank once: as an argument or with --bank")
 
-    bank = open_bank(
-        *choose_bank(config, source if file is None else file, data_dir, ScorerChoice.DISCRIMINANT)
-    )
+    bank = open_bank(*choose_bank(config, source if file is None else file, data_dir, "discriminant"))
     files = bank.made_from.files
     answers = reference_answers(batch for each in files for batch in read_batches(each.open(), each.name))
 

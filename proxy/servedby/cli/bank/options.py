@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -16,14 +15,8 @@ from servedby.bank.loader import load_bank
 from servedby.bank.site import OnProgress
 from servedby.cli.terminal import err, warn
 from servedby.config.loading import load_config
-from servedby.config.schema import BankSettings, Config, default_data_dir
+from servedby.config.schema import BankSettings, Config, ScorerName, default_data_dir
 from servedby.errors import UserError
-
-
-class ScorerChoice(StrEnum):
-    DISCRIMINANT = "discriminant"
-    MODELTRACE = "modeltrace"
-
 
 ConfigOption = Annotated[
     Path | None,
@@ -45,7 +38,7 @@ DataDirOption = Annotated[
     typer.Option("--data-dir", metavar="DIR", help="Where the bank's cache and enrolled batches are kept."),
 ]
 ScorerOption = Annotated[
-    ScorerChoice | None,
+    ScorerName | None,
     typer.Option("--scorer", show_default="the best that the bank allows", help="The scorer."),
 ]
 
@@ -54,7 +47,7 @@ def choose_bank(
     config: Config | Path | None,
     source: str | None,
     data_dir: Path | None,
-    scorer: ScorerChoice | None = None,
+    scorer: ScorerName | None = None,
 ) -> tuple[BankSettings, Path]:
     """The settings and the data folder. A flag wins over the configuration."""
     if isinstance(config, Path):
@@ -64,7 +57,7 @@ def choose_bank(
     if source is not None:
         settings = replace(settings, source=source)
     if scorer is not None:
-        settings = replace(settings, scorer=scorer.value)
+        settings = replace(settings, scorer=scorer)
 
     return settings, data_dir or (config.data_dir if config else default_data_dir())
 

@@ -1,9 +1,8 @@
 """The flags of ``check``. Those that lmfpd has keep its names and defaults."""
 
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer.core import TyperCommand
@@ -25,13 +24,6 @@ class LmfpdCommand(TyperCommand):
         except typer.TyperException as error:
             error.exit_code = 1
             raise
-
-
-class ServiceTier(StrEnum):
-    FLEX = "flex"
-    DEFAULT = "default"
-    FAST = "fast"
-    ULTRAFAST = "ultrafast"
 
 
 _connection = partial(typer.Option, rich_help_panel="Connection")
@@ -79,7 +71,7 @@ ConfigFile = Annotated[
 TargetName = Annotated[str | None, _connection("--target", metavar="NAME", help="The target in --config.")]
 Effort = Annotated[str | None, _connection("-e", "--effort", metavar="LEVEL", help="Reasoning effort.")]
 Tier = Annotated[
-    ServiceTier | None,
+    Literal["flex", "default", "fast", "ultrafast"] | None,
     _connection("-t", "--service-tier", metavar="TIER", help="flex, default, fast or ultrafast."),
 ]
 NoStream = Annotated[bool, _connection("-ns", "--no-stream", help="Ask for a JSON reply, not a stream.")]
