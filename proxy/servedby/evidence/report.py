@@ -22,7 +22,7 @@ from servedby.web.timeline import timeline
 
 MOST_EVENTS = 200
 MOST_CITATIONS = 60
-IDS_IN_A_CLAIM = 6
+IDS_AN_INCIDENT = 6
 LEAD_UP = 3  # Entries with probes before an event, which are what it rests on.
 
 CANNOT_SHOW = (
@@ -65,7 +65,7 @@ class ReportFacts:
         self.event_count = 0
         self.events: deque[Event] = deque(maxlen=MOST_EVENTS)
         self.rounds: deque[Entry] = deque(maxlen=histogram.FINGERPRINT_ANSWERS)
-        self.claimed_ids: defaultdict[int, list[str]] = defaultdict(list)  # By incident.
+        self.incident_ids: defaultdict[int, list[str]] = defaultdict(list)  # By incident.
 
     def add(self, segment: Sequence[Entry]) -> None:
         self.totals.add(segment)
@@ -105,8 +105,8 @@ class ReportFacts:
         for spell in self._spells:
             shows_it = isinstance(entry.cause, FollowUpSent if spell.basis is Basis.FOLLOW_UPS else Round)
             if shows_it and has_evidence and spell.first_bad_at <= entry.at <= spell.last_bad_at:
-                claimed = self.claimed_ids[spell.incident]
-                claimed[:] = [*claimed, *filter(None, ids)][:IDS_IN_A_CLAIM]
+                quoted = self.incident_ids[spell.incident]
+                quoted[:] = [*quoted, *filter(None, ids)][:IDS_AN_INCIDENT]
 
 
 def write_report(

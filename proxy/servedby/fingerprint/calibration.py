@@ -96,17 +96,17 @@ def calibrate(held_out: HeldOut, models: Sequence[Model], dealt: frozenset[int])
     return Calibration(sharpness, unknown_lines, profiles)
 
 
-def rival_leads(group_scores: Rows, claimed: Sequence[int]) -> tuple[Rows, Integers]:
-    """For each answer, how far the best model outside ``claimed`` leads the best inside, and which it is.
+def rival_leads(group_scores: Rows, expected: Sequence[int]) -> tuple[Rows, Integers]:
+    """For each answer, how far the best model outside ``expected`` leads the best inside, and which it is.
 
     A channel's own prompt or sampling can shift which values a model picks, or their order, but seldom
     both towards the same rival. So a rival leads only as far as both groups of features agree.
     """
-    best = np.array(claimed)[group_scores.sum(axis=0)[:, claimed].argmax(axis=1)]
+    best = np.array(expected)[group_scores.sum(axis=0)[:, expected].argmax(axis=1)]
     by_group = group_scores - np.take_along_axis(group_scores, best[None, :, None], axis=2)
 
     leads = np.minimum(by_group.sum(axis=0), AGREEMENT_FACTOR * np.maximum(by_group.min(axis=0), 0))
-    leads[:, claimed] = -np.inf
+    leads[:, expected] = -np.inf
     return leads.max(axis=1), leads.argmax(axis=1)
 
 
@@ -205,12 +205,12 @@ def _fit_tolerances(
     odds: dict[int, float] = {}
     likeness: dict[int, Floats] = {}
     for model, rows in tested.items():
-        claimed = [model, *twins[model]]
-        if len(claimed) < len(twins):
-            leads, _ = rival_leads(held_out.group_scores[:, rows], claimed)
+        expected = [model, *twins[model]]
+        if len(expected) < len(twins):
+            leads, _ = rival_leads(held_out.group_scores[:, rows], expected)
             strongest = math.log(STRONGEST_ODDS / HONEST_ODDS)
             odds[model] = float(np.exp(np.minimum(sharpness * leads, strongest)).mean())
-            likeness[model] = held_out.likeness[rows][:, claimed].max(axis=1).astype(np.float64)
+            likeness[model] = held_out.likeness[rows][:, expected].max(axis=1).astype(np.float64)
     if not odds:
         return {}
 

@@ -92,15 +92,15 @@ class Discriminant:
         if (tolerance := profile.tolerance) is None:
             return None
 
-        claimed = [self._index[expect], *profile.twins]
+        expected = [self._index[expect], *profile.twins]
         rows = features.describe([answer])
         group_scores = self._linear.score_groups(rows)
-        (lead,), (rival,) = rival_leads(group_scores, claimed)
+        (lead,), (rival,) = rival_leads(group_scores, expected)
         log_odds = tolerance.sharpness * float(lead) - tolerance.discount
 
         (scores,) = group_scores.sum(axis=0)
         likeness = likeness_of(scores, self._linear.lengths)
-        shortfall = tolerance.unlike_line - float(likeness[claimed].max())
+        shortfall = tolerance.unlike_line - float(likeness[expected].max())
         is_unlike = shortfall > (0 if lead > 0 else UNUSUAL_REACH)
 
         # Some bank model is always the nearest, even to an answer from outside the bank.
@@ -112,7 +112,7 @@ class Discriminant:
             odds=math.exp(min(log_odds, math.log(STRONGEST_ODDS))),
             rival=None if is_stranger else self.models[rival].id,
             is_unlike=is_unlike,
-            fits=shortfall <= 0 and int(scores.argmax()) in claimed,
+            fits=shortfall <= 0 and int(scores.argmax()) in expected,
         )
 
     def _is_mechanical(self, answer: Numbers) -> bool:

@@ -182,7 +182,7 @@ class ModelTraceScorer:
         return tuple(self._shares[self._index[model]].tolist())
 
     def weigh(self, answer: Numbers, expect: str) -> Evidence | None:
-        """Only another family counts against the claim. A relative that leads merely withholds a match."""
+        """Only another family counts against the expected model. A relative in the lead prevents a match."""
         if is_mechanical(answer):
             return MECHANICAL
 
@@ -192,15 +192,15 @@ class ModelTraceScorer:
 
         scores = self._score(answer)
         rival = int(np.where(is_relative, -np.inf, scores).argmax())
-        claimed = max(scores[self._index[model]] for model in (expect, *self.twins(expect)))
+        expected = max(scores[self._index[model]] for model in (expect, *self.twins(expect)))
 
         beta = min(self._temperatures[0].beta, HIGHEST_IDENTITY_BETA)
-        log_odds = beta * float(scores[rival] - claimed) - DISCOUNT
+        log_odds = beta * float(scores[rival] - expected) - DISCOUNT
         return Evidence(
             odds=math.exp(min(log_odds, math.log(STRONGEST_ODDS))),
             rival=self.models[rival].id,
             is_unlike=False,
-            fits=bool(claimed == scores.max()),
+            fits=bool(expected == scores.max()),
         )
 
     def _rank(self, answers: Sequence[Numbers]) -> Ranking:

@@ -60,14 +60,14 @@ class Analysis(msgspec.Struct, frozen=True):
 
 
 class Evidence(msgspec.Struct, frozen=True):
-    """What one answer says about the claim that a given bank model, or a twin of it, wrote the answer."""
+    """What one answer says about whether a given bank model, or a twin of it, wrote the answer."""
 
     # How many times better another model explains the answer, discounted so that it averages
     # less than 1 over honest answers (an e-value). At most ``STRONGEST_ODDS``.
     odds: float
     rival: str | None  # That other model, if there is one.
-    is_unlike: bool  # Too far from the claimed model to be put down to an unusual channel.
-    fits: bool  # Like the claimed model, and no rival explains it better.
+    is_unlike: bool  # Too far from the expected model to be put down to an unusual channel.
+    fits: bool  # Like the expected model, and no rival explains it better.
 
 
 # A mechanical list is no rival's, and odds of 1 favour nobody.

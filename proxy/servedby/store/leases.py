@@ -33,8 +33,8 @@ def acquire(connection: Connection, name: str, holder: str, now: float) -> bool:
     is_free = or_(leases.c.holder == holder, ~_is_held(now))
 
     statement = insert_into(connection, leases).values(name=name, **terms)
-    claim = statement.on_conflict_do_update(index_elements=["name"], set_=terms, where=is_free)
-    return connection.execute(claim.returning(leases.c.name)).first() is not None
+    taking = statement.on_conflict_do_update(index_elements=["name"], set_=terms, where=is_free)
+    return connection.execute(taking.returning(leases.c.name)).first() is not None
 
 
 def held(connection: Connection, now: float) -> set[str]:

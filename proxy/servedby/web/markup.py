@@ -41,7 +41,7 @@ def roughly(seconds: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Never 0% or 100%, which would claim more than any bank can vouch for."""
+    """Never 0% or 100%, since no bank supports such certainty."""
     if share > 0.99:
         return ">99%"
     return "<1%" if share < 0.01 else f"{share:.0%}"
