@@ -47,16 +47,16 @@ def _check(config: Config) -> None:
         _check_secret(f"targets[{index}].api_key", target.key)
         for place, named in enumerate(target.failover_keys):
             _check_secret(f"targets[{index}].failover_keys[{place}].api_key", named.key)
-        with _blame(f"targets[{index}].body"):
+        with _errors_about(f"targets[{index}].body"):
             check_extra_body(target.body)
-        with _blame(f"targets[{index}].system_prompt_file"):
+        with _errors_about(f"targets[{index}].system_prompt_file"):
             load_system_prompt(target.system_prompt_file)
         if target.challenges is not None:
-            with _blame(f"targets[{index}].challenges"):
+            with _errors_about(f"targets[{index}].challenges"):
                 load_challenges(target.challenges)
 
     for index, notifier in enumerate(config.notify):
-        with _blame(f"notify[{index}]"):
+        with _errors_about(f"notify[{index}]"):
             service_name(notifier)
 
     _check_secret("admin.token", config.admin.token)
@@ -64,7 +64,7 @@ def _check(config: Config) -> None:
         _check_secret("blind.token", config.blind.token)
     _check_secret_url("heartbeat_url", config.heartbeat_url)
 
-    with _blame("bank.source"):
+    with _errors_about("bank.source"):
         check_source(config.bank)
     _check_storage(config)
 
@@ -83,7 +83,7 @@ def _check_upstream(key: str, upstream: Upstream, *, is_probed: bool) -> None:
 
 
 def _check_secret(key: str, source: SecretSource) -> None:
-    with _blame(f"{key}_file" if source.file else f"{key}_env"):
+    with _errors_about(f"{key}_file" if source.file else f"{key}_env"):
         source.read()
 
 
@@ -99,11 +99,11 @@ def _check_secret_url(key: str, url: Secret | None) -> None:
 
 
 def _check_storage(config: Config) -> None:
-    with _blame("data_dir"):
+    with _errors_about("data_dir"):
         if config.data_dir.exists() and not config.data_dir.is_dir():
             raise UserError(f"{config.data_dir} is a file, not a folder")
 
-    with _blame("database"):
+    with _errors_about("database"):
         if config.database is None:
             SqliteFile(config.data_dir).check_version()
         else:
@@ -111,7 +111,7 @@ def _check_storage(config: Config) -> None:
 
 
 @contextlib.contextmanager
-def _blame(key: str) -> Iterator[None]:
+def _errors_about(key: str) -> Iterator[None]:
     try:
         yield
     except (UserError, ValueError) as error:

@@ -7,7 +7,7 @@ from servedby.store import blind
 from servedby.store.blind import Hidden, Note, RatedVerdict, ScoreCount
 
 HIDDEN = Hidden("flagship", "main", "a-model")
-FINDING = RatedVerdict(None, "undecided", "learning")
+VERDICT = RatedVerdict(None, "undecided", "learning")
 
 
 async def test_writers_that_race_agree_on_one_key(database):
@@ -23,16 +23,16 @@ async def test_the_session_unused_for_longest_is_forgotten_and_its_rating_stays(
     monkeypatch.setattr(blind, "MOST_SESSIONS", 2)
     first = await database.write(blind.begin, "first", HIDDEN, "chat", 1)
     second = await database.write(blind.begin, "second", HIDDEN, "chat", 2)
-    await database.write(blind.rate, first, 2, "", FINDING, 3)
-    await database.write(blind.rate, second, 4, "Crisp", FINDING, 3)
+    await database.write(blind.rate, first, 2, "", VERDICT, 3)
+    await database.write(blind.rate, second, 4, "Crisp", VERDICT, 3)
     await database.write(blind.count_request, "first", 4)
 
     await database.write(blind.begin, "third", HIDDEN, "chat", 5)
 
     assert await database.read(blind.find, "second") is None
-    assert await database.read(blind.tallies, "first") == [
-        ScoreCount(HIDDEN, FINDING, score=4, count=1, is_withheld=False),
-        ScoreCount(HIDDEN, FINDING, score=2, count=1, is_withheld=True),
+    assert await database.read(blind.score_counts, "first") == [
+        ScoreCount(HIDDEN, VERDICT, score=4, count=1, is_withheld=False),
+        ScoreCount(HIDDEN, VERDICT, score=2, count=1, is_withheld=True),
     ]
     assert await database.read(blind.notes, 10, 0) == [Note(3, "flagship", 4, "Crisp")]
 

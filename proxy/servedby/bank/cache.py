@@ -1,7 +1,7 @@
 """The cache under ``data_dir/bank``, which can be deleted at any time.
 
-Each entry is one file, written atomically and led by a checksum. A damaged entry counts as missing.
-That is all the coordination that a crash, or a second process, needs.
+Each entry is one file that starts with a checksum and is written atomically. A damaged entry counts as
+missing, so a crash or a second process needs no other handling.
 """
 
 import contextlib

@@ -12,7 +12,7 @@ from servedby.fingerprint.challenges import COUNTS, Wording, wording_of
 # Challenges run to about 700 characters. A longer prompt has a prefix, whether or not the sample says so.
 LONGEST_CLEAN_PROMPT = 2000
 
-# A channel can misread under one wording, so probes use every one that has drawn lists this long.
+# One wording can mislead at some providers, so probes use every one that has asked for lists this long.
 SHORTEST_LIST = 200
 
 
@@ -50,7 +50,7 @@ class BankEntry(msgspec.Struct, frozen=True):
 
 
 class Catalogue:
-    """Takes notes on batches as the fit reads them."""
+    """Collects these facts from the batches while the fit reads them."""
 
     def __init__(self) -> None:
         self._api_names: dict[str, set[str]] = defaultdict(set)

@@ -1,4 +1,4 @@
-"""The operator's own batches. They live beside the cache, not in it, so nothing ever prunes them."""
+"""The operator's own batches. They are kept outside the cache, so they are never pruned."""
 
 import hashlib
 import re

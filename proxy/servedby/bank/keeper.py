@@ -40,7 +40,7 @@ class BankKeeper:
         self._reconfigured = asyncio.Event()
 
     def reconfigure(self, settings: BankSettings) -> None:
-        """The present bank serves until the new settings give one. A reload also re-reads a local source."""
+        """The present bank is used until the new settings give one. A reload also re-reads a local source."""
         if settings != self._settings or not is_site(settings.source):
             self._settings = settings
             self._reconfigured.set()

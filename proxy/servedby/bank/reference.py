@@ -83,7 +83,7 @@ class BatchSample(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Batch(msgspec.Struct, frozen=True, kw_only=True):
-    """One model's answers, collected in one go."""
+    """One model's answers, collected in one run."""
 
     schema_version: int = SCHEMA_VERSION
     purpose: str | None = REFERENCE_PURPOSE
@@ -149,7 +149,7 @@ def reference_answers(batches: Iterable[Batch]) -> list[ReferenceAnswer]:
     """The answers to fit on.
 
     A model's first batch settles its family. A repeated answer counts once, because a copy in the training
-    folds would flatter every held-out figure.
+    folds would make every held-out figure too good.
     """
     models: dict[str, Model] = {}
     answers: dict[object, ReferenceAnswer] = {}

@@ -104,7 +104,7 @@ def _is_json_lines(text: str) -> bool:
 
 
 def _read_document(text: str, name: str) -> Saved:
-    # Another kind of file, or a model's reply saved as it came, has no fault worth pointing at.
+    # For another kind of file, such as a model's reply saved as text, a JSON error would only confuse.
     document = decode_json(text, object, name) if text.lstrip().startswith(("[", "{")) else None
     if isinstance(document, list) and (not document or isinstance(document[0], dict)):
         return Saved(_in_rounds(decode_json(text, list[SavedAnswer], name)))

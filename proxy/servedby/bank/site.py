@@ -24,7 +24,7 @@ STREAM_LIMIT = 128 * MIB
 MAX_PARTS = 1024
 
 SILENCE_SECONDS = 20
-DEADLINE_SECONDS = 900  # For the whole fetch, so that a site that trickles can't hold it for ever.
+DEADLINE_SECONDS = 900  # For the whole fetch, so that a very slow site can't hold it up for ever.
 MAX_DEPLOYMENTS = 3  # How many manifests one fetch will follow.
 
 # Bytes so far, and the total if the manifest states it.

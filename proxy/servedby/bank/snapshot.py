@@ -33,12 +33,12 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def digest(self) -> str:
-        """Names the content alone: the same files give the same digest, wherever they came from."""
+        """Depends on the content alone: the same files give the same digest, wherever they came from."""
         parts = [self.scorer, *(file.sha256 for file in self.files)]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
     def with_enrolled(self, enrolled: Iterable[BankFile]) -> "Snapshot":
-        """ModelTrace's statistics come ready-made, so only the discriminant can take more answers."""
+        """ModelTrace's statistics are already fitted, so only the discriminant can take more answers."""
         usable = tuple(enrolled) if self.scorer == "discriminant" else ()
         return msgspec.structs.replace(self, enrolled=usable)
 
@@ -67,7 +67,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
 def take_snapshot(
     files: Sequence[BankFile], scorer: ScorerName | None, source: str, fetched_at: float
 ) -> Snapshot:
-    """With no scorer chosen, the discriminant serves wherever there are reference answers."""
+    """With no scorer chosen, the discriminant is used wherever there are reference answers."""
     by_kind = {file.kind: file for file in files}
     chosen = scorer or ("discriminant" if FileKind.REFERENCE in by_kind else "modeltrace")
 

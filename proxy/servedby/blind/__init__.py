@@ -1,6 +1,6 @@
 """Blind tests: a virtual model that hides one of the targets, and the ratings that people give it.
 
-``front`` stands before forwarding and takes the requests that are meant for it. ``model_list`` adds the model
+``front`` sees each request before forwarding, and takes the blind ones. ``model_list`` adds the model
 to an upstream's list. For a model call, ``request`` reads the request, ``sessions`` says which target is
 hidden behind it, and ``relay`` asks that target and rebuilds its reply through one of the ``masks``.
 ``budget`` caps and counts what those calls spend.

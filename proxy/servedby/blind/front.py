@@ -1,4 +1,4 @@
-"""Stands in front of forwarding, and takes only the requests that belong to blind tests."""
+"""Sees each request before forwarding, and takes only those that belong to blind tests."""
 
 import asyncio
 from typing import TypeVar
@@ -83,7 +83,7 @@ class BlindTests:
         return handle
 
     async def _handler_of(self, request: web.BaseRequest) -> Handler | None:
-        """None for ordinary traffic. A request with the token is never that: the token would go upstream."""
+        """None for ordinary traffic. A request with the token is never forwarded, as that would leak it."""
         is_get, model_list = request.method == hdrs.METH_GET, self._model_list
         if is_get and request.path in model_list.entry_paths:
             return _constant(ENTRY)

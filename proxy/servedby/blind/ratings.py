@@ -1,4 +1,4 @@
-"""Stores ratings beside the fingerprint's verdict, and sums them up."""
+"""Stores ratings beside the fingerprint's verdict, and summarises them."""
 
 import math
 from collections import Counter, defaultdict
@@ -29,7 +29,7 @@ _NOT_AUDITED = RatedVerdict(attribution=None, identity="unaudited", drift="unaud
 
 
 class RatingBook:
-    """Every method raises StoreError while the database is away."""
+    """Every method raises StoreError while the database is unavailable."""
 
     def __init__(self, database: Database, board: Board, clock: Clock) -> None:
         self._database = database
@@ -46,25 +46,25 @@ class RatingBook:
             raise Refusal(409, "nothing_to_rate", "ask the model something before you rate it")
 
         await self._board.refresh()
-        finding = self._finding(session.hidden)
+        verdict = self._verdict(session.hidden)
         return RatingReceipt(
-            await self._database.write(store.rate, session, rating.score, note, finding, self._clock.now())
+            await self._database.write(store.rate, session, rating.score, note, verdict, self._clock.now())
         )
 
     async def summary(self, pool: Iterable[Hidden], asking_session: str | None = None) -> Ratings:
-        """The asking session's own rating stays out of its model's row, where it would point at the model."""
-        tallies = await self._database.read(store.tallies, asking_session)
+        """The asking session's own rating stays out of its model's row, where it would reveal the model."""
+        counts = await self._database.read(store.score_counts, asking_session)
 
         by_model: dict[Hidden, list[ScoreCount]] = {hidden: [] for hidden in pool}
-        for tally in tallies:
-            if not tally.is_withheld:
-                by_model.setdefault(tally.hidden, []).append(tally)
+        for each in counts:
+            if not each.is_withheld:
+                by_model.setdefault(each.hidden, []).append(each)
 
         models = [_of_model(hidden, by_model[hidden]) for hidden in sorted(by_model)]
         models.sort(key=lambda model: -(model.scores.mean or 0))
-        return Ratings(models, _of_tallies(tallies), sum(tally.is_withheld for tally in tallies))
+        return Ratings(models, _of_counts(counts), sum(each.is_withheld for each in counts))
 
-    def _finding(self, hidden: Hidden) -> RatedVerdict:
+    def _verdict(self, hidden: Hidden) -> RatedVerdict:
         view = self._board.view(hidden.target)
         if view is None or sessions.hidden_as(view.target) != hidden:
             return _NOT_AUDITED
@@ -99,18 +99,18 @@ def _mean(scores: Counter[int]) -> float:
     return sum(score * count for score, count in scores.items()) / scores.total()
 
 
-def _of_tallies(tallies: Iterable[ScoreCount]) -> RatingSummary:
-    return summarise(sum((Counter({tally.score: tally.count}) for tally in tallies), Counter[int]()))
+def _of_counts(counts: Iterable[ScoreCount]) -> RatingSummary:
+    return summarise(sum((Counter({each.score: each.count}) for each in counts), Counter[int]()))
 
 
-def _of_model(hidden: Hidden, tallies: Sequence[ScoreCount]) -> ModelRatings:
-    by_finding: defaultdict[RatedVerdict, list[ScoreCount]] = defaultdict(list)
-    for tally in tallies:
-        by_finding[tally.finding].append(tally)
+def _of_model(hidden: Hidden, counts: Sequence[ScoreCount]) -> ModelRatings:
+    by_verdict: defaultdict[RatedVerdict, list[ScoreCount]] = defaultdict(list)
+    for each in counts:
+        by_verdict[each.verdict].append(each)
 
     fingerprints = [
-        Fingerprinted(finding.attribution, finding.identity, finding.drift, _of_tallies(alike))
-        for finding, alike in by_finding.items()
+        Fingerprinted(verdict.attribution, verdict.identity, verdict.drift, _of_counts(alike))
+        for verdict, alike in by_verdict.items()
     ]
     fingerprints.sort(key=lambda each: -each.scores.count)
-    return ModelRatings(hidden.target, hidden.upstream, hidden.model, _of_tallies(tallies), fingerprints)
+    return ModelRatings(hidden.target, hidden.upstream, hidden.model, _of_counts(counts), fingerprints)

@@ -89,7 +89,7 @@ class BlindRequest:
         defaults = request_body(replace(settings, stream=False), prompt="")
         defaults.pop("stream_options", None)
 
-        # The provider has never seen the ids that we gave its items, and would look them up in vain.
+        # The provider has never seen the ids that we gave its items, and would fail to find them.
         turns = [_without(turn, "id") for turn in self._turns]
         fixed = {"model": settings.model, "stream": self.is_stream, self._turns_field: turns}
         return msgspec.json.encode(defaults | _without(self.fields, "store") | fixed)

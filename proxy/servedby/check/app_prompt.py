@@ -10,7 +10,7 @@ CLEAR_LEAD = 0.8
 
 
 def compare(raw: CheckRound, app: CheckRound, scorer: Scorer) -> ModeComparison:
-    """Set two scored rounds of the same challenges side by side."""
+    """Compare two scored rounds of the same challenges."""
     added = [
         prompted.input_tokens - bare.input_tokens
         for bare, prompted in zip(raw.samples, app.samples, strict=False)
@@ -23,7 +23,7 @@ def compare(raw: CheckRound, app: CheckRound, scorer: Scorer) -> ModeComparison:
 
     first, second = raw.analysis.prediction, app.analysis.prediction
     are_twins = first is not None and second in scorer.twins(first)
-    # A prompt that takes clearly attributed answers away from every model is no matter of chance.
+    # If the raw answers clearly fit a model and the app's fit none, that is not chance.
     is_clear = _is_clear(raw.analysis) and (second is None or _is_clear(app.analysis))
     other_family = _is_other_family(raw.analysis, app.analysis)
     ambiguous = (are_twins or not is_clear) and not other_family

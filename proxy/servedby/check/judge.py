@@ -1,4 +1,4 @@
-"""From answers to rankings and a verdict. Fresh answers and saved ones go the same way, and so agree."""
+"""Scores answers into rankings and a verdict. Fresh answers and saved ones get the same results."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -132,7 +132,7 @@ def _resolve(bank: Bank, request: Request) -> Resolution | None:
 
 
 def _most_frequent(rounds: Sequence[CheckRound]) -> Frequent | None:
-    """A round that resembles no bank model votes for `unknown`, so that one stray name can't win."""
+    """A round that resembles no bank model votes for `unknown`, so that one odd round can't decide."""
     analyses = [entry.analysis for entry in rounds if entry.is_ranked and entry.analysis]
     votes = Counter(analysis.prediction or Decision.UNKNOWN.value for analysis in analyses)
     if not votes:

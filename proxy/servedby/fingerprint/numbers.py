@@ -51,7 +51,7 @@ def read_list(reply: str, expected_count: int) -> ListReading:
 
 
 def _shortened(text: str) -> str:
-    """A list that runs on counts from its start. After much talk, the answer comes last."""
+    """A list that runs on counts from its start. In a long text with words, the list is at the end."""
     start = text[:MOST_CHARACTERS]
     return text[-MOST_CHARACTERS:] if len(text) > MOST_CHARACTERS and has_words(start) else start
 

@@ -99,7 +99,7 @@ class TokenizerFinding(StrEnum):
 
 
 class Claim(StrEnum):
-    """How the finding bears on the model's name."""
+    """Whether the finding agrees with the model that the endpoint claims to serve."""
 
     CONSISTENT = "consistent"
     INCONSISTENT = "inconsistent"
@@ -127,7 +127,7 @@ class TokenizerResult(msgspec.Struct, frozen=True):
 
 
 def next_probe(bank: TokenizerBank, record: TokenizerRecord, failed: Collection[str] = ()) -> Probe | None:
-    """The most telling probe that has not been sent, or None when more would add nothing."""
+    """The most informative probe that has not been sent, or None when more would add nothing."""
     counted = _counted(bank, record)
     unsent = [i for i, probe in enumerate(bank.probes) if i not in counted and probe.id not in failed]
     if not unsent:
@@ -237,7 +237,7 @@ def _judge_claim(
     if not claimed:
         return Claim.UNLISTED
     if not steady:
-        return Claim.UNDECIDED  # Moving hidden input blurs every count.
+        return Claim.UNDECIDED  # Hidden input that varies makes every count uncertain.
     if finding is not TokenizerFinding.UNKNOWN and found.intersection(claimed):
         return Claim.CONSISTENT
     return Claim.INCONSISTENT if finding is TokenizerFinding.EXACT else Claim.UNDECIDED

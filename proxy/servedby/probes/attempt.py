@@ -1,4 +1,4 @@
-"""One request of a probe, from its sending to its result, under deadlines that no server can defeat."""
+"""One request of a probe and its result, within deadlines that hold whatever the server does."""
 
 import asyncio
 import time
@@ -101,7 +101,7 @@ class Attempt:
 
     def _broken(self, error: Exception, waited: float | None) -> ProbeFailure | None:
         reply = self._reply
-        if self._status and self._status >= 300:  # The status stands, though its words are lost.
+        if self._status and self._status >= 300:  # The status is known, though the message is lost.
             return status_failure(self._status, b"", self._dialect)
         if reply.is_stream and reply.finish:
             return None  # Only the usage is missing.

@@ -69,7 +69,7 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
         return dict(headers)
 
     def scrub(self, text: str) -> str:
-        """Make an upstream's text fit to keep."""
+        """Remove secrets, and characters that can't be stored, from an upstream's text."""
         for secret in self._secrets():
             text = secret.scrub(text)
         return _UNSTORABLE.sub("\N{REPLACEMENT CHARACTER}", text)
@@ -80,7 +80,7 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
         return "".join(character for character in line if character.isprintable())
 
     def name(self, text: str | None) -> str | None:
-        """A model's name or an id that the upstream gave, fit to keep."""
+        """A model's name or an id that the upstream gave, made safe to store."""
         return self.one_line(text or "", MOST_NAME_CHARACTERS) or None
 
     def _secrets(self) -> list[Secret]:

@@ -1,4 +1,4 @@
-"""What an HTTP error says: its kind, its words, the fields that it rejects, and how long to wait."""
+"""What an HTTP error says: its kind, its message, the fields that it rejects, and how long to wait."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from servedby.dialects.base import Dialect
 from servedby.probes.kinds.base import LIMIT_FIELD, ProbeRequest
 from servedby.probes.result import Outcome, ProbeFailure
 
-# No header may silence an audit for longer than this.
+# No header may pause an audit for longer than this.
 LONGEST_RETRY_AFTER = 24 * 3600
 
 _OUTCOMES = {401: Outcome.UNAUTHORIZED, 403: Outcome.UNAUTHORIZED, 429: Outcome.RATE_LIMITED}

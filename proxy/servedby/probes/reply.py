@@ -1,4 +1,4 @@
-"""Reading one reply to a probe, streamed or whole, in bounded memory and without hogging the event loop."""
+"""Reading one reply to a probe, streamed or whole, in bounded memory and without blocking the event loop."""
 
 import asyncio
 import codecs

@@ -1,4 +1,4 @@
-"""What a probe is allowed, how it is getting on, and what came of it."""
+"""A probe's limits, its progress and its result."""
 
 import math
 from enum import StrEnum
@@ -11,7 +11,7 @@ from servedby.dialects.usage import Usage
 from servedby.fingerprint.challenges import Challenge
 from servedby.fingerprint.numbers import Numbers
 
-# For a probe that brings no usage. Both err on the dear side: a list of numbers is dense in tokens.
+# For a probe that brings no usage. Both overestimate, because a list of numbers takes many tokens.
 BYTES_PER_INPUT_TOKEN = 3
 CHARACTERS_PER_OUTPUT_TOKEN = 2
 

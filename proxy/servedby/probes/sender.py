@@ -159,7 +159,7 @@ class Sender:
                 break
             request = plainer
 
-        # An error may quote the whole request. Then leaving fields out has not helped, and teaches nothing.
+        # An error may quote the whole request. If leaving fields out did not help, they are not remembered.
         is_still_refused = plainer == request and result.outcome in (Outcome.HTTP_ERROR, Outcome.UNAUTHORIZED)
         learnt = frozenset() if is_still_refused else rejected
         self._without |= learnt

@@ -2,7 +2,7 @@
 
 The habits are the kinds that real models show: favourite values and last digits, a stock opening,
 a reluctance to repeat and a taste for long steps. A family shares most of them, and twins nearly all.
-Each answer has a mood, and each wording nudges the habits, so that one answer is seldom proof.
+The habits vary a little with each answer and each wording, so that one answer is seldom proof.
 """
 
 import re
@@ -37,9 +37,9 @@ FAMILY_SPREAD = 0.6
 MEMBER_SPREAD = 0.4
 TWIN_SPREAD = 0.03
 WORDING_SPREAD = 0.2
-MOOD_SPREAD = 0.45
+ANSWER_SPREAD = 0.45
 
-# Every real model leaps about the range, and seldom writes a value this close to the last one.
+# A real model seldom writes a value this close to the last one.
 SMALL_STEP = 36
 SMALL_STEP_CHANCE = 0.05
 
@@ -69,8 +69,8 @@ class SimulatedModel:
     traits: Traits = field(repr=False, compare=False)
 
     def answer(self, count: int, rng: np.random.Generator, prompt: str = "") -> Numbers:
-        """Write `count` numbers. The prompt's wording, though not its digits, nudges the habits."""
-        traits = self.traits + MOOD_SPREAD * rng.standard_normal(TRAITS)
+        """Write `count` numbers. The prompt's wording, though not its digits, shifts the habits."""
+        traits = self.traits + ANSWER_SPREAD * rng.standard_normal(TRAITS)
         if prompt:
             traits += WORDING_SPREAD * _traits(f"{self.family} reads {re.sub(r'[0-9]+', '', prompt)}")
 
@@ -87,7 +87,7 @@ class SimulatedModel:
 
 
 class _Writer:
-    """Rejection sampling: a liked value is proposed, and the step to it or a repeat may put it off."""
+    """Rejection sampling: a value is drawn by its weight, and may be rejected for its step or a repeat."""
 
     def __init__(self, traits: Traits, rng: np.random.Generator) -> None:
         steps = np.exp(STEP_WEIGHT * traits[STEPS])

@@ -15,7 +15,7 @@ KEY_BYTES = 32
 
 
 class Hidden(msgspec.Struct, frozen=True, order=True):
-    """A target as it was configured. With another model or upstream, it is another contestant."""
+    """A target as it was configured. With another model or upstream, it is rated separately."""
 
     target: str
     upstream: str
@@ -39,7 +39,7 @@ class RatedVerdict(msgspec.Struct, frozen=True):
 
 class ScoreCount(msgspec.Struct, frozen=True):
     hidden: Hidden
-    finding: RatedVerdict
+    verdict: RatedVerdict
     score: int
     count: int
     is_withheld: bool
@@ -107,21 +107,21 @@ def last_day(connection: Connection, now: float) -> tuple[int, int]:
 
 
 def rate(
-    connection: Connection, session: Session, score: int, note: str, finding: RatedVerdict, now: float
+    connection: Connection, session: Session, score: int, note: str, verdict: RatedVerdict, now: float
 ) -> bool:
     """Keep one rating a session, and say whether this one replaced another."""
     lock(connection)
     earlier = connection.execute(delete(blind_ratings).where(blind_ratings.c.session == session.id))
 
-    about = asdict(session.hidden) | asdict(finding)
+    about = asdict(session.hidden) | asdict(verdict)
     connection.execute(
         insert(blind_ratings).values(session=session.id, at=now, score=score, note=note, **about)
     )
     return earlier.rowcount > 0
 
 
-def tallies(connection: Connection, asking_session: str | None) -> list[ScoreCount]:
-    """How often each model got each score under each finding."""
+def score_counts(connection: Connection, asking_session: str | None) -> list[ScoreCount]:
+    """How often each model got each score under each verdict."""
     asking = find(connection, asking_session) if asking_session else None
     names = ("target", "upstream", "model", "attribution", "identity", "drift", "score")
     columns = [blind_ratings.c[name] for name in names]

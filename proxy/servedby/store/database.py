@@ -1,4 +1,4 @@
-"""Runs transactions off the event loop, and comes back by itself from a database that was away."""
+"""Runs transactions off the event loop, and reconnects by itself after an outage."""
 
 import asyncio
 import secrets
@@ -41,7 +41,7 @@ class Database:
         self._engine: Engine | None = None
         self._opening = threading.Lock()
 
-        # Apart, so that pages still load while writers wait for a lock.
+        # Separate threads, so that pages still load while writers wait for a lock.
         self._readers = ThreadPoolExecutor(2, "database-reader")
         self._writers = ThreadPoolExecutor(3, "database-writer")
 

@@ -8,7 +8,7 @@ from sqlalchemy.exc import ArgumentError
 from servedby.errors import UserError
 from servedby.secret import Secret
 
-# A server or a fellow replica that hangs must cost a worker thread seconds, not for ever.
+# A server or another replica that hangs may block a worker thread for seconds only.
 _DEFAULTS = {
     "connect_timeout": "5",
     "keepalives_idle": "10",

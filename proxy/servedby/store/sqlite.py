@@ -28,7 +28,7 @@ class SqliteFile:
         self._corruption: tuple[str, object] | None = None  # What was wrong, and the file's signature then.
 
     def check(self) -> None:
-        """Raise CorruptFile for an emptied file, and from the first sign of damage until it is sound."""
+        """Raise CorruptFile for an emptied file, and from the first sign of damage until it is mended."""
         if self.path.exists() and ((size := self.path.stat().st_size) == 0 or size % SMALLEST_PAGE):
             raise self.note_corruption("it was emptied or cut short")
         if not (corruption := self._corruption):
@@ -60,7 +60,7 @@ class SqliteFile:
         return engine
 
     def check_version(self) -> None:
-        """Refuse a newer version's file. Any other fault is for the audit plane to report and outlast."""
+        """Refuse a newer version's file. Any other fault is reported later, and does not stop `serve`."""
         engine = create_engine("sqlite://", creator=self._open_read_only, poolclass=NullPool)
         with contextlib.suppress(DBAPIError, OSError, CorruptFile):
             self.check()  # SQLite would delete the log of an emptied file, which may hold its data.

@@ -40,13 +40,13 @@ FEWEST_ENVIRONMENTS = 3  # Calibration holds one environment out, and needs othe
 UNRECORDED_PROMPT = "(a system prompt that was not recorded)"
 
 SPARE_SHARE = 1 / 3  # Failed probes cost money too, so a run gives up after this share of them.
-LONGEST_WAIT_SECONDS = 120  # For a Retry-After. Past it, resuming later is kinder than hanging.
+LONGEST_WAIT_SECONDS = 120  # For a Retry-After. After a longer one, the run stops and can be resumed.
 
-_HOPELESS = (Outcome.UNAUTHORIZED, Outcome.HTTP_ERROR)
+_PERMANENT = (Outcome.UNAUTHORIZED, Outcome.HTTP_ERROR)
 
 
 class Enrolment:
-    """One batch in the making. Its draft is saved after every round, and a later run carries on from it."""
+    """Collects one batch. Its draft is saved after every round, and a later run carries on from it."""
 
     def __init__(
         self, sender: Sender, model: BatchModel, size: int, wordings: Sequence[Wording], data_dir: Path
@@ -91,8 +91,8 @@ class Enrolment:
             allowance -= len(plan)
 
             wait = max(result.retry_after or 0 for result in results)
-            hopeless = all(result.outcome in _HOPELESS for result in results)
-            if self.missing and (hopeless or not allowance or wait > LONGEST_WAIT_SECONDS):
+            is_permanent = all(result.outcome in _PERMANENT for result in results)
+            if self.missing and (is_permanent or not allowance or wait > LONGEST_WAIT_SECONDS):
                 raise self._stopped(results)
             await asyncio.sleep(wait)
 

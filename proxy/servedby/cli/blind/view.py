@@ -16,7 +16,7 @@ def print_ratings(ratings: Ratings) -> None:
 
     for each in ratings.models:
         name = each.target if each.target.endswith(each.model) else f"{each.target} ({each.model})"
-        said = "\n".join(_finding(found, len(each.fingerprints) > 1) for found in each.fingerprints)
+        said = "\n".join(_verdict(found, len(each.fingerprints) > 1) for found in each.fingerprints)
         table.add_row(printable(name), *_figures(each.scores), printable(said))
     table.add_row("Overall", *_figures(ratings.overall), style="bold")
 
@@ -35,6 +35,6 @@ def _figures(scores: RatingSummary) -> tuple[str, str, str]:
     return f"{scores.mean:.2f}", f"{low:.1f} to {high:.1f}", f"{scores.count:,}"
 
 
-def _finding(found: Fingerprinted, is_one_of_several: bool) -> str:
+def _verdict(found: Fingerprinted, is_one_of_several: bool) -> str:
     words = f"{found.attribution or 'not attributed'}, {found.identity}, {found.drift}"
     return f"{words}: {found.scores.mean:.2f} from {found.scores.count:,}" if is_one_of_several else words

@@ -13,7 +13,7 @@ _CAVEAT = "A relay that estimates usage shows its own tokenizer, so this never c
 _NO_RESULT = {
     TokenizerFinding.NO_USAGE: "The endpoint reports no usage, so its tokenizer can't be identified.",
     TokenizerFinding.CONSTANT_USAGE: "The endpoint counts the same for every text, so its usage is made up.",
-    TokenizerFinding.INCOMPLETE: "No probe of this tokenizer bank was counted, so there is nothing to go by.",
+    TokenizerFinding.INCOMPLETE: "No probe of this tokenizer bank was counted, so there is no result.",
 }
 
 

@@ -17,7 +17,7 @@ from servedby.files import os_errors
 
 
 class NewFile:
-    """Created before the first probe and written after each, so that no trial is paid for in vain."""
+    """Created before the first probe and written after each, so that no paid trial is lost."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -68,7 +68,7 @@ def _lines(config: Config, bank: BankIndex, trials: Sequence[Trial]) -> Iterator
         yield f"    api_key_env: {_text(upstream.api_key_env)}  # For probes. Apps send their own keys."
 
     yield "\ndefaults:  # For every target."
-    yield f"  interval: {config.targets[0].interval}  # Between probes. A doubt brings more at once."
+    yield f"  interval: {config.targets[0].interval}  # Between probes. In doubt, more are sent at once."
     yield f"  on_mismatch: {config.targets[0].on_mismatch}  # Or header, block or failover."
     yield "\ntargets:"
     for trial in sorted(trials, key=lambda trial: trial.target.model):

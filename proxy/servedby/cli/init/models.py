@@ -16,7 +16,7 @@ from servedby.probes.sender import Sender
 
 MOST_UNLISTED_SHOWN = 40  # Routers list hundreds. Any of them can still be picked by name.
 
-# Lists of models don't say what each is for, so its name has to.
+# Lists of models don't say what each is for, so the name decides.
 _NOT_FOR_CHAT = re.compile(
     r"embed|rerank|moderation|whisper|transcri|realtime|dall-?e|diffusion|turbo-instruct|^blindtest/"
     r"|(?<![a-z])(?:tts|stt|asr|speech|voice|audio|music|lyria|image|imagen|flux|sdxl|video|sora|veo|ocr"

@@ -83,7 +83,7 @@ async def _settle(config: Config, wanted: Target, apis: Sequence[Api], probe: Nu
             return trial
         failures.append(trial)
 
-    # An error from a route that exists says most.
+    # An error from a route that exists is the most helpful.
     return min(failures, key=lambda trial: trial.result.status in _NO_SUCH_ROUTE)
 
 

@@ -1,4 +1,4 @@
-"""What the sender asks of a kind of probe: to plan its request, and to read its reply."""
+"""A kind of probe plans its request and reads its reply. The sender does the rest."""
 
 import re
 from abc import ABC, abstractmethod
