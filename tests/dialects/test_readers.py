@@ -98,6 +98,8 @@ def test_chat_usage_already_includes_the_cache():
         ({"total_tokens": 45, "completion_tokens_details": {"reasoning_tokens": 5}}, Usage(30, 15, 5)),
         ({"completion_tokens_details": {"reasoning_tokens": 90}}, Usage(30, 100, 90)),
         ({"total_tokens": 940, "cache_read_input_tokens": 900}, Usage(930, 10, None, 900)),
+        ({"total_tokens": 940, "cached_tokens": 900}, Usage(930, 10, None, 900)),
+        ({"total_tokens": 40, "cached_tokens": 900}, Usage(930, 10, None, 900)),
         ({"iterations": [{"type": "compaction", "input_tokens": 70, "output_tokens": 5}]}, Usage(100, 15)),
     ],
 )

@@ -98,13 +98,15 @@ def _usage(reported: _Reported) -> Usage:
     written = _larger(reported.completion_tokens, reported.output_tokens)
 
     rest = (reported.total_tokens or 0) - read - (written or 0) if read else 0
-    if read and rest > 0 and rest == apart:  # A relay that translates Messages left the cache out.
-        read += rest
+    # A relay that translates Messages may leave the cache out of the input, and out of the total or not.
+    left_out = cached if cached and read is not None and cached > read else 0
+    if read and rest > 0 and rest in (apart, left_out):
+        read, left_out = read + rest, 0
     elif rest > 0:  # Gemini counts thinking only in the total, and xAI beside the completion.
         written, reasoning = _sum(written, rest), reasoning or rest
     elif reasoning and reasoning > (written or 0):  # Then it can't be a part of the completion.
         written = _sum(written, reasoning)
-    return Usage(read, written, reasoning, cached)
+    return Usage(None if read is None else read + left_out, written, reasoning, cached)
 
 
 def _larger(*counts: int | None) -> int | None:
