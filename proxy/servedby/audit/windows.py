@@ -1,5 +1,6 @@
 """Takes each target's window of traffic from the data plane, and journals it."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ from servedby.audit.status import TargetView
 from servedby.detectors.window import Window
 
 TICK_SECONDS = 1.0
+MODELS_AT_ONCE = 8
 
 # A token bucket. Occasional traffic is judged at once, and steady traffic adds little to the journal.
 WINDOWS_AT_ONCE = 120
@@ -34,16 +36,23 @@ class WindowRecorder:
             if view.status.subject is not None:
                 by_model[view.target.upstream, view.target.model].append(view)
 
-        for key, views in by_model.items():
-            now, length = (
-                self._states.clock.steady(),
-                min(LONGEST_WINDOW, *(v.target.interval for v in views)),
-            )
-            full_at = max(self._full_at.get(key, now), now)
-            if full_at - now < WINDOWS_AT_ONCE * length and (window := self._take_window(*key)):
-                self._full_at[key] = full_at + length
-                for view in views:
-                    await self._record(view, window)
+        # Side by side, or each would wait its own turn behind all the rounds that are being scored.
+        waiting = iter(by_model.items())
+
+        async def work() -> None:
+            for key, views in waiting:
+                await self._take(key, views)
+
+        await asyncio.gather(*(work() for _ in range(MODELS_AT_ONCE)))
+
+    async def _take(self, key: tuple[str, str], views: list[TargetView]) -> None:
+        now = self._states.clock.steady()
+        length = min(LONGEST_WINDOW, *(view.target.interval for view in views))
+        full_at = max(self._full_at.get(key, now), now)
+        if full_at - now < WINDOWS_AT_ONCE * length and (window := self._take_window(*key)):
+            self._full_at[key] = full_at + length
+            for view in views:
+                await self._record(view, window)
 
     async def _record(self, view: TargetView, window: Window) -> None:
         def is_same_subject(state: TargetState) -> bool:
