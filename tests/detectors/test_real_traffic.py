@@ -22,10 +22,7 @@ ENOUGH_EXCHANGES = 20  # For a target's recordings to stand for a workload.
 # a few dozen bytes long.
 BEYOND_REACH = {
     "input tripled": {("aiplatform.googleapis.com", "gemini-3-flash-preview")},
-    "output tripled": {
-        ("api.groq.com", "meta-llama/llama-4-maverick-17b-128e-instruct"),
-        ("api.mistral.ai", "mistral-medium-latest"),
-    },
+    "output tripled": {("api.groq.com", "meta-llama/llama-4-maverick-17b-128e-instruct")},
 }
 
 

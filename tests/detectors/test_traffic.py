@@ -203,6 +203,13 @@ def test_a_cap_that_drops_whole_messages_is_found_and_an_apps_own_budget_is_not(
     assert Traffic().send(200, size=8000).alerts == {}
 
 
+def test_reasoning_in_steps_of_64_is_a_pile_only_if_it_is_long_and_never_varies():
+    traffic = Traffic()
+    assert traffic.send(200, reasoned(lambda _: traffic.random.choice((448, 512, 512, 576)))).alerts == {}
+    assert Traffic().send(200, reasoned(lambda _: 128)).alerts == {}
+    assert Traffic().send(60, reasoned(lambda _: 512), size=3000).alerts == {"cut_reasoning": "ticket"}
+
+
 def test_less_reasoning_is_no_finding_at_a_lower_effort_or_for_much_shorter_requests():
     def lower(*sample):
         return labelled(effort="low")(*CHEATS["reasoning cut"][1](*sample))

@@ -40,6 +40,7 @@ PILE_VARIETY = 6
 # OpenAI has counted reasoning in steps of 64, so that short reasoning has few values to take.
 COUNTING_STEP = 64
 STEPS_TO_VARY = 12
+STEPS_TO_VARY_AT_ALL = 4
 BUDGET_SHARE = 0.9  # Reasoning that has used this much of the request's own budget was cut by the app.
 
 
@@ -161,7 +162,8 @@ def _pile(thoughts: tuple[Thought, ...], standing: int, effort: str) -> int:
     value, count = counts.most_common(1)[0] if counts else (0, 0)
     if count < PILE_TO_RAISE or (effort.isdecimal() and value >= BUDGET_SHARE * int(effort)):
         return 0
-    if value < STEPS_TO_VARY * COUNTING_STEP and all(each.tokens % COUNTING_STEP == 0 for each in latest):
+    is_in_steps = all(each.tokens % COUNTING_STEP == 0 for each in latest)
+    if is_in_steps and value < COUNTING_STEP * (STEPS_TO_VARY if count < RECENT else STEPS_TO_VARY_AT_ALL):
         return 0
 
     # The same request may well get the same reasoning every time, unless it has been seen to vary.

@@ -37,9 +37,8 @@ STEADY_SPREAD = 1.3
 class BillMemory(Struct, frozen=True, omit_defaults=True):
     input: dict[str, OddShare] = {}
     output: dict[str, OddShare] = {}
-    usual: dict[
-        str, tuple[float, ...]
-    ] = {}  # Ratios of tokens to their bound, by kind. The latest used is last.
+    # Ratios of tokens to their bound, by kind. The latest used is last.
+    usual: dict[str, tuple[float, ...]] = {}
     unexplained: tuple[float, ...] = ()  # The latest ratios of replies that do not declare their reasoning.
     own_prompt: int = 0
 
@@ -93,7 +92,7 @@ class _Bills:
         groups = groups_of(labels, measured)
         if billed := measured.input:
             kind = f"input {labels.shape.api} {labels.has_tools:d}"
-            self._count(self._input, groups, self._excess(kind, billed, self.own_prompt))
+            self._count(self._input, groups, billed, self._excess(kind, billed, self.own_prompt))
 
         if billed := measured.output:
             excess = self._excess("output", billed, 0)
@@ -101,9 +100,12 @@ class _Bills:
                 ratio = billed.tokens / (billed.most + billed.extra)
                 self._unexplained = (*self._unexplained, round(ratio, 3))[-STEADY_RATIOS:]
                 excess = excess if _is_steady(self._unexplained) else None
-            self._count(self._output, groups, excess)
+            self._count(self._output, groups, billed, excess)
 
-    def _count(self, shares: OddShares, groups: tuple[str, ...], excess: str | None) -> None:
+    def _count(self, shares: OddShares, groups: tuple[str, ...], billed: Billed, excess: str | None) -> None:
+        # A short text hides in what the provider may add. Many such must not outweigh the others.
+        if billed.most > billed.extra:
+            groups = (*groups, "requests with enough text to tell")
         if excess:
             shares.note_odd(groups, example=excess)
         else:
