@@ -6,34 +6,20 @@ import random
 import aiohttp
 import pytest
 
+from servedby.audit.follow_up import LONGEST_PATIENCE
 from servedby.probes.kinds.follow_up import LEAD_IN
 from tests.support.rig import HOUR, Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL, PROBE_KEY
 
 APP_KEY = "sk-app-key-51c0de"
 SECRET = "The launch is on the ninth of Thermidor."
-WORDS = [
-    "the",
-    "quick",
-    "brown",
-    "fox",
-    "jumps",
-    "over",
-    "17",
-    "lazy",
-    "dogs,",
-    "while",
-    "ravens",
-    "recite",
-    "unremarkable",
-    "poetry",
-]
+WORDS = "the quick brown fox jumps over 17 lazy dogs, while ravens recite unremarkable poetry"
 TOOL = {"name": "lookup", "description": "Looks a thing up."}
 SCHEMA = {"type": "object", "properties": {}}
 
 
 def prose(words, seed):
-    return " ".join(random.Random(seed).choices(WORDS, k=words))
+    return " ".join(random.Random(seed).choices(WORDS.split(), k=words))
 
 
 def app_request(api, text, *, stream=False, tools=False):
@@ -155,6 +141,35 @@ async def test_routing_by_request_diverges_within_nine_follow_ups(tmp_path, prov
     assert (target["verdict"]["identity"], target["verdict"]["traffic"]) == ("match", "diverges")
     assert len(follow_ups(provider)) <= 9
     assert status == (403 if severity == "page" else 200)
+
+
+async def test_the_kinds_of_request_take_turns_however_rare_one_is(tmp_path, provider):
+    async with following(tmp_path, provider) as rig:
+        for turn in range(4):
+            await rig.settle()
+            for seed in range(8):
+                await send(rig, *app_request("chat", prose(100, 8 * turn + seed), tools=seed == 0))
+            await rig.settle()
+            rig.clock.passed += 7 * HOUR
+
+    with_tools = ["tools" in each.body for each in follow_ups(provider)]
+    assert with_tools in ([True, False] * 2, [False, True] * 2)
+
+
+async def test_a_doubt_waits_for_a_request_of_its_kind_but_not_for_ever(tmp_path, provider):
+    provider.switch(pool={IMPOSTOR: 1}, applies_to="with_tools")
+    async with following(tmp_path, provider) as rig:
+
+        async def follow_ups_after(*, tools):
+            await send(rig, *app_request("chat", prose(100, len(provider.received)), tools=tools))
+            await rig.settle()
+            return len(follow_ups(provider))
+
+        await rig.settle()
+        assert [await follow_ups_after(tools=each) for each in (True, False, True, False)] == [1, 1, 2, 2]
+
+        rig.clock.passed += LONGEST_PATIENCE
+        assert await follow_ups_after(tools=False) == 3
 
 
 async def test_the_guard_opens_for_the_next_follow_up_and_the_page_ends_with_its_cause(tmp_path, provider):

@@ -43,10 +43,15 @@ def request_of(probe, url="https://relay.example/v1"):
         ("chat", {"tools": [{"type": "browser_search"}]}),
         ("chat", {"web_search_options": {}}),
         ("chat", {"model": "vendor/m:online"}),
+        ("chat", {"model": "groq/compound"}),
+        ("chat", {"models": ["another-model"]}),
+        ("chat", {"modalities": ["text", "audio"]}),
         ("chat", {"conversation_id": "c1"}),
         ("chat", {"tool_choice": "required"}),
         ("responses", {"tools": [{"type": "mcp", "server_url": "https://tools.example"}]}),
         ("responses", {"tools": [{"type": "namespace", "tools": [{"type": "web_search"}]}]}),
+        ("responses", {"input": [{"type": "additional_tools", "tools": [{"type": "mcp"}]}, USER]}),
+        ("responses", {"model": "o3-deep-research"}),
         ("responses", {"previous_response_id": "resp_1"}),
         ("responses", {"conversation": "conv_1"}),
         ("responses", {"background": True}),
@@ -59,6 +64,7 @@ def request_of(probe, url="https://relay.example/v1"):
         ("messages", {"messages": [{"role": "user", "content": [{"type": "tool_result"}]}]}),
         ("gemini", {"tools": [{"googleSearch": {}}]}),
         ("gemini", {"tools": [{"codeExecution": {}}]}),
+        ("gemini", {"generationConfig": {"responseModalities": ["TEXT", "IMAGE"]}}),
         ("gemini", {"cachedContent": "cachedContents/1"}),
         ("gemini", {"contents": [{"role": "user", "parts": [{"functionResponse": {"name": "f"}}]}]}),
     ],
@@ -66,6 +72,21 @@ def request_of(probe, url="https://relay.example/v1"):
 def test_a_request_that_could_have_an_effect_or_ends_in_no_users_turn_is_never_chosen(api, fields):
     assert probe_of(api, {}) is not None
     assert probe_of(api, fields) is None
+
+
+@pytest.mark.parametrize(
+    ("api", "fields"),
+    [
+        ("chat", {"messages": [{"role": "developer", "content": "Be brief."}, USER]}),
+        ("responses", {"instructions": "Be brief."}),
+        ("responses", {"input": [{"role": "system", "content": "Be brief."}, USER]}),
+        ("messages", {"system": "Be brief."}),
+        ("gemini", {"systemInstruction": {"parts": [{"text": "Be brief."}]}}),
+    ],
+)
+def test_a_system_prompt_makes_another_kind_of_request(api, fields):
+    assert probe_of(api, {}).kind == f"{api}, uncounted"
+    assert probe_of(api, fields).kind == f"{api}, system prompt, uncounted"
 
 
 def test_nothing_is_stored_upstream_and_the_other_settings_stay():

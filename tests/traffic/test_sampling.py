@@ -67,6 +67,16 @@ async def test_input_that_the_request_does_not_show_is_not_measured(rig, api, fi
     assert [measured.input for _, measured in window.samples()] == [None]
 
 
+@pytest.mark.parametrize(("thinking", "reasoning"), [("adaptive", None), ("disabled", 0)])
+async def test_output_beyond_the_text_may_be_reasoning_that_a_gateway_stripped(rig, thinking, reasoning):
+    await rig.start()
+    answer = samples.document("messages", usage={"input_tokens": 11, "output_tokens": 900})
+
+    window = await window_of(rig, ask("messages", thinking={"type": thinking}), samples.whole_reply(answer))
+
+    assert [measured.reasoning for _, measured in window.samples()] == [reasoning]
+
+
 async def test_neither_a_key_that_comes_back_as_the_model_nor_an_apps_words_in_a_setting_are_kept(rig):
     await rig.start()
     sends = ask("chat", b"Authorization: Bearer sk-planted-key", service_tier="a planted prompt")

@@ -6,7 +6,7 @@ It runs beside the target's rounds, and needs no lease: beginning moves the time
 import asyncio
 import math
 import random
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import Protocol
 
 import structlog
@@ -21,7 +21,7 @@ from servedby.audit.settings import TargetSettings
 from servedby.audit.state import States, TargetState, read_monitor
 from servedby.audit.status import TargetStatus, TargetView
 from servedby.config.schema import Target
-from servedby.detectors.traffic import follow_up
+from servedby.detectors.traffic.follow_up import DETECTOR, FollowUpMemory
 from servedby.dialects.app_request import AppRequest, ReplyFacts
 from servedby.errors import UserError
 from servedby.probes.kinds.follow_up import ControlProbe, FollowUpProbe
@@ -32,6 +32,14 @@ log = structlog.get_logger()
 
 GATHER_SECONDS = 60.0  # Requests are held from this long before a follow-up is due, to choose among.
 RECHECK_SECONDS = 600.0  # After the budget said no.
+REST_SECONDS = 0.5  # After no request would do, so that a stream of such requests is not read one by one.
+
+# How long a doubt waits for a request of its kind. Other kinds would end it, and prove nothing about it.
+PATIENCE_INTERVALS = 2
+LONGEST_PATIENCE = 300.0
+
+# A scorer repeats its mistakes on one wording, so follow-ups draw on this many probes' challenges.
+RAW_PROBES = 4
 
 
 class HeldRequests(Protocol):
@@ -44,14 +52,14 @@ class HeldRequests(Protocol):
     def drop(self, upstream: str, model: str, requests: Collection[AppRequest]) -> None: ...
 
 
-def models_to_hold(views: Iterable[TargetView]) -> set[tuple[str, str]]:
-    """The upstreams and models whose follow-up is about to be due."""
-    soon = (
-        each
+def models_to_hold(views: Iterable[TargetView], following: Container[str]) -> set[tuple[str, str]]:
+    """The upstreams and models whose follow-up is about to be due, or is under way and may raise a doubt."""
+    return {
+        (each.target.upstream, each.target.model)
         for each in views
-        if follow_up_due(each.target, each.status, each.now) < each.now + GATHER_SECONDS
-    )
-    return {(each.target.upstream, each.target.model) for each in soon}
+        if each.target.name in following
+        or follow_up_due(each.target, each.status, each.now) < each.now + GATHER_SECONDS
+    }
 
 
 def follow_up_ready_at(view: TargetView, requests: HeldRequests) -> float:
@@ -78,6 +86,19 @@ def follow_up_due(target: Target, status: TargetStatus, now: float) -> float:
     return min(latest + interval, status.follow_up_wanted_at or math.inf)
 
 
+def choose(
+    probes: Sequence[FollowUpProbe], memory: FollowUpMemory, rng: random.Random, *, last_failed: bool
+) -> FollowUpProbe:
+    """A doubt takes the request most like the one that raised it. Otherwise the kinds take turns."""
+    sign = memory.last_sign
+    if sign and (alike := [each for each in probes if each.kind == sign.kind]):
+        return min(alike, key=lambda each: abs(each.input_tokens - sign.tokens))
+
+    # A follow-up that fails leaves no check, so its kind would be first in line for ever.
+    checked_at = {} if last_failed else {check.kind: check.at for check in memory.checks}
+    return min(rng.sample(probes, len(probes)), key=lambda each: checked_at.get(each.kind, 0))
+
+
 class FollowUpRunner:
     def __init__(
         self, states: States, settings: TargetSettings, requests: HeldRequests, rng: random.Random
@@ -91,13 +112,18 @@ class FollowUpRunner:
         self._rng = rng
 
     async def run(self) -> None:
-        raw, memory = await self._states.database.read(self._read)
-        if raw is None:
+        view = self._states.board.view(self._target.name)
+        raw_probes, memory = await self._states.database.read(self._read)
+        probe: FollowUpProbe | ControlProbe | None = None
+        if view and raw_probes:
+            raw = self._rng.choice(raw_probes)
+            probe = (
+                ControlProbe(raw.challenge) if memory.needs_control else await self._take(raw, memory, view)
+            )
+        if probe is None:
+            await asyncio.sleep(REST_SECONDS)
             return
 
-        probe = ControlProbe(raw.challenge) if memory.needs_control else await self._choose(raw, memory)
-        if probe is None:
-            return
         reservation = await self._states.edit(self._settings, lambda state: self._begin(state, probe))
         if reservation is None:
             return
@@ -110,34 +136,38 @@ class FollowUpRunner:
         else:
             await self._record(reservation, probe, raw, result)
 
-    def _read(self, connection: Connection) -> tuple[ProbeResult | None, follow_up.FollowUpMemory]:
-        """A raw probe of the latest round. Its challenge is used again, because its count is known."""
-        causes = (entry.cause for entry in latest_rounds(connection, self._target.name, 1, None))
-        answered = [
-            each for cause in causes if isinstance(cause, Round) for each in cause.probes if each.accepted
-        ]
-        memories = read_monitor(connection, self._target.name)[1].memories
-        return next(iter(answered), None), getattr(memories, follow_up.DETECTOR.kind)
+    def _read(self, connection: Connection) -> tuple[list[ProbeResult], FollowUpMemory]:
+        """The latest raw probes. Their challenges are used again, because their counts are known."""
+        name = self._target.name
+        entries, since = (
+            latest_rounds(connection, name, RAW_PROBES, None),
+            self._states.board.status(name).since,
+        )
+        rounds = [each.cause for each in entries if isinstance(each.cause, Round) and each.at >= (since or 0)]
+        alike = (each for each in rounds if each.policy.setup == rounds[0].policy.setup)
+        answered = [probe for each in alike for probe in each.probes if probe.accepted]
+        counted = [probe for probe in answered if probe.usage.input_tokens]
 
-    async def _choose(self, raw: ProbeResult, memory: follow_up.FollowUpMemory) -> FollowUpProbe | None:
-        """A kind of request at random, so that a rare one gets its turn. A doubt keeps to its own kind."""
+        memories = read_monitor(connection, name)[1].memories
+        return (counted or answered)[:RAW_PROBES], getattr(memories, DETECTOR.kind)
+
+    async def _take(self, raw: ProbeResult, memory: FollowUpMemory, view: TargetView) -> FollowUpProbe | None:
+        """Choose one of the held requests, and let go of it and of those that are of no use."""
         model, with_apps_key = (self._target.upstream, self._target.model), self._follow_up.key == "app"
-        held = self._requests.held(*model)
+        held, sign = self._requests.held(*model), memory.last_sign
+        waited = view.now - follow_up_due(self._target, view.status, view.now)
+        patience = min(PATIENCE_INTERVALS * self._follow_up.interval, LONGEST_PATIENCE)
+        awaited = sign.kind if sign and waited < patience else None
 
-        def by_kind() -> dict[str, list[FollowUpProbe]]:
-            kinds: dict[str, list[FollowUpProbe]] = {}
-            for request in held:
-                probe = FollowUpProbe.of(raw.challenge, request, with_apps_key=with_apps_key)
-                if probe and probe.input_tokens <= self._follow_up.max_input_tokens:
-                    kinds.setdefault(probe.kind, []).append(probe)
-            return kinds
+        def usable() -> list[FollowUpProbe]:
+            probes = (FollowUpProbe.of(raw.challenge, each, with_apps_key=with_apps_key) for each in held)
+            fit = [each for each in probes if each and each.input_tokens <= self._follow_up.max_input_tokens]
+            return fit if any(awaited in (None, each.kind) for each in fit) else []
 
-        kinds, chosen = await asyncio.to_thread(by_kind), None
-        if kinds:
-            doubted = kinds.get(memory.last_sign.kind) if memory.last_sign else None
-            chosen = self._rng.choice(doubted or self._rng.choice(list(kinds.values())))
+        probes, last_failed = await asyncio.to_thread(usable), view.status.follow_up_failure is not None
+        chosen = choose(probes, memory, self._rng, last_failed=last_failed) if probes else None
 
-        kept = {id(each.original) for kind in kinds.values() for each in kind if each is not chosen}
+        kept = {id(each.original) for each in probes if each is not chosen}
         self._requests.drop(*model, [each for each in held if id(each) not in kept])
         return chosen
 

@@ -107,7 +107,12 @@ class Scheduler:
         """Start all the work that is due. Returns how many seconds may pass before the next tick."""
         await self._board.refresh()
         views = self._board.views()
-        self._traffic.recent_requests.hold_for(models_to_hold(views))
+        following = {
+            job.settings.target.name
+            for slot, job in self._jobs.items()
+            if slot == (job.settings.target.upstream, Trigger.FOLLOW_UP)
+        }
+        self._traffic.recent_requests.hold_for(models_to_hold(views, following))
         self._start_catch_ups(views)
 
         by_upstream = defaultdict(list)

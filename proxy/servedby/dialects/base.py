@@ -22,6 +22,9 @@ MODELS_PATH = "/models"
 # What decoding someone else's bytes can raise. msgspec's own errors and Unicode errors are ValueErrors.
 UNREADABLE = (ValueError, RecursionError)
 
+# What reading a document can raise, if it is JSON in a form that we don't know.
+WRONG_FORM = (*UNREADABLE, TypeError, AttributeError, LookupError)
+
 
 class Api(StrEnum):
     CHAT = "chat"
@@ -171,7 +174,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def prompt(self, request: Json) -> Prompt:
-        """Read an app's request. One of the wrong form may raise TypeError or AttributeError."""
+        """Read an app's request. One of the wrong form may raise one of ``WRONG_FORM``."""
 
     @abstractmethod
     def followed(self, request: Json, text: str, least_limit: int) -> Json | None:

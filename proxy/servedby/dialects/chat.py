@@ -20,7 +20,7 @@ from servedby.dialects.base import (
     raised_limits,
     read_finish,
 )
-from servedby.dialects.content import CLIENT_TOOLS, Prompt, dig, fallbacks_of
+from servedby.dialects.content import CLIENT_TOOLS, SYSTEM_ROLES, Prompt, dig, fallbacks_of
 from servedby.dialects.decoding import ABSENT, fields_of, is_set, text_or_none
 from servedby.dialects.failures import NO_MESSAGE, openai_error_body, read_error
 from servedby.dialects.usage import read_usage
@@ -125,6 +125,7 @@ class Chat(Dialect):
         is_managed = any(request.get(field) not in (None, False, []) for field in _SERVER_SIDE)
         return Prompt(
             parts=[request.get("messages")],
+            has_system=dig(request, "messages", 0, "role") in SYSTEM_ROLES,
             tools=tools,
             output_format=request.get("response_format"),
             is_whole=not (has_server_tools or is_managed or (request.get("n") or 1) > 1),
@@ -140,8 +141,7 @@ class Chat(Dialect):
             or any(tool["type"] not in ("function", "custom") for tool in request.get("tools") or ())
             or choice not in (None, "auto", "none")
             or dig(request, "response_format", "type") == "json_schema"
-            or "search" in request.get("model", "")  # Such a model has the tool built in,
-            or request.get("model", "").endswith(":online")  # and a router adds it to such a one.
+            or "audio" in (request.get("modalities") or ())
         ):
             return None
 

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 CLIENT_TOOLS = (None, "function", "custom")  # The types of tool that a request defines and the app runs.
+SYSTEM_ROLES = ("system", "developer")
 
 _TEXT_TYPES = frozenset(
     (
@@ -46,6 +47,7 @@ class Prompt(msgspec.Struct, frozen=True, kw_only=True):
     """What a request gives the model, and what it asks of the provider."""
 
     parts: list[Any]
+    has_system: bool = False
     tools: list[Any] = []
     output_format: Any = None  # A schema, which some providers count as input.
     is_whole: bool = True  # False if the server adds to it or may drop some, as with a stored conversation.

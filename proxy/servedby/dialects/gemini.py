@@ -204,6 +204,7 @@ class Gemini(Dialect):
         turns = [request.get("system_instruction"), *_as_list(request.get("contents"))]
         return Prompt(
             parts=[_blocks(turn) for turn in turns],
+            has_system=bool(turns[0]),
             tools=[each for tool in tools for each in tool.get("function_declarations") or ()],
             output_format=config.get("response_json_schema") or config.get("response_schema"),
             is_whole=not request.get("cached_content")
@@ -215,19 +216,21 @@ class Gemini(Dialect):
 
     def followed(self, request: Json, text: str, least_limit: int) -> Json | None:
         fields, turns = _snake_case(request), _as_list(request["contents"])
+        config = _snake_case(fields.get("generation_config"))
         calling = _snake_case(_snake_case(fields.get("tool_config")).get("function_calling_config"))
         if (
             turns[-1].get("role", "user") != "user"
             or any("function_response" in _snake_case(part) for part in _as_list(turns[-1]["parts"]))
             or str(calling.get("mode")).upper() == "ANY"
             or self.prompt(request).output_format
+            or any(each.upper() != "TEXT" for each in config.get("response_modalities") or ())
         ):
             return None
 
         body: Json = request | {"contents": [*turns, {"role": "user", "parts": [{"text": text}]}]}
         for name in {"generationConfig", "generation_config"} & body.keys():
-            config = body[name] or {}
-            body[name] = config | raised_limits(config, least_limit, "maxOutputTokens", "max_output_tokens")
+            given = body[name] or {}
+            body[name] = given | raised_limits(given, least_limit, "maxOutputTokens", "max_output_tokens")
         return body
 
     def output(self, documents: list[Json]) -> list[Any]:

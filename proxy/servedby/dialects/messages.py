@@ -163,6 +163,7 @@ class Messages(Dialect):
         effort = f"{thinking or 'default'}_{level}" if level else thinking
         return Prompt(
             parts=[request.get("system"), request.get("messages")],
+            has_system=bool(request.get("system")),
             tools=request.get("tools") or [],
             output_format=dig(request, "output_config", "format") or request.get("output_format"),
             is_whole=not (request.get("mcp_servers") or request.get("container") or _may_drop_input(request)),
@@ -206,7 +207,9 @@ def _read_usage(field: Raw) -> Update:
     fields = fields_of(field)
     speed, tier = (text_or_none(fields.get(name, ABSENT)) for name in ("speed", "service_tier"))
     return Update(
-        usage=read_usage(field), usage_fields=tuple(fields), service_tier=speed if speed == "fast" else tier
+        usage=read_usage(field),
+        usage_fields=tuple(fields),
+        service_tier=speed if speed == "fast" else tier or speed,
     )
 
 

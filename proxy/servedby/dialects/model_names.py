@@ -20,6 +20,8 @@ _PARTS = re.compile(r"[^\W\d_]+|\d+[^\W\d_]*")
 # In these series the vendor releases `-thinking` as a model of its own.
 _THINKING_MODELS = re.compile(r"(?:kimi-k2|qwen-?3-.*b)-thinking$")
 
+_AGENTS = re.compile(r"search|sonar|compound|:online|multi-agent|@preset|computer-use", re.IGNORECASE)
+
 
 class ModelName(msgspec.Struct, frozen=True):
     """``claude-4.5-sonnet-20250929-thinking`` has the words ``claude sonnet`` and the version ``4 5``."""
@@ -56,6 +58,11 @@ class ModelName(msgspec.Struct, frozen=True):
     def base(self) -> "ModelName":
         """Without the date and the mode."""
         return ModelName(self.words, self.version)
+
+
+def is_agent(name: str) -> bool:
+    """Whether the name alone makes the server search, run code or call other models."""
+    return bool(_AGENTS.search(name))
 
 
 def same_model(first: str, second: str) -> bool:

@@ -21,7 +21,7 @@ from servedby.dialects.base import (
     raised_limits,
     read_finish,
 )
-from servedby.dialects.content import Prompt, dig, fallbacks_of
+from servedby.dialects.content import SYSTEM_ROLES, Prompt, dig, fallbacks_of
 from servedby.dialects.decoding import ABSENT, fields_of, is_set, text_or_none
 from servedby.dialects.failures import NO_MESSAGE, openai_error_body, read_error
 from servedby.dialects.usage import read_usage
@@ -144,6 +144,7 @@ class Responses(Dialect):
         is_managed = any(map(request.get, _SERVER_SIDE)) or request.get("truncation") == "auto"
         return Prompt(
             parts=[request.get("instructions"), items],
+            has_system=bool(request.get("instructions")) or dig(items, 0, "role") in SYSTEM_ROLES,
             tools=request.get("tools") or [],
             output_format=dig(request, "text", "format"),
             # In a mode such as `pro`, the server runs the model several times.
@@ -156,9 +157,11 @@ class Responses(Dialect):
     def followed(self, request: Json, text: str, least_limit: int) -> Json | None:
         given = request["input"]
         items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        # An item of the input can add tools too.
+        tools = [tool for each in (request, *items) for tool in each.get("tools") or ()]
         if (
             items[-1].get("role") != "user"
-            or not all(map(_is_run_by_app, request.get("tools") or ()))
+            or not all(map(_is_run_by_app, tools))
             or request.get("tool_choice") not in (None, "auto", "none")
             or dig(request, "text", "format", "type") == "json_schema"
         ):

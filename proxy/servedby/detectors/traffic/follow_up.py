@@ -60,6 +60,7 @@ class Check(Struct, frozen=True, omit_defaults=True):
 
     at: float
     kind: str
+    tokens: int = 0  # Of the app's request.
     odds: float | None = None  # For another bank model. None without a list, or a model to hold it to.
     rival: str | None = None
     is_relative: bool = False
@@ -112,7 +113,7 @@ def step(memory: FollowUpMemory, seen: Observation, context: Context) -> Finding
 
 
 def _take(memory: FollowUpMemory, seen: FollowUp, context: Context) -> FollowUpMemory:
-    check = Check(context.at, seen.kind)
+    check = Check(context.at, seen.kind, seen.original.usage.input_tokens or 0)
     if seen.numbers:
         sifted = sift([seen.numbers], memory.seen)
         memory = replace(memory, seen=sifted.seen[-CHECKS_KEPT * DIGEST_SIZE :])
@@ -208,13 +209,15 @@ def _alert(memory: FollowUpMemory, context: Context) -> Alert | None:
     if height["recount"] < LOWEST_LINE:
         return None
 
-    summary = f"{len(off)} {of_all} were counted by another tokenizer than the app's own request"
+    summary = (
+        f"The input counts of {len(off)} {of_all} don't add up, as if another tokenizer had counted a part"
+    )
     if height["two signs"] >= line:
         support = next(
             each.support or "they read as another model" for each in off[::-1] if _has_second_sign(each)
         )
         summary += f", and {support}"
-    summary += ". The upstream may spot the challenge, and give apps another model."
+    summary += ". The upstream may give apps another model than the probes."
     return context.alert(summary, model, OTHER_TOKENIZER, pages=height["two signs"] >= line)
 
 

@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Collection
+from functools import cached_property
+from typing import Self
 from urllib.parse import urlsplit
 
 import msgspec
@@ -10,7 +12,8 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from servedby.dialects.app_request import AppRequest
-from servedby.dialects.base import UNREADABLE, Json, RequestSettings
+from servedby.dialects.base import WRONG_FORM, Json, RequestSettings
+from servedby.dialects.model_names import is_agent
 from servedby.dialects.request import ACCOUNT_HEADERS, KEY_PARAMETERS, key_headers
 from servedby.dialects.stored_state import stored_state
 from servedby.dialects.table import DIALECTS
@@ -26,7 +29,7 @@ LEAD_IN = "Set the above aside, and use no tool.\n\n"
 LEAST_OUTPUT_LIMIT = 8192  # A lower one is raised to this, which the bank was collected with.
 
 # Fields by which relays and agent platforms keep a conversation or call out, each in its own spelling.
-_MAY_HAVE_AN_EFFECT = re.compile(
+_FIELDS_WITH_AN_EFFECT = re.compile(
     r"conversation|thread|session|chat_?id|webhook|callback|mcp|plugin|search|data_sources|agent|assistant",
     re.IGNORECASE,
 )
@@ -52,40 +55,38 @@ class FollowUpProbe(NumberProbe):
         self._with_apps_key = with_apps_key
 
     @classmethod
-    def of(cls, challenge: Challenge, original: AppRequest, *, with_apps_key: bool) -> "FollowUpProbe | None":
+    def of(cls, challenge: Challenge, original: AppRequest, *, with_apps_key: bool) -> Self | None:
         """None unless the request ends in a user's turn, and sending it again can have no effect."""
         dialect = DIALECTS[original.api]
         try:
             fields = msgspec.json.decode(original.body, type=Json)
-            may_act = any(
-                value not in (None, False, []) and _MAY_HAVE_AN_EFFECT.search(name)
-                for name, value in fields.items()
-            )
-            if may_act or stored_state(fields) or not dialect.prompt(fields).is_whole:
+            prompt = dialect.prompt(fields)
+            # A fallback that the request allows would be an honest answer from another model.
+            if _may_have_an_effect(fields) or not prompt.is_whole or prompt.fallbacks:
                 return None
             body = dialect.followed(fields, LEAD_IN + challenge.prompt, LEAST_OUTPUT_LIMIT)
-        except (
-            *UNREADABLE,
-            TypeError,
-            AttributeError,
-            LookupError,
-        ):  # The upstream took a form that we don't know.
+        except WRONG_FORM:
             return None
         return None if body is None else cls(challenge, original, body, with_apps_key=with_apps_key)
 
     @property
     def input_tokens(self) -> int:
         """Those of the original."""
-        return self.original.reply.usage.input_tokens or math.ceil(
-            len(self.original.body) / BYTES_PER_INPUT_TOKEN
-        )
+        estimate = math.ceil(len(self.original.body) / BYTES_PER_INPUT_TOKEN)
+        return self.original.reply.usage.input_tokens or estimate
 
-    @property
+    @cached_property
     def kind(self) -> str:
-        """What a relay might route the original by."""
-        has_tools = bool(DIALECTS[self.original.api].prompt(self._body).tools)
-        size = 4 ** math.ceil(math.log(max(self.input_tokens, 1), 4))
-        return f"{self.original.api}, {'with' if has_tools else 'no'} tools, up to {size} tokens"
+        """What a relay might route the original by, and whether it has a count to do a recount with."""
+        prompt = DIALECTS[self.original.api].prompt(self._body)
+        tokens = self.original.reply.usage.input_tokens
+        traits = (
+            self.original.api,
+            bool(prompt.tools) and "tools",
+            prompt.has_system and "system prompt",
+            f"up to {4 ** math.ceil(math.log(tokens, 4))} tokens" if tokens else "uncounted",
+        )
+        return ", ".join(trait for trait in traits if trait)
 
     def endpoint(self, of_probes: Endpoint) -> Endpoint:
         """With the app's credentials in place of the probes', so that they are scrubbed from the reply."""
@@ -119,6 +120,12 @@ class FollowUpProbe(NumberProbe):
             URL(url, encoded=True).without_query_params(*KEY_PARAMETERS).update_query(URL(endpoint.url).query)
         )
         return ProbeRequest(str(address), dict(headers), self._body)
+
+
+def _may_have_an_effect(fields: Json) -> bool:
+    given = (name for name, value in fields.items() if value not in (None, False, []))
+    has_such_a_field = any(map(_FIELDS_WITH_AN_EFFECT.search, given))
+    return has_such_a_field or bool(stored_state(fields)) or is_agent(fields.get("model", ""))
 
 
 class ControlProbe(NumberProbe):

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from servedby.detectors.window import Billed, Labels, Measured
-from servedby.dialects.base import UNREADABLE, Dialect, Finish, Json
+from servedby.dialects.base import WRONG_FORM, Dialect, Finish, Json
 from servedby.dialects.content import CLIENT_TOOLS, Content, Prompt, as_json
-from servedby.dialects.model_names import same_model
+from servedby.dialects.model_names import is_agent, same_model
 from servedby.dialects.usage import Usage
 from servedby.traffic.observer import Observer
 from servedby.traffic.sampling.overhead import Overhead, overhead_of
@@ -25,7 +25,6 @@ _TOKENS_A_REASONING_BYTE = (
 )
 
 _SETTING = re.compile(r"[a-zA-Z_]{1,24}|-?\d{1,7}")
-_WRONG_FORM = (*UNREADABLE, TypeError, AttributeError, LookupError)
 _NO_PROMPT = Prompt(parts=[], is_whole=False)
 
 
@@ -36,7 +35,7 @@ def measure(
     try:
         prompt = dialect.prompt(_decode(request))
         given = Content(prompt.parts)
-    except _WRONG_FORM:
+    except WRONG_FORM:
         prompt, given = _NO_PROMPT, Content([])
 
     labels = Labels(
@@ -52,7 +51,7 @@ def measure(
 
     unmeasured = Measured(len(request) or size)
     overhead = overhead_of(model)
-    if reply.usage is None or overhead is None or prompt is _NO_PROMPT or labels.is_fallback:
+    if reply.usage is None or is_agent(model) or prompt is _NO_PROMPT or labels.is_fallback:
         return labels, unmeasured
     if not (pieces := reply.copy()):
         return labels, Measured(unmeasured.request_bytes, reasoning=reply.usage.reasoning_tokens)
@@ -61,7 +60,7 @@ def measure(
         written = Content(dialect.output(_documents(pieces)))
         billed = _input(overhead, prompt, given, reply.usage) if written.is_all_text else None
         output, reasoning = _output(dialect, overhead, prompt, written, reply.usage)
-    except _WRONG_FORM:
+    except WRONG_FORM:
         return labels, unmeasured
 
     if reply.finish in (Finish.LENGTH, Finish.REFUSAL):  # What was written last may be billed and withheld.
@@ -104,9 +103,11 @@ def _output(
         return sure, reasoning
     if written.reasoning_bytes:  # Shown but not counted, so it is about what the answer leaves unexplained.
         return None, max(answer.tokens - answer.most // 2, 0)
-    if dialect.declares_reasoning:
-        return sure, 0
-    if prompt.effort not in (None, "none", "disabled"):  # A gateway may bill for it, and count it as zero.
+
+    was_asked = prompt.effort not in (None, "none", "disabled")
+    if dialect.declares_reasoning:  # Yet a gateway may strip the reasoning that the request asked for.
+        return sure, None if was_asked and answer.tokens > answer.most + answer.extra else 0
+    if was_asked:  # A gateway may bill for it, and count it as zero.
         return None, reasoning
     return sure, reasoning if overhead.may_reason else 0
 

@@ -45,13 +45,7 @@ _FAMILIES = {
 }
 _PATTERNS = [(re.compile(pattern), overhead) for pattern, overhead in _FAMILIES.items()]
 
-# These search, or run other models, on the server, and bill for that as input.
-_AGENTS = re.compile(r"search|sonar|compound|:online|multi-agent|@preset|computer-use")
 
-
-def overhead_of(model: str) -> Overhead | None:
-    """None if there is no bound."""
+def overhead_of(model: str) -> Overhead:
     name = model.lower()
-    if _AGENTS.search(name):
-        return None
     return next((overhead for pattern, overhead in _PATTERNS if pattern.search(name)), Overhead())
