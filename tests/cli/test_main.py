@@ -24,7 +24,7 @@ def test_a_narrow_locale_replaces_what_it_lacks():
 
 
 def test_json_is_utf8_in_any_locale():
-    program = r"from servedby.cli.terminal import print_json; print_json('\u6a21')"
+    program = r"from servedby.cli.shared.terminal import print_json; print_json('\u6a21')"
     printed = subprocess.check_output([sys.executable, "-c", program], env=NARROW)
 
     assert json.loads(printed) == "\u6a21"

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from servedby.admin.documents import AcceptRequest, TargetDocument
-from servedby.cli.client import AdminClient, target_path
-from servedby.cli.options import AdminOption, ProxyConfigOption, TargetArgument
-from servedby.cli.target_view import print_target
-from servedby.cli.terminal import out
+from servedby.cli.shared.admin_client import AdminClient, target_path
+from servedby.cli.shared.options import AdminOption, ProxyConfigOption, TargetArgument
+from servedby.cli.shared.target_view import print_target
+from servedby.cli.shared.terminal import out
 from servedby.errors import UserError
 
 app = typer.Typer()

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from servedby.bank.saved import load_saved
-from servedby.cli.options import JsonOption
-from servedby.cli.ranking import answers, duplicates_note
-from servedby.cli.terminal import out, print_json, warn
+from servedby.cli.shared.options import JsonOption
+from servedby.cli.shared.ranking import answers, duplicates_note
+from servedby.cli.shared.terminal import print_json, print_result, warn
 from servedby.fingerprint.drift import (
     ROUNDS_IN_A_YEAR,
     SHORTEST,
@@ -44,7 +44,7 @@ def compare(
     else:
         in_baseline = sum(position < len(before) for position in sifted.usable)
         explanation = _explain(comparison, in_baseline, len(sifted.usable) - in_baseline)
-        out.print(f"{comparison.state}: {explanation}", soft_wrap=True)
+        print_result(f"{comparison.state}: {explanation}")
 
 
 def _valid_answers(path: Path) -> list[Numbers]:

@@ -8,7 +8,7 @@ import typer
 from servedby import preflight
 from servedby.audit.forecast import forecast
 from servedby.bank.loader import index_at_hand
-from servedby.cli.terminal import print_result, warn
+from servedby.cli.shared.terminal import print_result, warn
 from servedby.config.failover import failover_warnings
 from servedby.config.loading import load_config
 

@@ -15,10 +15,10 @@ import typer
 
 from servedby.admin import queries
 from servedby.app import App
-from servedby.cli.options import parsed
-from servedby.cli.runtime import run_proxy
-from servedby.cli.target_view import print_target
-from servedby.cli.terminal import out
+from servedby.cli.shared.options import parsed
+from servedby.cli.shared.runtime import run_proxy
+from servedby.cli.shared.target_view import print_target
+from servedby.cli.shared.terminal import out, print_result
 from servedby.config.loading import complete
 from servedby.config.schema import (
     Admin,
@@ -173,7 +173,7 @@ async def _story(proxy: App, provider: Provider, *, stay: bool) -> None:
 
 
 def _tell(text: str) -> None:
-    out.print(f"\n{text}\n", style="cyan", soft_wrap=True)
+    print_result(f"\n{text}\n", "cyan")
 
 
 def _is_settled(verdict: Verdict) -> bool:

@@ -11,9 +11,9 @@ from urllib.parse import urlencode
 import typer
 
 from servedby.audit.journal import METHODS
-from servedby.cli.client import AdminClient, target_path
-from servedby.cli.options import TIME_HELP, AdminOption, ProxyConfigOption, time_parameter
-from servedby.cli.terminal import err, out, printable
+from servedby.cli.shared.admin_client import AdminClient, target_path
+from servedby.cli.shared.options import TIME_HELP, AdminOption, ProxyConfigOption, time_parameter
+from servedby.cli.shared.terminal import err, print_result, printable
 from servedby.errors import UserError
 from servedby.evidence.archive import Archive, file_name
 from servedby.evidence.contents import SUMMARY, ArchiveSummary, earlier_evidence
@@ -81,13 +81,15 @@ def _export(client: AdminClient, target: str, query: str, output: str) -> None:
         raise UserError(f"{client.url} sent no archive; is it the proxy's admin port?")
     write_atomically(path, data)
 
-    _say(f"Wrote {path} ({len(data) / MIB:.1f} MiB). Start with the report.html in it.")
+    print_result(f"Wrote {path} ({len(data) / MIB:.1f} MiB). Start with the report.html in it.")
     summary = Archive(data).decode(SUMMARY, ArchiveSummary)
     _say_subject(summary)
     if summary.follows_restart:
-        _say(f"It begins where the target was reconfigured. {earlier_evidence(summary.since)}", "yellow")
-    _say(f"SHA-256 {hashlib.sha256(data).hexdigest()}")
-    _say(f"Anyone can check it with: servedby evidence verify {shlex.quote(str(path))}")
+        print_result(
+            f"It begins where the target was reconfigured. {earlier_evidence(summary.since)}", "yellow"
+        )
+    print_result(f"SHA-256 {hashlib.sha256(data).hexdigest()}")
+    print_result(f"Anyone can check it with: servedby evidence verify {shlex.quote(str(path))}")
 
 
 def _verify(path: Path) -> None:
@@ -100,40 +102,46 @@ def _verify(path: Path) -> None:
             raise UserError(_one_line(str(error))) from error
 
     _say_subject(result.summary)
-    _say("")
+    print_result("")
     if result.replay is None:
         _explain_other_method(result)
         raise typer.Exit(NOT_RECOMPUTED)
     if skipped := result.replay.skipped:
         records = counted(skipped, "journal record")
-        _say(f"The digests match, but {records} from before an upgrade could not be recomputed.", "yellow")
+        print_result(
+            f"The digests match, but {records} from before an upgrade could not be recomputed.", "yellow"
+        )
         _describe(result.replay)
         raise typer.Exit(NOT_RECOMPUTED)
 
-    _say(
+    print_result(
         f"Verified: all {len(result.manifest.sha256):,} digests match, and every verdict recomputes.", "green"
     )
     _describe(result.replay)
-    _say("\nThis does not prove:")
+    print_result("\nThis does not prove:")
     for limit in (
         *CANNOT_SHOW,
         "The report, its incidents and the token totals, beyond their digests.",
     ):
-        _say(f"- {limit}")
+        print_result(f"- {limit}")
 
 
 def _say_subject(summary: ArchiveSummary) -> None:
     subject = summary.subject
-    _say(_one_line(f"{subject.target}: {subject.model} at {subject.host or 'an unrecorded host'}"), "bold")
-    _say(f"From {moment(summary.since)} to {moment(summary.until)} UTC.")
+    print_result(
+        _one_line(f"{subject.target}: {subject.model} at {subject.host or 'an unrecorded host'}"), "bold"
+    )
+    print_result(f"From {moment(summary.since)} to {moment(summary.until)} UTC.")
     if count := summary.probes_without_endpoint:
-        _say(f"Version 0.1 sent {counted(count, 'probe')} here, and did not record to which host.", "yellow")
+        print_result(
+            f"Version 0.1 sent {counted(count, 'probe')} here, and did not record to which host.", "yellow"
+        )
 
 
 def _explain_other_method(result: Verification) -> None:
     manifest = result.manifest
-    _say(f"All {len(manifest.sha256):,} digests match, but no verdict was recomputed.", "yellow")
-    _say(
+    print_result(f"All {len(manifest.sha256):,} digests match, but no verdict was recomputed.", "yellow")
+    print_result(
         f"The verdicts were made by another method ({manifest.methods}) than this release's ({METHODS}). "
         f"To recompute them, verify with servedby {_one_line(manifest.servedby)}. "
         "Digests alone do not show an edit whose author also rewrote the manifest."
@@ -142,8 +150,10 @@ def _explain_other_method(result: Verification) -> None:
 
 def _describe(replay: Replay) -> None:
     verdict = replay.last.verdict
-    _say(f"Replayed {counted(replay.entries, 'journal record')} with {counted(replay.banks, 'bank')}.")
-    _say(
+    print_result(
+        f"Replayed {counted(replay.entries, 'journal record')} with {counted(replay.banks, 'bank')}."
+    )
+    print_result(
         f"The last verdict, of {moment(replay.last.at)} UTC: identity {verdict.identity}, "
         f"traffic {verdict.traffic}, drift {verdict.drift}, "
         f"attribution {verdict.attribution or 'not confirmed'}, "
@@ -151,13 +161,9 @@ def _describe(replay: Replay) -> None:
     )
     if replay.trusted_states:
         positions = ", ".join(map(str, replay.trusted_states))
-        _say(f"Rounds are absent before position {positions}, so the state there is taken on trust.")
+        print_result(f"Rounds are absent before position {positions}, so the state there is taken on trust.")
 
 
 def _one_line(text: str) -> str:
     """An archive is someone else's file, and its text must not pass for lines of ours."""
     return printable(" ".join(text[:LONGEST_LINE].split()))
-
-
-def _say(text: str, style: str | None = None) -> None:
-    out.print(printable(text), style=style, soft_wrap=True)

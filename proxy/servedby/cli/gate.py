@@ -6,11 +6,10 @@ from typing import Annotated
 import typer
 
 from servedby.admin.documents import TargetDocument
-from servedby.cli.calling import Unavailable
-from servedby.cli.client import AdminClient
-from servedby.cli.options import TIME_HELP, AdminOption, ProxyConfigOption, TargetArgument, parsed
-from servedby.cli.report import fetch_report
-from servedby.cli.terminal import out, printable
+from servedby.cli.shared.admin_client import AdminClient
+from servedby.cli.shared.calling import Unavailable
+from servedby.cli.shared.options import TIME_HELP, AdminOption, ProxyConfigOption, TargetArgument, parsed
+from servedby.cli.shared.terminal import print_result
 from servedby.config.values import Duration
 from servedby.detectors.alert import Severity
 from servedby.detectors.base import Topic
@@ -51,11 +50,11 @@ def gate(
         client = AdminClient(admin, config)
         result, reason = judge(client.target(target), limit)
         if since is not None:
-            result, reason = _judge_period(fetch_report(client, target, since), result, reason)
+            result, reason = _judge_period(client.report(target, since), result, reason)
     except Unavailable as error:
         result, reason = Gate.CANNOT_TELL, str(error)
 
-    out.print(printable(f"{result.name.lower().replace('_', ' ')}: {reason}"), soft_wrap=True)
+    print_result(f"{result.name.lower().replace('_', ' ')}: {reason}")
     raise typer.Exit(result)
 
 

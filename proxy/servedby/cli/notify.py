@@ -10,7 +10,7 @@ import typer
 from servedby.alerts import heartbeat
 from servedby.alerts.notices import Notice, Tone
 from servedby.alerts.notify import deliver, service_name
-from servedby.cli.terminal import out
+from servedby.cli.shared.terminal import print_result
 from servedby.config.loading import load_config
 from servedby.config.schema import Config, Notifier
 from servedby.errors import UserError
@@ -36,7 +36,7 @@ def test(config: Annotated[Path, typer.Option(metavar="FILE", help="The configur
     configure_logging(logging.ERROR)
     failures = asyncio.run(_try_all(settings))
     for name, failure in failures.items():
-        out.print(f"{name}: {failure or 'delivered'}", style="red" if failure else "green", soft_wrap=True)
+        print_result(f"{name}: {failure or 'delivered'}", "red" if failure else "green")
     if any(failures.values()):
         raise typer.Exit(1)
 

@@ -7,11 +7,11 @@ import typer
 from servedby.admin.documents import Page, RoundRequested, StatusDocument, TargetDocument
 from servedby.alerts.kinds import ProxyKind
 from servedby.audit.journal import Entry, Round
-from servedby.cli.client import AdminClient, target_path
-from servedby.cli.options import AdminOption, JsonOption, ProxyConfigOption, TargetArgument
-from servedby.cli.ranking import percent
-from servedby.cli.target_view import print_target
-from servedby.cli.terminal import err, out, print_json, printable
+from servedby.cli.shared.admin_client import AdminClient, target_path
+from servedby.cli.shared.options import AdminOption, JsonOption, ProxyConfigOption, TargetArgument
+from servedby.cli.shared.ranking import percent
+from servedby.cli.shared.target_view import print_target
+from servedby.cli.shared.terminal import err, print_json, print_result, printable
 from servedby.errors import UserError
 
 POLL_SECONDS = 0.5
@@ -41,12 +41,10 @@ def probe(
         print_json({"round": latest[0], "target": state})
     else:
         for number, each in enumerate(probes, start=1):
-            out.print(printable(f"probe {number}: {each.outcome} {each.detail}".rstrip()), soft_wrap=True)
+            print_result(f"probe {number}: {each.outcome} {each.detail}".rstrip())
         if (analysis := latest[0].analysis) and analysis.results:
             leaders = ", ".join(f"{each.model} {percent(each.probability)}" for each in analysis.results[:3])
-            out.print(
-                printable(f"the latest answers: {analysis.decision}; nearest: {leaders}\n"), soft_wrap=True
-            )
+            print_result(f"the latest answers: {analysis.decision}; nearest: {leaders}\n")
         print_target(state)
 
     if not any(each.accepted for each in probes):

@@ -1,16 +1,15 @@
 """``servedby report``"""
 
 from typing import Annotated
-from urllib.parse import urlencode
 
 import typer
 from msgspec.structs import asdict
 
-from servedby.cli.client import AdminClient
-from servedby.cli.options import TIME_HELP, AdminOption, JsonOption, ProxyConfigOption, time_parameter
-from servedby.cli.terminal import out, print_json, printable
+from servedby.cli.shared.admin_client import AdminClient
+from servedby.cli.shared.options import TIME_HELP, AdminOption, JsonOption, ProxyConfigOption
+from servedby.cli.shared.terminal import print_json, print_result
 from servedby.record import sentences
-from servedby.record.documents import PeriodReport, TargetReport, TimeSplit
+from servedby.record.documents import TargetReport, TimeSplit
 from servedby.web.markup import moment
 
 app = typer.Typer()
@@ -25,54 +24,45 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Show each target's incidents, and its shares of time verified, doubted, wrong and unwatched."""
-    found = fetch_report(AdminClient(admin, config), target, since)
+    found = AdminClient(admin, config).report(target, since)
     if as_json:
         print_json(found)
         return
 
-    _say(f"From {moment(found.since)} to {moment(found.until)}. All times are UTC.")
+    print_result(f"From {moment(found.since)} to {moment(found.until)}. All times are UTC.")
     if not found.targets:
-        _say("No targets: nothing was audited in this period.")
+        print_result("No targets: nothing was audited in this period.")
     for each in found.targets:
         _print_target(each, found.since)
 
     for model in found.models:
-        _say(f"\n{model.model}, by upstream", "bold")
+        print_result(f"\n{model.model}, by upstream", "bold")
         labels = [f"{offer.upstream} ({offer.target})" for offer in model.offers]
         for label, offer in zip(labels, model.offers, strict=True):
             figures = f"{_shares(offer.shares, width=6)}  {sentences.incident_count(offer.incidents)}"
-            _say(f"  {label:{max(map(len, labels))}}  {figures}")
+            print_result(f"  {label:{max(map(len, labels))}}  {figures}")
 
     if any(each.incidents for each in found.targets):
-        _say("\nFor an incident's evidence, run `servedby evidence TARGET --incident NUMBER`.")
-
-
-def fetch_report(client: AdminClient, target: str | None, since: str) -> PeriodReport:
-    query = {"since": time_parameter("--since", since)} | ({} if target is None else {"target": target})
-    return client.call("GET", f"/report?{urlencode(query)}", PeriodReport)
+        print_result("\nFor an incident's evidence, run `servedby evidence TARGET --incident NUMBER`.")
 
 
 def _print_target(target: TargetReport, since: float) -> None:
-    _say(f"\n{target.name}: {target.model} at {target.upstream}", "bold")
+    print_result(f"\n{target.name}: {target.model} at {target.upstream}", "bold")
     if target.has_data:
-        _say(f"  {_shares(target.shares)}  {sentences.incident_count(len(target.incidents))}")
+        print_result(f"  {_shares(target.shares)}  {sentences.incident_count(len(target.incidents))}")
     for note in filter(None, (sentences.remark(target, since), sentences.hours(target))):
-        _say(f"  {note}")
+        print_result(f"  {note}")
 
     for incident in target.incidents:
-        _say(
+        print_result(
             f"  Incident {incident.id}: {sentences.served(incident)}",
             "yellow" if incident.ended_at else "red",
         )
         for label, text in (
             {"Endpoint": incident.endpoint or "Not recorded."} | sentences.facts(incident)
         ).items():
-            _say(f"    {label:9}{text}")
+            print_result(f"    {label:9}{text}")
 
 
 def _shares(shares: TimeSplit, width: int = 1) -> str:
     return "  ".join(f"{state} {sentences.share(share):{width}}" for state, share in asdict(shares).items())
-
-
-def _say(text: str, style: str | None = None) -> None:
-    out.print(printable(text), style=style, soft_wrap=True)

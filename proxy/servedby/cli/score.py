@@ -8,7 +8,7 @@ import typer
 from servedby.bank.saved import load_saved
 from servedby.check.monitor import OneOffMonitor
 from servedby.check.report import IdentityVerdict
-from servedby.cli.bank.options import (
+from servedby.cli.shared.bank import (
     BankOption,
     ConfigOption,
     DataDirOption,
@@ -17,9 +17,9 @@ from servedby.cli.bank.options import (
     expected_model,
     open_bank,
 )
-from servedby.cli.options import JsonOption
-from servedby.cli.ranking import analysis_view, duplicates_note, identity_view
-from servedby.cli.terminal import out, print_json
+from servedby.cli.shared.options import JsonOption
+from servedby.cli.shared.ranking import analysis_view, duplicates_note, identity_view
+from servedby.cli.shared.terminal import out, print_json
 from servedby.fingerprint.sifting import distinct
 
 app = typer.Typer()

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from servedby import preflight
 from servedby.app import App
-from servedby.cli.options import parsed
-from servedby.cli.runtime import run_proxy
+from servedby.cli.shared.options import parsed
+from servedby.cli.shared.runtime import run_proxy
 from servedby.config.loading import complete, load_config
 from servedby.config.schema import Config, Target, Upstream
 from servedby.config.values import Address, HttpUrl

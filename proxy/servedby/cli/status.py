@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from servedby.admin.documents import StatusDocument
-from servedby.cli.client import AdminClient
-from servedby.cli.options import AdminOption, JsonOption, ProxyConfigOption
-from servedby.cli.target_view import print_target
-from servedby.cli.terminal import out, print_json, printable
+from servedby.cli.shared.admin_client import AdminClient
+from servedby.cli.shared.options import AdminOption, JsonOption, ProxyConfigOption
+from servedby.cli.shared.target_view import print_target
+from servedby.cli.shared.terminal import out, print_json, print_result
 
 app = typer.Typer()
 
@@ -30,7 +30,7 @@ def status(
         return
 
     for fault in proxy.faults:
-        out.print(printable(f"PROXY: {fault.summary}\n  - {fault.advice}\n"), style="yellow", soft_wrap=True)
+        print_result(f"PROXY: {fault.summary}\n  - {fault.advice}\n", "yellow")
     for each in targets:
         print_target(each)
     if not targets:
@@ -46,4 +46,4 @@ def status(
         for each in proxy.unaudited
     ]
     for note in notes:
-        out.print(f"\n{printable(note)}", style="yellow", soft_wrap=True)
+        print_result(f"\n{note}", "yellow")

@@ -2,9 +2,9 @@
 
 import typer
 
-from servedby.cli.client import target_path
-from servedby.cli.guard import EndOption, ForOption, send_order
-from servedby.cli.options import AdminOption, ProxyConfigOption, TargetArgument
+from servedby.cli.shared.admin_client import target_path
+from servedby.cli.shared.guard_order import EndOption, ForOption, send_order
+from servedby.cli.shared.options import AdminOption, ProxyConfigOption, TargetArgument
 
 app = typer.Typer()
 

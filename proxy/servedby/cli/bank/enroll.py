@@ -15,10 +15,10 @@ from servedby.bank.loader import check_source
 from servedby.bank.names import Resolution
 from servedby.bank.reference import BatchModel
 from servedby.cli.bank.enrolment import Enrolment
-from servedby.cli.bank.options import BankOption, DataDirOption, choose_bank, open_bank
 from servedby.cli.check import options as flag
-from servedby.cli.check.connection import ConnectionFlags, choose_target, connect
-from servedby.cli.terminal import err, out, print_note, print_result, warn
+from servedby.cli.shared.bank import BankOption, DataDirOption, choose_bank, open_bank
+from servedby.cli.shared.connection import ConnectionFlags, choose_target, connect
+from servedby.cli.shared.terminal import err, out, print_note, print_result, warn
 from servedby.config.loading import load_config
 from servedby.config.schema import MOST_PARALLEL, BankSettings, Price
 from servedby.errors import UserError

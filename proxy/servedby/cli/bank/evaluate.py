@@ -7,9 +7,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from servedby.bank.reference import read_batches, reference_answers
-from servedby.cli.bank.options import BankOption, ConfigOption, DataDirOption, choose_bank, open_bank
-from servedby.cli.options import JsonOption
-from servedby.cli.terminal import err, out, print_json, print_result
+from servedby.cli.shared.bank import BankOption, ConfigOption, DataDirOption, choose_bank, open_bank
+from servedby.cli.shared.options import JsonOption
+from servedby.cli.shared.terminal import err, out, print_json, print_result
 from servedby.errors import UserError
 from servedby.fingerprint import evaluation
 from servedby.fingerprint.evaluation import Evaluation

@@ -9,7 +9,7 @@ from rich.table import Table
 from servedby.bank.bank import Bank
 from servedby.bank.loader import Loader
 from servedby.bank.site import is_site
-from servedby.cli.bank.options import (
+from servedby.cli.shared.bank import (
     BankOption,
     ConfigOption,
     DataDirOption,
@@ -18,8 +18,8 @@ from servedby.cli.bank.options import (
     download_bar,
     open_bank,
 )
-from servedby.cli.options import JsonOption
-from servedby.cli.terminal import out, print_json, print_result, printable, warn
+from servedby.cli.shared.options import JsonOption
+from servedby.cli.shared.terminal import out, print_json, print_result, printable, warn
 from servedby.errors import UserError
 
 

@@ -11,9 +11,9 @@ from servedby.blind.documents import Ratings
 from servedby.cli.blind.chat import BlindChat
 from servedby.cli.blind.client import TOKEN_VARIABLE, BlindClient
 from servedby.cli.blind.view import print_ratings
-from servedby.cli.client import AdminClient
-from servedby.cli.options import AdminOption, JsonOption, ProxyConfigOption
-from servedby.cli.terminal import out, print_json, print_result, printable
+from servedby.cli.shared.admin_client import AdminClient
+from servedby.cli.shared.options import AdminOption, JsonOption, ProxyConfigOption
+from servedby.cli.shared.terminal import print_json, print_result
 from servedby.store.blind import Note
 
 app = typer.Typer(name="blind", help="Chat with a hidden model, and rate it.", no_args_is_help=True)
@@ -60,5 +60,5 @@ def ratings(
     print_ratings(found)
     for note in notes:
         when = datetime.fromtimestamp(note.at, UTC)
-        out.print(f"\n{printable(note.target)}, rated {note.score} on {when:%Y-%m-%d}", style="bold")
+        print_result(f"\n{note.target}, rated {note.score} on {when:%Y-%m-%d}", "bold")
         print_result(note.note)

@@ -7,7 +7,7 @@ import sys
 from servedby.blind.documents import HIGHEST_SCORE, LONGEST_NOTE, LOWEST_SCORE
 from servedby.cli.blind.client import BlindClient
 from servedby.cli.blind.view import print_ratings
-from servedby.cli.terminal import out, print_result, printable, warn
+from servedby.cli.shared.terminal import out, print_result, printable, warn
 from servedby.dialects.base import Finish, Json
 from servedby.errors import UserError
 from servedby.files import decode_text

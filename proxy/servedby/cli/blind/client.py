@@ -15,8 +15,8 @@ from servedby.blind.documents import (
     Ratings,
     SessionRequest,
 )
-from servedby.cli.calling import Caller, ErrorReply, read_token
-from servedby.cli.terminal import printable
+from servedby.cli.shared.calling import Caller, ErrorReply, read_token
+from servedby.cli.shared.terminal import printable
 from servedby.config.loading import load_config
 from servedby.config.schema import Config
 from servedby.dialects.base import Api, Json, RequestSettings, Update

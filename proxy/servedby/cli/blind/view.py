@@ -4,7 +4,7 @@ from rich import box
 from rich.table import Table
 
 from servedby.blind.documents import Fingerprinted, Ratings, RatingSummary
-from servedby.cli.terminal import out, printable
+from servedby.cli.shared.terminal import out, printable
 
 
 def print_ratings(ratings: Ratings) -> None:

@@ -17,7 +17,10 @@ from servedby.check.recompute import SavedCheck
 from servedby.check.report import Mode
 from servedby.check.run import CheckPlan, run_check
 from servedby.check.tokenizer import DEFAULT_MAX_PROBES, TokenizerProbe
-from servedby.cli.bank.options import (
+from servedby.cli.check import options as flag
+from servedby.cli.check.progress import exit_code_for, until_cancelled, watch
+from servedby.cli.check.view import CheckOutput
+from servedby.cli.shared.bank import (
     BankOption,
     DataDirOption,
     ScorerOption,
@@ -25,12 +28,9 @@ from servedby.cli.bank.options import (
     expected_model,
     open_bank,
 )
-from servedby.cli.check import options as flag
-from servedby.cli.check.connection import ConnectionFlags, choose_target, connect
-from servedby.cli.check.progress import exit_code_for, until_cancelled, watch
-from servedby.cli.check.view import CheckOutput
-from servedby.cli.options import JsonOption
-from servedby.cli.terminal import print_note, warn
+from servedby.cli.shared.connection import ConnectionFlags, choose_target, connect
+from servedby.cli.shared.options import JsonOption
+from servedby.cli.shared.terminal import print_note, warn
 from servedby.config.loading import load_config
 from servedby.errors import UserError
 from servedby.files import os_errors

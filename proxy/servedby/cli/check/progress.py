@@ -21,7 +21,7 @@ from rich.text import Text
 from servedby.check.report import Mode
 from servedby.check.run import LiveRound
 from servedby.check.tokenizer import TokenizerProbe
-from servedby.cli.terminal import err
+from servedby.cli.shared.terminal import err
 from servedby.probes.result import Progress, Stage
 
 BAR_WIDTH = 24

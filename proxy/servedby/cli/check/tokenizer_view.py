@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from servedby.cli.terminal import out, print_result
+from servedby.cli.shared.terminal import out, print_result
 from servedby.fingerprint.tokenizer import Claim, ClassMatch, TokenizerFinding, TokenizerResult
 
 MOST_CLASSES_SHOWN = 5

@@ -11,8 +11,8 @@ from rich.text import Text
 from servedby.check.judge import Judge
 from servedby.check.report import CheckRound, ContextReport, Mode, ModeComparison, Report
 from servedby.cli.check.tokenizer_view import print_tokenizer
-from servedby.cli.ranking import analysis_view, identity_view
-from servedby.cli.terminal import out, print_json, print_note, print_result, printable, warn
+from servedby.cli.shared.ranking import analysis_view, identity_view
+from servedby.cli.shared.terminal import out, print_json, print_note, print_result, printable, warn
 from servedby.errors import UserError
 
 SIDE_BY_SIDE_COLUMNS = 120  # Two rankings need this much. On a narrower terminal, one goes below the other.

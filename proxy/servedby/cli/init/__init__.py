@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from servedby.audit.forecast import describe, forecast, probe_costs
 from servedby.bank.bank import Bank
-from servedby.cli.bank.options import BankOption, DataDirOption, choose_bank, open_bank
 from servedby.cli.init.file import NewFile, without_secrets
 from servedby.cli.init.models import choose_models, list_models, target_for
 from servedby.cli.init.trial import Trial, try_targets
-from servedby.cli.options import parsed
-from servedby.cli.terminal import err, print_note, print_result, warn
+from servedby.cli.shared.bank import BankOption, DataDirOption, choose_bank, open_bank
+from servedby.cli.shared.options import parsed
+from servedby.cli.shared.terminal import err, print_note, print_result, warn
 from servedby.config.loading import complete
 from servedby.config.schema import Config, Upstream
 from servedby.config.values import HttpUrl

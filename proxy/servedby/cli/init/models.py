@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import typer
 
 from servedby.bank.bank import BankIndex
-from servedby.cli.terminal import err, print_note
+from servedby.cli.shared.terminal import err, print_note
 from servedby.config.schema import Config, Target, Upstream
 from servedby.config.values import suggestion
 from servedby.dialects.base import Api

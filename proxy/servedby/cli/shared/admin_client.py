@@ -3,17 +3,19 @@
 from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import msgspec
 
 from servedby.admin.documents import ErrorDocument, Page, TargetDocument
-from servedby.cli.calling import Caller, ErrorReply, Unavailable, read_token
-from servedby.cli.terminal import printable
+from servedby.cli.shared.calling import Caller, ErrorReply, Unavailable, read_token
+from servedby.cli.shared.options import time_parameter
+from servedby.cli.shared.terminal import printable
 from servedby.config.loading import load_config
 from servedby.config.schema import Admin
 from servedby.errors import UserError
 from servedby.files import decode_json
+from servedby.record.documents import PeriodReport
 
 TOKEN_VARIABLE = "SERVEDBY_ADMIN_TOKEN"
 TIMEOUT_SECONDS = 60
@@ -38,6 +40,10 @@ class AdminClient:
             found += page.items
             cursor = page.next
         return found
+
+    def report(self, target: str | None, since: str) -> PeriodReport:
+        query = {"since": time_parameter("--since", since)} | ({} if target is None else {"target": target})
+        return self.call("GET", f"/report?{urlencode(query)}", PeriodReport)
 
     def call(self, method: str, path: str, kind: type[T], body: object = None) -> T:
         return decode_json(self.fetch(method, path, body), kind, f"the reply from {self.url}")

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec.structs import replace
 
-from servedby.cli.options import parsed
-from servedby.cli.terminal import err, warn
+from servedby.cli.shared.options import parsed
+from servedby.cli.shared.terminal import err, warn
 from servedby.config.schema import HEADER_NAME, Config, Target
 from servedby.config.values import HttpUrl
 from servedby.dialects.base import Api, RequestSettings, is_chosen

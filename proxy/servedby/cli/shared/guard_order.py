@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from servedby.admin.documents import GuardOrder, TargetDocument
-from servedby.cli.client import AdminClient
-from servedby.cli.options import parsed
-from servedby.cli.target_view import print_target
+from servedby.cli.shared.admin_client import AdminClient
+from servedby.cli.shared.options import parsed
+from servedby.cli.shared.target_view import print_target
 from servedby.config.values import Duration
 from servedby.errors import UserError
 

@@ -8,7 +8,7 @@ from http import HTTPStatus
 import msgspec
 from yarl import URL
 
-from servedby.cli.options import parsed
+from servedby.cli.shared.options import parsed
 from servedby.config.values import Address, HttpUrl
 from servedby.errors import UserError
 from servedby.files import MIB

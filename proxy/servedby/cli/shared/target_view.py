@@ -3,7 +3,7 @@
 import time
 
 from servedby.admin.documents import TargetDocument
-from servedby.cli.terminal import out, printable
+from servedby.cli.shared.terminal import print_result
 from servedby.config.values import Duration
 from servedby.detectors.alert import Severity
 from servedby.web.markup import amount
@@ -11,7 +11,7 @@ from servedby.web.markup import amount
 
 def print_target(target: TargetDocument, *, with_advice: bool = True) -> None:
     verdict, answered_at = target.verdict, target.last_round_at
-    out.print(printable(target.name), style="bold")
+    print_result(target.name, "bold")
     _line(target.summary)
     if target.acceptance:
         _line(f"Accepted because: {target.acceptance.reason}")
@@ -40,4 +40,4 @@ def print_target(target: TargetDocument, *, with_advice: bool = True) -> None:
 
 
 def _line(text: str, style: str | None = None) -> None:
-    out.print(f"  {printable(text)}", style=style, soft_wrap=True)
+    print_result(f"  {text}", style)

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, Trans
 from servedby.bank.bank import Bank
 from servedby.bank.loader import load_bank
 from servedby.bank.site import OnProgress
-from servedby.cli.terminal import err, warn
+from servedby.cli.shared.terminal import err, warn
 from servedby.config.loading import load_config
 from servedby.config.schema import BankSettings, Config, ScorerName, default_data_dir
 from servedby.errors import UserError

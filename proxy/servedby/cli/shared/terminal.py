@@ -14,9 +14,9 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else "\N{REPLACEMENT CHARACTER}" for c in text)
 
 
-def print_result(text: str) -> None:
+def print_result(text: str, style: str | None = None) -> None:
     """Unlike ``out.print``, this leaves long lines whole, so that a path or a command can be copied."""
-    out.print(printable(text), soft_wrap=True)
+    out.print(printable(text), style=style, soft_wrap=True)
 
 
 def print_note(text: str) -> None:

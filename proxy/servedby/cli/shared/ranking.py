@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from servedby.cli.terminal import printable
+from servedby.cli.shared.terminal import printable
 from servedby.fingerprint.identity import Identity, IdentityState
 from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Decision
 
