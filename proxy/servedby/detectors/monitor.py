@@ -165,9 +165,12 @@ def verdict_of(state: MonitorState) -> Verdict:
 
 
 def _diverged_at(state: MonitorState) -> float | None:
+    """When a follow-up last confirmed a standing page. A recount that awaits its control confirms nothing."""
     alert = state.alerts.get(follow_up.DETECTOR.kind)
-    sign = getattr(state.memories, follow_up.DETECTOR.kind).last_sign
-    return sign.at if sign and alert and alert.severity is Severity.PAGE else None
+    if alert is None or alert.severity is not Severity.PAGE:
+        return None
+    checks = getattr(state.memories, follow_up.DETECTOR.kind).checks
+    return max((each.at for each in checks if each.is_foreign or each.is_off), default=None)
 
 
 class _Run:
