@@ -13,6 +13,7 @@ from servedby.detectors.streak import ODD_TO_RAISE, Streak
 TOLERANCE = 2  # The count in a prompt can change its length by a token or two. Close models differ by five.
 MOST_WORDINGS = 64
 MODELS_NAMED = 3
+BY_REFERENCE = "the reference counts"
 
 # Some vendors add a few sentences of their own at some reasoning efforts, and not at others.
 LONGEST_EFFORT_PROMPT = 100
@@ -45,8 +46,10 @@ def step(memory: InputMemory, seen: Observation, context: Context) -> Finding[In
 
             streak = memory.streak
             alert = context.alert(_summary(memory, context), streak.before, streak.after)
-            wants = Want.PROBE if streak.is_in_doubt else Want.NOTHING
-            return Finding(memory, alert if streak.raised else None, wants)
+            more = Want.PAIR if memory.source == BY_REFERENCE else Want.PROBE
+            return Finding(
+                memory, alert if streak.raised else None, more if streak.is_in_doubt else Want.NOTHING
+            )
     return None
 
 
@@ -79,7 +82,7 @@ def _standard(memory: InputMemory, answer: Answer, context: Context) -> tuple[st
     if memory.own_past_only or not (in_bank or trusted):
         return "", [memory.usual[answer.wording]] if answer.wording in memory.usual else []
     if trusted:
-        return "the reference counts", [trusted, *in_bank]
+        return BY_REFERENCE, [trusted, *in_bank]
     return f"the bank has for {policy.expect}", in_bank
 
 
