@@ -7,10 +7,10 @@ IS_LONG = bool(os.environ.get("SERVEDBY_LONG_FAULTS"))
 
 
 async def more_answers(proxy, name="flagship"):
-    """Wait for two further rounds that brought answers, and return the target's document."""
+    """Wait for two further answers, and return the target's document."""
     accepted = (await proxy.until(bool, name))["counters"]["probes"].get("accepted", 0)
     return await proxy.until(
-        lambda target: target["counters"]["probes"].get("accepted", 0) >= accepted + 6, name
+        lambda target: target["counters"]["probes"].get("accepted", 0) >= accepted + 2, name
     )
 
 

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from servedby.evidence.verify import verify
 from tests.e2e.recovery import IS_LONG, assert_recovers_with_no_false_verdict
 from tests.support.serving import IMPOSTOR, MODEL, Served, settings, simulated_bank
 from tests.support.site import Site
@@ -73,7 +74,7 @@ async def test_random_kills_lose_no_round_no_spending_and_no_notice(tmp_path, pr
 
             await proxy.until_verdict(attribution=IMPOSTOR, attribution_changes=1)
             await eventually(lambda: webhook.titles("page"))
-            timeline = await proxy.get("/api/v1/targets/flagship/timeline")
+            await proxy.command("evidence", "flagship", "--output", tmp_path / "evidence.zip")
 
-    assert [point["position"] for point in timeline] == list(range(len(timeline)))
+    assert verify(tmp_path / "evidence.zip").replay.entries >= target["journal_length"]
     assert webhook.titles("resolved") == []

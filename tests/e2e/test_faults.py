@@ -78,7 +78,7 @@ async def test_two_processes_on_one_data_folder_share_the_rounds_and_the_budget(
             await each.until(lambda target: target["problem"] == "budget_spent") for each in (first, second)
         ]
 
-    assert [view["counters"]["rounds"] for view in views] == [5, 5]
+    assert [view["counters"]["probes"] for view in views] == [{"accepted": 15}] * 2
     assert provider.probes == 15
 
 
@@ -148,4 +148,4 @@ async def test_a_clock_that_jumps_a_year_each_way(tmp_path, provider):
 
         target = await proxy.target()
 
-    assert target["budget"][0]["used"] >= 3 * target["counters"]["rounds"]
+    assert target["budget"][0]["used"] >= target["counters"]["probes"]["accepted"]

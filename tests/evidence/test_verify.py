@@ -72,7 +72,7 @@ def test_one_changed_number_fails_however_carefully_the_rest_was_made_to_match(m
         (FIRST, lambda it: it.update(entries=[]), "missing or out of order"),
         (FIRST, lambda it: it["entries"][0].update(at=1e300), "no date"),
         (FIRST, lambda it: it["entries"][0].update(bank="0" * 64), "missing from the archive"),
-        (FIRST, lambda it: it["entries"][0]["cause"]["probes"].append(first_probe(it)), "more than 3 probes"),
+        (FIRST, lambda it: it["entries"][0]["cause"].update(probes=[first_probe(it)] * 4), "more than 3"),
         (FIRST, lambda it: it["entries"][0]["cause"]["policy"].update(false_alarm_rate=-1), FIRST),
         (SECOND, lambda it: attribution_in(it)["settled"].pop(), "the monitor's state"),
         (SECOND, lambda it: attribution_in(it).update(settled=["AAAA"] * 2001), "more than the limit"),

@@ -63,7 +63,9 @@ def test_there_is_no_second_client():
             return ast.unparse(node.func).endswith(("ClientSession", "TCPConnector"))
         return bool({"urllib.request", "http.client", "requests", "httpx"} & set(imported(node)))
 
-    assert [name for name, node in nodes_outside("http/client.py") if is_client(node)] == []
+    # Notices go through apprise, which has a client of its own.
+    others = nodes_outside("http/client.py", "alerts/notify.py")
+    assert [name for name, node in others if is_client(node)] == []
 
 
 async def test_a_connection_carries_one_request_and_does_not_say_so(server):

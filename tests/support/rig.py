@@ -1,7 +1,9 @@
 """The whole proxy inside the test's own process, on a clock that the test moves."""
 
-import itertools
+import asyncio
+import os
 import random
+from collections import Counter
 
 import pytest
 import yaml
@@ -11,6 +13,8 @@ from servedby.alerts import dispatcher
 from servedby.app import App
 from servedby.audit import scheduler
 from servedby.audit.clock import Clock
+from servedby.bank import loader
+from servedby.bank.fit import fit_snapshot
 from servedby.config.loading import load_config
 from tests.support.serving import PROBE_KEY, Client, settings
 from tests.support.waiting import eventually
@@ -18,7 +22,22 @@ from tests.support.waiting import eventually
 HOUR = 3600
 DAY = 24 * HOUR
 
-_SEEDS = itertools.count()  # A proxy that restarts must not ask the same challenges again.
+_starts = Counter()
+_fits = {}
+
+
+def _seeded():
+    """The same in every run of a test, but another after a restart, which must not repeat challenges."""
+    test = os.environ["PYTEST_CURRENT_TEST"]
+    _starts[test] += 1
+    return random.Random(f"{test} {_starts[test]}")
+
+
+async def _fit_once(snapshot):
+    """Most tests have the same bank. Those that run the real process fit it in a child."""
+    if snapshot.digest not in _fits:
+        _fits[snapshot.digest] = await asyncio.to_thread(fit_snapshot, snapshot)
+    return _fits[snapshot.digest]
 
 
 class MovableClock(Clock):
@@ -84,10 +103,11 @@ class Rig(Client):
         self._patch = pytest.MonkeyPatch()
         self._patch.setenv("PROBE_KEY", PROBE_KEY)
         self._patch.setattr("servedby.app.BANK_WAIT_SECONDS", 120)  # A busy machine fits a bank slowly.
+        self._patch.setattr(loader, "fit_in_child", _fit_once)
         self._patch.setattr(scheduler, "POLL_SECONDS", 0.05)
         self._patch.setattr(dispatcher, "TICK_SECONDS", 0.05)
 
-        self.app = await App(self._load(), self._load, self.clock, random.Random(next(_SEEDS))).__aenter__()
+        self.app = await App(self._load(), self._load, self.clock, _seeded()).__aenter__()
         self.url, self.admin = f"http://{self.app.address}", f"http://127.0.0.1:{self.app.admin_address.port}"
         return self
 
