@@ -8,6 +8,7 @@ from servedby.store import leases
 from servedby.store.database import Database
 from tests.support.rig import MovableClock, Rig, hourly
 from tests.support.serving import IMPOSTOR
+from tests.support.waiting import eventually
 
 BLOCK = {"on_mismatch": "block"}
 
@@ -42,6 +43,17 @@ async def test_a_replica_that_differs_undoes_nothing_says_so_and_takes_over_when
         await first.__aexit__()
         await second.until(lambda target: target["journal_length"] > after["journal_length"])
         assert second.app.board.view("flagship").difference is None
+
+
+async def test_a_replica_leaves_a_target_alone_while_another_waits_for_its_answer(tmp_path, provider):
+    config, clock = hourly(tmp_path, provider.url), MovableClock()
+    provider.fault("silence")
+
+    async with Rig(tmp_path, config, clock):
+        await eventually(lambda: provider.in_flight)
+        async with Rig(tmp_path, config, clock) as second:
+            await second.settle()
+            assert provider.probes == 1
 
 
 async def test_a_replica_counts_as_dead_only_when_two_sweeps_in_a_row_find_its_lease_overdue(tmp_path):
