@@ -90,6 +90,17 @@ def test_paths_start_from_the_files_folder_and_a_key_file_may_end_in_a_newline(l
     assert config.data_dir == tmp_path / "data"
 
 
+@pytest.mark.parametrize("line", ["OPENAI_API_KEY=hunter2\n", 'export KEY="hunter2"'])
+def test_an_env_file_is_not_taken_for_a_key(load, tmp_path, line):
+    text = UPSTREAM + "    api_key_file: key\ntargets: [{model: m}]"
+    (tmp_path / "key").write_text(line)
+    with pytest.raises(UserError, match=r"with no NAME= before it$"):
+        load(text)
+
+    (tmp_path / "key").write_text("QUJDRA==\n")
+    assert load(text).upstreams["main"].key.read().reveal() == "QUJDRA=="
+
+
 def test_defaults_reach_every_target_and_sections_merge_key_by_key(load):
     first, second = load(
         UPSTREAM + "defaults:\n  interval: 2h\n  budget: {probes_per_day: 30}\n  follow_up: {interval: 1d}\n"
@@ -185,6 +196,12 @@ MISTAKES = [
     (target("stream: maybe"), "expected true or false"),
     (target("parallel: 4"), "targets[0].parallel: expected `int` <= 3"),
     (target("budget: {tokens_per_day: '1,000'}"), "expected a number such as"),
+    (target("budget: {tokens_per_day: 1,000}"), "budget.000: unknown key; write numbers with no comma"),
+    (target("budget: {tokens_per_day: 100.000}"), "tokens_per_day: '100.000' could mean two numbers"),
+    (target("headers: {X-Key: 'hunter2 ${KEY}'}"), "headers.X-Key: variables are not expanded"),
+    (UPSTREAM + "data_dir: $HOME/data", "line 4: data_dir: variables are not expanded"),
+    (UPSTREAM + "---\n" + UPSTREAM, "line 4: not valid YAML: expected a single document"),
+    (UPSTREAM.encode("utf-16-le"), "holds NUL characters"),
     (target("budget: {cost_per_day: 1}"), "targets[0].price: required"),
     (target("reference: main/m"), "has a reference itself"),
     (target("body: {temperature: 1}"), "targets[0].body: `temperature`"),

@@ -1,6 +1,7 @@
 """Reading users' files within limits, and writing ours so that a crash never leaves half a file."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,16 +44,30 @@ def decode_text(data: bytes, name: str) -> str:
 
 
 def read_text(path: Path, limit: int) -> str:
-    return decode_text(read_bytes(path, limit), str(path))
+    text = decode_text(read_bytes(path, limit), str(path))
+    if "\0" in text:
+        raise UserError(f"{path}: holds NUL characters, as UTF-16 does; save it as UTF-8 text")
+    return text
 
 
-def decode_json(text: str | bytes, kind: type[T], name: str) -> T:
+def decode_json(text: str | bytes, kind: type[T], name: str, *, strict: bool = True) -> T:
+    """Unless ``strict``, an integer may be written 300.0 or "300", as exports from a spreadsheet have it."""
     try:
-        return msgspec.json.decode(text, type=kind)
+        return msgspec.json.decode(text, type=kind, strict=strict)
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise UserError(f"{name}: {error}") from error
+        cause = _with_line(str(error), text) if text.strip() else "it is empty"
+        raise UserError(f"{name}: {cause}") from error
     except RecursionError as error:
         raise UserError(f"{name}: JSON is nested too deeply") from error
+
+
+def _with_line(cause: str, text: str | bytes) -> str:
+    """msgspec gives a byte's offset, which no editor shows."""
+    offset = re.search(r"\(byte (\d+)\)$", cause)
+    if not (offset and isinstance(text, str) and "\n" in text.strip()):
+        return cause
+    line = text.encode().count(b"\n", 0, int(offset[1])) + 1
+    return cause.replace(offset[0], f"(line {line})")
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -10,7 +10,8 @@ from yarl import URL
 from servedby.alerts.notify import service_name
 from servedby.bank.bank import BankIndex
 from servedby.bank.loader import check_source
-from servedby.config.schema import Config, Upstream
+from servedby.config.loading import errors_in
+from servedby.config.schema import Config, Target, Upstream
 from servedby.dialects.request import check_extra_body
 from servedby.errors import UserError
 from servedby.probes.kinds.numbers import load_challenges
@@ -22,51 +23,47 @@ from servedby.store.sqlite import SqliteFile
 
 def check(config: Config, origin: str) -> None:
     """Raise UserError at the first mistake. No other machine is contacted."""
-    try:
-        _check(config)
-    except UserError as error:
-        raise UserError(f"{origin}: {config.as_written(str(error))}") from None
+    with errors_in(config, origin):
+        probed = {target.upstream for target in config.targets if not target.has_key}
+        for name, upstream in config.upstreams.items():
+            _check_upstream(f"upstreams.{name}", upstream, is_probed=name in probed)
+        for index, target in enumerate(config.targets):
+            _check_target(f"targets[{index}]", target)
+        for index, notifier in enumerate(config.notify):
+            with _errors_about(f"notify[{index}]"):
+                service_name(notifier)
+
+        _check_secret("admin.token", config.admin.token)
+        if config.blind is not None:
+            _check_secret("blind.token", config.blind.token)
+        _check_secret_url("heartbeat_url", config.heartbeat_url)
+
+        with _errors_about("bank.source"):
+            check_source(config.bank)
+        _check_storage(config)
 
 
 def check_expectations(config: Config, bank: BankIndex, origin: str) -> None:
     """Not for `serve`, whose bank may change while it runs, and which must forward traffic regardless."""
-    for index, target in enumerate(config.targets):
-        if target.expect and (resolution := bank.expectation(target)).model is None:
-            cause = f"the bank has no one model named {target.expect!r}"
-            advice = resolution.hint or "`servedby bank info` lists its models"
-            message = config.as_written(f"targets[{index}].expect: {cause}; {advice}")
-            raise UserError(f"{origin}: {message}")
+    with errors_in(config, origin):
+        for index, target in enumerate(config.targets):
+            if target.expect and (resolution := bank.expectation(target)).model is None:
+                cause = f"the bank has no one model named {target.expect!r}"
+                advice = resolution.hint or "`servedby bank info` lists its models"
+                raise UserError(f"targets[{index}].expect: {cause}; {advice}")
 
 
-def _check(config: Config) -> None:
-    probed = {target.upstream for target in config.targets if not target.has_key}
-    for name, upstream in config.upstreams.items():
-        _check_upstream(f"upstreams.{name}", upstream, is_probed=name in probed)
-
-    for index, target in enumerate(config.targets):
-        _check_secret(f"targets[{index}].api_key", target.key)
-        for place, named in enumerate(target.failover_keys):
-            _check_secret(f"targets[{index}].failover_keys[{place}].api_key", named.key)
-        with _errors_about(f"targets[{index}].body"):
-            check_extra_body(target.body)
-        with _errors_about(f"targets[{index}].system_prompt_file"):
-            load_system_prompt(target.system_prompt_file)
-        if target.challenges is not None:
-            with _errors_about(f"targets[{index}].challenges"):
-                load_challenges(target.challenges)
-
-    for index, notifier in enumerate(config.notify):
-        with _errors_about(f"notify[{index}]"):
-            service_name(notifier)
-
-    _check_secret("admin.token", config.admin.token)
-    if config.blind is not None:
-        _check_secret("blind.token", config.blind.token)
-    _check_secret_url("heartbeat_url", config.heartbeat_url)
-
-    with _errors_about("bank.source"):
-        check_source(config.bank)
-    _check_storage(config)
+def _check_target(key: str, target: Target) -> None:
+    _check_secret(f"{key}.api_key", target.key)
+    for index, named in enumerate(target.failover_keys):
+        _check_secret(f"{key}.failover_keys[{index}].api_key", named.key)
+    with _errors_about(f"{key}.body"):
+        check_extra_body(target.body)
+    with _errors_about(f"{key}.system_prompt_file"):
+        load_system_prompt(target.system_prompt_file)
+    if target.challenges is not None:
+        with _errors_about(f"{key}.challenges"):
+            load_challenges(target.challenges)
 
 
 def _check_upstream(key: str, upstream: Upstream, *, is_probed: bool) -> None:

@@ -66,14 +66,17 @@ class SecretSource(msgspec.Struct, frozen=True):
     def read(self) -> Secret | None:
         """Return the secret, or None when no source is configured."""
         if self.file is not None:
-            return _checked(read_text(self.file, MIB), f"the file {self.file}")
+            text = read_text(self.file, MIB)
+            if re.match(r"\s*(export +)?[A-Z_][A-Z0-9_]*=[^=\s]", text):
+                raise UserError(f"the file {self.file} must hold the secret alone, with no NAME= before it")
+            return _checked(text, f"the file {self.file}")
         if self.env is None:
             return None
         if self.env not in os.environ:
             # Someone who pasted the secret itself here should not find it in a log or on the status page.
             if re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.env):
                 raise UserError(f"the environment variable {self.env} is not set")
-            raise UserError("no such environment variable is set; give its name, not the secret itself")
+            raise UserError("no such environment variable is set; give its bare name, not the secret itself")
         return _checked(os.environ[self.env], f"the environment variable {self.env}")
 
 

@@ -7,5 +7,5 @@
 3. A child process (``worker``) makes the ``fit``, which is small and is cached. It holds the scorer and the
    ``catalogue`` of models, whose ``names`` can be looked up.
 
-``reference`` reads the published format of answers, and ``saved`` every other form that users keep them in.
+``reference`` reads the published format of answers.
 """

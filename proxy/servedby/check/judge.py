@@ -9,7 +9,6 @@ from msgspec.structs import asdict, replace
 
 from servedby.bank.bank import Bank
 from servedby.bank.names import Resolution
-from servedby.bank.saved import LMFPD_ROUND, REPORT_SCHEMA
 from servedby.check.app_prompt import compare
 from servedby.check.monitor import OneOffMonitor
 from servedby.check.report import (
@@ -23,6 +22,7 @@ from servedby.check.report import (
     ReportAnalysis,
     Request,
 )
+from servedby.check.saved import LMFPD_ROUND, REPORT_SCHEMA
 from servedby.detectors import lost_context
 from servedby.detectors.lost_context import Recall
 from servedby.fingerprint.identity import Identity

@@ -6,10 +6,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from servedby.bank.saved import SAVED_LIMIT, SavedAnswer, read_saved
 from servedby.check.judge import Answered, Judge
 from servedby.check.report import CheckRound, ContextReport, Request, Sample, SampleState, SentChallenge
-from servedby.files import decode_json, read_text
+from servedby.check.saved import SavedAnswer, load_saved
+from servedby.files import decode_json
 from servedby.fingerprint.tokenizer import TokenizerBank, TokenizerRecord, identify
 
 
@@ -43,10 +43,9 @@ class _Notes(msgspec.Struct):
 class SavedCheck:
     def __init__(self, path: Path, *, strict: bool) -> None:
         """A report that was made in strict mode stays strict."""
-        text = read_text(path, SAVED_LIMIT)
-        self._saved = read_saved(text, str(path))
+        self._saved = load_saved(path)
         self._strict = strict or self._saved.strict
-        self.notes = _read_notes(text, str(path))
+        self.notes = decode_json(self._saved.document, _Notes, str(path), strict=False)
         self.request = replace(self.notes.request or Request(), strict=self._strict)
         self.requested_rounds = self.notes.requested_rounds or len(self._saved.rounds)
 
@@ -75,14 +74,6 @@ class SavedCheck:
         if notes.tokenizer is not None:
             judge.tokenizer = notes.tokenizer
             judge.tokenizer_result = identify(tokenizers, notes.tokenizer) if tokenizers else None
-
-
-def _read_notes(text: str, name: str) -> _Notes:
-    try:
-        msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-    except msgspec.DecodeError:
-        return _Notes()  # A bare array, or a batch on each line.
-    return decode_json(text, _Notes, name)
 
 
 def _round(index: int, outputs: tuple[SavedAnswer, ...], note: _SavedRound, strict: bool) -> Answered:

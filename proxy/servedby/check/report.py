@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from servedby.bank.saved import SavedAnswer
+from servedby.check.saved import SavedAnswer
 from servedby.files import write_atomically
 from servedby.fingerprint.identity import Identity, IdentityState, Share
 from servedby.fingerprint.scoring import Analysis

@@ -11,9 +11,9 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from servedby.bank.saved import SavedAnswer
 from servedby.check.judge import Answered, Judge
 from servedby.check.report import CheckRound, ContextSample, Mode, Request, Sample, SampleState, SentChallenge
+from servedby.check.saved import SavedAnswer
 from servedby.check.tokenizer import TokenizerProbe, count_input_tokens
 from servedby.detectors.lost_context import lost_region
 from servedby.dialects.base import RequestSettings

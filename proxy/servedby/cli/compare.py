@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from servedby.bank.saved import load_saved
+from servedby.check.saved import load_saved
 from servedby.cli.shared.options import JsonOption
 from servedby.cli.shared.ranking import answers, duplicates_note
 from servedby.cli.shared.terminal import print_json, print_result, warn

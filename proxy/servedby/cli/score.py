@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from servedby.bank.saved import load_saved
 from servedby.check.monitor import OneOffMonitor
 from servedby.check.report import IdentityVerdict
+from servedby.check.saved import load_saved
 from servedby.cli.shared.bank import (
     BankOption,
     ConfigOption,

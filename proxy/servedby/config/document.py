@@ -61,7 +61,7 @@ def parse(text: str) -> YamlValue:
         return _expand(root, "", 0, itertools.count())
     except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cause = error.problem
+        cause = ", ".join(filter(None, (error.context, error.problem)))
         if pasted := _NO_BREAK_SPACE.search(text):
             line = text.count("\n", 0, pasted.start()) + 1
             cause = "replace its no-break space with a plain one"
@@ -142,6 +142,8 @@ def check_part(value: YamlValue, wanted: inspect.Type, parsers: Parsers) -> None
 
 def _field(section: inspect.StructType, key: str, entry: YamlValue) -> inspect.Field:
     fields = {field.name: field for field in section.fields}
+    if key.isdecimal():  # In {braces}, a comma starts the next key.
+        raise entry.error("unknown key; write numbers with no comma, as in 1000 or 2.5")
     if key not in fields:
         raise entry.error(f"unknown key; {suggestion(key, fields)}")
     return fields[key]
@@ -174,6 +176,8 @@ def _scalar(text: str, wanted: inspect.Type, parsers: Parsers) -> object:
             if text.lower() not in yaml.SafeLoader.bool_values:
                 raise ValueError(f"expected true or false, not {text!r}")
             return yaml.SafeLoader.bool_values[text.lower()]
+        case inspect.IntType() if re.fullmatch(r"\d{1,3}\.\d{3}", text):
+            raise ValueError(f"{text!r} could mean two numbers; write it with no dot")
         case inspect.IntType() | inspect.FloatType():
             with contextlib.suppress(ValueError):
                 return int(number) if (number := float(text)).is_integer() and abs(number) < 2**53 else number

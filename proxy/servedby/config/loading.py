@@ -1,5 +1,8 @@
 """Loads the configuration, fills in the defaults that depend on other keys, and checks its references."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec.inspect import type_info
@@ -23,7 +26,7 @@ def load_config(path: Path) -> Config:
 
     def locate(text: str) -> Path:
         try:
-            return path.absolute().parent / Path(text).expanduser()
+            return path.absolute().parent / Path(_literal(text)).expanduser()
         except RuntimeError:
             raise ValueError(f"{text!r} starts in a home folder that does not exist") from None
 
@@ -32,7 +35,7 @@ def load_config(path: Path) -> Config:
         Duration: Duration.parse,
         HttpUrl: HttpUrl.parse,
         Path: locate,
-        Secret: Secret,
+        Secret: lambda text: Secret(_literal(text)),
     }
     text = read_text(path, MAX_CONFIG_BYTES)
 
@@ -42,20 +45,27 @@ def load_config(path: Path) -> Config:
         config: Config = replace(document.convert(root, type_info(Config), parsers), defaults=defaults)
         if "://" not in config.bank.source:
             config = replace(config, bank=replace(config.bank, source=str(locate(config.bank.source))))
-        return complete(config)
     except (UserError, ValueError) as error:
         raise UserError(f"{path}: {error}") from None
+
+    with errors_in(config, str(path)):
+        return complete(config)
+
+
+@contextmanager
+def errors_in(config: Config, origin: str) -> Iterator[None]:
+    """Start each error with ``origin``, and point it at `defaults` if its key was written there."""
+    try:
+        yield
+    except UserError as error:
+        key, colon, cause = str(error).partition(": ")
+        if key in config.defaults:
+            key = f"{config.defaults[key]}, for {key.partition('.')[0]}"
+        raise UserError(f"{origin}: {key}{colon}{cause}") from None
 
 
 def complete(config: Config) -> Config:
     """Name every target and its upstream, and refuse parts that contradict each other."""
-    try:
-        return _completed(config)
-    except UserError as error:
-        raise UserError(config.as_written(str(error))) from None
-
-
-def _completed(config: Config) -> Config:
     _check_prefixes(config)
     if config.listen == config.admin.listen and config.admin.listen.port != 0:
         raise UserError(f"admin.listen: {config.listen} is the traffic port too; choose another")
@@ -88,6 +98,13 @@ def check_reloadable(old: Config, new: Config) -> None:
     ):
         if before != after:
             raise UserError(f"{key}: this change needs a restart")
+
+
+def _literal(text: str) -> str:
+    """Taken as typed, a variable would name a new data folder, or be sent as a password."""
+    if re.search(r"\$\{[A-Z_][A-Z0-9_]*\}|^\$[A-Z_]+/", text):
+        raise ValueError("variables are not expanded in this file; write the value itself")
+    return text
 
 
 def _check_prefixes(config: Config) -> None:

@@ -244,12 +244,5 @@ class Config(Section, frozen=True, kw_only=True):
     def failover_keys(self, target: Target) -> list[SecretSource]:
         return [each.key for each in target.failover_keys] or [self.probe_key(target)]
 
-    def as_written(self, message: str) -> str:
-        """A message that starts with a target's key, made to point at `defaults` if the key is from there."""
-        place, _, cause = message.partition(": ")
-        if place not in self.defaults:
-            return message
-        return f"{self.defaults[place]}, for {place.partition('.')[0]}: {cause}"
-
     def target(self, name: str) -> Target | None:
         return next((target for target in self.targets if target.name == name), None)

@@ -11,11 +11,11 @@ import typer
 from msgspec.structs import replace
 
 from servedby.bank.loader import load_tokenizer_bank
-from servedby.bank.saved import LMFPD_ROUND
 from servedby.check.judge import Judge
 from servedby.check.recompute import SavedCheck
 from servedby.check.report import Mode
 from servedby.check.run import CheckPlan, run_check
+from servedby.check.saved import LMFPD_ROUND
 from servedby.check.tokenizer import DEFAULT_MAX_PROBES, TokenizerProbe
 from servedby.cli.check import options as flag
 from servedby.cli.check.progress import exit_code_for, until_cancelled, watch

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
-from servedby.bank.saved import LMFPD_ROUND
 from servedby.check.report import Mode
+from servedby.check.saved import LMFPD_ROUND
 
 DEFAULT_TIMEOUT = 120
 LONGEST_TIMEOUT = 2_147_483  # lmfpd's own limit.

@@ -88,7 +88,7 @@ class _Written(msgspec.Struct):
 
 def load_challenges(path: Path) -> tuple[Challenge, ...]:
     """An operator's own challenges: a JSON array of ``{id, prompt, expected_count}``."""
-    written = decode_json(read_text(path, MOST_FILE_BYTES), list[_Written], str(path))
+    written = decode_json(read_text(path, MOST_FILE_BYTES), list[_Written], str(path), strict=False)
     if not 1 <= len(written) <= MOST_CHALLENGES:
         raise UserError(f"{path}: holds {len(written)} challenges; give 1 to {MOST_CHALLENGES}")
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from servedby.bank.saved import SavedAnswer, load_saved
+from servedby.check.saved import SavedAnswer, load_saved
 from servedby.errors import UserError
 from tests.support.small_bank import batches, reference
 
@@ -29,6 +29,8 @@ def save(tmp_path):
     [
         ANSWERS,
         {"outputs": ANSWERS},
+        [answer | {"expected_count": 300.0} for answer in ANSWERS],
+        {"rounds": [[answer | {"expected_count": "300"} for answer in ANSWERS]]},
         {"rounds": [ANSWERS]},
         {"schema": "fpd-detection-v1", "rounds": [{"index": 1, "outputs": ANSWERS, "analysis": {}}]},
         {"model": {"id": "a"}, "samples": ANSWERS},
@@ -78,6 +80,8 @@ def test_a_strict_report_is_scored_uncut(strict, length, save):
         (b"1, 2, 3", "not saved answers"),
         (b"[1, 2, 3]", "not saved answers"),
         (b'[{"text": }]', "malformed"),
+        ('[\n{"text": "ééééééééé"},\n]\n\n\n'.encode(), r"trailing comma in array \(line 3\)"),
+        ([{"text": "1", "expected_count": 300.5}], "expected_count"),
         (b"[" * 100_000, "nested too deeply"),
         ([], "no answers"),
         (7, "not saved answers"),

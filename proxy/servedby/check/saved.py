@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from servedby.bank.reference import Batch, ExpectedCount, read_batch, read_reference
 from servedby.errors import UserError
@@ -33,6 +34,7 @@ SavedRound = tuple[SavedAnswer, ...]
 class Saved(msgspec.Struct, frozen=True):
     rounds: tuple[SavedRound, ...]
     strict: bool = False  # A report made in strict mode, whose lists are scored uncut.
+    document: str = "{}"  # The whole file, if it is one JSON object. It may hold more than answers.
 
     def valid_answers(self) -> list[list[Numbers]]:
         """Each round's lists of numbers, without those that are too short to score."""
@@ -65,32 +67,11 @@ class _Report(msgspec.Struct):
 
 
 def load_saved(path: Path) -> Saved:
-    return read_saved(read_text(path, SAVED_LIMIT), str(path))
-
-
-def read_saved(text: str, name: str) -> Saved:
-    if not text.strip():
-        raise UserError(f"{name}: the file is empty; expected {_FORMS}")
-
-    if _is_json_lines(text):
-        batches = read_reference(text.encode(), name)
-        saved = Saved(tuple(answers for batch in batches for answers in batch_rounds(batch)))
-    else:
-        saved = _read_document(text, name)
-
+    text, name = read_text(path, SAVED_LIMIT), str(path)
+    saved = _of_batches(read_reference(text.encode(), name)) if _is_json_lines(text) else _read(text, name)
     if not saved.rounds:
         raise UserError(f"{name}: holds no answers")
     return saved
-
-
-def batch_rounds(batch: Batch) -> tuple[SavedRound, ...]:
-    """Answers that share an environment belong to one round."""
-    by_environment: dict[str | None, list[SavedAnswer]] = defaultdict(list)
-    for sample in batch.samples:
-        if sample.expected_count is not None:
-            by_environment[sample.condition].append(SavedAnswer(sample.text or "", sample.expected_count))
-
-    return tuple(answers for group in by_environment.values() for answers in _in_rounds(group))
 
 
 def _is_json_lines(text: str) -> bool:
@@ -103,32 +84,45 @@ def _is_json_lines(text: str) -> bool:
     return bool(rest)
 
 
-def _read_document(text: str, name: str) -> Saved:
+def _read(text: str, name: str) -> Saved:
+    if not text.strip():
+        raise UserError(f"{name}: the file is empty; expected {_FORMS}")
+
     # For another kind of file, such as a model's reply saved as text, a JSON error would only confuse.
-    document = decode_json(text, object, name) if text.lstrip().startswith(("[", "{")) else None
-    if isinstance(document, list) and (not document or isinstance(document[0], dict)):
-        return Saved(_in_rounds(decode_json(text, list[SavedAnswer], name)))
-    if not isinstance(document, dict):
-        raise UserError(f"{name}: not saved answers; expected {_FORMS}")
+    match decode_json(text, object, name) if text.lstrip().startswith(("[", "{")) else None:
+        case [] | [dict(), *_]:
+            return Saved(_in_rounds(decode_json(text, list[SavedAnswer], name, strict=False)))
+        case {"schema": schema} if schema not in (None, REPORT_SCHEMA):
+            raise UserError(f"{name}: its schema is {schema!r:.80}; expected {_FORMS}")
+        case {"rounds": _}:
+            saved = _of_report(decode_json(text, _Report, name, strict=False))
+        case {"outputs": _}:
+            saved = Saved(_in_rounds(decode_json(text, _Outputs, name, strict=False).outputs))
+        case {"samples": _}:
+            saved = _of_batches([read_batch(text, name)])
+        case _:
+            raise UserError(f"{name}: not saved answers; expected {_FORMS}")
+    return replace(saved, document=text)
 
-    if (schema := document.get("schema")) not in (None, REPORT_SCHEMA):
-        raise UserError(f"{name}: its schema is {schema!r:.80}; expected {_FORMS}")
-    if "rounds" in document:
-        return _read_report(decode_json(text, _Report, name))
-    if "outputs" in document:
-        return Saved(_in_rounds(decode_json(text, _Outputs, name).outputs))
-    if "samples" in document:
-        return Saved(batch_rounds(read_batch(text, name)))
-    raise UserError(f"{name}: not saved answers; expected {_FORMS}")
 
-
-def _read_report(report: _Report) -> Saved:
+def _of_report(report: _Report) -> Saved:
     rounds: list[SavedRound] = []
     for entry in report.rounds:
         answers = entry if isinstance(entry, tuple) else entry.outputs or ()
         rounds.extend(_in_rounds(answers) or [()])  # A failed round keeps its place in the numbering.
 
     return Saved(tuple(rounds), strict=bool(report.request and report.request.strict))
+
+
+def _of_batches(batches: Sequence[Batch]) -> Saved:
+    """A batch's answers that share an environment belong to one round."""
+    groups: dict[tuple[int, str | None], list[SavedAnswer]] = defaultdict(list)
+    for index, batch in enumerate(batches):
+        for sample in batch.samples:
+            if sample.expected_count is not None:
+                groups[index, sample.condition].append(SavedAnswer(sample.text or "", sample.expected_count))
+
+    return Saved(tuple(answers for group in groups.values() for answers in _in_rounds(group)))
 
 
 def _in_rounds(answers: Sequence[SavedAnswer]) -> tuple[SavedRound, ...]:
