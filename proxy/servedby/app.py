@@ -46,6 +46,8 @@ log = structlog.get_logger()
 # A baseline keeps the wordings that it began with, and the bank's are worth this long a wait.
 BANK_WAIT_SECONDS = 45.0
 
+VERDICTS_WAIT_SECONDS = 2.0  # A database that hangs may delay the start by no more than this.
+
 CHORE_SECONDS = 10.0
 PRUNE_SECONDS = 3600.0
 RESTART_SECONDS = 5.0
@@ -101,6 +103,7 @@ class App:
 
             self._running.register(self.config)
             self._read_secrets()
+            await self._read_verdicts()
             await self.plane.start(traffic_socket)
             await self._admin.start(admin_socket)
             sockets.pop_all()
@@ -198,6 +201,12 @@ class App:
         self._probe_keys.read(self.config)
         if self.blind:
             self.blind.read_token()
+
+    async def _read_verdicts(self) -> None:
+        """Before the first request is taken, or a restart would let some pass a block."""
+        with contextlib.suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(VERDICTS_WAIT_SECONDS):
+                await self.board.refresh()
 
     async def _wait_for_bank(self) -> None:
         with contextlib.suppress(TimeoutError):

@@ -61,6 +61,16 @@ async def test_a_block_by_hand_refuses_whatever_the_setting_until_it_runs_out(
         assert (await destination(rig), await acting(rig)) == ("first", 0)
 
 
+async def test_a_block_holds_from_the_first_request_after_a_restart(tmp_path, provider):
+    config = hourly(tmp_path, provider.url)
+    async with Rig(tmp_path, config) as rig:
+        await rig.call("POST", BLOCK, json={"duration": "2h"})
+
+    async with Rig(tmp_path, config) as rig:
+        assert rig.app.doubted_targets() == ["flagship"]  # Before any background job has had a turn.
+        assert await destination(rig) == 403
+
+
 async def test_an_auditor_with_no_traffic_port_is_ready_and_reaches_verdicts(tmp_path, provider):
     async with Rig(tmp_path, hourly(tmp_path, provider.url, listen=None)) as rig:
         assert (rig.app.address, await rig.get("/readyz")) == (None, "ok\n")

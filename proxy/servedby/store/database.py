@@ -34,7 +34,7 @@ class StoreError(UserError):
 
 
 class Database:
-    """Connects and migrates on first use, so that nothing at start-up has to wait for it."""
+    """Connects and migrates on first use, so that the proxy can start without it."""
 
     def __init__(self, url: Secret | None, data_dir: Path) -> None:
         self._backend = PostgresServer(url) if url else SqliteFile(data_dir)
