@@ -58,8 +58,8 @@ async def test_only_the_key_and_the_name_change_until_the_verdict_clears(rig, st
     )
     assert forwarded.lines[1:] == [
         b"x-Custom: \xff",
-        b"Content-Length: %d" % len(READDRESSED),
         f"Authorization: Bearer {SPARE_KEY}".encode(),
+        b"Content-Length: %d" % len(READDRESSED),
     ]
     assert (answer.header("X-Servedby-Failover"), rig.upstream.peers) == ("spare", [])
     await rig.outcomes()
@@ -73,16 +73,50 @@ async def test_only_the_key_and_the_name_change_until_the_verdict_clears(rig, st
 
 
 async def test_no_credential_of_the_app_reaches_the_spare(rig, start):
-    await start(headers={"X-Gateway-Key": Secret("g")}, spare={"headers": {"X-Spare-Gateway": Secret("s")}})
-    names = ["x-api-key", "api-key", "x-goog-api-key", "Cookie", "OpenAI-Organization", "X-Gateway-Key"]
-    lines = [f"{name}: private-{name}".encode() for name in names] + [f"X-Copy: a {PROBE_KEY}".encode()]
+    await start(spare={"headers": {"X-Spare-Gateway": Secret("s")}})
+    names = ["x-api-key", "api-key", "x-goog-api-key", "Cookie", "OpenAI-Organization", "Helicone-Auth"]
+    names += ["cf-aig-authorization", "Ocp-Apim-Subscription-Key", "CF-Access-Client-Secret", "X-Auth-Token"]
+    lines = [f"{name}: private-{name}".encode() for name in names]
+    lines += [f"X-Copy: a {PROBE_KEY}".encode(), b"Referer: /?k=sk%2Dprobe-key"]
+    kept = [b"Idempotency-Key: 1", b"X-Author: me", b"X-Max-Tokens: 5"]
+    query = f"key=private&apiKey=private&token=private&copy=sk%2Dprobe-key&{PROBE_KEY}&kept=1"
 
-    sends = request(f"{CHAT}?key=private&copy=sk%2Dprobe-key&kept=1", ASKED, AUTHORIZED, *lines)
+    sends = request(f"{CHAT}?{query}", ASKED, AUTHORIZED, *kept, *lines)
     forwarded, _ = await rig.exchange(sends, server=rig.spare)
 
     assert forwarded.first_line == "POST /api/v3/chat/completions?kept=1 HTTP/1.1"
     assert [word for word in (b"private", b"probe") if word in forwarded.head] == []
-    assert forwarded.header("X-Spare-Gateway") == "s"
+    assert (forwarded.lines[1:4], forwarded.header("X-Spare-Gateway")) == (kept, "s")
+
+
+async def test_a_short_key_is_withheld_too_but_a_placeholder_takes_no_header_with_it(rig, start, monkeypatch):
+    await start()
+    monkeypatch.setenv("PROBE_KEY", "sk-1")
+    lines = (b"x-api-key: sk-1", b"X-Copy: Bearer sk-1", b"api-key: chunked", b"X-Kept: chunked")
+    sends = request(CHAT, b"", *lines, b"Transfer-Encoding: chunked") + chunk(ASKED) + LAST_CHUNK
+
+    forwarded, _ = await rig.exchange(sends, server=rig.spare)
+
+    assert (b"sk-1" in forwarded.head, forwarded.header("X-Kept")) == (False, "chunked")
+    assert forwarded.body == READDRESSED
+
+
+@pytest.mark.parametrize("start_of_body", [b"\xef\xbb\xbf{", b'{"cut": "\\ud83d",', b'{"top_p": NaN,'])
+async def test_json_that_only_a_lenient_server_reads_fails_over_too(rig, start, start_of_body):
+    await start()
+
+    forwarded, _ = await rig.exchange(request(CHAT, start_of_body + ASKED[1:], AUTHORIZED), server=rig.spare)
+
+    assert forwarded.body == start_of_body + READDRESSED[1:]
+
+
+@pytest.mark.parametrize("path", ["messages/count_tokens", "responses/compact"])
+async def test_an_agents_calls_beside_the_main_one_fail_over_too(rig, start, path):
+    await start(Api(path.partition("/")[0]))
+
+    forwarded, _ = await rig.exchange(request(f"/v1/{path}", ASKED, AUTHORIZED), server=rig.spare)
+
+    assert (forwarded.first_line, forwarded.body) == (f"POST /api/v3/{path} HTTP/1.1", READDRESSED)
 
 
 @pytest.mark.parametrize("lines", [[], [b"Authorization: Bearer sk-app-key"], [b"Authorization: Bearer "]])
@@ -146,6 +180,8 @@ STAYING = {
     "only Chat Completions requests": request("/v1/responses", ASKED, AUTHORIZED),
     "WebSocket": request(f"/v1/realtime?model={MODEL}", b"", *WEBSOCKET, method="GET"),
     "depends on an uploaded file": request(CHAT, b'{"file": {"file_id": "f"},' + ASKED[1:], AUTHORIZED),
+    "holds its key": request(CHAT, b'{"api_key": "sk\\u002dprobe-key",' + ASKED[1:], AUTHORIZED),
+    "more than 500,000 values": request(CHAT, ASKED[:-1] + b',"a":[%b1]}' % (b"[[]]," * 200_000), AUTHORIZED),
     "can't be read": request(CHAT, ASKED[:-1], AUTHORIZED),
 }
 
@@ -179,7 +215,9 @@ async def test_a_failure_at_the_spare_is_not_sent_anywhere_else(rig, start):
     await spare.read_message()
     spare.close()
 
-    assert ((await app.read_message()).status, len(rig.spare.peers), rig.upstream.peers) == (502, 1, [])
+    answer = await app.read_message()
+    assert (answer.status, answer.header("X-Servedby-Failover")) == (502, "spare")
+    assert (len(rig.spare.peers), rig.upstream.peers) == (1, [])
 
 
 async def test_streams_finish_where_they_began(rig, start):
@@ -215,6 +253,7 @@ async def test_streams_finish_where_they_began(rig, start):
         {"messages": [{"role": "assistant", "audio": {"id": "audio_1"}}]},
         {"messages": [{"content": [{"type": "document", "source": {"type": "file", "file_id": "f"}}]}]},
         {"cachedContent": "cachedContents/1"},
+        {"contents": [{"parts": [{"file_data": {"file_uri": "files/abc"}}]}]},
         {"contents": [{"parts": [{"fileData": {"fileUri": "https://host.test/v1beta/files/abc"}}]}]},
     ],
 )
@@ -232,6 +271,7 @@ def test_state_at_the_first_upstream_is_found(fields):
         {"contents": [{"parts": [{"fileData": {"fileUri": "https://video.test/watch?v=1"}}]}]},
         {"input": [{"type": "reasoning", "id": "rs_1", "encrypted_content": "abc"}]},
         {"tools": [{"type": "code_interpreter", "container": {"type": "auto"}}]},
+        {"tools": [{"parameters_json_schema": {"properties": {"id": {"type": "string"}}}}]},
         {"messages": [{"content": '{"previous_response_id": "resp_1"}'}]},
     ],
 )

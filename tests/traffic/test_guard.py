@@ -65,6 +65,7 @@ FOUND = {
     "after 32 MB": lambda: request(CHAT, naming(after=32 * MIB)),
     "before more than the bound": lambda: request(CHAT, naming(before=MOST_SEARCHED_BYTES)),
     "escaped": lambda: request(CHAT, b' \n{"mod\\u0065l": "audited\\u002dmodel"}'),
+    "after a byte order mark": lambda: request(CHAT, b"\xef\xbb\xbf" + naming()),
     "in an Azure path": lambda: request(f"/openai/deployments/{MODEL}/chat/completions?api-version=1", b"{}"),
     "in a WebSocket's query": lambda: request(
         f"/v1/realtime?model={MODEL}", b"", b"Connection: upgrade", b"Upgrade: websocket", method="GET"

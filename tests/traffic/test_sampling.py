@@ -54,6 +54,7 @@ async def test_a_window_measures_a_request_and_a_whole_long_stream_and_holds_no_
         ("chat", {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}),
         ("chat", {"messages": 5, "tools": [1]}),
         ("chat", {"web_search_options": {}}),
+        ("chat", {"too_many_to_decode": [[[[[[[[[[[[]]]]]]]]]]]] * 10_000}),
         ("responses", {"previous_response_id": "resp_1"}),
         ("responses", {"truncation": "auto"}),
         ("messages", {"context_management": {"edits": [{"type": "compact_20260112"}]}}),

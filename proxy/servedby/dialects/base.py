@@ -109,6 +109,7 @@ class Dialect(ABC):
     batch_format: str  # Its name in a bank's batches.
     path: str  # Below the base URL.
     routes: Mapping[str, str]  # The endings of the paths whose replies it reads, with their metric labels.
+    companions: tuple[str, ...] = ()  # Endpoints below `path` that take the same request, and store nothing.
     turns_field = "messages"  # Holds a request's conversation.
     has_blind_tests = True
     declares_reasoning = True  # A reply that took any reasoning shows that, or counts it.

@@ -12,10 +12,15 @@ from servedby.dialects.base import UNREADABLE
 # A few milliseconds' work. An honest reply comes near it only with megabytes of log probabilities.
 MOST_OBJECTS = 50_000
 
+# Decoding and walking this many values takes some tens of milliseconds.
+MOST_VALUES = 100_000
+
 ABSENT = Raw()
 
 _NOTHING = (b"null", b"false", b"0", b'""', b"{}", b"[]")
 _LONGEST_NOTHING = max(map(len, _NOTHING))
+
+_STARTS_NO_VALUE = bytes(set(range(256)) - set(b",[{"))
 
 _decode_text = msgspec.json.Decoder(str | None).decode
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -32,6 +37,11 @@ def count_objects(data: bytes | bytearray) -> int:
 def is_crowded(data: bytes | bytearray) -> bool:
     """Whoever reads an upstream's bytes asks this before handing them to a dialect."""
     return len(data) > MOST_OBJECTS and count_objects(data) > MOST_OBJECTS
+
+
+def has_more_values(data: bytes, most: int = MOST_VALUES) -> bool:
+    """Ask before decoding a document whole. Commas and brackets in text count too."""
+    return len(data) > most and len(data.translate(None, _STARTS_NO_VALUE)) > most
 
 
 def is_set(field: Raw) -> bool:

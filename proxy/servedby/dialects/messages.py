@@ -76,6 +76,7 @@ class Messages(Dialect):
     title = "Messages"
     batch_format = "messages"
     path = "/messages"
+    companions = ("/count_tokens",)
     routes = MappingProxyType({path: api})
     # The SDK sends the first. Its older releases send the second, which is all that some relays know.
     key_headers = ("Authorization", "x-api-key")

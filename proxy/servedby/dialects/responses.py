@@ -86,6 +86,7 @@ class Responses(Dialect):
     title = "Responses"
     batch_format = "responses"
     path = "/responses"
+    companions = ("/input_tokens", "/compact")
     routes = MappingProxyType({path: api})
     turns_field = "input"
     optional_fields = ("max_output_tokens", "store")

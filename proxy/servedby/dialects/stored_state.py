@@ -54,9 +54,10 @@ def _objects(request: Json) -> Iterator[Json]:
 
 
 def _state_named_by(part: Json) -> str | None:
-    if "id" in part and _is_reference(part):
+    if isinstance(part.get("id"), str) and _is_reference(part):
         return "a stored item"
-    if "/files/" in str(part.get("fileUri") or part.get("file_uri")):  # Any upstream can fetch a public URL.
+    uri = part.get("fileUri") or part.get("file_uri")
+    if uri and "/files/" in f"/{uri}":  # Any upstream can fetch a public URL.
         return "an uploaded file"
 
     for field, value in part.items():

@@ -1,19 +1,19 @@
 """Readdresses a blocked request to its target's spare, or says why it can't go there."""
 
 import asyncio
-import re
+import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 from urllib.parse import quote, unquote_plus
 
-import msgspec
 from aiohttp import web
 from yarl import URL
 
 from servedby.config.schema import Config, Target
-from servedby.dialects.base import UNREADABLE, Json, RequestSettings
-from servedby.dialects.request import ACCOUNT_HEADERS, KEY_PARAMETERS, key_headers
+from servedby.dialects.base import UNREADABLE, RequestSettings
+from servedby.dialects.decoding import has_more_values
+from servedby.dialects.request import key_headers
 from servedby.dialects.stored_state import stored_state
 from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
@@ -22,14 +22,17 @@ from servedby.traffic.body import MOST_SEARCHED_BYTES, RequestBody
 from servedby.traffic.guard import Block, Guard
 from servedby.traffic.heads import RequestHead, wants_websocket
 from servedby.traffic.inflate import inflate_whole
-from servedby.traffic.keys import key_header_names, offered_keys
+from servedby.traffic.keys import SHORTEST_KEY, is_credential, key_header_names, offered_keys
 from servedby.traffic.model_finder import ModelScanner
 from servedby.traffic.routing import Destination
 
-_KEY_NAME = re.compile("key|auth|token|secret", re.IGNORECASE)  # Among the headers that a gateway is sent.
-_BODY_HEADERS = frozenset({"content-encoding", "content-md5", "content-digest", "digest"})
+# More than a context of a million tokens holds. Parsing keeps the interpreter from all other requests.
+MOST_VALUES = 500_000
 
-_SHORTEST_REAL_KEY = 8  # A placeholder such as "x" turns up inside values that have nothing to do with it.
+# The body is sent whole and inflated, so these no longer describe it.
+_BODY_HEADERS = frozenset(
+    {"content-length", "transfer-encoding", "content-encoding", "content-md5", "content-digest", "digest"}
+)
 
 _NO_ROOM = "the proxy has no room to hold the whole request"
 
@@ -61,70 +64,71 @@ class Failover:
     async def _readdress(
         self, request: web.BaseRequest, destination: Destination, target: Target, spare: Target
     ) -> RequestHead:
-        dialect = DIALECTS[spare.api]
         if wants_websocket(request.headers):
             raise _Stays("the proxy does not read or change a WebSocket's messages")
-        if destination.route != spare.api:
-            raise _Stays(f"it takes only {dialect.title} requests")
+        path = self._path(spare, destination)
 
-        offered = offered_keys(request.headers, self._key_headers)
-        offered += [key for name in KEY_PARAMETERS for key in request.query.getall(name, ()) if key]
-        lent = await _off_the_loop(lambda: self._lent_key(target, spare, offered))
+        offered = offered_keys(request.headers, self._key_headers, request.raw_path)
+        named, lent = await _off_the_loop(lambda: self._keys(target, spare, offered))
 
         body = RequestBody.of(request)
         sent = await body.peek_all(request)
         if sent is None:
             raise _Stays(_NO_ROOM)
-        path = self._path(spare, destination)
-        name = None if dialect.model_in_path(path) else spare.model
-        if not body.replace(await _off_the_loop(lambda: _readdressed_body(bytes(sent), body.encoding, name))):
+        name = None if DIALECTS[spare.api].model_in_path(path) else spare.model
+        plain = await _off_the_loop(lambda: _readdressed_body(bytes(sent), body.encoding, name, named))
+        if not body.replace(plain):
             raise _Stays(_NO_ROOM)
 
         if not self._guard.may_stand_in(spare):
             raise _Stays("that target has a mismatch or a block of its own")
 
-        query = self._query(spare, request.rel_url.raw_query_string, offered)
-        headers = self._headers(request, target, spare, lent, offered)
+        keys = named + [key for key in offered if len(key) >= SHORTEST_KEY]
+        query = self._query(spare, request.rel_url.raw_query_string, keys)
+        headers = [*self._headers(request, spare, lent, keys), ("Content-Length", str(body.size))]
         return RequestHead.of(request.method, f"{path}?{query}" if query else path, headers)
 
-    def _lent_key(self, target: Target, spare: Target, offered: list[str]) -> Secret | None:
-        """The traffic port has no authentication, so without this anyone could spend the spare's key."""
+    def _keys(self, target: Target, spare: Target, offered: list[str]) -> tuple[list[str], Secret | None]:
+        """The offered keys that the operator has named, and the spare's, which is lent to no others."""
         try:
-            named = [key for source in self._config.failover_keys(target) if (key := source.read())]
+            allowed = [key for source in self._config.failover_keys(target) if (key := source.read())]
             lent = self._config.probe_key(spare).read()
         except UserError:
             raise _Stays("a key can't be read; `servedby config check` says which") from None
 
-        has_nothing_to_protect = not (named or lent or spare.headers)
-        if not (has_nothing_to_protect or any(key.matches(each) for key in named for each in offered)):
+        named = [each for each in offered if any(key.matches(each) for key in allowed)]
+        if not named and (allowed or lent or spare.headers):  # Two local servers may have no keys at all.
             raise _Stays("the request does not carry a key that may fail over; see `failover_keys`")
-        return lent
+        return named, lent
 
     def _path(self, spare: Target, destination: Destination) -> str:
         """That of the spare's probes, which works whatever the first upstream's paths look like."""
-        is_stream = "streamGenerateContent" in destination.target  # Only Gemini says so in the path.
+        dialect, asked = DIALECTS[spare.api], destination.target.partition("?")[0]
+        companion = next((each for each in dialect.companions if asked.endswith(dialect.path + each)), "")
+        if destination.route != spare.api and not companion:
+            raise _Stays(f"it takes only {dialect.title} requests")
+
+        is_stream = asked.endswith("streamGenerateContent")  # Only Gemini says so in the path.
         settings = RequestSettings(api=spare.api, model=spare.model, stream=is_stream)
-        return URL(DIALECTS[spare.api].url(self._config.upstreams[spare.upstream].url, settings)).raw_path
+        return URL(dialect.url(self._config.upstreams[spare.upstream].url, settings)).raw_path + companion
 
     def _query(self, spare: Target, given: str, keys: list[str]) -> str:
         own = URL(self._config.upstreams[spare.upstream].url)
         kept = []
         for parameter in given.split("&"):
-            name, _, value = map(unquote_plus, parameter.partition("="))
-            if not (name in KEY_PARAMETERS or name in own.query or _holds_any(value, keys)):
+            name = unquote_plus(parameter.partition("=")[0])
+            if not (name in own.query or is_credential(name, parameter, keys)):
                 kept.append(parameter)
         return "&".join(filter(None, (*kept, own.raw_query_string)))
 
     def _headers(
-        self, request: web.BaseRequest, target: Target, spare: Target, lent: Secret | None, keys: list[str]
+        self, request: web.BaseRequest, spare: Target, lent: Secret | None, keys: list[str]
     ) -> list[tuple[str, str]]:
-        dropped = {*self._key_headers, *ACCOUNT_HEADERS, *_BODY_HEADERS}
-        dropped.update(name.lower() for name in target.headers if _KEY_NAME.search(name))
-        length = RequestBody.of(request).size
+        dropped = _BODY_HEADERS.union(self._key_headers)
         headers = [
-            (name, str(length) if name.lower() == "content-length" else value)
+            (name, value)
             for name, value in RequestHead.decoded(request.raw_headers)
-            if name.lower() not in dropped and not _holds_any(value, keys)
+            if name.lower() not in dropped and not is_credential(name, value, keys)
         ]
 
         upstream = self._config.upstreams[spare.upstream]
@@ -134,34 +138,36 @@ class Failover:
         return headers + [(name, value) for name, value in own.items() if name.lower() not in present]
 
 
-def reply_header(spare: Target) -> bytes:
-    return b"X-Servedby-Failover: %b\r\n" % quote(spare.name, safe="/:@ ").encode()
+def reply_header(spare: Target | None) -> dict[str, str]:
+    return {"X-Servedby-Failover": quote(spare.name, safe="/:@ ")} if spare else {}
 
 
 async def _off_the_loop(work: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(_WORKER, work)
 
 
-def _holds_any(value: str, keys: list[str]) -> bool:
-    return any(key in value if len(key) >= _SHORTEST_REAL_KEY else key == value for key in keys)
-
-
-def _readdressed_body(sent: bytes, encoding: str, model: str | None) -> bytes:
+def _readdressed_body(sent: bytes, encoding: str, model: str | None, keys: list[str]) -> bytes:
     """Inflated, with ``model`` as its model and every other byte as it was."""
     plain = inflate_whole(sent, encoding, MOST_SEARCHED_BYTES) or b""
+    if has_more_values(plain, MOST_VALUES):
+        raise _Stays(f"the request's body has more than {MOST_VALUES:,} values")
     try:
-        fields = msgspec.json.decode(plain, type=Json)
-    except UNREADABLE:
+        fields = {**json.loads(plain)}  # Unlike msgspec, it takes NaN and half an emoji, as many servers do.
+    except (*UNREADABLE, TypeError):
         raise _Stays("the request's body can't be read") from None
 
     if state := stored_state(fields):
         raise _Stays(f"the request depends on {state}, which is stored at the first upstream")
+
+    usual_spelling = json.dumps(fields).encode() if b"\\" in plain else plain  # Any letter may be escaped.
+    if any(key.encode() in usual_spelling for key in keys if len(key) >= SHORTEST_KEY):
+        raise _Stays("the request's body holds its key, which must not reach the spare")
     if model is None or fields.get("model") == model:
         return plain
 
-    scanner, name = ModelScanner(), msgspec.json.encode(model)
+    scanner = ModelScanner()
     scanner.feed(plain)
     if scanner.span:
         start, end = scanner.span
-        return b"".join((plain[:start], name, plain[end:]))
-    return msgspec.json.encode(fields | {"model": model})  # Azure's clients may name it in the path alone.
+        return b"".join((plain[:start], json.dumps(model).encode(), plain[end:]))
+    return json.dumps(fields | {"model": model}).encode()  # Azure's clients may name it in the path alone.

@@ -12,7 +12,7 @@ from servedby.traffic.body import RequestBody
 from servedby.traffic.failover import Failover, reply_header
 from servedby.traffic.faults import log_fault
 from servedby.traffic.guard import Block, Guard
-from servedby.traffic.heads import RequestHead, wants_websocket
+from servedby.traffic.heads import RequestHead, lines_of, wants_websocket
 from servedby.traffic.memory import Memory
 from servedby.traffic.observer import is_event_stream
 from servedby.traffic.outcomes import Failure, RequestOutcome, Route, outcome_of_status
@@ -58,7 +58,7 @@ class Forwarder:
         except Failure as failure:
             passage.outcome = failure.outcome
             if not reply.started:
-                return failure.reply(request)
+                return failure.reply(request, reply_header(passage.spare))
             reply.break_off()
         except ConnectionError:
             reply.break_off()  # The app has gone.
@@ -69,24 +69,21 @@ class Forwarder:
             log_fault("relaying a reply", error)
             reply.break_off()
         finally:
-            self._watcher.finished(passage, passage.head.headers if passage.head else request.headers)
+            self._watcher.finished(passage)
             RequestBody.of(request).close()
         return reply
 
     async def _forward(self, plan: Plan, request: web.BaseRequest, reply: Reply, passage: Passage) -> None:
         destination = plan.router.locate(request.method, request.raw_path)
         body, upgrade = RequestBody.of(request), wants_websocket(request.headers)
-        spare = None
 
         def model() -> str:
             """As far as we know by now. A long body may name it late."""
             named = request.query.get("model", "") if upgrade else body.model
-            return spare.model if spare else destination.model(named)
+            return passage.spare.model if passage.spare else destination.model(named)
 
-        passage.upstream, passage.route = (
-            destination.upstream,
-            Route.WEBSOCKET if upgrade else destination.route,
-        )
+        passage.upstream = destination.upstream
+        passage.route = Route.WEBSOCKET if upgrade else destination.route
         passage.dialect = None if upgrade else destination.dialect
         passage.head = RequestHead(request.method, destination.target, request.headers, request.raw_headers)
         try:
@@ -95,7 +92,7 @@ class Forwarder:
                 if block.spare is None:
                     raise block.refusal()
                 passage.head = await plan.failover.readdress(request, destination, block, block.spare)
-                spare, passage.upstream = block.spare, block.spare.upstream
+                passage.spare, passage.upstream = block.spare, block.spare.upstream
 
             link = plan.links[passage.upstream]
             with contextlib.closing(Exchange(link, await self._pool.connect(link))) as exchange:
@@ -104,13 +101,15 @@ class Forwarder:
                 exchange.send(passage.head, body, upgrade=upgrade)
                 head = await _final_head(exchange, reply, body)
 
-                own_lines = reply_header(spare) if spare else plan.guard.header(passage.upstream, model())
+                passage.model = model()
+                own_lines = lines_of(
+                    reply_header(passage.spare) or plan.guard.header(passage.upstream, passage.model)
+                )
                 if head.code == SWITCHING_PROTOCOLS:
                     passage.accepted, passage.outcome = True, RequestOutcome.OK
                     reply.upgrade(head, own_lines)
                     await splice(request, exchange)
                 else:
-                    passage.model = model()
                     await self._relay(exchange, head, own_lines, reply, passage)
         finally:
             passage.model = model()

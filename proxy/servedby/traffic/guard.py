@@ -9,8 +9,6 @@ from servedby.config.schema import OnMismatch, Target
 from servedby.traffic.faults import log_fault
 from servedby.traffic.outcomes import Failure, RequestOutcome
 
-_MISMATCH_HEADER = b"X-Servedby-Verdict: mismatch\r\n"
-
 
 class Objection(msgspec.Struct, frozen=True):
     reason: str
@@ -55,19 +53,18 @@ class Guard:
         blocks: dict[str, Block] = {}
         for target, objection in self._objections(upstream):
             if objection.action is OnMismatch.FAILOVER:
-                blocks[target.model] = Block(
-                    target, objection.reason, self._targets.get(target.failover or "")
-                )
+                spare = self._targets.get(target.failover or "")
+                blocks[target.model] = Block(target, objection.reason, spare)
             elif objection.action is OnMismatch.BLOCK:
                 blocks.setdefault(target.model, Block(target, objection.reason))
         return blocks
 
-    def header(self, upstream: str, model: str) -> bytes:
-        """The line to add to a reply's head, if any."""
+    def header(self, upstream: str, model: str) -> dict[str, str]:
+        """The one to add to a reply's head, if any."""
         for target, objection in self._objections(upstream):
             if target.model == model and objection.action is OnMismatch.HEADER:
-                return _MISMATCH_HEADER
-        return b""
+                return {"X-Servedby-Verdict": "mismatch"}
+        return {}
 
     def may_stand_in(self, spare: Target) -> bool:
         return not (self._verdicts.has_mismatch(spare.name) or spare.model in self.blocks(spare.upstream))

@@ -61,6 +61,10 @@ def reply_head(
     return b"".join((first_line, _end_to_end(raw_headers, headers, _NOT_IN_REPLIES), own_lines, b"\r\n"))
 
 
+def lines_of(own_headers: dict[str, str]) -> bytes:
+    return "".join(f"{name}: {value}\r\n" for name, value in own_headers.items()).encode()
+
+
 def _end_to_end(raw_headers: RawHeaders, headers: CIMultiDictProxy[str], dropped: frozenset[bytes]) -> bytes:
     if "Connection" in headers:
         dropped |= _connection_options(headers) - _FRAMING

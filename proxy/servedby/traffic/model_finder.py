@@ -1,5 +1,6 @@
 """Finds the top-level ``model`` of a JSON request that arrives in pieces, wherever it stands."""
 
+import codecs
 import re
 
 import msgspec
@@ -16,6 +17,7 @@ _STEP_BYTES = 8 * KIB  # So that little is scanned past the model.
 _LONGEST_FIELD = 2 * KIB  # The key and its value. A longer one names no target.
 _MOST_NESTED_FIELDS = 20_000  # Each costs microseconds. No honest request comes near.
 
+_MAY_BE_OBJECT = re.compile(rb"(?:%b)?\s*(?:\{|$)" % codecs.BOM_UTF8)
 _KEY = b"".join(b"(?:%c|\\\\u(?i:%04x))" % (letter, letter) for letter in b"model")
 _FIELD = re.compile(rb'"%b"\s*:\s*("[^"]*")' % _KEY)
 
@@ -100,7 +102,7 @@ class ModelFinder:
 
         is_first = not self._deferred
         self._deferred += data
-        if (is_first and data.lstrip()[:1] not in (b"{", b"")) or (last and self._read_whole()):
+        if (is_first and not _MAY_BE_OBJECT.match(data)) or (last and self._read_whole()):
             self.is_done = True
         elif last or (is_first and b'"model"' in data[:_START_BYTES]) or not self._may_defer():
             self._scanner, deferred, self._deferred = ModelScanner(), self._deferred, bytearray()

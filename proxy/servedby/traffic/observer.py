@@ -32,7 +32,10 @@ _KEPT_LINES = 24  # At least eight events.
 _START_STEP = 512  # About two events, so that little is parsed past the first token.
 _TRIM_STEP = 8 * KIB
 
-_JSON_OR_STREAM = re.compile(rb"(?:\xef\xbb\xbf)?\s*(?:[{\[:]|data:|event:)")
+# A stream under another content type, or whole JSON with a list of objects, which every dialect's answer is.
+_MAY_HOLD_ANSWER = re.compile(
+    rb"(?:\xef\xbb\xbf)?\s*(?::|data:|event:|(?=[{\[])(?=.*?\[\s*+\{).*[}\]]\s*+$)", re.DOTALL
+)
 _ERROR_FIELD = re.compile(rb'"error"(?!: ?null)')
 _MOST_ERRORS_A_TRIM = 8
 
@@ -148,7 +151,7 @@ class Observer:
             self._note(update)
             self._has_answer = not update.no_answer
             self._copy = body if self.keeps_copy else b""
-        elif _JSON_OR_STREAM.match(body):  # The app's SDK may well read what we can't.
+        elif _MAY_HOLD_ANSWER.match(body):  # The app's SDK may well read what we can't.
             raise _PastTheBound
 
     def _note(self, update: Update) -> None:

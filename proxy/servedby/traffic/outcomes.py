@@ -52,13 +52,13 @@ class Failure(Exception):
         self.status = status
         self.code = code
 
-    def reply(self, request: web.BaseRequest) -> web.Response:
+    def reply(self, request: web.BaseRequest, headers: dict[str, str] | None = None) -> web.Response:
         """JSON in the caller's dialect."""
         dialect = dialect_of_caller(request.raw_path.partition("?")[0], request.headers)
         reply = web.Response(
             status=self.status,
             body=dialect.error_body(self.status, self.code, f"servedby: {self}"),
-            headers={"Content-Type": "application/json", "Server": "servedby"},
+            headers={"Content-Type": "application/json", "Server": "servedby"} | (headers or {}),
         )
         # We may not have read the whole request, so what follows on this connection can't be trusted.
         reply.force_close()

@@ -8,7 +8,7 @@ import msgspec
 import structlog
 from multidict import CIMultiDictProxy
 
-from servedby.config.schema import Config
+from servedby.config.schema import Config, Target
 from servedby.detectors.window import LONGEST_LABEL, Window
 from servedby.dialects.app_request import ReplyFacts
 from servedby.dialects.base import Dialect
@@ -17,7 +17,7 @@ from servedby.files import MIB
 from servedby.traffic.body import RequestBody
 from servedby.traffic.faults import log_fault
 from servedby.traffic.heads import RequestHead
-from servedby.traffic.keys import key_header_names, offered_keys
+from servedby.traffic.keys import SHORTEST_KEY, key_header_names, offered_keys
 from servedby.traffic.ledger import Ledger
 from servedby.traffic.memory import Memory
 from servedby.traffic.observer import Observer, observer_for
@@ -31,8 +31,6 @@ log = structlog.get_logger()
 # Above this, no more requests are copied for samples, so that the rest is left for reading replies.
 MOST_BYTES_FOR_SAMPLES = 16 * MIB
 
-_SHORTEST_KEY = 8  # Local servers take placeholders such as "x".
-
 IsProbeKey = Callable[[str, str, str], bool | None]  # Upstream, model and an app's key. None: no probe key.
 
 
@@ -45,9 +43,9 @@ class Passage(msgspec.Struct):
     dialect: Dialect | None = None
     model: str = ""
     accepted: bool = False  # The upstream answered with a success or an upgrade.
-    outcome: RequestOutcome = (
-        RequestOutcome.CANCELLED
-    )  # A hang-up cancels the handler, which leaves this as it is.
+    # A hang-up cancels the handler, which leaves this as it is.
+    outcome: RequestOutcome = RequestOutcome.CANCELLED
+    spare: Target | None = None  # After a failover.
     observer: Observer | None = None
     head: RequestHead | None = None  # As sent to `upstream`: after a failover, with the spare's key.
     copied: RequestBody | None = None  # The request, if the exchange may be sampled,
@@ -117,10 +115,11 @@ class Watcher:
             passage.sampler, observer.keeps_copy = sampler, True
         return observer
 
-    def finished(self, passage: Passage, request_headers: CIMultiDictProxy[str]) -> None:
+    def finished(self, passage: Passage) -> None:
         """Never raises, and one step's fault does not cost us the next."""
         self._ledger.in_flight -= 1
-        keys = offered_keys(request_headers, self._key_headers.get(passage.upstream, ()))
+        head, names = passage.head, self._key_headers.get(passage.upstream, ())
+        keys = offered_keys(head.headers, names, head.target) if head else []
         try:
             self._record(passage, keys)
         except Exception as error:
@@ -193,7 +192,7 @@ def _calls_model(passage: Passage) -> bool:
 def _as_label(reported: str, keys: list[str]) -> str:
     """An upstream's words, fit for metrics and the journal."""
     for key in keys:
-        if len(key) >= _SHORTEST_KEY:
+        if len(key) >= SHORTEST_KEY:
             reported = reported.replace(key, "[key]")
     label = reported[:LONGEST_LABEL]
     return label if label.isprintable() else "".join(filter(str.isprintable, label))

@@ -13,6 +13,7 @@ from yarl import URL
 
 from servedby.dialects.app_request import AppRequest
 from servedby.dialects.base import WRONG_FORM, Json, RequestSettings
+from servedby.dialects.decoding import has_more_values
 from servedby.dialects.model_names import is_agent
 from servedby.dialects.request import ACCOUNT_HEADERS, KEY_PARAMETERS, key_headers
 from servedby.dialects.stored_state import stored_state
@@ -58,6 +59,8 @@ class FollowUpProbe(NumberProbe):
     def of(cls, challenge: Challenge, original: AppRequest, *, with_apps_key: bool) -> Self | None:
         """None unless the request ends in a user's turn, and sending it again can have no effect."""
         dialect = DIALECTS[original.api]
+        if has_more_values(original.body):
+            return None
         try:
             fields = msgspec.json.decode(original.body, type=Json)
             prompt = dialect.prompt(fields)

@@ -9,14 +9,13 @@ import msgspec
 from servedby.detectors.window import Billed, Labels, Measured
 from servedby.dialects.base import WRONG_FORM, Dialect, Finish, Json
 from servedby.dialects.content import CLIENT_TOOLS, Content, Prompt, as_json
+from servedby.dialects.decoding import has_more_values
 from servedby.dialects.model_names import is_agent, same_model
 from servedby.dialects.usage import Usage
 from servedby.traffic.observer import Observer
 from servedby.traffic.sampling.overhead import Overhead, overhead_of
 from servedby.traffic.sampling.text_size import TextSize
 
-# Decoding and walking this many values takes some tens of milliseconds.
-MOST_VALUES = 100_000
 MOST_FALLBACKS = 10
 
 _SERVER_TOOL_TOKENS = 5000  # The most for its instructions, which the request does not show.
@@ -125,7 +124,7 @@ def _documents(pieces: list[bytes]) -> list[Json]:
 
 
 def _decode(data: bytes) -> Any:
-    if len(data) > MOST_VALUES and data.count(b",") > MOST_VALUES:
+    if has_more_values(data):
         raise ValueError("too many values")
     return msgspec.json.decode(data)
 
