@@ -143,17 +143,18 @@ async def test_routing_by_request_diverges_within_nine_follow_ups(tmp_path, prov
     assert status == (403 if severity == "page" else 200)
 
 
-async def test_the_kinds_of_request_take_turns_however_rare_one_is(tmp_path, provider):
+@pytest.mark.parametrize(("words", "tools"), [(100, True), (2000, False)], ids=["tools", "long"])
+async def test_a_rare_kind_of_request_is_followed_up_first_or_second(tmp_path, provider, words, tools):
     async with following(tmp_path, provider) as rig:
-        for turn in range(4):
+        for _ in range(2):
             await rig.settle()
-            for seed in range(8):
-                await send(rig, *app_request("chat", prose(100, 8 * turn + seed), tools=seed == 0))
+            await send(rig, *app_request("chat", "Rare. " + prose(words, 0), tools=tools))
+            for seed in range(12):
+                await send(rig, *app_request("chat", prose(100, seed)))
             await rig.settle()
             rig.clock.passed += 7 * HOUR
 
-    with_tools = ["tools" in each.body for each in follow_ups(provider)]
-    assert with_tools in ([True, False] * 2, [False, True] * 2)
+    assert sorted("Rare." in str(each.body) for each in follow_ups(provider)) == [False, True]
 
 
 async def test_a_doubt_waits_for_a_request_of_its_kind_but_not_for_ever(tmp_path, provider):

@@ -85,8 +85,8 @@ def test_a_request_that_could_have_an_effect_or_ends_in_no_users_turn_is_never_c
     ],
 )
 def test_a_system_prompt_makes_another_kind_of_request(api, fields):
-    assert probe_of(api, {}).kind == f"{api}, uncounted"
-    assert probe_of(api, fields).kind == f"{api}, system prompt, uncounted"
+    assert probe_of(api, {}).kind == api
+    assert probe_of(api, fields).kind == f"{api}, system prompt"
 
 
 def test_nothing_is_stored_upstream_and_the_other_settings_stay():

@@ -21,7 +21,7 @@ from servedby.audit.settings import TargetSettings
 from servedby.audit.state import States, TargetState, read_monitor
 from servedby.audit.status import TargetStatus, TargetView
 from servedby.config.schema import Target
-from servedby.detectors.traffic.follow_up import DETECTOR, FollowUpMemory
+from servedby.detectors.traffic.follow_up import DETECTOR, Check, FollowUpMemory
 from servedby.dialects.app_request import AppRequest, ReplyFacts
 from servedby.errors import UserError
 from servedby.probes.kinds.follow_up import ControlProbe, FollowUpProbe
@@ -34,7 +34,8 @@ GATHER_SECONDS = 60.0  # Requests are held from this long before a follow-up is 
 RECHECK_SECONDS = 600.0  # After the budget said no.
 REST_SECONDS = 0.5  # After no request would do, so that a stream of such requests is not read one by one.
 
-# How long a doubt waits for a request of its kind. Other kinds would end it, and prove nothing about it.
+# How long a doubt waits for a request like the one that raised it. Others would end it, and prove nothing.
+ALIKE = 0.5  # The same kind, and within a factor of two in size.
 PATIENCE_INTERVALS = 2
 LONGEST_PATIENCE = 300.0
 
@@ -89,14 +90,20 @@ def follow_up_due(target: Target, status: TargetStatus, now: float) -> float:
 def choose(
     probes: Sequence[FollowUpProbe], memory: FollowUpMemory, rng: random.Random, *, last_failed: bool
 ) -> FollowUpProbe:
-    """A doubt takes the request most like the one that raised it. Otherwise the kinds take turns."""
-    sign = memory.last_sign
-    if sign and (alike := [each for each in probes if each.kind == sign.kind]):
-        return min(alike, key=lambda each: abs(each.input_tokens - sign.tokens))
+    """The request least like those checked lately, or in a doubt the one most like that which raised it."""
+    shuffled = rng.sample(probes, len(probes))
+    if sign := memory.last_sign:
+        return min(shuffled, key=lambda probe: _distance(probe, sign))
 
-    # A follow-up that fails leaves no check, so its kind would be first in line for ever.
-    checked_at = {} if last_failed else {check.kind: check.at for check in memory.checks}
-    return min(rng.sample(probes, len(probes)), key=lambda each: checked_at.get(each.kind, 0))
+    # A follow-up that fails leaves no check, so requests like it would be first in line for ever.
+    checks = () if last_failed else memory.checks
+    return max(shuffled, key=lambda probe: min((_distance(probe, each) for each in checks), default=0))
+
+
+def _distance(probe: FollowUpProbe, check: Check) -> float:
+    """One for another kind of request, and one for each factor of four in size."""
+    tokens = probe.original.reply.usage.input_tokens
+    return (probe.kind != check.kind) + abs(math.log((tokens or 1) / (check.tokens or 1), 4))
 
 
 class FollowUpRunner:
@@ -157,12 +164,12 @@ class FollowUpRunner:
         held, sign = self._requests.held(*model), memory.last_sign
         waited = view.now - follow_up_due(self._target, view.status, view.now)
         patience = min(PATIENCE_INTERVALS * self._follow_up.interval, LONGEST_PATIENCE)
-        awaited = sign.kind if sign and waited < patience else None
+        awaited = sign if waited < patience else None
 
         def usable() -> list[FollowUpProbe]:
             probes = (FollowUpProbe.of(raw.challenge, each, with_apps_key=with_apps_key) for each in held)
             fit = [each for each in probes if each and each.input_tokens <= self._follow_up.max_input_tokens]
-            return fit if any(awaited in (None, each.kind) for each in fit) else []
+            return [] if awaited and all(_distance(each, awaited) > ALIKE for each in fit) else fit
 
         probes, last_failed = await asyncio.to_thread(usable), view.status.follow_up_failure is not None
         chosen = choose(probes, memory, self._rng, last_failed=last_failed) if probes else None

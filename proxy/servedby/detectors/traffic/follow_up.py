@@ -50,7 +50,7 @@ class FollowUp(Observation, frozen=True):
     reply: ReplyFacts
     original: ReplyFacts
     raw_input_tokens: int | None  # Of the challenge alone.
-    kind: str = ""  # Of request, such as "with tools".
+    kind: str = ""  # Of request, such as "chat, tools".
     shares_cache: bool = True  # It carried the original's key.
     is_control: bool = False
 
@@ -60,7 +60,7 @@ class Check(Struct, frozen=True, omit_defaults=True):
 
     at: float
     kind: str
-    tokens: int = 0  # Of the app's request.
+    tokens: int = 0  # Of the app's request, if its reply counted them.
     odds: float | None = None  # For another bank model. None without a list, or a model to hold it to.
     rival: str | None = None
     is_relative: bool = False

@@ -80,16 +80,9 @@ class FollowUpProbe(NumberProbe):
 
     @cached_property
     def kind(self) -> str:
-        """What a relay might route the original by, and whether it has a count to do a recount with."""
+        """What a relay might route the original by, apart from its size."""
         prompt = DIALECTS[self.original.api].prompt(self._body)
-        tokens = self.original.reply.usage.input_tokens
-        traits = (
-            self.original.api,
-            bool(prompt.tools) and "tools",
-            prompt.has_system and "system prompt",
-            f"up to {4 ** math.ceil(math.log(tokens, 4))} tokens" if tokens else "uncounted",
-        )
-        return ", ".join(trait for trait in traits if trait)
+        return self.original.api + ", tools" * bool(prompt.tools) + ", system prompt" * prompt.has_system
 
     def endpoint(self, of_probes: Endpoint) -> Endpoint:
         """With the app's credentials in place of the probes', so that they are scrubbed from the reply."""
