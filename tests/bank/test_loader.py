@@ -128,7 +128,7 @@ async def test_old_entries_and_a_crashs_leftovers_are_pruned(site, tmp_path, mon
 
     assert len(cached_files(tmp_path, "revisions")) == len(cached_files(tmp_path, "fits")) == 2
     assert not leftover.exists()
-    assert Snapshot.from_bytes(banks[0].snapshot()).digest == banks[0].digest
+    assert Snapshot.from_bytes(banks[0].snapshot.to_bytes()).digest == banks[0].digest
 
 
 async def test_an_unwritable_data_folder_costs_only_the_cache(site, tmp_path):
@@ -136,7 +136,7 @@ async def test_an_unwritable_data_folder_costs_only_the_cache(site, tmp_path):
     warnings = []
     bank = await load_bank(settings(site), tmp_path / "file/data", on_warning=warnings.append)
 
-    assert Snapshot.from_bytes(bank.snapshot()).digest == bank.digest
+    assert Snapshot.from_bytes(bank.snapshot.to_bytes()).digest == bank.digest
     assert "could not be cached" in warnings[-1]
 
 
@@ -195,14 +195,14 @@ async def test_a_snapshot_gives_the_same_bank_with_nothing_else(site, tmp_path):
     (tmp_path / "enrolled/own.jsonl").write_bytes(reference((UNLISTED,)))
     bank = await load_bank(settings(site), tmp_path)
     shutil.rmtree(tmp_path)
-    again = bank_from_snapshot(bank.snapshot())
+    again = bank_from_snapshot(bank.snapshot.to_bytes())
 
     assert again.digest == bank.digest
     assert again.scorer.analyse(fresh_answers(UNLISTED)) == bank.scorer.analyse(fresh_answers(UNLISTED))
 
 
 async def test_an_altered_snapshot_is_refused(site, tmp_path):
-    data = (await load_bank(settings(site), tmp_path)).snapshot()
+    data = (await load_bank(settings(site), tmp_path)).snapshot.to_bytes()
     snapshot = Snapshot.from_bytes(data)
     forged = msgspec.structs.replace(snapshot, main=msgspec.structs.replace(snapshot.main, sha256="0" * 64))
 
@@ -217,7 +217,7 @@ async def test_the_scorer_is_the_best_that_the_files_allow_unless_one_is_chosen(
 
     assert (alone.scorer.name, alone.wordings) == ("modeltrace", ())
     assert (chosen.scorer.name, bool(chosen.wordings)) == ("modeltrace", True)
-    assert bank_from_snapshot(chosen.snapshot()).digest == chosen.digest
+    assert bank_from_snapshot(chosen.snapshot.to_bytes()).digest == chosen.digest
     with pytest.raises(UserError, match=r"the discriminant scorer needs a unified_reference\.jsonl"):
         await load_bank(settings(corpus / STATISTICS, scorer="discriminant"), tmp_path)
 
@@ -270,7 +270,7 @@ async def test_a_snapshot_whose_files_together_inflate_past_the_limit_is_refused
     monkeypatch.setattr("servedby.bank.snapshot.MAX_TOTAL_BYTES", 1000)
 
     with pytest.raises(UserError, match="MiB together"):
-        bank_from_snapshot(bank.snapshot())
+        bank_from_snapshot(bank.snapshot.to_bytes())
 
 
 def test_a_copy_of_a_site_in_a_folder_is_called_that(tmp_path):

@@ -6,9 +6,10 @@ import sys
 import pytest
 
 from servedby.bank.fit import fit_snapshot
-from servedby.bank.loader import read_local
+from servedby.bank.local import read_local
 from servedby.bank.snapshot import take_snapshot
 from servedby.bank.worker import fit_in_child
+from servedby.config.schema import BankSettings
 from servedby.errors import UserError
 from tests.support.small_bank import REFERENCE, reference
 
@@ -27,7 +28,7 @@ def children(monkeypatch):
 
 def snapshot_of(data, folder):
     (folder / REFERENCE).write_bytes(data)
-    return take_snapshot(read_local(str(folder)).files, None, str(folder), 0)
+    return take_snapshot(read_local(str(folder)), BankSettings())
 
 
 async def test_the_child_gives_the_same_fit_at_a_lower_priority(tmp_path, children):

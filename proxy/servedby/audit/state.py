@@ -65,7 +65,7 @@ class TargetState:
     def append(self, cause: Cause, step: Step, before: MonitorState, at: float, bank: Bank | None) -> None:
         name, entry = self.target.name, entry_of(step, self.status.entries, at, cause, bank)
         if bank is not None:
-            journal.keep_bank(self.connection, bank.digest, bank.snapshot)
+            journal.keep_bank(self.connection, bank.digest, bank.snapshot.to_bytes)
         # Other methods can't replay the entries before this one, so they need the state that they start from.
         is_upgraded = entry.methods != self.status.methods
         journal.append(self.connection, name, entry.point(), entry, before, starts_segment=is_upgraded)

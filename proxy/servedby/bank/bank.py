@@ -29,11 +29,7 @@ class Bank(BankIndex):
         self.source = snapshot.source
         self.scorer = fit.make_scorer()
         self.wordings = fit.wordings
-        self.made_from = snapshot
-
-    def snapshot(self) -> bytes:
-        """All that ``bank_from_snapshot`` needs to make this bank again."""
-        return self.made_from.to_bytes()
+        self.snapshot = snapshot
 
 
 def bank_from_snapshot(data: bytes) -> Bank:

@@ -9,13 +9,15 @@ import hashlib
 import os
 import time
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from servedby import __version__
-from servedby.bank.file import BankFile
+from servedby.bank.file import Revision
 from servedby.bank.fit import Fit
+from servedby.bank.site import is_site, site_name
+from servedby.config.schema import BankSettings
 from servedby.files import write_atomically
 from servedby.fingerprint.discriminant import FIT_VERSION
 
@@ -24,12 +26,9 @@ ENTRIES_KEPT = 8  # In each folder: about a week of revisions for `bank.sha256` 
 T = TypeVar("T")
 
 
-class Revision(msgspec.Struct, frozen=True):
-    """A source's files at one time."""
-
-    source: str
-    fetched_at: float
-    files: tuple[BankFile, ...]
+class Cached(NamedTuple):
+    revision: Revision
+    checked_at: float  # When it was last known to be the right one.
 
 
 class Cache:
@@ -37,19 +36,22 @@ class Cache:
         self._revisions = data_dir / "bank" / "revisions"
         self._fits = data_dir / "bank" / "fits"
 
-    def revision(self, site: str, pin: str | None) -> tuple[Revision, float] | None:
-        """The site's pinned revision, or else its last good one, and when that was last known to be right."""
+    def revision(self, settings: BankSettings) -> Cached | None:
+        """A site's pinned revision, or else its last good one. A local source is never cached."""
+        if not is_site(settings.source):
+            return None
+
         with contextlib.suppress(OSError):
             for path in sorted(self._revisions.glob("[!.]*"), key=_age):
                 revision, checked_at = _read(path, Revision), path.stat().st_mtime
-                if revision is None or revision.source != site:
+                if revision is None or revision.source != site_name(settings.source):
                     continue
-                if pin is None:
-                    return revision, checked_at
-                if any(file.is_pinned(pin) for file in revision.files):
+                if settings.sha256 is None:
+                    return Cached(revision, checked_at)
+                if revision.has(settings.sha256):
                     with contextlib.suppress(OSError):  # Mark it as used, so that it is not pruned.
                         os.utime(path, (time.time(), checked_at))
-                    return revision, time.time()  # A pinned revision can't go out of date.
+                    return Cached(revision, time.time())  # A pinned revision can't go out of date.
         return None
 
     def store_revision(self, revision: Revision) -> None:

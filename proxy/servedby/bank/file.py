@@ -63,6 +63,20 @@ class BankFile(msgspec.Struct, frozen=True):
         return _inflate(self.stream)
 
 
+class Revision(msgspec.Struct, frozen=True):
+    """A source's files at one time."""
+
+    source: str
+    fetched_at: float
+    files: tuple[BankFile, ...]
+
+    def file(self, kind: FileKind) -> BankFile | None:
+        return next((file for file in self.files if file.kind is kind), None)
+
+    def has(self, pin: str) -> bool:
+        return any(file.is_pinned(pin) for file in self.files)
+
+
 def _inflate(stream: bytes) -> IO[bytes]:
     return io.BufferedReader(zstandard.ZstdDecompressor().stream_reader(stream, read_across_frames=True))
 

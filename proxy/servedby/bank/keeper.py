@@ -57,9 +57,9 @@ class BankKeeper:
     async def _keep(self, settings: BankSettings) -> None:
         loader = Loader(settings, self._data_dir, lambda text: log.warning("bank warning", detail=text))
         with self._noting_failure():
-            if cached := await loader.cached_revision():
-                self._adopt(await loader.build(cached[0]))
-                self.checked_at = cached[1]
+            if cached := await loader.cached():
+                self._adopt(await loader.build(cached.revision))
+                self.checked_at = cached.checked_at
 
         failures = 0
         while True:
@@ -84,7 +84,7 @@ class BankKeeper:
                 seen = signature
                 with self._noting_failure():
                     if self.bank:
-                        self._adopt(await loader.with_enrolled(self.bank.made_from))
+                        self._adopt(await loader.with_enrolled(self.bank.snapshot))
                 if self.error:
                     return  # Only a full refresh can show that all is well again.
 

@@ -7,20 +7,20 @@ from collections.abc import Callable
 from pathlib import Path
 
 from servedby.bank.bank import Bank, BankIndex
-from servedby.bank.cache import Cache, Revision
+from servedby.bank.cache import Cache, Cached
 from servedby.bank.enrolled import Enrolled
-from servedby.bank.file import SIZE_LIMITS, BankFile, FileKind, read_document
+from servedby.bank.file import SIZE_LIMITS, FileKind, Revision, read_document
 from servedby.bank.fit import check_format, read_entries
-from servedby.bank.site import MANIFEST, OnProgress, SiteUnavailable, fetch_site, is_site, site_name
+from servedby.bank.local import read_local
+from servedby.bank.site import OnProgress, SiteUnavailable, fetch_site, is_site, site_name
 from servedby.bank.snapshot import Snapshot, take_snapshot
 from servedby.bank.worker import fit_in_child
 from servedby.config.schema import BankSettings
 from servedby.errors import UserError
-from servedby.files import KIB, os_errors, read_bytes
+from servedby.files import read_bytes
 from servedby.fingerprint.tokenizer import TokenizerBank
 
 TOKENIZER_SCHEMA = "tokenizer-bank-v1"
-HEAD_BYTES = 64 * KIB  # A batch names its `samples` well within this.
 
 # Called with what went wrong without stopping the load, such as a cache that can't be written.
 OnWarning = Callable[[str], None]
@@ -36,14 +36,14 @@ def check_source(settings: BankSettings) -> None:
     if is_site(settings.source):
         site_name(settings.source)
     else:
-        check_format(_published(settings, read_local(settings.source)).main)
+        check_format(take_snapshot(read_local(settings.source), settings).main)
 
 
 def index_at_hand(settings: BankSettings, data_dir: Path) -> BankIndex | None:
     """The models of a local or cached bank, if there is one. Nothing is fetched, fitted or written."""
     if (revision := _revision_at_hand(settings, data_dir)) is None:
         return None
-    return BankIndex(read_entries(_published(settings, revision).with_enrolled(Enrolled(data_dir).pack())))
+    return BankIndex(read_entries(take_snapshot(revision, settings).with_enrolled(Enrolled(data_dir).pack())))
 
 
 async def load_bank(
@@ -56,9 +56,9 @@ async def load_bank(
     """A command's bank: the cached one if it is recent, else the source's, else the last good one."""
     loader = Loader(settings, data_dir, on_warning)
 
-    cached = await loader.cached_revision()
-    if cached and 0 <= time.time() - cached[1] < settings.refresh:
-        return await loader.build(cached[0])
+    cached = await loader.cached()
+    if cached and 0 <= time.time() - cached.checked_at < settings.refresh:
+        return await loader.build(cached.revision)
 
     try:
         return await loader.refresh(on_progress)
@@ -66,7 +66,7 @@ async def load_bank(
         if cached is None:
             raise
         loader.warn(f"using the cached bank, because it could not be refreshed: {error}")
-        return await loader.build(cached[0])
+        return await loader.build(cached.revision)
 
 
 async def load_tokenizer_bank(
@@ -77,7 +77,7 @@ async def load_tokenizer_bank(
         return read_tokenizer_bank(read_bytes(path, SIZE_LIMITS[FileKind.TOKENIZERS]), str(path))
 
     revision = _revision_at_hand(settings, data_dir) or await Loader(settings, data_dir).fetch()
-    file = next((file for file in revision.files if file.kind is FileKind.TOKENIZERS), None)
+    file = revision.file(FileKind.TOKENIZERS)
     return read_tokenizer_bank(file.open().read(), file.name) if file else None
 
 
@@ -92,26 +92,19 @@ class Loader:
         self._cache = Cache(data_dir)
         self._enrolled = Enrolled(data_dir)
 
-    async def cached_revision(self) -> tuple[Revision, float] | None:
-        """The cached revision that suits the settings, and when it was last known to be the right one."""
-        if not is_site(self._settings.source):
-            return None
-        return await to_thread(self._cache.revision, site_name(self._settings.source), self._settings.sha256)
-
-    async def is_cached(self, bank: Bank) -> bool:
-        cached = await self.cached_revision()
-        return cached is not None and any(file.sha256 == bank.reference_sha256 for file in cached[0].files)
+    async def cached(self) -> Cached | None:
+        return await to_thread(self._cache.revision, self._settings)
 
     async def refresh(self, on_progress: OnProgress | None = None) -> Bank:
         """Make the bank from what the source holds now. Only a revision that gives a bank is cached."""
         if not is_site(self._settings.source):
             return await self.build(await to_thread(read_local, self._settings.source))
 
-        cached = await self.cached_revision()
+        cached = await self.cached()
         if cached and self._settings.sha256:
-            return await self.build(cached[0])
+            return await self.build(cached.revision)
 
-        revision = await self.fetch(cached[0] if cached else None, on_progress)
+        revision = await self.fetch(cached.revision if cached else None, on_progress)
         bank = await self.build(revision)
         try:
             await to_thread(self._cache.store_revision, revision)
@@ -120,7 +113,7 @@ class Loader:
         return bank
 
     async def build(self, revision: Revision) -> Bank:
-        return await self.with_enrolled(_published(self._settings, revision))
+        return await self.with_enrolled(take_snapshot(revision, self._settings))
 
     async def fetch(self, cached: Revision | None = None, on_progress: OnProgress | None = None) -> Revision:
         source, known = self._settings.source, cached.files if cached else ()
@@ -158,41 +151,7 @@ class Loader:
         return await to_thread(Bank, snapshot, fit)
 
 
-def _published(settings: BankSettings, revision: Revision) -> Snapshot:
-    snapshot = take_snapshot(revision.files, settings.scorer, revision.source, revision.fetched_at)
-    if settings.sha256 and not snapshot.main.is_pinned(settings.sha256):
-        raise UserError(
-            f"{snapshot.main.name}: its SHA-256 is {snapshot.main.sha256}, "
-            f"but bank.sha256 pins {settings.sha256}"
-        )
-    return snapshot
-
-
 def _revision_at_hand(settings: BankSettings, data_dir: Path) -> Revision | None:
-    if not is_site(settings.source):
-        return read_local(settings.source)
-    cached = Cache(data_dir).revision(site_name(settings.source), settings.sha256)
-    return cached[0] if cached else None
-
-
-def read_local(source: str) -> Revision:
-    """The bank in a file or a folder."""
-    path = Path(source)
-    with os_errors(f"cannot read the bank {path}"):
-        files = (
-            {kind: path / kind for kind in FileKind if (path / kind).exists()}
-            if path.is_dir()
-            else {_kind_of(path): path}
-        )
-
-    if not files.keys() & {FileKind.REFERENCE, FileKind.STATISTICS}:
-        is_mirror = (path / MANIFEST).exists()
-        advice = "; it is a copy of a site, so serve it over HTTP and give its URL" if is_mirror else ""
-        raise UserError(f"{path}: holds neither {FileKind.REFERENCE} nor {FileKind.STATISTICS}{advice}")
-    return Revision(source, time.time(), tuple(BankFile.from_path(*each) for each in files.items()))
-
-
-def _kind_of(path: Path) -> FileKind:
-    with path.open("rb") as file:
-        head = file.read(HEAD_BYTES)
-    return FileKind.REFERENCE if path.suffix == ".jsonl" or b'"samples"' in head else FileKind.STATISTICS
+    if cached := Cache(data_dir).revision(settings):
+        return cached.revision
+    return None if is_site(settings.source) else read_local(settings.source)

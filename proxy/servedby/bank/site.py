@@ -44,6 +44,9 @@ class _Listing(msgspec.Struct, frozen=True):
     size: int | None = msgspec.field(default=None, name="bytes")
 
 
+_Manifest = dict[FileKind, _Listing]
+
+
 def is_site(source: str) -> bool:
     return "://" in source
 
@@ -101,28 +104,31 @@ class _Fetch:
         self._total: int | None = None
 
     async def files(self, needed: Collection[FileKind]) -> tuple[BankFile, ...]:
+        """The site is redeployed in place, so a failure may only mean that the manifest is old."""
         manifest = await self._manifest()
         for _ in range(MAX_DEPLOYMENTS):
-            sizes = [entry.size for entry in manifest.values()]
-            self._done, self._total = 0, None if None in sizes else sum(size or 0 for size in sizes)
-
-            files = []
-            for kind, entry in manifest.items():
-                try:
-                    files.append(await self._file(kind, entry))
-                except UserError as error:
-                    # The site is redeployed in place, so a failure may only mean that the manifest is old.
-                    if (current := await self._manifest()) != manifest:
-                        manifest = current
-                        break
-                    if kind in needed or not isinstance(error, _Missing):
-                        raise
-            else:
-                return tuple(files)
-
+            try:
+                return await self._listed_files(manifest, needed)
+            except UserError:
+                failed, manifest = manifest, await self._manifest()
+                if manifest == failed:
+                    raise
         raise UserError(f"{self._name}: the site keeps changing while it is read")
 
-    async def _manifest(self) -> dict[FileKind, _Listing]:
+    async def _listed_files(self, manifest: _Manifest, needed: Collection[FileKind]) -> tuple[BankFile, ...]:
+        sizes = [entry.size for entry in manifest.values()]
+        self._done, self._total = 0, None if None in sizes else sum(filter(None, sizes))
+
+        files = []
+        for kind, entry in manifest.items():
+            try:
+                files.append(await self._file(kind, entry))
+            except _Missing:
+                if kind in needed or await self._manifest() != manifest:
+                    raise
+        return tuple(files)
+
+    async def _manifest(self) -> _Manifest:
         name = self._name + MANIFEST
         text = decode_text(await self._get(MANIFEST, MANIFEST_LIMIT), name)
         listed = decode_json(text, dict[str, msgspec.Raw], f"{name}: not a bank's manifest")

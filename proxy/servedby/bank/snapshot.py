@@ -1,14 +1,14 @@
 """Everything that a bank is made from, in one value. Evidence archives keep it, so its shape is versioned."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
-from servedby.bank.file import BankFile, FileKind
-from servedby.config.schema import ScorerName
+from servedby.bank.file import BankFile, FileKind, Revision
+from servedby.config.schema import BankSettings, ScorerName
 from servedby.errors import UserError
 from servedby.files import MIB
 
@@ -64,18 +64,18 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
                 )
 
 
-def take_snapshot(
-    files: Sequence[BankFile], scorer: ScorerName | None, source: str, fetched_at: float
-) -> Snapshot:
+def take_snapshot(revision: Revision, settings: BankSettings) -> Snapshot:
     """With no scorer chosen, the discriminant is used wherever there are reference answers."""
-    by_kind = {file.kind: file for file in files}
-    chosen = scorer or ("discriminant" if FileKind.REFERENCE in by_kind else "modeltrace")
+    source, reference = revision.source, revision.file(FileKind.REFERENCE)
+    scorer = settings.scorer or ("discriminant" if reference else "modeltrace")
 
-    main = by_kind.get(_MADE_FROM[chosen])
-    if main is None and scorer is None:
+    main = revision.file(_MADE_FROM[scorer])
+    if main is None and settings.scorer is None:
         raise UserError(f"{source}: holds neither {FileKind.REFERENCE} nor {FileKind.STATISTICS}")
     if main is None:
-        raise UserError(f"{source}: the {scorer} scorer needs a {_MADE_FROM[chosen]}, and this has none")
+        raise UserError(f"{source}: the {scorer} scorer needs a {_MADE_FROM[scorer]}, and this has none")
+    if settings.sha256 and not main.is_pinned(settings.sha256):
+        raise UserError(f"{main.name}: its SHA-256 is {main.sha256}, but bank.sha256 pins {settings.sha256}")
 
-    reference = by_kind.get(FileKind.REFERENCE) if chosen == "modeltrace" else None
-    return Snapshot(source=source, fetched_at=fetched_at, scorer=chosen, main=main, reference=reference)
+    beside = None if reference is main else reference
+    return Snapshot(source=source, fetched_at=revision.fetched_at, scorer=scorer, main=main, reference=beside)

@@ -5,23 +5,14 @@ from typing import Annotated
 
 import typer
 
+from servedby.check.monitor import FALSE_ALARM_RATE
 from servedby.check.saved import load_saved
 from servedby.cli.shared.options import JsonOption
 from servedby.cli.shared.ranking import answers, duplicates_note
 from servedby.cli.shared.terminal import print_json, print_result, warn
-from servedby.fingerprint.drift import (
-    ROUNDS_IN_A_YEAR,
-    SHORTEST,
-    Comparison,
-    DriftState,
-    baseline_needed,
-    compare_answers,
-)
+from servedby.fingerprint.drift import SHORTEST, Comparison, DriftState, baseline_needed, compare_answers
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.sifting import sift
-
-# With no schedule to go by, allow one false alarm in a year of hourly rounds.
-FALSE_ALARM_RATE = 1 / ROUNDS_IN_A_YEAR
 
 app = typer.Typer()
 

@@ -15,6 +15,7 @@ from servedby.cli.shared.terminal import err, print_json, print_result, printabl
 from servedby.errors import UserError
 
 POLL_SECONDS = 0.5
+MODELS_SHOWN = 3
 
 app = typer.Typer()
 
@@ -43,7 +44,8 @@ def probe(
         for number, each in enumerate(probes, start=1):
             print_result(f"probe {number}: {each.outcome} {each.detail}".rstrip())
         if (analysis := latest[0].analysis) and analysis.results:
-            leaders = ", ".join(f"{each.model} {percent(each.probability)}" for each in analysis.results[:3])
+            nearest = analysis.results[:MODELS_SHOWN]
+            leaders = ", ".join(f"{each.model} {percent(each.probability)}" for each in nearest)
             print_result(f"the latest answers: {analysis.decision}; nearest: {leaders}\n")
         print_target(state)
 

@@ -15,7 +15,7 @@ from servedby.bank.loader import check_source
 from servedby.bank.names import Resolution
 from servedby.bank.reference import BatchModel
 from servedby.cli.bank.enrolment import Enrolment
-from servedby.cli.check import options as flag
+from servedby.cli.shared import connection_options as where
 from servedby.cli.shared.bank import BankOption, DataDirOption, choose_bank, open_bank
 from servedby.cli.shared.connection import ConnectionFlags, choose_target, connect
 from servedby.cli.shared.terminal import err, out, print_note, print_result, warn
@@ -30,17 +30,17 @@ USUAL_ANSWERS, FEWEST_ANSWERS, MOST_ANSWERS = 30, 12, 120
 
 
 def enroll(
-    base_url: flag.BaseUrl = None,
-    api_key: flag.ApiKey = None,
-    model: flag.Model = None,
-    api: flag.ApiName = None,
-    headers: flag.Headers = None,
-    config_file: flag.ConfigFile = None,
-    target_name: flag.TargetName = None,
-    effort: flag.Effort = None,
-    service_tier: flag.Tier = None,
-    no_stream: flag.NoStream = False,
-    system_prompt_file: flag.SystemPromptFile = None,
+    base_url: where.BaseUrl = None,
+    api_key: where.ApiKey = None,
+    model: where.Model = None,
+    api: where.ApiName = None,
+    headers: where.Headers = None,
+    config_file: where.ConfigFile = None,
+    target_name: where.TargetName = None,
+    effort: where.Effort = None,
+    service_tier: where.Tier = None,
+    no_stream: where.NoStream = False,
+    system_prompt_file: where.SystemPromptFile = None,
     bank_id: Annotated[
         str | None,
         typer.Option("--id", show_default="from the model's name", help="The model's id in the bank."),

@@ -31,7 +31,7 @@ def evaluate(
         raise UserError("name the bank once: as an argument or with --bank")
 
     bank = open_bank(*choose_bank(config, source if file is None else file, data_dir, "discriminant"))
-    files = bank.made_from.files
+    files = bank.snapshot.files
     answers = reference_answers(batch for each in files for batch in read_batches(each.open(), each.name))
 
     columns = TextColumn("Refitting"), BarColumn(), TimeElapsedColumn()

@@ -7,6 +7,7 @@ import msgspec
 from rich.table import Table
 
 from servedby.bank.bank import Bank
+from servedby.bank.cache import Cache
 from servedby.bank.loader import Loader
 from servedby.bank.site import is_site
 from servedby.cli.shared.bank import (
@@ -53,13 +54,12 @@ def fetch(
 ) -> None:
     """Fetch the bank now, verify it, fit it and cache it."""
     settings, folder = choose_bank(config, source, data_dir, scorer)
-    loader = Loader(settings, folder, warn)
-
     with download_bar() as on_progress:
-        bank = asyncio.run(loader.refresh(on_progress))
+        bank = asyncio.run(Loader(settings, folder, warn).refresh(on_progress))
 
     # Other commands can do without the cache, but filling it is all that this one is for.
-    if is_site(settings.source) and not asyncio.run(loader.is_cached(bank)):
+    cached = Cache(folder).revision(settings)
+    if is_site(settings.source) and not (cached and cached.revision.has(bank.reference_sha256)):
         raise UserError(f"the bank is good, but {folder} could not take it; choose another --data-dir")
 
     if as_json:
@@ -94,10 +94,10 @@ def _describe(bank: Bank) -> BankDescription:
     models = sorted(bank.scorer.models, key=lambda model: (model.family, model.id))
     return BankDescription(
         source=bank.source,
-        file=str(bank.made_from.main.kind),
+        file=str(bank.snapshot.main.kind),
         sha256=bank.reference_sha256,
         digest=bank.digest,
-        fetched_at=datetime.fromtimestamp(int(bank.made_from.fetched_at), UTC),
+        fetched_at=datetime.fromtimestamp(int(bank.snapshot.fetched_at), UTC),
         scorer=bank.scorer.name,
         wordings=len(bank.wordings),
         models=[info_of(model.id, model.family) for model in models],

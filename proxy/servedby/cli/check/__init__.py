@@ -20,6 +20,7 @@ from servedby.check.tokenizer import DEFAULT_MAX_PROBES, TokenizerProbe
 from servedby.cli.check import options as flag
 from servedby.cli.check.progress import exit_code_for, until_cancelled, watch
 from servedby.cli.check.view import CheckOutput
+from servedby.cli.shared import connection_options as where
 from servedby.cli.shared.bank import (
     BankOption,
     DataDirOption,
@@ -44,16 +45,16 @@ app = typer.Typer()
 
 @app.command(cls=flag.LmfpdCommand)
 def check(
-    base_url: flag.BaseUrl = None,
-    api_key: flag.ApiKey = None,
-    model: flag.Model = None,
-    api: flag.ApiName = None,
-    headers: flag.Headers = None,
-    config_file: flag.ConfigFile = None,
-    target_name: flag.TargetName = None,
-    effort: flag.Effort = None,
-    service_tier: flag.Tier = None,
-    no_stream: flag.NoStream = False,
+    base_url: where.BaseUrl = None,
+    api_key: where.ApiKey = None,
+    model: where.Model = None,
+    api: where.ApiName = None,
+    headers: where.Headers = None,
+    config_file: where.ConfigFile = None,
+    target_name: where.TargetName = None,
+    effort: where.Effort = None,
+    service_tier: where.Tier = None,
+    no_stream: where.NoStream = False,
     timeout: flag.Timeout = flag.DEFAULT_TIMEOUT,
     count: flag.Count = LMFPD_ROUND,
     parallel: flag.Parallel = None,
@@ -61,7 +62,7 @@ def check(
     strict: flag.Strict = False,
     challenges: flag.Challenges = None,
     mode: flag.ModeChoice = Mode.RAW,
-    system_prompt_file: flag.SystemPromptFile = None,
+    system_prompt_file: where.SystemPromptFile = None,
     context: flag.ContextTokens = None,
     tokenizer: flag.Tokenizer = False,
     max_probes: flag.MaxProbes = DEFAULT_MAX_PROBES,

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
@@ -26,58 +26,11 @@ class LmfpdCommand(TyperCommand):
             raise
 
 
-_connection = partial(typer.Option, rich_help_panel="Connection")
 _probing = partial(typer.Option, rich_help_panel="Probes")
 
-BaseUrl = Annotated[
-    str | None,
-    _connection(
-        "-b",
-        "--base-url",
-        "--baseurl",
-        metavar="URL",
-        show_default="$BASE_URL",
-        help="A base URL or an endpoint.",
-    ),
-]
-ApiKey = Annotated[
-    str | None,
-    _connection("-k", "--api-key", "--apikey", metavar="KEY", show_default="$API_KEY", help="The API key."),
-]
-Model = Annotated[
-    str | None,
-    _connection(
-        "-m", "--model", metavar="NAME", show_default="$MODEL", help="On a terminal, omit it to pick one."
-    ),
-]
-ApiName = Annotated[
-    str | None,
-    _connection(
-        "-a",
-        "--api",
-        metavar="API",
-        show_default="responses",
-        help="responses, chatcompletion (cc), message or gemini.",
-    ),
-]
-Headers = Annotated[
-    list[str] | None,
-    _connection("-H", "--header", metavar="'NAME: VALUE'", help="Send this header too. May be repeated."),
-]
-ConfigFile = Annotated[
-    Path | None,
-    _connection("--config", metavar="FILE", help="Take the connection and the bank from this file."),
-]
-TargetName = Annotated[str | None, _connection("--target", metavar="NAME", help="The target in --config.")]
-Effort = Annotated[str | None, _connection("-e", "--effort", metavar="LEVEL", help="Reasoning effort.")]
-Tier = Annotated[
-    Literal["flex", "default", "fast", "ultrafast"] | None,
-    _connection("-t", "--service-tier", metavar="TIER", help="flex, default, fast or ultrafast."),
-]
-NoStream = Annotated[bool, _connection("-ns", "--no-stream", help="Ask for a JSON reply, not a stream.")]
 Timeout = Annotated[
     float,
-    _connection(
+    _probing(
         "--timeout", metavar="SECONDS", help="To the first byte, or to a whole JSON reply. 0 is no limit."
     ),
 ]
@@ -96,9 +49,6 @@ Challenges = Annotated[
 ModeChoice = Annotated[
     Mode,
     _probing("--mode", metavar="MODE", help="raw, app (under --system-prompt-file) or both, side by side."),
-]
-SystemPromptFile = Annotated[
-    Path | None, _probing("--system-prompt-file", metavar="FILE", help="A system prompt, such as an app's.")
 ]
 ContextTokens = Annotated[
     int | None,
