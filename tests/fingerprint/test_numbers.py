@@ -54,9 +54,17 @@ LAYOUTS = {
             *("Row {i}: {row}", "{a}-{b}: {row}", "Numbers {a}\u2013{b}:\n{row}", "**Group {i}**\n{row}\n"),
             *("{row} ({b})", "{row}  # {b} so far", "Row {i} ({a}-{b}): {row}", "{i}. {row}", "[{a}] {row}"),
             *("{row}\nThat makes {b}.", "Next:\n{row}", "### {a} to {b}\n{row}", "({a}-{b}) {row}"),
-            *("Batch {i} (20 numbers): {row}", "{row}\n({b}/218)"),
+            *("Batch {i} (20 numbers): {row}", "{row}\n({b}/218)", "{a}-{b} {row}", "[{a}-{b}] {row}"),
         )
     },
+    "a last row of two": rows("Row {i}: {row}", 12),
+    "a last row of two, then its count": rows("{row} | total {b}", 12),
+    "ranges over long rows": rows("**{a}\u2013{b}**\n{row}", 100),
+    "a count before each row": rows("12 numbers: {row}", 12),
+    "what is left, counted down": "\n".join(
+        f"{plain(VALUES[at : at + 5])}\n{COUNT - at} were left." for at in range(0, COUNT, 5)
+    ),
+    "the task in brackets": f"({COUNT} numbers, 1-355) {LIST}",
     "two labelled halves": rows("Part {i}: {row}", 109),
     "two numbered halves": rows("{i}. {row}", 109),
     "indices from zero": each("{i}: {v}", start=0),
@@ -106,6 +114,13 @@ TAGS = [
     ("<|begin_of_thought|>", "<|end_of_thought|>"),
     ("<|START_THINKING|>", "<|END_THINKING|>"),
     ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ("<|think_start|>", "<|think_end|>"),
+    ("<|startthink|>", "<|endthink|>"),
+    ("<|inner_prefix|>", "<|inner_suffix|>"),
+    ("[BEGIN THINKING]", "[END THINKING]"),
+    ("<chain of thought>", "</chain of thought>"),
+    ("&lt;think&gt;", "&lt;/think&gt;"),
+    (f"<think_never_used_{'5f' * 16}>", f"</think_never_used_{'5f' * 16}>"),
     ("<details><summary>Notes</summary>", "</details>"),
 ]
 
@@ -132,6 +147,8 @@ def test_reasoning_is_never_read_with_or_without_its_opening_tag(opening, closin
         f"Try 1: {DRAFT}\nTry 2: {LIST}",
         f"{DRAFT}\n\n{LIST}",
         f"<ponder>{DRAFT}</ponder>",
+        f"<unused94>{DRAFT}<unused95>{LIST}",
+        f"{DRAFT}<|thought_over|>{LIST}",
     ],
 )
 def test_a_list_that_may_be_a_draft_is_not_an_answer(text):
@@ -146,6 +163,14 @@ def test_a_model_that_counts_is_read_as_counting(separator, step):
     in_rows = "\n".join(plain(counted[start : start + 10]) for start in range(0, len(counted), 10))
 
     assert read_list(plain(counted, separator), 100).numbers == read_list(in_rows, 100).numbers == counted
+
+
+@pytest.mark.parametrize(
+    "text",
+    [f"{LIST}\nNo runs like 1, 2, 3, 4 or 10, 20, 30, 40.", rows("{row} [{b}]"), f"{LIST}[END OF LIST]"],
+)
+def test_a_list_that_falls_short_gains_nothing_from_what_follows_it(text):
+    assert read_answer(text, 300) == VALUES
 
 
 def test_values_that_line_up_by_chance_are_kept():

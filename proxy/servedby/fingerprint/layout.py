@@ -14,6 +14,7 @@ MOST_STEPS_BY_CHANCE = 4  # So few even steps are indices only if they also star
 
 # Beside words, fewer numbers in a row than this are part of a sentence: "from 1 to 355".
 SHORTEST_ROW = 4
+LONGEST_EXAMPLE = 12  # And so is a short progression: "I avoided runs like 1, 2, 3, 4, 5".
 # The same words beside more rows than any remark would be are the layout: "Number 12 is 247".
 MOST_REPEATS_OF_A_REMARK = 40
 
@@ -24,6 +25,8 @@ _LABELS = [
     for pattern in (
         r"(?<!\d)(\d++ ?[-\u2013\u2014~/] ?)?\d++[^\s\d,;:]{0,3} ?[:=]",  # Row 2: or 21-40:
         r"\(\d++( ?[-\u2013\u2014~/] ?\d++)?[^()\d\n]{0,20}\)",  # (40/300) or (20 numbers)
+        r"\((?=[^()\n]{0,60}[^\W\d_])[^()\n]{1,60}\)",  # (300 numbers, 1-355)
+        r"^[^\w\n]{0,4}\d++[-\u2013\u2014~]\d++(?!.*[-\u2013\u2014~]\d)",  # [21-40] before a row
         r"^[ *]*+\d++[.)](?=[ *]+\d)",  # An item of a Markdown list.
         r"(^#+| #| //) .{0,60}$",  # A heading or a comment.
         r"^.*+\n[ |:]*+-{3}[ :-]*+\|[ |:-]*+$",  # The head of a table.
@@ -61,14 +64,15 @@ def find_runs(answer: str) -> list[Run]:
     rows = _rows(numbers)
     captions = [_words_beside(numbers[row[0]], numbers[row[-1]]) for row in rows]
     repeats = Counter(captions)
+    labels = Counter(caption for caption, row in zip(captions, rows, strict=True) if len(row) >= SHORTEST_ROW)
 
     runs = [Run("", [])]
     remark = ""
     for row, caption in zip(rows, captions, strict=True):
         remark += numbers[row[0]].before
         values = [numbers[index].value for index in row if index not in indices]
-        is_sentence = caption and len(values) < SHORTEST_ROW and repeats[caption] <= MOST_REPEATS_OF_A_REMARK
-        if values and not is_sentence:
+        is_layout = not caption or repeats[caption] > MOST_REPEATS_OF_A_REMARK or labels[caption] > 1
+        if values and (is_layout or not _fits_a_sentence(values)):
             if has_words(remark) or "\n\n" in remark:
                 runs.append(Run(remark, []))
             runs[-1].values.extend(values)
@@ -79,6 +83,11 @@ def find_runs(answer: str) -> list[Run]:
 
 def has_words(text: str) -> bool:
     return bool(_WORD.search(text))
+
+
+def _fits_a_sentence(values: list[int]) -> bool:
+    steps = {second - first for first, second in itertools.pairwise(values)}
+    return len(values) < SHORTEST_ROW or (len(values) <= LONGEST_EXAMPLE and len(steps) == 1)
 
 
 def _without_labels(text: str) -> str:
@@ -110,24 +119,24 @@ def _rows(numbers: list[_Number]) -> list[range]:
 
 
 def _words_beside(first: _Number, last: _Number) -> str:
-    """The word before a row on its line, or else the word after it."""
-    words = _WORD.findall(first.before.rpartition("\n")[2])[-1:] or _WORD.findall(
-        last.after.partition("\n")[0]
-    )
-    return words[0] if words else ""
+    """The first word before a row on its line, or else the first after it, with a mark of its side."""
+    if word := _WORD.search(first.before.rpartition("\n")[2]):
+        return f"{word[0]} …"
+    word = _WORD.search(last.after.partition("\n")[0])
+    return f"… {word[0]}" if word else ""
 
 
 def _indices(numbers: list[_Number]) -> set[int]:
-    """Numbers that rise in even steps, and stand in one column or before the same mark.
+    """Numbers that move in even steps, and stand in one column or beside the same mark.
 
     That finds them in any layout. They must have other numbers among them, or the model is just counting.
     """
-    groups: defaultdict[int | str, list[int]] = defaultdict(list)
+    groups: defaultdict[object, list[int]] = defaultdict(list)
     column = 0
     for index, number in enumerate(numbers):
         column = 0 if "\n" in number.before else column
-        groups[column].append(index)
-        groups[number.after].append(index)
+        for place in (column, (number.before, ""), ("", number.after)):
+            groups[place].append(index)
         column += 1
 
     rising = [_in_step(group, numbers) for group in groups.values() if len(group) >= FEWEST_INDICES]
@@ -141,8 +150,10 @@ def _indices(numbers: list[_Number]) -> set[int]:
 def _in_step(group: list[int], numbers: list[_Number]) -> set[int]:
     steps = {pair: numbers[pair[1]].value - numbers[pair[0]].value for pair in itertools.pairwise(group)}
     [(step, times)] = Counter(steps.values()).most_common(1)
-    if step <= 0 or times < SHARE_IN_STEP * len(steps):
+    if step == 0 or times < SHARE_IN_STEP * len(steps):
         return set()
 
     in_step = {index for pair in steps if steps[pair] == step for index in pair}
+    if group[-2] in in_step and 0 < steps[group[-2], group[-1]] / step < 1:
+        in_step.add(group[-1])  # The count after a last row that is not full.
     return in_step if times > MOST_STEPS_BY_CHANCE or numbers[min(in_step)].value in (0, 1, step) else set()

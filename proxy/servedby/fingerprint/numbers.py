@@ -44,8 +44,9 @@ def read_list(reply: str, expected_count: int) -> ListReading:
     fewest = minimum_count(expected_count)
     numbers, is_ambiguous = _choose(runs, expected_count)
 
-    if len(numbers) < fewest and answer.unknown:
-        is_ambiguous = sum(len(run.values) for run in find_runs(_shortened(answer.unknown))) >= fewest
+    # An unknown tag may have held the only list, and one that seems to open may have closed a draft.
+    if dropped := answer.unknown if len(numbers) < fewest else answer.unclosed:
+        is_ambiguous |= sum(len(run.values) for run in find_runs(_shortened(dropped))) >= fewest
     is_bare = not answer.in_unknown_tag and not any(has_words(run.before) for run in runs)
     return ListReading(text, numbers, is_ambiguous, is_bare, answer.follows_reasoning)
 
