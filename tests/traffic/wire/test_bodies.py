@@ -2,11 +2,12 @@ import asyncio
 import hashlib
 import random
 import socket
+import struct
 
 import pytest
 
 from servedby.files import KIB, MIB
-from servedby.traffic.body import RequestBody
+from servedby.traffic.wire.upstream import Exchange
 from tests.traffic import samples
 from tests.traffic.rig import upstream_at
 from tests.traffic.sockets import (
@@ -250,25 +251,37 @@ async def test_an_offer_of_http_2_as_java_makes_it_is_dropped_and_the_body_passe
         assert (await app.read_message()).status == 200
 
 
-async def test_a_refusal_is_read_before_the_next_write_meets_the_closed_connection(rig, monkeypatch):
-    search = RequestBody._take
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_a_refusal_is_read_though_the_next_write_meets_the_closed_connection(
+    rig, monkeypatch, private_ca, scheme
+):
+    ca_file, tls = private_ca
+    write = Exchange._write
 
-    def refuse_meanwhile(body, piece):
-        """The worst moment: the loop has polled, and is about to write. Unread bytes make this a reset."""
-        if piece == b"second":
-            upstream.sendall(reply(status="413 Too Large"))
+    def refuse_first(exchange, head, data, *, last):
+        """The worst moment: the loop has polled, and is about to write."""
+        if data == b"second":
+            upstream.sendall(reply(b"too large", status="413 Too Large"))
+            upstream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             upstream.close()
-        return search(body, piece)
+        write(exchange, head, data, last=last)
 
-    monkeypatch.setattr(RequestBody, "_take", refuse_meanwhile)
+    def accept():
+        accepted, _ = listening.accept()
+        accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        accepted = tls.wrap_socket(accepted, server_side=True) if scheme == "https" else accepted
+        accepted.recv(1)
+        return accepted
+
+    monkeypatch.setattr(Exchange, "_write", refuse_first)
     with socket.create_server(("127.0.0.1", 0)) as listening:
-        await rig.serve({"main": upstream_at(f"http://127.0.0.1:{listening.getsockname()[1]}")})
+        url = f"{scheme}://127.0.0.1:{listening.getsockname()[1]}"
+        await rig.serve({"main": upstream_at(url, ca_file=ca_file)})
         app = await rig.app(request("/v1/files", b"", b"Content-Length: 99") + b"first")
         listening.settimeout(PATIENCE)
-        upstream, _ = await asyncio.to_thread(listening.accept)
-    upstream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    await asyncio.to_thread(upstream.recv, 1)
+        upstream = await asyncio.to_thread(accept)
 
     app.send(b"second")
 
-    assert (await app.read_message()).status == 413
+    answer = await app.read_message()
+    assert (answer.status, answer.body) == (413, b"too large")

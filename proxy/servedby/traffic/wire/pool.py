@@ -15,6 +15,7 @@ from servedby.errors import UserError
 from servedby.http.client import connector, describe, trust
 from servedby.traffic.outcomes import Failure, RequestOutcome
 from servedby.traffic.wire.protocol import UpstreamProtocol
+from servedby.traffic.wire.refusal import recoverable
 
 # Node, uvicorn and Apache close an idle connection after 5 s. A request sent just then would be lost.
 IDLE_SECONDS = 4.0
@@ -30,7 +31,7 @@ TCP_KEEPALIVE_SECONDS = 60
 class Link:
     """The way to one upstream."""
 
-    def __init__(self, name: str, upstream: Upstream, tls: ssl.SSLContext | bool) -> None:
+    def __init__(self, name: str, upstream: Upstream, tls: ssl.SSLContext) -> None:
         origin = URL(upstream.url).origin()
         proxy = URL(upstream.proxy.reveal()) if upstream.proxy else None
 
@@ -54,7 +55,7 @@ class Link:
     @classmethod
     async def prepare(cls, name: str, upstream: Upstream) -> "Link":
         try:
-            return cls(name, upstream, await trust(upstream.ca_file))
+            return cls(name, upstream, recoverable(await trust(upstream.ca_file)))
         except UserError as error:
             raise UserError(f"upstreams.{name}.ca_file: {error}") from None
         except ValueError:

@@ -1,12 +1,14 @@
 """aiohttp's end of a connection to an upstream, exact about how a reply ends and cheap for each event."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
 
 from servedby.http.client import DrainingProtocol
 from servedby.traffic.wire.framing import only_chunk
+from servedby.traffic.wire.refusal import UnreadReply
 
 
 class UpstreamProtocol(DrainingProtocol):
@@ -20,17 +22,32 @@ class UpstreamProtocol(DrainingProtocol):
     used = False
     on_closed_by_upstream: Callable[[], None] | None = None
 
+    _unread: UnreadReply | None = None  # During an upload.
     _has_paused = False  # During this reply.
     _pass_on: Callable[[bytes], bool] | None = None
     _passing: asyncio.Future[None]
     _is_between_chunks = False
 
+    def begin_upload(self) -> None:
+        if self.transport and self.is_connected():
+            with contextlib.suppress(OSError):  # With no descriptor to spare, the upload still goes.
+                self._unread = UnreadReply(self.transport)
+
+    def end_upload(self) -> None:
+        if self._unread:
+            self._unread.close()
+            self._unread = None
+
     def connection_lost(self, exc: BaseException | None) -> None:
         if self.on_closed_by_upstream and self.transport:  # We let go of the transport when we close it.
             self.on_closed_by_upstream()
 
-        body = self._payload
         self.parse_the_rest()
+        if self._unread and (unread := self._unread.read()):
+            self.data_received(unread)
+        self.end_upload()
+
+        body = self._payload
         self._payload = None
         was_open = body is not None and not body.is_eof()
         super().connection_lost(exc)

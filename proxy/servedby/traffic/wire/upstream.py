@@ -1,7 +1,6 @@
 """One request and its reply, on a connection to an upstream."""
 
 import asyncio
-import select
 from collections.abc import Callable
 from typing import cast
 
@@ -21,8 +20,6 @@ ReplyHead = RawResponseMessage
 
 CONTINUE = 100
 SWITCHING_PROTOCOLS = 101
-
-_ONE_POLL_SECONDS = 0.001  # Unlike a sleep of 0, a timer ends only after the loop has polled its sockets.
 
 _LOST = (ClientError, HttpProcessingError, EofStream, OSError)
 
@@ -61,7 +58,10 @@ class Exchange:
 
         self._may_upgrade = upgrade
         self._chunked = "Transfer-Encoding" in request.headers
-        self._write(head, body.read_nowait(), last=body.exhausted)
+        first = body.read_nowait()
+        if not body.exhausted or len(first) > READ_BUFFER:  # More than one write to the socket.
+            self.protocol.begin_upload()
+        self._write(head, first, last=body.exhausted)
         if not self._sent:
             self._upload = asyncio.create_task(self._send_rest(body))
 
@@ -79,6 +79,8 @@ class Exchange:
         self._answered, self._is_streamed = head.code >= 200, bool(head.chunked)
         if not self._answered and self.protocol.connected:
             self.protocol.start_timeout()  # aiohttp stops it after any head that has no body.
+        elif self._sent and head.code < 300:
+            self.protocol.end_upload()  # Now, so that a long stream holds no third descriptor.
         return head
 
     def read_nowait(self) -> bytes:
@@ -111,6 +113,7 @@ class Exchange:
         """Keep the connection only after a whole request and a whole reply. Otherwise, drop it at once."""
         if self._upload:
             self._upload.cancel()
+        self.protocol.end_upload()
 
         if not (self._sent and self._answered and self.is_complete) or self.protocol.writing_paused:
             self.protocol.abort()
@@ -134,7 +137,6 @@ class Exchange:
             while not self._sent:
                 await writer.drain()
                 data = await body.read()
-                await self._listen_first()
                 if not self.protocol.is_connected():
                     return
                 self._write(b"", data, last=body.exhausted)
@@ -144,18 +146,6 @@ class Exchange:
         except _LOST:
             # The client's loss cancels the handler. The upstream's shows in its reply, if it had sent one.
             return
-
-    async def _listen_first(self) -> None:
-        """Let the event loop read what is waiting.
-
-        An upstream that refuses an upload and closes makes our next write fail, and a transport whose write
-        has failed reads no more.
-        """
-        if self.protocol.is_connected():
-            poll = select.poll()
-            poll.register(self._transport.get_extra_info("socket").fileno(), select.POLLIN)
-            if poll.poll(0):
-                await asyncio.sleep(_ONE_POLL_SECONDS)
 
     def _failure(self, error: Exception) -> Failure:
         name = self._link.name
