@@ -95,6 +95,15 @@ def test_a_control_explains_an_upstreams_own_prompt():
     assert (follow(timeline, PRO, 8, off_by=-150).alerts, timeline.verdict.traffic) == ({}, "verified")
 
 
+def test_a_new_system_prompt_for_the_probes_does_not_blind_the_recount():
+    timeline = target(has_bank=False).serve(PRO, 6, input_tokens=RAW + 900)
+    timeline.configure(setup="with no system prompt").serve(PRO, 6, input_tokens=RAW)
+
+    follow(follow(timeline, None, is_control=True), None, 3, off_by=300)
+
+    assert timeline.alerts == {"follow_up": "ticket"}
+
+
 def test_an_acceptance_covers_what_the_apps_get_now_and_no_other_model():
     timeline = follow(follow(target(), BASALT, 4).accept(), BASALT, 8)
     assert (timeline.alerts, timeline.verdict.traffic, wants_more(timeline)) == ({}, "diverges", False)

@@ -163,6 +163,8 @@ def test_an_honest_reply_may_respell_and_extend_the_name(asked, reported):
         ("gpt-5.4", "gpt-5"),
         ("gpt-5-pro", "gpt-5-2025-08-07"),
         ("o3", "o4"),
+        ("glm-5.3", "glm-5.3-flashx"),
+        ("flagship", "flagship-mini"),
         ("claude-opus-4-8", "claude-opus-4-6"),
         ("claude-opus-4-8", "claude-sonnet-4-8"),
         ("gemini-2.5-flash", "gemini-2.5-flash-lite"),

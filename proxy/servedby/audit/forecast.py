@@ -1,5 +1,6 @@
 """What the schedule is going to cost, said before any of it is spent."""
 
+import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
@@ -94,7 +95,8 @@ def _per_day(target: Target, bank: BankIndex | None) -> list[Spend]:
 
 def _notes(target: Target, bank: BankIndex | None) -> Iterator[str]:
     if follow_up := target.follow_up:
-        count, size = DAYS_A_MONTH * DAY / follow_up.interval, follow_up.max_input_tokens
+        a_day = min(DAY / follow_up.interval, target.budget.probes_per_day or math.inf)
+        count, size = DAYS_A_MONTH * a_day, follow_up.max_input_tokens
         yield f"{target.name}: this includes {count:,.0f} follow-ups of up to {size:,} tokens."
     if check := target.context_check:
         count = DAYS_A_MONTH * DAY / check.interval

@@ -19,15 +19,8 @@ _TEXT_TYPES = frozenset(
 )
 _TEXT_FIELDS = frozenset(
     (
-        "content",
-        "text",
-        "output",
-        "refusal",
-        "name",
-        "partial_json",
-        "tool_calls",
-        "function",
-        "function_call",
+        *("content", "text", "output", "refusal"),
+        *("tool_calls", "function", "function_call", "name", "partial_json"),
     )
 )
 _ARGUMENT_FIELDS = frozenset(("arguments", "input"))  # JSON, as text or as an object.

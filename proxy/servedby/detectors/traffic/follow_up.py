@@ -18,7 +18,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from servedby.detectors.alert import Alert, Severity
-from servedby.detectors.base import Accepted, Answer, Context, Detector, Finding, Observation, Topic, Want
+from servedby.detectors.base import (
+    Accepted,
+    Answer,
+    Context,
+    Detector,
+    Finding,
+    NewSettings,
+    Observation,
+    Topic,
+    Want,
+)
 from servedby.detectors.traffic.recount import Recount, surplus_of
 from servedby.detectors.verdict import TrafficState
 from servedby.dialects.app_request import ReplyFacts
@@ -102,6 +112,8 @@ def step(memory: FollowUpMemory, seen: Observation, context: Context) -> Finding
         case Answer():
             memory = replace(memory, recount=memory.recount.after_probe(seen))
             return Finding(memory, context.standing, traffic=_state(memory, context.standing, context))
+        case NewSettings():  # The probes' counts now differ for a reason, which is no mix of hosts.
+            return Finding(replace(memory, recount=Recount()), context.standing)
         case Accepted():
             memory = replace(memory, accepted=context.standing.after if context.standing else memory.accepted)
             return Finding(memory, traffic=_state(memory, None, context))

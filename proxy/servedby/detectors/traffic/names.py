@@ -12,37 +12,9 @@ _ROUTERS = re.compile(r"(?:^|/)(?:auto|default|free|[\w-]*router|preset/.*)$|^@p
 _PACKAGING = re.compile(
     r"[-_.:](?:(?:mx|nv)?(?:fp|bf|int)\d+|i?q\d\w*|gguf|awq|gptq|mlx|(?:\d\d-)?20\d\d(?!-?\d))(?![a-z\d])"
 )
-_NEUTRAL_WORDS = frozenset(
-    (
-        "v",
-        "preview",
-        "exp",
-        "experimental",
-        "beta",
-        "latest",
-        "instruct",
-        "it",
-        "chat",
-        "reasoner",
-        "versatile",
-    )
-)
-_LESSER_WORDS = frozenset(
-    (
-        "mini",
-        "nano",
-        "micro",
-        "lite",
-        "light",
-        "tiny",
-        "small",
-        "flash",
-        "air",
-        "haiku",
-        "luna",
-        "terra",
-        "distill",
-    )
+_NEUTRAL_WORD = re.compile("v|preview|exp|experimental|beta|latest|instruct|it|chat|reasoner|versatile")
+_LESSER_WORD = re.compile(
+    "mini|nano|micro|lite|light|tiny|small|flashx?|airx?|haiku|luna|terra|spark|distill"
 )
 _NOT_A_VERSION = re.compile(r"\d{3,}|0\d|\d+[ek]")  # A build, a date, a context length or a count of experts.
 _PARAMETERS = re.compile(r"\d+[bm]")
@@ -60,15 +32,16 @@ def can_answer_for(reported: str, asked: str) -> bool:
     if got.base in (wanted.base, *_without_prefix(asked)):
         return True
 
-    wanted_words, got_words = (set(name.words) - _NEUTRAL_WORDS for name in (wanted, got))
+    wanted_words, got_words = _words(wanted), _words(got)
     (wanted_version, wanted_size), (got_version, got_size) = _numbers(wanted), _numbers(got)
     if not wanted_words <= got_words or not (wanted_words or wanted_version):
         return False
     if wanted_size and got_size and not (wanted_size <= got_size or got_size <= wanted_size):
         return False
-    if not wanted_version and len(wanted_words) == 1:
+    if not wanted_version and len(wanted_words) == 1 and (got_version or len(wanted.words) > 1):
         return True  # A vendor's bare name, such as `deepseek-reasoner`, stands for its model of the day.
-    return wanted_version in ([], got_version) and not (got_words - wanted_words) & _LESSER_WORDS
+    is_lesser = any(map(_LESSER_WORD.fullmatch, got_words - wanted_words))
+    return wanted_version in ([], got_version) and not is_lesser
 
 
 def _without_prefix(asked: str) -> list[ModelName]:
@@ -77,6 +50,10 @@ def _without_prefix(asked: str) -> list[ModelName]:
     starts = range(1, min(_MOST_PREFIX_WORDS + 1, len(words)))
     names = (ModelName.parse("-".join(words[at:])).base for at in starts if "".join(words[:at]).isalpha())
     return [name for name in names if name.words and name.version]
+
+
+def _words(name: ModelName) -> set[str]:
+    return {word for word in name.words if not _NEUTRAL_WORD.fullmatch(word)}
 
 
 def _numbers(name: ModelName) -> tuple[list[str], set[str]]:
