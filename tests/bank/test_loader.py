@@ -75,7 +75,7 @@ async def test_a_corrupt_cache_entry_is_made_again(site, tmp_path, fits, folder,
     site.requests.clear()
 
     assert (await load_bank(settings(site), tmp_path)).reference_sha256 == SHA256
-    assert len(fits) == 2 if folder == "fits" else site.part_requests
+    assert (len(fits), bool(site.part_requests)) == ((2, False) if folder == "fits" else (1, True))
     assert path.read_bytes() != damaged
 
 
@@ -238,7 +238,7 @@ async def test_statistics_of_the_wrong_shape_are_refused_by_name(corpus, tmp_pat
         (".", None, "holds neither"),
         (STATISTICS, b'{"schema": "absolute-dominance-v6-bank"}', "absolute-dominance-v6-bank"),
         (STATISTICS, b'{"name": "some-package"}', "not a bank"),
-        (STATISTICS, b"", "the file is empty"),
+        (STATISTICS, b"", "it is empty"),
         (STATISTICS, b"<html>", "not a bank"),
         (REFERENCE, b"\n", "empty|no valid reference answer"),
         (REFERENCE, b'{"prompt": "hello"}\n', "line 1: not a reference batch"),

@@ -58,11 +58,13 @@ def test_honest_traffic_raises_nothing_as_recorded_or_repeated_at_random(corpus)
 
 
 def test_honest_traffic_is_no_other_route_than_probes_of_its_usual_shape(corpus):
-    for (host, model), samples in targets(corpus).items():
-        if len(samples) >= LEAD_TO_RAISE:
-            probe = Answer((), shape=statistics.mode(labels.shape for labels, _ in samples), is_repeated=True)
+    busy = {target: samples for target, samples in targets(corpus).items() if len(samples) >= LEAD_TO_RAISE}
+    assert busy
 
-            assert "other_route" not in kinds_raised(model, [probe, samples, *[probe] * 20]), (host, model)
+    for (host, model), samples in busy.items():
+        probe = Answer((), shape=statistics.mode(labels.shape for labels, _ in samples), is_repeated=True)
+
+        assert "other_route" not in kinds_raised(model, [probe, samples, *[probe] * 20]), (host, model)
 
 
 def scaled(side, change):

@@ -92,7 +92,10 @@ def test_a_damaged_bank_is_refused_with_its_cause(document, damage, cause):
 def test_identity_holds_for_repeats_and_fails_for_every_other_family(corpus, document):
     scorer = scorer_of(document)
 
-    for path in (corpus / "repeats").glob("*.json"):
+    paths = list((corpus / "repeats").glob("*.json"))
+    assert paths
+
+    for path in paths:
         answers = read_answers(path)
         writer = answers[0].model
         for expect in (model for model in scorer.models if model == writer or model.family != writer.family):

@@ -8,12 +8,10 @@ from pathlib import Path
 import msgspec
 
 from servedby.bank.file import BankFile, FileKind
-from servedby.bank.reference import Batch, read_reference
+from servedby.bank.reference import BATCH_LIMIT, Batch, read_reference
 from servedby.bank.snapshot import MAX_ENROLLED
 from servedby.errors import UserError
-from servedby.files import MIB, os_errors, read_bytes, write_atomically
-
-_DRAFT_LIMIT = 32 * MIB
+from servedby.files import os_errors, read_bytes, write_atomically
 
 
 class Enrolled:
@@ -49,7 +47,7 @@ class Enrolled:
         with os_errors(path):
             if not path.exists():
                 return None
-        return next(iter(read_reference(read_bytes(path, _DRAFT_LIMIT), str(path))), None)
+        return next(iter(read_reference(read_bytes(path, BATCH_LIMIT), str(path))), None)
 
     def write_draft(self, path: Path, batch: Batch) -> None:
         write_atomically(path, msgspec.json.encode(batch) + b"\n")

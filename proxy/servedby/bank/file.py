@@ -97,9 +97,6 @@ class _SchemaHeader(msgspec.Struct):
 def read_document(data: bytes, schema: str, kind: type[T], name: str) -> T:
     """Decode a JSON bank. One of another kind or version is not called damaged."""
     text = decode_text(data, name)
-    if not text.strip():
-        raise UserError(f"{name}: the file is empty")
-
     stated = decode_json(text, _SchemaHeader, f"{name}: not a bank").schema
     if stated is None:
         raise UserError(f"{name}: not a bank: it names no schema, where {schema} is expected")

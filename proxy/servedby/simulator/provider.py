@@ -104,10 +104,7 @@ class Provider:
             self._switches[name] = switches
 
     def swap(self, actual: str, *, model: str = EVERY_MODEL) -> None:
-        self.mix({actual: 1}, model=model)
-
-    def mix(self, shares: Mapping[str, float], *, model: str = EVERY_MODEL) -> None:
-        self.switch(model, pool=dict(shares), replay=None)
+        self.switch(model, pool={actual: 1}, replay=None)
 
     def replay(self, answers: Iterable[str], *, model: str = EVERY_MODEL) -> None:
         """Answer probes with these texts, each once, and then with 503."""

@@ -89,7 +89,7 @@ class Database:
         try:
             with self._open().execution_options(writes=writes).begin() as connection:
                 if writes and self.error is not None:
-                    _write_something(connection)
+                    _prove_writable(connection)
                 return work(connection)
         except (SQLAlchemyError, sqlite3.Error, OSError) as error:
             self._disconnect()  # A connection remembers a file as read-only, or holds one that was replaced.
@@ -129,7 +129,7 @@ def _migrated(engine: Engine) -> Engine:
     return engine
 
 
-def _write_something(connection: Connection) -> None:
+def _prove_writable(connection: Connection) -> None:
     """A transaction that happens to change nothing succeeds on a full disk too, and would end the outage."""
     name = secrets.token_hex(8)
     connection.execute(insert(tables.leases).values(name=name, holder=name, until=0))
