@@ -67,9 +67,9 @@ def test_numbers_may_be_spelled_in_the_usual_ways(load, number):
 
 
 def test_extra_body_fields_keep_their_json_types(load):
-    body = load(target("body: {a: [1, 2.5, true, null, '3'], day: 2026-01-01}")).targets[0].body
+    body = load(target("body: {a: [0, 0.5, true, null, '03'], day: 2026-01-01}")).targets[0].body
 
-    assert body == {"a": [1, 2.5, True, None, "3"], "day": "2026-01-01"}
+    assert body == {"a": [0, 0.5, True, None, "03"], "day": "2026-01-01"}
 
 
 def test_anchors_share_settings_between_targets(load):
@@ -171,6 +171,9 @@ MISTAKES = [
     (target(r'expect: "\U99999999"'), "escape names no character"),
     (target("body: {a: !!int '{'}"), "body.a: not a value that JSON can hold"),
     (target("budget: {tokens_per_day: }"), "tokens_per_day: a value is missing; write null"),
+    (target("body: {a: 010}"), "body.a: not a plain number"),
+    (target("body: {a: [12:30]}"), "body.a[0]: not a plain number"),
+    (UPSTREAM.replace("api.example.com", "${HOST}"), "upstreams.main.url: variables are not expanded"),
     (target("body: {a: .nan}"), "body.a: not a value that JSON can hold"),
     (UPSTREAM + "bank: {source: missing.jsonl}", "bank.source: "),
     (UPSTREAM + "bank: {sha256: abc}", "bank: sha256 must be"),

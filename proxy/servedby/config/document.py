@@ -195,6 +195,8 @@ def _json(value: YamlValue) -> object:
         return list(map(_json, value.content))
     if not value.node.tag.endswith((":bool", ":int", ":float")):
         return value.content
+    if re.match(r"[-+]?(0\d|\d+:)", value.node.value):  # YAML reads 010 as 8, and 12:30 as 750.
+        raise value.error("not a plain number; put it in quotes to send it as text")
 
     with contextlib.suppress(ValueError, LookupError, OverflowError, yaml.YAMLError):
         if math.isfinite(scalar := yaml.constructor.SafeConstructor().construct_object(value.node)):

@@ -33,7 +33,7 @@ def load_config(path: Path) -> Config:
     parsers: document.Parsers = {
         Address: Address.parse,
         Duration: Duration.parse,
-        HttpUrl: HttpUrl.parse,
+        HttpUrl: lambda text: HttpUrl.parse(_literal(text)),
         Path: locate,
         Secret: lambda text: Secret(_literal(text)),
     }
