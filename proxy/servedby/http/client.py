@@ -13,7 +13,6 @@ import functools
 import os
 import ssl
 import urllib.request
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -38,7 +37,6 @@ BROKEN = (aiohttp.ClientError, MALFORMED, OSError, ValueError)
 
 async def open_session(
     *,
-    headers: Mapping[str, str] | None = None,
     ca_file: Path | None = None,
     proxy: Secret | None = None,
     connect_timeout: float | None = None,
@@ -50,7 +48,6 @@ async def open_session(
     """
     session = aiohttp.ClientSession(
         connector=connector(_SingleUseProtocol, ssl=await trust(ca_file)),
-        headers=headers,
         proxy=proxy.reveal() if proxy else None,
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(connect=connect_timeout, sock_read=read_timeout),
