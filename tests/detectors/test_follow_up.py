@@ -99,7 +99,7 @@ def test_a_new_system_prompt_for_the_probes_does_not_blind_the_recount():
     timeline = target(has_bank=False).serve(PRO, 6, input_tokens=RAW + 900)
     timeline.configure(setup="with no system prompt").serve(PRO, 6, input_tokens=RAW)
 
-    follow(follow(timeline, None, is_control=True), None, 3, off_by=300)
+    follow(follow(timeline, None, is_control=True), None, 4, off_by=300)
 
     assert timeline.alerts == {"follow_up": "ticket"}
 
