@@ -7,7 +7,7 @@ from aiohttp import web
 from msgspec.structs import replace
 from playwright.async_api import expect
 
-from servedby.admin import pages
+from servedby.admin import pages, runbooks
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.table import DETECTORS
 from servedby.web.markup import render, stylesheet
@@ -130,6 +130,18 @@ async def test_labels_stay_clear_of_their_sentences_in_a_wide_font_and_ratings_f
         await page.add_style_tag(content=stylesheet())
         assert not any(await page.locator("#ratings, #ratings td").evaluate_all(SPILLS))
         assert (await page.locator("#ratings td").first.bounding_box())["width"] > PHONE["width"] / 2
+
+
+async def test_the_runbooks_tables_become_lists_on_a_phone():
+    values = {"root": "./", "status": None, "address": "", "sections": runbooks._sections()}
+    async with chromium() as browser:
+        page = await browser.new_page(viewport=PHONE)
+        await page.set_content(render("servedby.admin", "runbooks.html", **values))
+        await page.add_style_tag(content=stylesheet())
+
+        widths = await page.locator("td").evaluate_all("all => all.map(each => each.offsetWidth)")
+        assert min(widths) > PHONE["width"] * 0.75
+        assert await page.get_by_text("A gateway's cache").get_attribute("data-label") == "Harmless cause"
 
 
 async def test_hostile_text_stays_text_and_fits_a_phone_on_every_page(tmp_path, provider):

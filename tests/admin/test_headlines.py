@@ -88,6 +88,25 @@ def test_follow_ups_are_offered_only_where_they_are_off_and_there_is_traffic():
     assert "follow_up" not in document(following).summary + document(view_of(), listen=None).summary
 
 
+@pytest.mark.parametrize(
+    ("on_mismatch", "listen", "commands"),
+    [
+        ("observe", "here", ["evidence", "block", "accept"]),
+        ("header", "here", ["evidence", "block", "accept"]),
+        ("block", "here", ["evidence", "suspend", "accept"]),
+        ("observe", None, ["evidence", "accept"]),
+    ],
+)
+def test_a_page_says_how_to_change_what_apps_get_and_has_no_step_for_a_lesser_sign(
+    on_mismatch, listen, commands
+):
+    alerts = (Alert("identity_mismatch", Severity.PAGE, NOW), Alert("input_tokens", Severity.TICKET, NOW))
+    verdict = replace(WELL, identity=IdentityState.MISMATCH, enforceable=True, alerts=alerts)
+    target = document(view_of(verdict, target={"on_mismatch": OnMismatch(on_mismatch)}), listen=listen)
+
+    assert [step.command.split()[1] for step in target.advice] == commands
+
+
 def test_a_failed_follow_up_or_context_check_is_shown():
     settings = {"follow_up": FollowUpSettings(key="app"), "context_check": ContextCheckSettings()}
     page = page_of(

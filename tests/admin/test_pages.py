@@ -31,7 +31,8 @@ async def test_the_page_says_what_the_api_says_from_a_swap_to_its_acceptance(tmp
         for alarm in target["verdict"]["alarms"]:
             assert alarm["summary"] in page
         commands = [step["command"] for step in target["advice"] if step["command"]]
-        assert {command.split()[1] for command in commands} == {"evidence", "accept"}
+        assert {command.split()[1] for command in commands} == {"evidence", "suspend", "accept"}
+        assert "--incident 1 " in commands[0] and "Incident 1 has lasted since" in overview
         assert all(command in page and command.endswith(f" --admin {rig.admin}") for command in commands)
         assert f"SERVEDBY_ADMIN_URL={rig.admin}" in await text_of(rig, "/runbooks")
         assert 0 < (await rig.get("/api/v1/targets/flagship/fingerprint"))["answers"] < 12  # Since the swap.

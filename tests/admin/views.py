@@ -8,6 +8,7 @@ from servedby.config.schema import Target
 from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
+from servedby.record import sentences
 from servedby.store.spending import DaySpend
 from servedby.web.markup import render
 
@@ -35,5 +36,5 @@ def document(view, *, bank=None, spare=None, listen="somewhere"):
 
 def page_of(target):
     status = SimpleNamespace(now=NOW, faults=[], ready=True, bank=None, version="0")
-    values = {"root": "./", "path_of": pages.target_path, "past": None, "failure": "none was read"}
+    values = {"root": "./", "path_of": pages.target_path, "say": sentences, "past": None, "failure": "unread"}
     return render("servedby.admin", "target.html", status=status, target=target, **values)

@@ -34,7 +34,7 @@ async def upstream(aiohttp_raw_server):
         "sim-basalt-large",
         "sim-cirrus-flash",
         "novel-1",
-        "text-embedding-3",
+        *("text-embedding-3", "all-minilm", "mj_imagine", "wan2.2-t2v", "voyage-3", "kling-v2"),
     ]
 
     async def handle(request):

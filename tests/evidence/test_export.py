@@ -99,6 +99,7 @@ async def test_an_incidents_report_opens_with_the_claim(tmp_path, provider, chec
 
     entries = json.loads(members["journal/0000000000.json"])["entries"]
     first_bad = next(entry for entry in entries if entry["at"] == incident.first_bad_at)
+    assert "answers from inside an incident" in report_of(members)
     claim = report_of(members).partition("Each probe asks")[0]
     for fact in (
         provider.origin.removeprefix("http://"),

@@ -1,11 +1,13 @@
 import time
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from servedby.config.values import parse_time
+from servedby.record import sentences
 from servedby.record.times import HOUR, Times
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC).timestamp()
@@ -26,6 +28,20 @@ def test_times_add_up_as_the_sets_of_their_hours_do(one, other):
 
     assert found.seconds == len(common) * HOUR
     assert found.by_hour() == [HOUR * sum(each % 24 == hour for each in common) for hour in range(24)]
+
+
+@pytest.mark.parametrize(
+    ("spells", "text"),
+    [
+        ([], ""),
+        ([(22, 27), (46, 51), (60, 60.1)], "Most often wrong from 22:00 to 03:00 UTC."),
+        ([(2, 4), (20, 24)], "Most often wrong from 02:00 to 04:00 and from 20:00 to 24:00 UTC."),
+        ([(3, 37)], "Wrong at all hours of the day."),
+    ],
+)
+def test_the_hours_of_the_day_in_words(spells, text):
+    by_hour = Times((start * HOUR, end * HOUR) for start, end in spells).by_hour()
+    assert sentences.hours(SimpleNamespace(wrong_seconds_by_hour=by_hour)) == text
 
 
 @pytest.fixture

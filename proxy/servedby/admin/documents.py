@@ -63,6 +63,7 @@ class TargetDocument(msgspec.Struct, frozen=True):
     advice: list[Advice]
     verdict: Verdict
     acceptance: AcceptedChange | None  # While it is in force.
+    open_spell: Spell | None
     recent_spell: Spell | None  # Of an incident that is over.
     difference: Difference | None  # The verdict is then another replica's.
     analysis: Analysis | None

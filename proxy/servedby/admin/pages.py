@@ -15,6 +15,7 @@ from servedby.admin.exchange import paging, period
 from servedby.audit.histogram import Fingerprint
 from servedby.audit.journal import Entry, RecordedEvent
 from servedby.audit.status import TargetView
+from servedby.record import sentences
 from servedby.store.database import StoreError
 from servedby.web.habits import HabitPlot, habits
 from servedby.web.markup import render, stylesheet
@@ -138,7 +139,8 @@ async def _past(request: web.Request, view: TargetView) -> _Past:
 async def page(request: web.Request, template: str, **values: object) -> web.Response:
     # Links are relative, so that the page also works below a path of an ingress.
     root = "../" * (request.rel_url.raw_path.count("/") - 1) or "./"
-    text = await asyncio.to_thread(render, __package__, template, root=root, path_of=target_path, **values)
+    shared = {"root": root, "path_of": target_path, "say": sentences}
+    text = await asyncio.to_thread(render, __package__, template, **shared, **values)
     return web.Response(text=text, content_type="text/html")
 
 

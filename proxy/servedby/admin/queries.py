@@ -53,7 +53,7 @@ def targets(
 ) -> Page[TargetDocument]:
     views, start = proxy.board.views(), cursor or 0
     if urgent_first:
-        views.sort(key=lambda view: triage.URGENCY[triage.condition(view)])
+        views.sort(key=triage.urgency)
 
     end = start + limit
     return Page(
@@ -63,6 +63,7 @@ def targets(
 
 def target(proxy: Proxy, admin_url: str, view: TargetView) -> TargetDocument:
     settings, stored, gap = view.target, view.status, view.gap
+    has_traffic = proxy.config.listen is not None
     follow_up = context_check = None
     if settings.follow_up:
         due_at = follow_up_due(settings, stored, view.now)
@@ -77,10 +78,11 @@ def target(proxy: Proxy, admin_url: str, view: TargetView) -> TargetDocument:
         reference=settings.reference,
         interval_seconds=float(settings.interval),
         condition=triage.condition(view),
-        summary=sentences.summary(view, proxy.keeper.bank, offers_follow_up=proxy.config.listen is not None),
+        summary=sentences.summary(view, proxy.keeper.bank, offers_follow_up=has_traffic),
         alerts=triage.alerts(view),
-        advice=triage.advice(view, admin_url),
+        advice=triage.advice(view, admin_url, has_traffic=has_traffic),
         verdict=stored.verdict,
+        open_spell=stored.record.open_spell,
         recent_spell=stored.record.recent_spell(view.now),
         acceptance=stored.acceptance
         if stored.verdict.accepted or triage.is_divergence_accepted(view)

@@ -7,7 +7,6 @@ from servedby.admin.context import PROXY
 from servedby.admin.exchange import reply, time_of
 from servedby.audit.status import TargetView
 from servedby.config.values import suggestion
-from servedby.record import sentences
 from servedby.record.documents import PeriodReport
 from servedby.record.report import removed_targets, report
 
@@ -30,7 +29,6 @@ async def page(request: web.Request) -> web.StreamResponse:
         "report.html",
         report=await _report(request),
         status=queries.status(request.app[PROXY]),
-        say=sentences,
         periods=pages.PERIODS,
         since=request.query.get("since", DEFAULT_PERIOD),
         only=only,

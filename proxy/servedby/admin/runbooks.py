@@ -8,9 +8,11 @@ import functools
 import re
 import shlex
 from importlib import resources
+from itertools import pairwise
 
 from aiohttp import web
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 
 from servedby.admin.context import admin_url
 from servedby.web.markup import render
@@ -36,5 +38,20 @@ def _sections() -> list[tuple[str, str]]:
     sections = []
     for section in re.split(r"^#+ ", _LINK_TO_MANUAL.sub(r"`docs/\1`", text), flags=re.MULTILINE)[1:]:
         title, _, body = section.partition("\n")
-        sections.append((title, markdown.render(body)))
+        tokens = markdown.parse(body)
+        _label_cells(tokens)
+        sections.append((title, markdown.renderer.render(tokens, markdown.options, {})))
     return sections
+
+
+def _label_cells(tokens: list[Token]) -> None:
+    """On a phone, a table becomes a list, and each cell brings its column's heading."""
+    headings: list[str] = []
+    for token, following in pairwise(tokens):
+        if token.type == "table_open":
+            headings = []
+        elif token.type == "th_open":
+            headings.append(following.content)
+        elif token.type == "td_open":
+            token.attrSet("data-label", headings[0])
+            headings = [*headings[1:], headings[0]]

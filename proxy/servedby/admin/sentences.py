@@ -17,7 +17,7 @@ MOSTLY = 0.8  # A smaller foreign share is described as a mixed pool, not as a s
 
 _TRAFFIC = {
     TrafficState.UNCHECKED: "Traffic is unchecked",
-    TrafficState.CONSISTENT: "Traffic's replies show nothing against that",
+    TrafficState.CONSISTENT: "Apps' replies show nothing against that",
     TrafficState.VERIFIED: "Follow-ups show that traffic gets the same model",
 }
 
@@ -70,7 +70,9 @@ def _probes(view: TargetView, bank: Bank | None) -> str:
     if verdict.answered_at is None:
         return "Probes have had no usable answer yet."
     if verdict.identity is IdentityState.MISMATCH:
-        return _mismatch(verdict) + (", which was accepted." if verdict.accepted else ".")
+        if verdict.accepted:
+            return f"{_mismatch(verdict)}, which was accepted."
+        return f"{_mismatch(verdict)}." + ("" if verdict.alerts else " No alert stands yet.")
 
     # Another test can be ahead of identity. Its own words can't contradict it.
     if change := next((each for each in target_alerts(view) if kinds.topic(each) is Topic.MODEL), None):
@@ -121,12 +123,18 @@ def _resemblance(verdict: Verdict) -> str:
 def _drift(view: TargetView) -> str:
     """A change has its alert. No change is worth a sentence only where identity can say nothing."""
     verdict, reference = view.status.verdict, view.target.reference
-    if verdict.drift is DriftState.SUSPECT and not verdict.alerts:
+    if (
+        verdict.drift is DriftState.SUSPECT
+        and not verdict.alerts
+        and verdict.identity is not IdentityState.MISMATCH
+    ):
         return f"The answers may differ from {reference}'s." if reference else "The answers may be changing."
 
     has_identity = verdict.judged_at is not None and verdict.identity is not IdentityState.UNLISTED
     if has_identity or verdict.answered_at is None or needs_attention(view):
         return ""
+    if verdict.drift is DriftState.STABLE and verdict.accepted:
+        return "It has not changed since the acceptance."
     if verdict.drift is DriftState.STABLE:
         return f"It answers as {reference} does." if reference else "It answers as it did before."
     return "Its baseline is still being learned." if verdict.drift is DriftState.LEARNING else ""
@@ -136,6 +144,8 @@ def _traffic(view: TargetView, offers_follow_up: bool) -> str:
     verdict = view.status.verdict
     if verdict.answered_at is None or (verdict.identity is IdentityState.MISMATCH and not verdict.accepted):
         return ""  # There is nothing to hold traffic to, or nothing left to find in it.
+    if view.status.failed_rounds:
+        return ""  # The failure comes first.
     if verdict.traffic is TrafficState.DIVERGES or needs_attention(view):
         return "Set follow_up to test which model traffic gets." if offers_follow_up else ""
-    return _TRAFFIC[verdict.traffic] + ("; set follow_up to verify it." if offers_follow_up else ".")
+    return _TRAFFIC[verdict.traffic] + ("; set follow_up to test it." if offers_follow_up else ".")

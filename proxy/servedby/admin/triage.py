@@ -9,8 +9,10 @@ from msgspec.structs import replace
 from servedby.alerts import kinds
 from servedby.alerts.groups import target_alerts
 from servedby.audit.status import Gap, TargetView
+from servedby.config.schema import OnMismatch
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import Topic
+from servedby.detectors.table import DETECTORS
 from servedby.detectors.verdict import TrafficState
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
@@ -26,9 +28,6 @@ class Condition(StrEnum):
     ACCEPTED = "accepted"  # Not the expected model, and an operator has said that this is in order.
     UNCHANGED = "unchanged"  # No bank knows the expected model, but the answers are as they were.
     MATCH = "match"
-
-
-URGENCY = {condition: rank for rank, condition in enumerate(Condition)}
 
 
 class AlertDocument(msgspec.Struct, frozen=True):
@@ -82,6 +81,11 @@ def condition(view: TargetView) -> Condition:
     return Condition.MATCH if verdict.identity is IdentityState.MATCH else Condition.UNSURE
 
 
+def urgency(view: TargetView) -> tuple[int, bool]:
+    """A key to sort by. A target that is well again comes before those that were well all along."""
+    return list(Condition).index(condition(view)), view.status.record.recent_spell(view.now) is None
+
+
 def described(alert: Alert) -> AlertDocument:
     advice, runbook, topic = kinds.advice(alert), kinds.runbook(alert), kinds.topic(alert)
     return AlertDocument(alert.kind, alert.severity, alert.since, alert.summary, advice, runbook, topic)
@@ -104,20 +108,34 @@ def alerts(view: TargetView) -> list[AlertDocument]:
     return [*others, replace(failure, severity=gap.severity if gap else None, advice=remedy(cause))]
 
 
-def advice(view: TargetView, admin_url: str) -> list[Advice]:
+def advice(view: TargetView, admin_url: str, *, has_traffic: bool) -> list[Advice]:
     def command(name: str, options: str = "") -> str:
         words = ("servedby", name, shlex.quote(view.target.name), options, "--admin", shlex.quote(admin_url))
         return " ".join(filter(None, words))
 
     def command_for(alert: AlertDocument) -> str | None:
         if alert.topic in (Topic.MODEL, Topic.TRAFFIC):
-            return command("evidence", "--since 7d")
+            spell = view.status.record.open_spell
+            return command("evidence", f"--incident {spell.incident}" if spell else "--since 7d")
         return command("probe") if alert.kind in (Gap.PROBES_FAILING, Gap.NO_RECENT_ROUND) else None
 
-    steps = list(dict.fromkeys(Advice(alert.advice, command_for(alert)) for alert in alerts(view)))
+    # What another model brings with it, such as other token counts, needs no step of its own.
+    standing = alerts(view)
+    if any(each.topic is Topic.MODEL for each in standing):
+        standing = [each for each in standing if not (each.topic and DETECTORS[each.kind].follows_model)]
+    steps = list(dict.fromkeys(Advice(alert.advice, command_for(alert)) for alert in standing))
+
+    if view.is_blocked_by_hand:
+        steps.append(Advice("The block ends by itself, or you can end it now.", command("block", "--end")))
+    elif has_traffic and view.guard_action in (OnMismatch.BLOCK, OnMismatch.FAILOVER):
+        text = "If apps need this upstream anyway, let their requests through for a while."
+        steps.append(Advice(text, command("suspend", "--for 1h")))
+    elif has_traffic and view.status.verdict.severity is Severity.PAGE:
+        does = "send them to the spare" if view.target.on_mismatch is OnMismatch.FAILOVER else "refuse them"
+        text = f"Apps' requests still go to this upstream. If they must not, {does} for a while."
+        steps.append(Advice(text, command("block", "--for 2h")))
+
     if view.status.verdict.alerts:
         text = "If the change is legitimate, accept it. That clears the alerts and starts a new baseline."
         steps.append(Advice(text, command("accept", "--reason '...'")))
-    if view.is_blocked_by_hand:
-        steps.append(Advice("The block ends by itself, or you can end it now.", command("block", "--end")))
     return steps

@@ -77,8 +77,8 @@ def _advice(alert: Alert, view: TargetView | None) -> str:
 
 
 def _spell(view: TargetView) -> str:
-    spell = view.status.record.spell
-    if spell is None or spell.ended_at is not None or spell.number == 1:
+    spell = view.status.record.open_spell
+    if spell is None or spell.number == 1:
         return ""
     which = f"spell {spell.number} of incident {spell.incident}"
     return f"The swap came back within a day, so this is another spell of the same incident: {which}."

@@ -53,7 +53,8 @@ def forecast(config: Config, bank: BankIndex | None = None) -> Forecast:
 
 def describe(ends: Sequence[Spend]) -> str:
     """Under a cap, either end of a range may hold the larger figure."""
-    text = f"{_span([end.probes for end in ends], 0)} probes and {_tokens([end.tokens for end in ends])}"
+    probes = _span([end.probes for end in ends], 0)
+    text = f"{probes} probe{'s' * (probes != '1')} and {_tokens([end.tokens for end in ends])}"
     if any(end.cost for end in ends):
         text += f", which is {_span([end.cost for end in ends], 2)} in money"
     return text

@@ -92,6 +92,10 @@ class Record(Struct, frozen=True, omit_defaults=True):
     endpoint: str | None = None
     interval: float | None = None  # It says when a verdict is stale, also after the target is removed.
 
+    @property
+    def open_spell(self) -> Spell | None:
+        return self.spell if self.spell and self.spell.ended_at is None else None
+
     def recent_spell(self, now: float) -> Spell | None:
         """The latest, if it ended lately and was this endpoint's."""
         ended_at = self.spell and self.spell.ended_at
@@ -112,7 +116,7 @@ def is_verified(verdict: Verdict) -> bool:
 
 
 def record_after(record: Record, entry: Entry, step: Step, target: Target) -> Record:
-    spell = record.spell if record.spell and record.spell.ended_at is None else None
+    spell = record.open_spell
     record = replace(record, interval=float(target.interval))
     if isinstance(entry.cause, Restart):
         ended = spell and replace(spell, ended_at=entry.at, ending=Ending.RECONFIGURED)

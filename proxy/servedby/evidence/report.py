@@ -22,7 +22,7 @@ from servedby.web.timeline import timeline
 
 MOST_EVENTS = 200
 MOST_CITATIONS = 60
-IDS_AN_INCIDENT = 6
+IDS_A_SPELL = 6
 LEAD_UP = 3  # Entries with probes before an event, which are what it rests on.
 
 CANNOT_SHOW = (
@@ -65,7 +65,8 @@ class ReportFacts:
         self.event_count = 0
         self.events: deque[Event] = deque(maxlen=MOST_EVENTS)
         self.rounds: deque[Entry] = deque(maxlen=histogram.FINGERPRINT_ANSWERS)
-        self.incident_ids: defaultdict[int, list[str]] = defaultdict(list)  # By incident.
+        self.bad_rounds: deque[Entry] = deque(maxlen=histogram.FINGERPRINT_ANSWERS)  # Those inside a spell.
+        self.spell_ids: defaultdict[tuple[int, int], list[str]] = defaultdict(list)  # By incident and number.
 
     def add(self, segment: Sequence[Entry]) -> None:
         self.totals.add(segment)
@@ -105,15 +106,17 @@ class ReportFacts:
         for spell in self._spells:
             shows_it = isinstance(entry.cause, FollowUpSent if spell.basis is Basis.FOLLOW_UPS else Round)
             if shows_it and has_evidence and spell.first_bad_at <= entry.at <= spell.last_bad_at:
-                quoted = self.incident_ids[spell.incident]
-                quoted[:] = [*quoted, *filter(None, ids)][:IDS_AN_INCIDENT]
+                quoted = self.spell_ids[spell.incident, spell.number]
+                quoted[:] = [*quoted, *filter(None, ids)][:IDS_A_SPELL]
+                if isinstance(entry.cause, Round):
+                    self.bad_rounds.append(entry)
 
 
 def write_report(
     summary: ArchiveSummary, facts: ReportFacts, points: Sequence[Point], fresh_for: float, bank: Bank | None
 ) -> str:
     expected = facts.rounds[-1].verdict.expected
-    fingerprint = histogram.fingerprint(reversed(facts.rounds), bank, expected)
+    fingerprint = histogram.fingerprint(reversed(facts.bad_rounds or facts.rounds), bank, expected)
     return render(
         __package__,
         "report.html",

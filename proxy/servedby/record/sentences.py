@@ -2,15 +2,17 @@
 
 from itertools import groupby
 
-from servedby.audit.incidents import Basis, Ending
+from servedby.audit.incidents import Basis, Ending, Spell
 from servedby.fingerprint.reading import in_words
 from servedby.record.documents import Incident, PeriodReport, Range, TargetReport
+from servedby.record.times import HOUR
 from servedby.web.markup import counted, moment, roughly
 
 SPELLS_LISTED = 5
 MOSTLY = 0.8  # A smaller foreign share is a mixed pool.
-BUSY_HOUR = 0.5  # Of the wrong time in the worst hour of the day.
+BUSY_HOUR = 0.4  # Of the worst hour's wrong time. Below a half, since 25 hours on end touch one hour twice.
 
+_TO_THE_MINUTE = "%Y-%m-%d %H:%M"
 _ENDINGS = {
     Ending.RECOVERED: "good answers had cleared the alert",
     Ending.ACCEPTED: "an operator accepted the change",
@@ -34,14 +36,21 @@ def start(incident: Incident) -> str:
     first_bad = f"{moment(incident.first_bad_at)} (the first bad answer)"
     if incident.last_good_at is None:
         return f"By {first_bad}. No good answer came before it."
-    return f"Between {moment(incident.last_good_at)} (the last good answer) and {first_bad}."
+
+    is_exact = incident.spells[0].basis is not Basis.DRIFT
+    last_good = "the last good answer" if is_exact else "the last answer known to be good"
+    return f"Between {moment(incident.last_good_at)} ({last_good}) and {first_bad}."
 
 
 def end(incident: Incident) -> str:
-    last_bad = f"bad answer came at {moment(incident.last_bad_at)}"
+    if incident.spells[-1].basis is Basis.DRIFT:
+        last_bad = f"The answers were bad until at least {moment(incident.last_bad_at)}."
+    else:
+        last_bad = f"The last bad answer came at {moment(incident.last_bad_at)}."
+
     if incident.ended_at is None or incident.ending is None:
-        return f"Not yet. The latest {last_bad}."
-    return f"At {moment(incident.ended_at)}, when {_ENDINGS[incident.ending]}. The last {last_bad}."
+        return f"Not yet. {last_bad}"
+    return f"At {moment(incident.ended_at)}, when {_ENDINGS[incident.ending]}. {last_bad}"
 
 
 def traffic(incident: Incident) -> str:
@@ -57,42 +66,55 @@ def cost(incident: Incident) -> str:
     return f"{_range(incident.cost, 2 if incident.cost.most >= 1 else 4)}, at the configured price."
 
 
-def spells(incident: Incident) -> str:
-    latest = incident.spells[-SPELLS_LISTED:]
-    times = ", ".join(f"{moment(each.first_bad_at)} to {moment(each.last_bad_at)}" for each in latest)
-    return f"{len(incident.spells)}{'' if latest == incident.spells else ', of which the latest'}: {times}."
-
-
 def facts(incident: Incident) -> dict[str, str]:
-    found = {
-        "Began": start(incident),
-        "Ended": end(incident),
-        "Spells": spells(incident) if len(incident.spells) > 1 else "",
-        "Traffic": traffic(incident),
-        "Cost": cost(incident) if incident.requests.most else "",
-    }
-    return {label: text for label, text in found.items() if text}
+    found = {"Began": start(incident), "Ended": end(incident)}
+    for each in incident.spells[-SPELLS_LISTED:] if len(incident.spells) > 1 else ():
+        found[f"Spell {each.number}"] = f"From {moment(each.first_bad_at)} to {moment(each.last_bad_at)}."
+
+    found["Traffic"] = traffic(incident)
+    return found | {"Cost": cost(incident)} if incident.requests.most else found
 
 
 def hours(target: TargetReport) -> str:
     """The hours of the day that hold most of the wrong time."""
-    by_hour, runs = target.wrong_seconds_by_hour, []
-    for is_busy, group in groupby(range(24), lambda hour: by_hour[hour] > BUSY_HOUR * max(by_hour)):
-        if is_busy and (run := list(group)):
-            runs.append(f"{run[0]:02}:00 to {run[-1] + 1:02}:00")
-    return f"Most often wrong from {', '.join(runs)} UTC." if runs else ""
+    by_hour = target.wrong_seconds_by_hour
+    is_busy = [seconds > BUSY_HOUR * max(by_hour) for seconds in by_hour]
+    if all(is_busy):
+        return "Wrong at all hours of the day."
+
+    # Counted from a quiet hour, so that midnight does not cut a night in two.
+    day = [(is_busy.index(False) + step) % 24 for step in range(24)]
+    runs = [list(run) for busy, run in groupby(day, is_busy.__getitem__) if busy]
+    spans = " and ".join(f"from {run[0]:02}:00 to {run[-1] + 1:02}:00" for run in runs)
+    return spans and f"Most often wrong {spans} UTC."
 
 
-def remark(target: TargetReport, since: float) -> str:
+def period(report: PeriodReport) -> str:
+    began = f" Auditing began at {moment(_began(report))}." if _began(report) > report.since else ""
+    return f"From {moment(report.since)} to {moment(report.until)} UTC.{began}"
+
+
+def remark(target: TargetReport, report: PeriodReport) -> str:
     """What a reader needs to make sense of the shares."""
     if not target.has_data:
         return "No answers in this period."
     remarks = (
         (target.is_removed, "It is no longer configured."),
-        (target.since > since, f"Audited since {moment(target.since)}."),
+        (target.since > _began(report) + HOUR, f"Audited since {moment(target.since)}."),
         (target.expected is None, "No bank lists this model, so its time is never verified."),
     )
     return " ".join(text for applies, text in remarks if applies)
+
+
+def spell_news(spell: Spell) -> str:
+    """What follows an incident's number beside its target's verdict."""
+    if spell.ended_at is None:
+        again = f"is back, in spell {spell.number}, since" if spell.number > 1 else "has lasted since"
+        return f"{again} {moment(spell.first_bad_at, _TO_THE_MINUTE)} UTC."
+
+    spells = f", after {spell.number} spells" if spell.number > 1 else ""
+    other = in_words(spell.served) if spell.served else "another model"
+    return f"ended at {moment(spell.ended_at, _TO_THE_MINUTE)} UTC{spells}: {other} had been answering."
 
 
 def incident_count(count: int) -> str:
@@ -122,6 +144,10 @@ def period_finding(report: PeriodReport) -> tuple[bool, str]:
     }
     lapses = " and ".join(f"{state} for {roughly(max(time, 1))}" for state, time in parts.items() if time > 0)
     return False, lapses and f"since {moment(report.since)} UTC, the target was {lapses}"
+
+
+def _began(report: PeriodReport) -> float:
+    return min((each.since for each in report.targets if each.has_data), default=report.since)
 
 
 def _range(amount: Range[int] | Range[float], digits: int = 0) -> str:

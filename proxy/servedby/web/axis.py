@@ -23,6 +23,7 @@ _STEPS = (
 class Tick(msgspec.Struct, frozen=True):
     place: float
     label: str
+    is_minor: bool = False  # A phone has room for every other label, and those include the dates.
 
 
 class TimeAxis(msgspec.Struct, frozen=True):
@@ -42,7 +43,7 @@ class TimeAxis(msgspec.Struct, frozen=True):
         step = next((step for step in _STEPS if step >= least), math.ceil(least / _STEPS[-1]) * _STEPS[-1])
 
         times = range(math.ceil(self.start / step) * step, math.ceil(self.end), step)
-        ticks = (Tick(self.place(at), moment(at, _form(at, step))) for at in times)
+        ticks = (Tick(self.place(at), moment(at, _form(at, step)), at // step % 2 == 1) for at in times)
         return [tick for tick in ticks if MARGIN <= tick.place <= 100 - MARGIN]
 
 

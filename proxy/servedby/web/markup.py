@@ -8,7 +8,7 @@ from importlib import resources
 import jinja2
 
 from servedby.config.values import Duration
-from servedby.fingerprint.reading import NOT_MODEL, UNKNOWN, in_words
+from servedby.fingerprint.reading import NOT_MODEL, UNKNOWN
 
 # Control characters, those that reorder the text around them, and halves of pairs that UTF-8 can't hold.
 _DECEPTIVE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -82,7 +82,6 @@ def _environment(package: str) -> jinja2.Environment:
         amount=amount,
         counted=counted,
         model_name=model_name,
-        in_words=in_words,
         duration=Duration,
         words=words,
     )

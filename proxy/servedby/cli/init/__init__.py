@@ -106,7 +106,7 @@ def _upstream(text: str, key_variable: str | None) -> tuple[Upstream, list[Api]]
 def _print_cost(config: Config, bank: Bank) -> None:
     ends = zip(*(probe_costs(target, bank) for target in config.targets), strict=True)
     print_note(f"Estimated cost of the trial: {describe([sum(end, Spend()) for end in ends])}.")
-    print_note(f"Once you run `servedby serve`: {forecast(config, bank).summary}")
+    print_note(f"{forecast(config, bank).summary} That begins only with `servedby serve`.")
 
 
 def _print_outcome(config: Config, bank: Bank, output: Path) -> None:

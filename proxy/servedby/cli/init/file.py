@@ -56,9 +56,9 @@ def _lines(config: Config, bank: BankIndex, trials: Sequence[Trial]) -> Iterator
     yield "# Written by `servedby init`. After editing, try it with `servedby config check`."
     yield f"listen: {config.listen}  # Point your apps here. The status page is {config.admin.url}."
     if config.data_dir != default_data_dir():
-        yield f"data_dir: {_text(str(config.data_dir.absolute()))}"
+        yield f"data_dir: {_text(str(config.data_dir.resolve()))}"
     if source != PUBLISHED_SITE:
-        source = without_secrets(source) if is_site(source) else str(Path(source).absolute())
+        source = without_secrets(source) if is_site(source) else str(Path(source).resolve())
         yield f"bank:\n  source: {_text(source)}"
 
     yield f"\nupstreams:\n  main:\n    url: {_text(without_secrets(upstream.url))}"
@@ -70,6 +70,7 @@ def _lines(config: Config, bank: BankIndex, trials: Sequence[Trial]) -> Iterator
     yield "\ndefaults:  # For every target."
     yield f"  interval: {config.targets[0].interval}  # Between probes. In doubt, more are sent at once."
     yield f"  on_mismatch: {config.targets[0].on_mismatch}  # Or header, block or failover."
+    yield "  # price: {input: 2.50, output: 10}  # For a million tokens. It gives each incident a cost."
     yield "\ntargets:"
     for trial in sorted(trials, key=lambda trial: trial.target.model):
         yield from _target_lines(trial, bank)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 import typer
+from rich.cells import cell_len, set_cell_size
 
 from servedby.bank.bank import BankIndex
 from servedby.cli.shared.terminal import err, print_note
@@ -18,9 +19,10 @@ MOST_UNLISTED_SHOWN = 40  # Routers list hundreds. Any of them can still be pick
 
 # Lists of models don't say what each is for, so the name decides.
 _NOT_FOR_CHAT = re.compile(
-    r"embed|rerank|moderation|whisper|transcri|realtime|dall-?e|diffusion|turbo-instruct|^blindtest/"
-    r"|(?<![a-z])(?:tts|stt|asr|speech|voice|audio|music|lyria|image|imagen|flux|sdxl|video|sora|veo|ocr"
-    r"|bge|gte|e5|clip|guard|aqa|davinci|babbage)(?![a-z])"
+    r"embed|rerank|similarity|minilm|moderation|whisper|transcri|realtime|turbo-instruct|^blindtest/"
+    r"|dall-?e|diffusion|midjourney|cogv|ideogram|recraft|seedream|seedance|hailuo"
+    r"|(?<![a-z])(?:tts|stt|asr|speech|voice|audio|music|lyria|suno|bge|gte|e5|voyage|clip|ocr|guard|aqa"
+    r"|image|imagen|imagine|mj|flux|sdxl|video|sora|veo|kling|[ti]2[vi]|ada|davinci|babbage)(?![a-z])"
 )
 
 
@@ -49,11 +51,12 @@ def choose_models(listed: Sequence[str], bank: BankIndex, *, take_all: bool) -> 
         raise UserError("the upstream lists no model that chats; name one with --model")
 
     shown = known + others[:MOST_UNLISTED_SHOWN]
-    width = max(map(len, shown))
+    width = max(map(cell_len, ["Model", *shown]))
+    print_note(f"     {'Model':<{width}}  The bank's name for it")
     for number, name in enumerate(shown, start=1):
         resolution = bank.resolve(name)
         status = resolution.model or "; ".join(filter(None, ("not in the bank", resolution.hint)))
-        print_note(f"{number:>3}  {name:<{width}}  {status}")
+        print_note(f"{number:>3}  {set_cell_size(name, width)}  {status}")
     if hidden := len(others) - len(shown) + len(known):
         err.print(f"     and {hidden} more that the bank lacks")
 

@@ -6,6 +6,7 @@ from servedby.admin.documents import TargetDocument
 from servedby.cli.shared.terminal import print_result
 from servedby.config.values import Duration
 from servedby.detectors.alert import Severity
+from servedby.record.sentences import spell_news
 from servedby.web.markup import amount
 
 
@@ -13,6 +14,8 @@ def print_target(target: TargetDocument, *, with_advice: bool = True) -> None:
     verdict, answered_at = target.verdict, target.last_round_at
     print_result(target.name, "bold")
     _line(target.summary)
+    if spell := target.open_spell or target.recent_spell:
+        _line(f"Incident {spell.incident} {spell_news(spell)}")
     if target.acceptance:
         _line(f"Accepted because: {target.acceptance.reason}")
 
