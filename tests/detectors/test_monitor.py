@@ -209,6 +209,14 @@ def test_a_baseline_spoiled_by_a_swap_starts_over_and_leaves_with_the_stranger()
     assert (timeline.alerts, timeline.verdict.drift) == ({}, "learning")
 
 
+def test_a_baseline_that_a_stricter_rate_left_short_outlasts_a_swap():
+    target = Timeline().serve(PRO, 12).serve(BASALT, 4).configure(false_alarm_rate=1e-7)
+    for _ in range(15):
+        target.serve([PRO])
+
+    assert (target.alerts, len(target.events("baseline_started"))) == ({}, 1)
+
+
 def test_accepting_clears_the_alarm_for_that_model_alone():
     timeline = Timeline().serve(PRO, LEARNED).serve(BASALT, 3).accept("we moved")
     assert (timeline.alerts, timeline.verdict.drift) == ({}, "learning")

@@ -94,6 +94,15 @@ def test_a_pool_is_one_spell_from_its_first_foreign_answer_to_its_latest(target)
     assert 0.25 < spell.foreign_share < 0.45
 
 
+@pytest.mark.parametrize(("model", "endpoint"), [(BASALT, "host"), (PRO, None)])
+def test_a_spell_with_no_endpoint_on_record_gets_that_of_its_next_bad_answer(target, model, endpoint):
+    target.ask(BASALT, 9)
+    target.record = msgspec.structs.replace(target.record, endpoint="host")
+    target.ask(model)
+
+    assert target.spell.endpoint == endpoint
+
+
 def test_a_target_that_was_never_right_has_no_last_good_answer():
     target = Recorded()
 

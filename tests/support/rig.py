@@ -28,7 +28,7 @@ _fits = {}
 
 def _seeded():
     """The same in every run of a test, but another after a restart, which must not repeat challenges."""
-    test = os.environ["PYTEST_CURRENT_TEST"]
+    test = os.environ.get("PYTEST_CURRENT_TEST")  # Benchmarks and the README's picture use a rig too.
     _starts[test] += 1
     return random.Random(f"{test} {_starts[test]}")
 

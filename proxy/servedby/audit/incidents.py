@@ -144,7 +144,8 @@ def record_after(record: Record, entry: Entry, step: Step, target: Target) -> Re
     if any(_topic(each) is Topic.TRAFFIC for each in alerts) and not _is_about_probes(alerts):
         spell = replace(spell, basis=Basis.FOLLOW_UPS)
     if sign := signs.get(spell.basis):
-        spell = _extend(spell, sign, entry, alerts)
+        endpoint = spell.endpoint or (None if sign.is_good else record.endpoint)
+        spell = _extend(replace(spell, endpoint=endpoint), sign, entry, alerts)
     if alerts:
         return replace(record, spell=spell, onsets=onsets)
 

@@ -59,7 +59,7 @@ def _target_row(target: TargetReport, found: PeriodReport) -> Row:
 
 def _print_shares(title: str, rows: list[Row]) -> None:
     """Not a table of rich's, which would cut a name short to fit a pipe's 80 columns."""
-    width = max(cell_len(label) for label, *_ in [(title,), *rows])
+    width = max(map(cell_len, [title, *(row[0] for row in rows)]))
     headings = (*TimeSplit.__struct_fields__, "incidents")
 
     def line(label: str, cells: Iterable[str]) -> str:

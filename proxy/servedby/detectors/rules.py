@@ -36,7 +36,8 @@ class Models:
             yield OtherModel(latest, is_attributed=has_changed)
 
         substitute_left = self.drift.of_substitute and self.attribution.departure is None
-        was_learning = old.drift.drift.state is DriftState.LEARNING
+        is_back = old.attribution.departure is not None and self.attribution.departure is None
+        was_learning = old.drift.drift.state is DriftState.LEARNING and not is_back
         if has_changed and not self.drift.follows_reference and (substitute_left or was_learning):
             yield self.new_baseline("another model answers than the one it was learned from")
 

@@ -7,6 +7,7 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
+from servedby import __version__
 from servedby.admin.documents import ErrorDocument, Page, TargetDocument
 from servedby.cli.shared.calling import Caller, ErrorReply, Unavailable, read_token
 from servedby.cli.shared.options import time_parameter
@@ -46,7 +47,8 @@ class AdminClient:
         return self.call("GET", f"/report?{urlencode(query)}", PeriodReport)
 
     def call(self, method: str, path: str, kind: type[T], body: object = None) -> T:
-        return decode_json(self.fetch(method, path, body), kind, f"the reply from {self.url}")
+        name = f"is {self.url} the admin port of servedby {__version__}? Its reply can't be read"
+        return decode_json(self.fetch(method, path, body), kind, name)
 
     def fetch(self, method: str, path: str, body: object = None, timeout: float = TIMEOUT_SECONDS) -> bytes:
         try:
