@@ -63,7 +63,7 @@ async def test_every_fault_has_its_outcome_and_is_never_scored(provider, api, st
 
         assert (fault, result.outcome, result.numbers) == (fault, outcome, ())
         assert result.detail and KEY not in repr(result)
-    assert provider.probes == len(expected)
+    assert provider.probes == len(expected) + (api is Api.MESSAGES)  # Its 401 is tried with one key header.
 
 
 @every_api

@@ -82,6 +82,9 @@ def serve(aiohttp_raw_server):
         pytest.param(chunk("<think>" + LIST, "stop") + DONE, Outcome.SHORT_LIST, id="only reasoning"),
         pytest.param(chunk(LIST) + b"data: {oops\n\n" + DONE, Outcome.MALFORMED, id="broken event"),
         pytest.param(b'{"detail": "no"}', Outcome.MALFORMED, id="other JSON"),
+        pytest.param(event(payload={"text": LIST}) + DONE, Outcome.MALFORMED, id="unknown events"),
+        pytest.param(b"data: " + completion() + b"\n\n" + DONE, Outcome.ACCEPTED, id="a reply as an event"),
+        pytest.param(event(choices=[{"text": LIST}]) + DONE, Outcome.ACCEPTED, id="the older completions"),
         pytest.param(b"", Outcome.MALFORMED, id="empty"),
     ],
 )
@@ -286,13 +289,15 @@ async def test_an_error_that_quotes_the_system_prompt_loses_its_words(serve):
 
 @pytest.fixture
 def picky(aiohttp_raw_server):
-    """A sender to a server that answers 422 with `complain(body)`, unless that is empty."""
+    """A sender to a server that answers an error with `complain(body)`, unless that is empty."""
 
-    async def start(complain, api=Api.CHAT, **options):
+    async def start(complain, api=Api.CHAT, status=422, **options):
         async def handle(request):
             start.bodies.append(await request.json())
             complaint = complain(start.bodies[-1])
-            return web.Response(status=422, text=complaint) if complaint else web.Response(body=completion())
+            return (
+                web.Response(status=status, text=complaint) if complaint else web.Response(body=completion())
+            )
 
         url = str((await aiohttp_raw_server(handle)).make_url("/v1"))
         return Sender(Endpoint(url=url), RequestSettings(api=api, model="m", output_limit=9000), **options)
@@ -305,6 +310,7 @@ def picky(aiohttp_raw_server):
     ("complain", "rejected"),
     [
         (lambda body: "stream_options" in body and '{"loc": ["body", "stream_options"]}', ["stream_options"]),
+        (lambda body: "stream_options" in body and "include_usage is not supported", ["stream_options"]),
         (
             lambda body: "max_completion_tokens" in body and "max_tokens is too large",
             ["max_completion_tokens"],
@@ -315,8 +321,9 @@ def picky(aiohttp_raw_server):
         ),
     ],
 )
-async def test_a_rejected_field_is_left_out_from_then_on(picky, complain, rejected):
-    async with await picky(complain) as sender:
+@pytest.mark.parametrize("status", [422, 500])
+async def test_a_rejected_field_is_left_out_from_then_on(picky, complain, rejected, status):
+    async with await picky(complain, status=status) as sender:
         first, second = await sender.send([PROBE, PROBE])
     async with await picky(complain, without=first.rejected_fields) as sender:
         [later] = await sender.send([PROBE])
@@ -359,7 +366,7 @@ async def test_an_error_that_names_no_field_is_not_retried(picky):
 async def test_a_server_that_refuses_two_key_headers_gets_one(aiohttp_raw_server):
     async def handle(request):
         if "Authorization" in request.headers and "x-api-key" in request.headers:
-            return web.Response(status=401, text="must not include both 'authorization' and 'x-api-key'")
+            return web.Response(status=401, text="Unauthorized")
         return web.json_response({"content": [{"type": "text", "text": LIST}], "stop_reason": "end_turn"})
 
     result = await probe((await aiohttp_raw_server(handle)).make_url("/v1"), api=Api.MESSAGES)

@@ -54,7 +54,7 @@ class _Message(msgspec.Struct, gc=False):
 class _Choice(msgspec.Struct, gc=False):
     delta: _Message | None = None
     message: _Message | None = None
-    text: Raw = ABSENT  # The older /completions, which is only ever observed.
+    text: str | None = None  # As in the older /completions.
     finish_reason: str | None = None
     error: Raw = ABSENT
 
@@ -161,14 +161,14 @@ class Chat(Dialect):
 
 def _read(completion: _Completion, *, whole: bool) -> Update:
     choice = completion.choices[0] if completion.choices else _NO_CHOICE
-    message = (choice.message if whole else choice.delta) or _SILENCE
+    message = (choice.message or choice.delta if whole else choice.delta or choice.message) or _SILENCE
 
     # This runs for every event, and most have neither field.
     error = None
     if completion.error or choice.error:
         error = read_error(completion.error) or read_error(choice.error)
 
-    content = message.content or ""
+    content = message.content or choice.text or ""
     if not isinstance(content, str):
         content = "".join(part.text or "" for part in content if part.type == "text")
 
@@ -180,8 +180,8 @@ def _read(completion: _Completion, *, whole: bool) -> Update:
     other_output = len(message.refusal or "")
     if message.reasoning_content or message.reasoning:  # Some servers send the same under both names.
         other_output += _size(message.reasoning_content) or _size(message.reasoning)
-    if message.tool_calls or choice.text:
-        other_output += _size(message.tool_calls) + _size(choice.text)
+    if message.tool_calls:
+        other_output += _size(message.tool_calls)
 
     usage = completion.usage
     if completion.x_groq and not is_set(usage):  # Groq's streams carry it in a field of their own.

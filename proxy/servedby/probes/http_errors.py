@@ -31,24 +31,25 @@ def status_failure(status: int, body: bytes, dialect: Dialect) -> ProbeFailure:
 def rejected_fields(
     failure: ProbeFailure, body: bytes, request: ProbeRequest, dialect: Dialect
 ) -> tuple[str, ...]:
-    """The optional fields and headers of a request that an error names.
+    """The optional fields and headers of a request that an error names, under whatever status.
 
     An output limit that is too large is often named by another of its names, or only by its value.
     """
-    words = set(re.findall(r"\w+", f"{failure.detail} {body.decode(errors='replace')}".lower()))
     if failure.outcome is Outcome.UNAUTHORIZED:  # Bedrock takes either key header, but not both.
-        has_two = len(dialect.key_headers) > 1 and set(dialect.key_headers) <= request.headers.keys()
-        return dialect.key_headers[1:] if has_two and words & {"both", "authorization"} else ()
-    if failure.outcome not in (Outcome.HTTP_ERROR, Outcome.UPSTREAM_ERROR):
+        return dialect.key_headers[1:] if set(dialect.key_headers) <= request.headers.keys() else ()
+    if failure.outcome not in (Outcome.HTTP_ERROR, Outcome.UPSTREAM_ERROR, Outcome.SERVER_ERROR):
         return ()
 
-    limit = str(request.output_limit(dialect) or "")
-    names_limit = limit in words or any(map(LIMIT_FIELD.fullmatch, words))
+    words = set(re.findall(r"\w+", f"{failure.detail} {body.decode(errors='replace')}".lower()))
+    names_limit = str(request.output_limit(dialect) or "") in words or any(map(LIMIT_FIELD.fullmatch, words))
+
+    def is_named(field: str, value: object) -> bool:
+        names = {field.lower(), *(value if isinstance(value, dict) else ())}
+        return names_limit if LIMIT_FIELD.fullmatch(field) else bool(names & words)
+
+    options = dialect.options(request.body)
     return tuple(
-        field
-        for field in dialect.optional_fields
-        if field in dialect.options(request.body)
-        and (field.lower() in words or (names_limit and LIMIT_FIELD.fullmatch(field)))
+        each for each in dialect.optional_fields if each in options and is_named(each, options[each])
     )
 
 

@@ -25,6 +25,8 @@ GROWTH_BETWEEN_LOOKS = 1.2
 # A piece of text this long does not start with the previous piece by chance.
 SHORTEST_REPEAT = 32
 
+_UNKNOWN_FORM = "has no answer, or has it in an unknown envelope or dialect"
+
 
 class StreamedText:
     """Some servers send all the text so far in each event, or once more in the last."""
@@ -92,6 +94,8 @@ class ProbeReply:
         else:
             self.is_stream = True
             await self._read_stream(start, body, on_chunk)
+            if not (self.output_size or self.finish):
+                raise ProbeFailure(Outcome.MALFORMED, f"the stream {_UNKNOWN_FORM}")
 
     async def _read_whole(self, start: bytes, body: ReplyBody) -> None:
         data = start + await body.read_up_to(MOST_DOCUMENT_BYTES)
@@ -100,7 +104,9 @@ class ProbeReply:
 
         self._take(self.reader.read_reply(_unless_crowded(data)))
         if self.finish is None and not self.output_size:
-            raise ProbeFailure(Outcome.MALFORMED, f"no answer in the reply: {data.decode(errors='replace')}")
+            raise ProbeFailure(
+                Outcome.MALFORMED, f"the reply {_UNKNOWN_FORM}: {data.decode(errors='replace')}"
+            )
 
     async def _read_stream(self, chunk: bytes, body: ReplyBody, on_chunk: Callable[[], None]) -> None:
         parser = SseParser(MOST_DOCUMENT_BYTES)

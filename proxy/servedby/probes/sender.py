@@ -160,8 +160,7 @@ class Sender:
             request = plainer
 
         # An error may quote the whole request. If leaving fields out did not help, they are not remembered.
-        is_still_refused = plainer == request and result.outcome in (Outcome.HTTP_ERROR, Outcome.UNAUTHORIZED)
-        learnt = frozenset() if is_still_refused else rejected
+        learnt = frozenset() if plainer == request and not result.output_size else rejected
         self._without |= learnt
         return replace(
             result, started_at=started_at, attempts=attempts, rejected_fields=tuple(sorted(learnt))
