@@ -29,6 +29,7 @@ async def test_an_operator_sees_probes_gates_and_accepts_a_swap(tmp_path, provid
         provider.swap(IMPOSTOR)
         probed = await rig.command("probe", "flagship")
         assert (probed.returncode, f"nearest: {IMPOSTOR}" in probed.stdout) == (0, True)
+        assert probed.stdout.count(": accepted") == 3  # Its own round, and none that confirmed it.
 
         await rig.idle()
         assert (await rig.command("gate", "flagship")).returncode == 3

@@ -6,7 +6,8 @@ import typer
 
 from servedby.admin.documents import Page, RoundRequested, StatusDocument, TargetDocument
 from servedby.alerts.kinds import ProxyKind
-from servedby.audit.journal import Entry, Round
+from servedby.audit.journal import Entry, probes_of
+from servedby.audit.schedule import Trigger
 from servedby.cli.shared.admin_client import AdminClient, target_path
 from servedby.cli.shared.options import AdminOption, JsonOption, ProxyConfigOption, TargetArgument
 from servedby.cli.shared.ranking import percent
@@ -15,6 +16,7 @@ from servedby.cli.shared.terminal import err, print_json, print_result, printabl
 from servedby.errors import UserError
 
 POLL_SECONDS = 0.5
+ROUNDS_SEARCHED = 50
 MODELS_SHOWN = 3
 
 app = typer.Typer()
@@ -33,17 +35,19 @@ def probe(
     with err.status("Probing"):
         state = _wait_for_round(client, target)
 
-    latest = client.call("GET", target_path(target, "/rounds?limit=1"), Page[Entry]).items
-    if not latest or latest[0].position < request.position or not isinstance(latest[0].cause, Round):
+    # Rounds that confirm it may have followed already.
+    latest = client.call("GET", target_path(target, f"/rounds?limit={ROUNDS_SEARCHED}"), Page[Entry]).items
+    asked = (each for each in latest if getattr(each.cause, "trigger", None) is Trigger.OPERATOR)
+    if (entry := next(asked, None)) is None or entry.position < request.position:
         raise UserError(f"no round was sent: {state.last_failure or 'the budget did not allow it'}")
 
-    probes = latest[0].cause.probes
+    probes = probes_of(entry)
     if as_json:
-        print_json({"round": latest[0], "target": state})
+        print_json({"round": entry, "target": state})
     else:
         for number, each in enumerate(probes, start=1):
             print_result(f"probe {number}: {each.outcome} {each.detail}".rstrip())
-        if (analysis := latest[0].analysis) and analysis.results:
+        if (analysis := entry.analysis) and analysis.results:
             nearest = analysis.results[:MODELS_SHOWN]
             leaders = ", ".join(f"{each.model} {percent(each.probability)}" for each in nearest)
             print_result(f"the latest answers: {analysis.decision}; nearest: {leaders}\n")
