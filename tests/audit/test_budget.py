@@ -60,6 +60,10 @@ def test_rounds_that_can_wait_leave_room_for_the_schedule_and_for_confirmations(
     assert allowed(configure(2, shared=Budget(probes_per_day=54)), trigger) == 4
 
 
+def test_a_schedule_that_exceeds_its_budget_still_leaves_room_to_learn():
+    assert allowed(configure(interval=Duration.parse("10m")), Trigger.LEARNING) == 30
+
+
 def test_extra_probes_are_bounded_with_no_budget_at_all():
     config = configure(budget=TargetBudget(probes_per_day=None, tokens_per_day=None))
 

@@ -54,6 +54,10 @@ def test_a_round_that_needs_the_reference_waits_for_it():
     assert asking.next_turn(HOUR, NOW + 40).at <= NOW + 40
 
 
+def test_a_new_target_waits_only_a_minute_for_its_reference():
+    assert Schedule(anchor=NOW).next_turn(6 * HOUR, NOW, reference_is_behind=True).at == NOW + 60
+
+
 def test_only_an_operator_overrides_a_pause():
     paused = after_scheduled_round().told_to_wait(600)
 

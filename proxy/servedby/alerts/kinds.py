@@ -27,7 +27,7 @@ BLOCKED_BY_HAND = "blocked_by_hand"
 _ADVICE: dict[str, str] = {
     Gap.PROBES_FAILING: "Check the probe key, the model's name and the upstream, then try a round.",
     Gap.BUDGET_SPENT: "Raise the budget or lengthen the interval. Probing resumes as spending ages out.",
-    Gap.NO_RECENT_ROUND: "Look in the proxy's log for a database fault, then try a round.",
+    Gap.NO_RECENT_ROUND: "Repeated and skewed answers don't count. Otherwise, see the log and try a round.",
     BLOCKED_BY_HAND: "Ask whoever set the block whether it is still needed. It ends by itself.",
     ProxyKind.DATABASE_DOWN: "Check the data folder or the database server. Auditing resumes by itself.",
     ProxyKind.DATABASE_CORRUPT: "Check the disk, and restore a backup of the database.",

@@ -25,9 +25,10 @@ EXTRA_FOLLOW_UPS_A_DAY = 24
 SPARE_SHARE = 2 / 3
 _CANNOT_WAIT = (Trigger.CONFIRMATION, Trigger.CONFIGURATION)
 
-# A schedule that exceeds its budget pauses every day anyway. It must not cancel other settings altogether.
-ASKED_FOR_SHARE = 1 / 4
-_ASKED_FOR = (Trigger.FOLLOW_UP, Trigger.CONTEXT_CHECK)
+# A schedule that exceeds its budget pauses every day anyway, so rounds that can wait still get this much.
+OVERDRAWN_SHARE = 1 / 4
+
+_LONG = (Trigger.FOLLOW_UP, Trigger.CONTEXT_CHECK)
 
 # Several times what the most thoughtful model spends. A larger bill is paid, but by its own target alone.
 LARGEST_PLAUSIBLE_TOKENS = 50_000
@@ -130,7 +131,7 @@ def refusal(
     own = spent.get(target.name, DaySpend())
     is_automatic = trigger not in (Trigger.SCHEDULE, Trigger.OPERATOR)
     can_wait = is_automatic and trigger not in _CANNOT_WAIT
-    if trigger in _ASKED_FOR:
+    if trigger in _LONG:
         sent, most = own.long_probes, long_probes_a_day(target)
     else:
         sent = own.extra.probes - own.long_probes
@@ -147,15 +148,15 @@ def refusal(
             return f"{owner} {cap} is spent"
 
         needs = (scheduled_per_day(each, sizes.get(each.name, ProbeSize())) for each in targets)
-        if can_wait and (cap := cap_without_room(budget, sum(needs, Spend()), day.extra + amount, trigger)):
+        if can_wait and (cap := cap_without_room(budget, sum(needs, Spend()), day.extra + amount)):
             return f"the schedule needs the rest of {owner} {cap}"
     return None
 
 
-def cap_without_room(budget: Budget, schedule: Spend, extra: Spend, trigger: Trigger) -> str | None:
+def cap_without_room(budget: Budget, schedule: Spend, extra: Spend) -> str | None:
     """The name of a cap in which a day's schedule leaves too little for probes that can wait."""
-    if trigger in _ASKED_FOR and exceeded_cap(budget, schedule):
-        return exceeded_cap(budget, extra * (1 / ASKED_FOR_SHARE))
+    if exceeded_cap(budget, schedule):
+        return exceeded_cap(budget, extra * (1 / OVERDRAWN_SHARE))
     return exceeded_cap(budget, schedule + extra * (1 / SPARE_SHARE))
 
 
@@ -219,6 +220,6 @@ class Reservation(msgspec.Struct, frozen=True):
             self.at,
             amount,
             extra=is_extra,
-            long=self.trigger in _ASKED_FOR,
+            long=self.trigger in _LONG,
             excess=excess,
         )

@@ -7,7 +7,6 @@ from statistics import fmean
 import msgspec
 
 from servedby.audit.budget import DAY, ProbeSize, cap_without_room, exceeded_cap
-from servedby.audit.schedule import Trigger
 from servedby.bank.bank import BankIndex
 from servedby.bank.catalogue import BankEntry
 from servedby.config.schema import Budget, Config, Target
@@ -140,9 +139,7 @@ def _warnings(config: Config, bank: BankIndex | None) -> Iterator[str]:
     for target in config.targets:
         if check := target.context_check:
             size, budgets = _input(target, check.tokens), (target.budget, config.budget)
-            caps = (
-                cap_without_room(each, needs[target.name], size, Trigger.CONTEXT_CHECK) for each in budgets
-            )
+            caps = (cap_without_room(each, needs[target.name], size) for each in budgets)
             if cap := next(filter(None, caps), None):
                 yield f"The context check of {target.name} does not fit in {cap}. Shorten it or raise that."
 

@@ -83,8 +83,10 @@ class Schedule(msgspec.Struct, frozen=True):
             return Turn(Trigger.SCHEDULE, now)
 
         resumes_at = self.paused_at + self.pause
-        gap = self.stretch + (REFERENCE_PATIENCE if reference_is_behind else 0)
-        scheduled = Turn(Trigger.SCHEDULE, max(self.anchor + gap * interval, resumes_at))
+        gap = (self.stretch + (REFERENCE_PATIENCE if reference_is_behind else 0)) * interval
+        if not self.stretch:  # A reference that is down must not keep a new target from its first verdict.
+            gap = min(gap, FIRST_RETRY)
+        scheduled = Turn(Trigger.SCHEDULE, max(self.anchor + gap, resumes_at))
         if request is None or (request.awaits_reference and reference_is_behind):
             return scheduled
 
