@@ -70,7 +70,7 @@ def test_the_expected_model_leads_and_rare_readings_share_a_lane():
     points += [point(10, decision="unknown"), point(11, decision="unknown")]
     lanes = plot([*points, point(12, model=None, decision="unscorable")]).lanes
 
-    assert [(lane.label, lane.rounds) for lane in lanes[:2]] == [("a", 0), ("not in the bank", 2)]
+    assert [(lane.label, lane.rounds) for lane in lanes[:2]] == [("a", 0), ("unknown or mixed", 2)]
     assert [(lane.label, lane.rounds) for lane in lanes[MOST_LANES:]] == [
         ("other models", 6),
         ("no usable answer", 1),

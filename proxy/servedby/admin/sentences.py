@@ -11,9 +11,8 @@ from servedby.detectors.verdict import TrafficState, Verdict
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.reading import UNKNOWN, in_words
+from servedby.record.sentences import MOSTLY
 from servedby.web.markup import moment, roughly, words
-
-MOSTLY = 0.8  # A smaller foreign share is described as a mixed pool, not as a swap.
 
 _TRAFFIC = {
     TrafficState.UNCHECKED: "Traffic is unchecked",

@@ -32,7 +32,7 @@ app = typer.Typer()
 @app.command()
 def evidence(
     target: Annotated[str, typer.Argument(metavar="TARGET|verify", help="A target's name, or `verify`.")],
-    file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="The archive to verify.")] = None,
+    file: Annotated[Path | None, typer.Argument(metavar="FILE", help="The archive to verify.")] = None,
     since: Annotated[
         str | None, typer.Option(metavar="TIME", help=TIME_HELP, show_default="7d before the end")
     ] = None,

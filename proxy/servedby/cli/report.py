@@ -22,7 +22,7 @@ app = typer.Typer()
 
 @app.command()
 def report(
-    target: Annotated[str | None, typer.Argument(metavar="[TARGET]", help="Show this target alone.")] = None,
+    target: Annotated[str | None, typer.Argument(metavar="TARGET", help="Show this target alone.")] = None,
     since: Annotated[str, typer.Option(metavar="TIME", help=TIME_HELP)] = "30d",
     admin: AdminOption = None,
     config: ProxyConfigOption = None,

@@ -16,7 +16,7 @@ app = typer.Typer()
 
 @app.command()
 def status(
-    target: Annotated[str | None, typer.Argument(metavar="[TARGET]", help="Show this target alone.")] = None,
+    target: Annotated[str | None, typer.Argument(metavar="TARGET", help="Show this target alone.")] = None,
     admin: AdminOption = None,
     config: ProxyConfigOption = None,
     as_json: JsonOption = False,

@@ -9,7 +9,7 @@ from servedby.record.times import HOUR
 from servedby.web.markup import counted, moment, roughly
 
 SPELLS_LISTED = 5
-MOSTLY = 0.8  # A smaller foreign share is a mixed pool.
+MOSTLY = 0.8  # A smaller foreign share is described as a mixed pool, not as a swap.
 BUSY_HOUR = 0.4  # Of the worst hour's wrong time. Below a half, since 25 hours on end touch one hour twice.
 
 _TO_THE_MINUTE = "%Y-%m-%d %H:%M"

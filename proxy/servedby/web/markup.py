@@ -13,7 +13,8 @@ from servedby.fingerprint.reading import NOT_MODEL, UNKNOWN
 # Control characters, those that reorder the text around them, and halves of pairs that UTF-8 can't hold.
 _DECEPTIVE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
-_NAMELESS = {UNKNOWN: "not in the bank", NOT_MODEL: "no language model"}
+# The latest answers are read together, so a mix of two known models is unknown too.
+_NAMELESS = {UNKNOWN: "unknown or mixed", NOT_MODEL: "no language model"}
 
 
 def render(package: str, template: str, **values: object) -> str:

@@ -19,7 +19,7 @@ SHOWN_CONFUSIONS = 8
 
 def evaluate(
     file: Annotated[
-        str | None, typer.Argument(metavar="[SOURCE]", help="The same as --bank.", show_default=False)
+        str | None, typer.Argument(metavar="SOURCE", help="The same as --bank.", show_default=False)
     ] = None,
     config: ConfigOption = None,
     source: BankOption = None,
