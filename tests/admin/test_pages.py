@@ -1,3 +1,4 @@
+import asyncio
 import html
 import re
 
@@ -74,12 +75,20 @@ async def test_a_first_failure_shows_at_once_with_its_cause_and_its_remedy(tmp_p
                 assert cause in text and remedy in text
 
 
-async def test_the_overview_is_not_calm_above_a_target_with_no_verdict_or_a_fault(tmp_path, provider):
+async def test_the_overview_is_not_calm_above_a_target_with_no_verdict_or_a_fault(
+    tmp_path, provider, monkeypatch
+):
     provider.fault("silence")
     async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
         await rig.app.keeper.settled.wait()
         await rig.target()
         assert "Can't tell yet for 1 of 1 target" in await text_of(rig, "/")
+
+        with monkeypatch.context() as patch:
+            patch.setattr(rig.app.keeper, "bank", None)
+            patch.setattr(rig.app.keeper, "settled", asyncio.Event())
+            loading = await text_of(rig, "/")
+        assert "Can't tell yet" in loading and "bank is loading" in loading and "Bank missing" not in loading
 
         rig.write(rig.config | {"retentoin": "1d"})
         await rig.call("POST", "/api/v1/reload")

@@ -176,6 +176,7 @@ async def test_a_page_from_follow_ups_is_an_incident_whose_evidence_replays(tmp_
         members
     )
     assert not any(SECRET.encode() in data for data in members.values())
+    assert ">req_" in report_of(members).partition("Each probe asks")[0]
 
     def widen_a_window(segment):
         window = next(

@@ -381,3 +381,17 @@ async def test_a_private_probe_keeps_its_numbers_and_no_words(serve):
             [result] = await sender.send([private])
         assert "marked" not in repr(result) and result.text in (LIST, "")
         assert result.accepted or result.detail == "http_error (HTTP 400)"
+
+
+@pytest.mark.parametrize(
+    ("header", "kept"), [("req_7f3a", "req_7f3a"), (f"req {CHALLENGE.prompt[:30]}", None)]
+)
+async def test_a_private_probe_keeps_a_request_id_that_quotes_nothing(aiohttp_raw_server, header, kept):
+    async def handle(request):
+        return web.Response(body=completion(), headers={"x-request-id": header})
+
+    private = NumberProbe(CHALLENGE)
+    private.is_private = True
+    async with sender_for((await aiohttp_raw_server(handle)).make_url("/v1")) as sender:
+        [result] = await sender.send([private])
+    assert (result.accepted, result.request_id) == (True, kept)

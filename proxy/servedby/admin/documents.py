@@ -104,6 +104,7 @@ class StatusDocument(msgspec.Struct, frozen=True):
     now: float
     ready: bool
     bank: BankDocument | None
+    bank_is_loading: bool
     faults: list[AlertDocument]
     conditions: dict[Condition, int]  # How many targets are in each.
     budget: list[Allowance]  # Of all targets together.

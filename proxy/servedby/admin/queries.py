@@ -17,6 +17,7 @@ from servedby.admin.documents import (
     TargetDocument,
     UnauditedModel,
 )
+from servedby.alerts.kinds import ProxyKind
 from servedby.audit import histogram
 from servedby.audit.follow_up import follow_up_due
 from servedby.audit.histogram import Fingerprint
@@ -32,12 +33,18 @@ def status(proxy: Proxy) -> StatusDocument:
     bank, checked_at, ledger = proxy.keeper.bank, proxy.keeper.checked_at, proxy.plane.ledger
     views = proxy.board.views() if proxy.board.loaded.is_set() else []
     spent = sum((view.spent.total for view in views), Spend())
+    # The first load takes a while, and is no fault until it fails.
+    is_loading = not proxy.keeper.settled.is_set()
+    faults = [
+        each for each in proxy.health.alerts() if not (is_loading and each.kind == ProxyKind.BANK_MISSING)
+    ]
     return StatusDocument(
         version=__version__,
         now=proxy.clock.now(),
         ready=proxy.plane.ready,
         bank=BankDocument(bank.digest, bank.scorer.name, len(bank.entries), checked_at) if bank else None,
-        faults=[triage.described(alert) for alert in proxy.health.alerts()],
+        faults=[triage.described(alert) for alert in faults],
+        bank_is_loading=is_loading,
         conditions=dict(Counter(map(triage.condition, views))),
         budget=allowances(proxy.config.budget, spent),
         unaudited=[

@@ -77,7 +77,7 @@ class Health:
         keeper, now = self._keeper, self._clock.now()
         stale_after = max(STALE_AFTER_REFRESHES * self._board.config.bank.refresh, BANK_GRACE_SECONDS)
         if keeper.bank is None:
-            cause = keeper.error or "the bank is still loading, which can take a minute."
+            cause = keeper.error or "still loading"
             yield ProxyKind.BANK_MISSING, f"Drift is watched, but identity can't be judged: {cause}"
         elif (age := now - (keeper.checked_at or now)) > stale_after:
             cause = keeper.error or "trying now"

@@ -145,7 +145,7 @@ class Attempt:
             endpoint=endpoint.host,
             reported_model=endpoint.name(reply.model),
             system_fingerprint=None if probe.is_private else endpoint.name(reply.system_fingerprint),
-            request_id=None if probe.is_private else endpoint.name(self._request_id or reply.id),
+            request_id=self._id_to_look_up(),
             shape=reply.reader.shape if reply.output_size else None,
             status=self._status,
         )
@@ -160,6 +160,14 @@ class Attempt:
             rejected_fields=rejected_fields(failure, self._error_body, self._request, self._dialect),
             detail=self._detail(failure),
         )
+
+    def _id_to_look_up(self) -> str | None:
+        """For a request with an app's words, only the header's, and only if it repeats none of them."""
+        if not self._probe.is_private:
+            return self._endpoint.name(self._request_id or self._reply.id)
+        found = self._endpoint.name(self._request_id)
+        sent = " ".join([*self._request.headers.values(), self._body.decode()])
+        return found if found and found.isascii() and not _may_quote(found, sent) else None
 
     def _detail(self, failure: ProbeFailure) -> str:
         detail = self._endpoint.one_line(failure.detail)
