@@ -218,6 +218,20 @@ async def test_a_success_in_which_the_app_finds_no_answer_is_an_error(rig, answe
     assert await rig.outcome() == "reply_error"
 
 
+async def test_a_stream_of_one_event_a_packet_is_read_to_its_end_though_the_app_hangs_up_on_it(rig):
+    await rig.start()
+    app, upstream = await rig.open(samples.ask())
+    upstream.send(STREAM_HEAD)
+    await app.read_head()
+
+    for event in (samples.opening("chat"), *[token("chat")] * 100, samples.ending("chat")):
+        upstream.send(chunk(event))
+        assert await app.read_chunk() == event
+    app.reset()
+
+    assert (await rig.outcome(), rig.ledger.tallies()["main", MODEL].output_tokens) == ("ok", 7)
+
+
 async def test_embeddings_need_no_choices(rig):
     await rig.start()
 

@@ -54,7 +54,7 @@ async def test_a_window_measures_a_request_and_a_whole_long_stream_and_holds_no_
         ("chat", {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}),
         ("chat", {"messages": 5, "tools": [1]}),
         ("chat", {"web_search_options": {}}),
-        ("chat", {"too_many_to_decode": [[[[[[[[[[[[]]]]]]]]]]]] * 10_000}),
+        ("chat", {"too_many_to_decode": [[[[[[[[[[[[]]]]]]]]]]]] * 20_000}),
         ("responses", {"previous_response_id": "resp_1"}),
         ("responses", {"truncation": "auto"}),
         ("messages", {"context_management": {"edits": [{"type": "compact_20260112"}]}}),
@@ -122,7 +122,7 @@ async def test_a_reply_that_finds_no_room_in_memory_is_forwarded_unread(rig):
 
 @pytest.mark.parametrize(
     ("seconds_apart", "size", "chosen"),
-    [(10, MIB, 3000), (0.01, 1000, MOST_SAMPLES + 5), (0.01, MIB, 39)],
+    [(10, MIB, 3000), (0.01, 1000, MOST_SAMPLES + 5), (0.01, MIB, 32)],
 )
 def test_light_traffic_is_measured_whole_and_heavy_traffic_is_sampled(seconds_apart, size, chosen):
     now = 0

@@ -13,7 +13,7 @@ from servedby.dialects.base import UNREADABLE
 MOST_OBJECTS = 50_000
 
 # Decoding and walking this many values takes some tens of milliseconds.
-MOST_VALUES = 100_000
+MOST_VALUES = 128_000
 
 ABSENT = Raw()
 
@@ -41,7 +41,7 @@ def is_crowded(data: bytes | bytearray) -> bool:
 
 def has_more_values(data: bytes, most: int = MOST_VALUES) -> bool:
     """Ask before decoding a document whole. Commas and brackets in text count too."""
-    return len(data) > most and len(data.translate(None, _STARTS_NO_VALUE)) > most
+    return len(data) > len(b"[]") * most and len(data.translate(None, _STARTS_NO_VALUE)) > most
 
 
 def is_set(field: Raw) -> bool:

@@ -14,12 +14,13 @@ from servedby.traffic.faults import log_fault
 from servedby.traffic.guard import Block, Guard
 from servedby.traffic.heads import RequestHead, lines_of, wants_websocket
 from servedby.traffic.memory import Memory
-from servedby.traffic.observer import is_event_stream
+from servedby.traffic.observer import Observer, is_event_stream
 from servedby.traffic.outcomes import Failure, RequestOutcome, Route, outcome_of_status
 from servedby.traffic.routing import Router
 from servedby.traffic.watcher import Passage, Watcher
 from servedby.traffic.wire.downstream import Reply
 from servedby.traffic.wire.pool import Link, Pool
+from servedby.traffic.wire.protocol import WriteChunk
 from servedby.traffic.wire.tunnel import splice
 from servedby.traffic.wire.upstream import CONTINUE, SWITCHING_PROTOCOLS, Exchange, ReplyHead
 
@@ -39,6 +40,24 @@ class Plan(msgspec.Struct, frozen=True):
     guard: Guard
     failover: Failover
     links: dict[str, Link]
+
+
+class _Receiver(msgspec.Struct, frozen=True):
+    reply: Reply
+    observer: Observer | None
+
+    def send(self, piece: bytes) -> None:
+        with contextlib.suppress(ConnectionError):  # The app has gone, which cancels the handler.
+            self.reply.send(piece, last=False)
+
+    def chunk_writer(self) -> WriteChunk | None:
+        """Such chunks are noted late, which would spoil the time of the first token."""
+        return None if self.observer and self.observer.awaits_first_token else self.reply.chunk_writer()
+
+    def note(self, piece: bytes) -> bool:
+        if self.observer:
+            self.observer.feed(piece)
+        return self.reply.keeps_up
 
 
 class Forwarder:
@@ -127,27 +146,18 @@ class Forwarder:
             own_lines += _NO_BUFFERING
         reply.begin(head, own_lines, close=self.closing)
 
-        def pass_on(piece: bytes) -> bool:
-            try:
-                reply.send(piece, last=False)
-            except ConnectionError:
-                return False  # The next send raises it again.
-            if observer:
-                observer.feed(piece)
-            return reply.keeps_up
-
+        receiver = _Receiver(reply, observer)
         chunk = exchange.read_nowait()
         while True:
             last = exchange.is_complete
             reply.send(chunk, last=last)
-            if observer:
-                observer.feed(chunk)
+            receiver.note(chunk)
             if last:
                 break
 
             del chunk  # An idle stream must not hold on to its last piece.
             await reply.wait_for_reader()
-            chunk = await exchange.read(pass_on)
+            chunk = await exchange.read(receiver)
 
         passage.outcome = outcome_of_status(head.code)
 

@@ -91,6 +91,10 @@ class Observer:
         return self._inflate is None
 
     @property
+    def awaits_first_token(self) -> bool:
+        return False
+
+    @property
     def shape(self) -> Shape:
         return self._reader.shape
 
@@ -181,6 +185,10 @@ class _StreamObserver(Observer):
         self._objects_read = 0
         self._trim_at = _TRIM_STEP
 
+    @property
+    def awaits_first_token(self) -> bool:
+        return self._start is not None
+
     def judge(self, outcome: RequestOutcome) -> RequestOutcome:
         outcome = super().judge(outcome)
         if outcome is RequestOutcome.OK and not (self.finish or self._ended or self.gave_up):
@@ -235,7 +243,8 @@ class _StreamObserver(Observer):
     def _trim(self) -> None:
         lines = self._kept.rsplit(b"\n", _KEPT_LINES)
         if len(lines) > _KEPT_LINES:
-            self._read_errors(lines[0])
+            if b"error" in lines[0]:  # Several times as fast as the pattern.
+                self._read_errors(lines[0])
             del self._kept[: len(lines[0]) + 1]
 
         if len(self._kept) > MOST_KEPT_BYTES or not self._reserve():

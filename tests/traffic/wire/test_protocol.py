@@ -25,14 +25,25 @@ async def relayed(packets):
     protocol.data_received(STREAM_HEAD)
     _, body = await protocol.read()
 
-    pieces = []
-    passing = asyncio.create_task(protocol.pass_on_body(lambda piece: pieces.append(piece) or True))
+    def write_chunk(packet):
+        while packet:
+            size, _, rest = packet.partition(b"\r\n")
+            sent.append(rest[: int(size, 16)])
+            assert sent[-1] and packet.startswith(chunk(sent[-1]))
+            packet = packet.removeprefix(chunk(sent[-1]))
+
+    sent, noted = [], []
+    receiver = Mock(
+        send=sent.append, chunk_writer=lambda: write_chunk, note=lambda piece: [noted.append(piece)]
+    )
+    passing = asyncio.create_task(protocol.pass_on_body(receiver))
     await asyncio.sleep(0)
     for packet in packets:
         protocol.data_received(packet)
     assert body.is_eof()
     await passing
-    return b"".join(pieces) + body.read_nowait(), body.total_bytes
+    assert b"".join(noted) == b"".join(sent)
+    return b"".join(sent) + body.read_nowait(), body.total_bytes
 
 
 @given(contents=st.lists(CONTENTS, max_size=8), cuts=st.sets(st.integers(0, 150)), is_aligned=st.booleans())
@@ -51,6 +62,9 @@ def test_a_stream_arrives_as_it_was_sent(contents, cuts, is_aligned):
     assert received == b"".join(contents)
 
 
-def test_the_parser_reads_only_the_first_of_the_packets_that_are_one_chunk_each():
+def test_the_parser_reads_only_the_first_of_the_packets_that_are_whole_chunks():
     event = b"data: x\n\n"
-    assert asyncio.run(relayed([chunk(event)] * 10 + [LAST_CHUNK])) == (event * 10, len(event))
+    assert asyncio.run(relayed([chunk(event), chunk(event) * 3] * 500 + [LAST_CHUNK])) == (
+        event * 2000,
+        len(event),
+    )

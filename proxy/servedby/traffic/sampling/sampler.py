@@ -12,7 +12,7 @@ SAMPLES_A_SECOND = 0.2
 
 # Measuring costs a few milliseconds a megabyte, so a busy target takes about 0.2% of a core.
 BYTES_AT_ONCE = 24 * MIB
-BYTES_A_SECOND = 512 * KIB
+BYTES_A_SECOND = 256 * KIB
 _REPLY_WEIGHT = 4  # A stream is many small events, which take longer than a request of its size.
 
 

@@ -10,6 +10,7 @@ from aiohttp import HttpVersion11, web
 from servedby.traffic import heads
 from servedby.traffic.wire.connection import AppConnection
 from servedby.traffic.wire.framing import as_chunk
+from servedby.traffic.wire.protocol import WriteChunk
 from servedby.traffic.wire.upstream import ReplyHead
 
 _NO_BODY = (204, 304)
@@ -63,6 +64,11 @@ class Reply(web.StreamResponse):
 
         # The size of the next chunk may start with a zero.
         self._connection.harmless_byte = b"0" if self._in_chunks and not last else b""
+
+    def chunk_writer(self) -> WriteChunk | None:
+        """Between the first call of ``send`` and the last. None unless the reply is sent in chunks."""
+        transport = self._connection.transport
+        return transport.write if self._in_chunks and transport and not transport.is_closing() else None
 
     @property
     def keeps_up(self) -> bool:

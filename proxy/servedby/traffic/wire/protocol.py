@@ -4,11 +4,28 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
+from servedby.files import KIB
 from servedby.http.client import DrainingProtocol
-from servedby.traffic.wire.framing import only_chunk
+from servedby.traffic.wire.framing import content_of, is_whole_chunks
 from servedby.traffic.wire.refusal import UnreadReply
+
+MOST_UNNOTED_BYTES = 8 * KIB  # Some dozens of events, which cost far less to read together than one by one.
+
+WriteChunk = Callable[[bytes], None]
+
+
+class Receiver(Protocol):
+    """Where a reply's body goes."""
+
+    def send(self, piece: bytes) -> None: ...
+
+    def chunk_writer(self) -> WriteChunk | None:
+        """What sends chunks with their framing as it came, if that may be done now."""
+
+    def note(self, piece: bytes) -> bool:
+        """Told of all that was sent either way, in order. Returns whether it can take more."""
 
 
 class UpstreamProtocol(DrainingProtocol):
@@ -24,9 +41,12 @@ class UpstreamProtocol(DrainingProtocol):
 
     _unread: UnreadReply | None = None  # During an upload.
     _has_paused = False  # During this reply.
-    _pass_on: Callable[[bytes], bool] | None = None
+
+    # While the body is being passed on.
+    _receiver: Receiver | None = None
     _passing: asyncio.Future[None]
-    _is_between_chunks = False
+    _write_chunk: WriteChunk | None = None  # Only while the parser stands between two chunks.
+    _unnoted: bytearray
 
     def begin_upload(self) -> None:
         if self.transport and self.is_connected():
@@ -62,7 +82,7 @@ class UpstreamProtocol(DrainingProtocol):
         super().eof_received()
 
     def set_response_params(self, **options: Any) -> None:
-        self._has_paused = self._is_between_chunks = False
+        self._has_paused = False
         super().set_response_params(**options)
 
     @property
@@ -72,47 +92,62 @@ class UpstreamProtocol(DrainingProtocol):
             body._buffer or body.is_eof() or body.exception() or self._has_paused
         )
 
-    async def pass_on_body(self, pass_on: Callable[[bytes], bool]) -> None:
-        """Give each piece but the last straight to ``pass_on``, until it returns that it can take no more.
+    async def pass_on_body(self, receiver: Receiver) -> None:
+        """Give each piece but the last straight to ``receiver``, until it can take no more.
 
         Waking a task for each event of a stream would be most of what forwarding it costs.
         """
         body = self._payload
         assert body is not None
         self._passing = body._eof_waiter = self._loop.create_future()  # Also told of the end, or an error.
-        self._pass_on = pass_on
+        self._receiver, self._unnoted = receiver, bytearray()
         try:
             await self._passing
         finally:
-            self._pass_on = body._eof_waiter = None
+            self._receiver = self._write_chunk = body._eof_waiter = None
+            if self._unnoted:
+                receiver.note(bytes(self._unnoted))
+                self._unnoted.clear()
 
     def data_received(self, data: bytes) -> None:
-        if self._pass_on is None or self._passing.done():
-            self._is_between_chunks = False
+        receiver = self._receiver
+        if receiver is None or self._passing.done():
             super().data_received(data)
             return
 
-        # Most packets of a stream are one whole chunk. Once the parser has read a packet as just that, it
+        # Most packets of a stream are whole chunks. Once the parser has read a packet as just that, it
         # stands between two chunks, and would stand there again after each further one. So it can be skipped.
-        piece = only_chunk(data)
-        if piece and self._is_between_chunks:
-            self._heard_at = time.monotonic()
-        else:
-            self._is_between_chunks, body = False, self._payload
-            super().data_received(data)
-            if self._passing.done():
-                return
-            if body is None or self._has_paused:
-                self._passing.set_result(None)
-                return
-            parsed = body.read_nowait()
-            piece, self._is_between_chunks = parsed, bool(piece) and parsed == piece
-
         try:
-            if not self._pass_on(piece):
-                self._passing.set_result(None)
+            if self._write_chunk and (content := content_of(data)):
+                self._write_chunk(data)
+                self._heard_at = time.monotonic()
+                self._unnoted += content
+                if len(self._unnoted) > MOST_UNNOTED_BYTES:
+                    self._note(receiver)
+            else:
+                self._parse_for(receiver, data)
         except Exception as error:  # Or the event loop would log its words, which may quote the reply.
             self._passing.set_exception(error)
+
+    def _parse_for(self, receiver: Receiver, data: bytes) -> None:
+        body = self._payload
+        super().data_received(data)
+        if self._passing.done():
+            return
+        if body is None or self._has_paused:
+            self._passing.set_result(None)
+            return
+
+        piece = body.read_nowait()
+        receiver.send(piece)
+        self._unnoted += piece
+        self._note(receiver)
+        self._write_chunk = receiver.chunk_writer() if is_whole_chunks(data, piece) else None
+
+    def _note(self, receiver: Receiver) -> None:
+        piece, self._unnoted = bytes(self._unnoted), bytearray()
+        if not receiver.note(piece):
+            self._passing.set_result(None)
 
     def pause_reading(self) -> None:
         self._has_paused = True

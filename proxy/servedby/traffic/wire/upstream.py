@@ -1,7 +1,6 @@
 """One request and its reply, on a connection to an upstream."""
 
 import asyncio
-from collections.abc import Callable
 from typing import cast
 
 from aiohttp import ClientError, EofStream
@@ -14,7 +13,7 @@ from servedby.traffic.body import RequestBody
 from servedby.traffic.outcomes import Failure, RequestOutcome
 from servedby.traffic.wire.framing import LONGEST_LINE, MOST_HEADERS, READ_BUFFER, as_chunk
 from servedby.traffic.wire.pool import Link, release_after_stream
-from servedby.traffic.wire.protocol import UpstreamProtocol
+from servedby.traffic.wire.protocol import Receiver, UpstreamProtocol
 
 ReplyHead = RawResponseMessage
 
@@ -89,11 +88,11 @@ class Exchange:
         except _LOST as error:
             raise self._failure(error) from None
 
-    async def read(self, pass_on: Callable[[bytes], bool]) -> bytes:
-        """The next bytes of the reply's body, which may be none. Meanwhile, some may go to ``pass_on``."""
+    async def read(self, receiver: Receiver) -> bytes:
+        """The next bytes of the reply's body, which may be none. Meanwhile, some may go to ``receiver``."""
         try:
             if self.protocol.may_pass_on:
-                await self.protocol.pass_on_body(pass_on)
+                await self.protocol.pass_on_body(receiver)
                 chunk = self._reply.read_nowait()
             else:
                 chunk = await self._reply.readany()
