@@ -83,6 +83,7 @@ def test_config_check_prints_the_cost_or_the_mistake(tmp_path):
         (["--upstream", "api.example.com"], "--upstream: not a URL"),
         (["--upstream", NOWHERE, "--model", "m", "--api-key-env", "NO_SUCH"], "NO_SUCH is not set"),
         (["--upstream", NOWHERE, "--listen", "127.0.0.1:{busy}"], "Address already in use"),
+        (["--upstream", "http://localhost:{busy}/v1", "--listen", "127.0.0.1:{busy}"], "proxy's own address"),
     ],
 )
 def test_serve_exits_before_listening_on_bad_input(flags, cause):

@@ -11,6 +11,7 @@ from typing import Annotated
 import structlog
 import typer
 from msgspec.structs import replace
+from yarl import URL
 
 from servedby import preflight
 from servedby.app import App
@@ -25,6 +26,8 @@ from servedby.logs import STDERR, configure_logging
 log = structlog.get_logger()
 
 app = typer.Typer()
+
+_LOCAL_NAMES = ("127.0.0.1", "localhost")
 
 
 @app.command()
@@ -54,6 +57,7 @@ def serve(
         settings = load_config(config) if config else _from_flags(upstream, model or [], api_key_env)
         settings = _overridden(settings, listen, admin_listen, bank, data_dir)
         preflight.check(settings, str(config or "the command line"))
+        _refuse_a_loop(settings)
         return settings
 
     settings = load()
@@ -85,6 +89,20 @@ def _overridden(
     if bank is not None:
         config = replace(config, bank=replace(config.bank, source=bank))
     return replace(config, data_dir=data_dir or config.data_dir)
+
+
+def _refuse_a_loop(config: Config) -> None:
+    """Each request would come back to us until no connection was left."""
+    if (listen := config.listen) is None:
+        return
+
+    takes_local = listen.host in (*_LOCAL_NAMES, "0.0.0.0")
+    own_hosts = (listen.host, *_LOCAL_NAMES) if takes_local else (listen.host,)
+    for name, upstream in config.upstreams.items():
+        url = URL(upstream.url)
+        if url.host in own_hosts and url.port == listen.port and upstream.proxy is None:
+            advice = "give the provider's URL, or listen on another port"
+            raise UserError(f"upstreams.{name}.url: {listen} is this proxy's own address; {advice}")
 
 
 async def _serve(config: Config, load: Callable[[], Config]) -> None:
