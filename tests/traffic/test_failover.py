@@ -205,7 +205,7 @@ async def test_a_request_that_had_to_be_let_go_for_want_of_memory_is_not_sent_ag
 
     answer = await rig.refusal(request(CHAT, b'{"photo": "%b",' % (b"x" * MIB) + ASKED[1:], AUTHORIZED))
 
-    assert (answer.status, b"memory was short" in answer.body, rig.spare.peers) == (403, True, [])
+    assert (answer.status, b"try again" in answer.body, rig.spare.peers) == (503, True, [])
 
 
 async def test_a_failure_at_the_spare_is_not_sent_anywhere_else(rig, start):

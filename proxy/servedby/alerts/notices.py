@@ -18,7 +18,7 @@ from servedby.probes.remedies import remedy
 _GUARD_DOES = {
     OnMismatch.HEADER: "marks the replies to this model's requests",
     OnMismatch.BLOCK: "refuses this model's requests",
-    OnMismatch.FAILOVER: "sends this model's requests to {spare}",
+    OnMismatch.FAILOVER: "sends this model's requests to {spare}, unless that is wrong or blocked too",
 }
 
 

@@ -17,6 +17,7 @@ from servedby.dialects.request import key_headers
 from servedby.dialects.stored_state import stored_state
 from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
+from servedby.files import MIB
 from servedby.secret import Secret
 from servedby.traffic.body import MOST_SEARCHED_BYTES, RequestBody
 from servedby.traffic.guard import Block, Guard
@@ -24,6 +25,7 @@ from servedby.traffic.heads import RequestHead, wants_websocket
 from servedby.traffic.inflate import inflate_whole
 from servedby.traffic.keys import SHORTEST_KEY, is_credential, key_header_names, offered_keys
 from servedby.traffic.model_finder import ModelScanner
+from servedby.traffic.outcomes import Failure
 from servedby.traffic.routing import Destination
 
 # More than a context of a million tokens holds. Parsing keeps the interpreter from all other requests.
@@ -33,8 +35,6 @@ MOST_VALUES = 500_000
 _BODY_HEADERS = frozenset(
     {"content-length", "transfer-encoding", "content-encoding", "content-md5", "content-digest", "digest"}
 )
-
-_NO_ROOM = "the proxy has no room to hold the whole request"
 
 # Reads key files and parses bodies. One thread, so that only one body is inflated and parsed at a time.
 _WORKER = ThreadPoolExecutor(1, "failover")
@@ -73,12 +73,14 @@ class Failover:
 
         body = RequestBody.of(request)
         sent = await body.peek_all(request)
+        if body.size > MOST_SEARCHED_BYTES:
+            raise _Stays(f"the request's body is over {MOST_SEARCHED_BYTES // MIB} MiB")
         if sent is None:
-            raise _Stays(_NO_ROOM)
+            raise Failure.busy()
         name = None if DIALECTS[spare.api].model_in_path(path) else spare.model
         plain = await _off_the_loop(lambda: _readdressed_body(bytes(sent), body.encoding, name, named))
         if not body.replace(plain):
-            raise _Stays(_NO_ROOM)
+            raise Failure.busy()
 
         if not self._guard.may_stand_in(spare):
             raise _Stays("that target has a mismatch or a block of its own")

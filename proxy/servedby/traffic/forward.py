@@ -172,22 +172,16 @@ async def _block_of(
 
     def stop_if_blocked() -> None:
         if block := blocks.get(model()):
-            raise block.refusal(
-                "memory was short, so it had begun to go to the first upstream" if block.spare else ""
-            )
+            raise Failure.busy() if block.spare else block.refusal()  # Too late to send it elsewhere.
         if body.lacked_memory:
-            raise _busy()
+            raise Failure.busy()
 
     await RequestBody.peek_model(request)
     if body.lacked_memory and not model():
-        raise _busy()
+        raise Failure.busy()
     if model() not in blocks:
         body.on_searched = stop_if_blocked
     return blocks.get(model())
-
-
-def _busy() -> Failure:
-    return Failure(RequestOutcome.BLOCKED, 503, "proxy_busy", "too many large requests at once; try again")
 
 
 async def _final_head(exchange: Exchange, reply: Reply, body: RequestBody) -> ReplyHead:

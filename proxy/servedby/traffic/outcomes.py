@@ -52,6 +52,11 @@ class Failure(Exception):
         self.status = status
         self.code = code
 
+    @classmethod
+    def busy(cls) -> "Failure":
+        """Unlike the guard's 403, SDKs retry this."""
+        return cls(RequestOutcome.BLOCKED, 503, "proxy_busy", "too many large requests at once; try again")
+
     def reply(self, request: web.BaseRequest, headers: dict[str, str] | None = None) -> web.Response:
         """JSON in the caller's dialect."""
         dialect = dialect_of_caller(request.raw_path.partition("?")[0], request.headers)
