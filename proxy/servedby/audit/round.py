@@ -302,4 +302,6 @@ def _wait_asked(probe: ProbeResult, interval: float) -> float:
 
 
 def _describe(probe: ProbeResult) -> str:
+    if probe.detail.startswith(probe.outcome):  # The upstream's words were withheld.
+        return probe.detail
     return f"{probe.outcome}: {probe.detail}" if probe.detail else probe.outcome.value
