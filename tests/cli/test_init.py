@@ -46,6 +46,9 @@ async def upstream(aiohttp_raw_server):
         state.posts += 1
         body, route = await request.json(), request.path.removeprefix("/v1/")
         model = body.get("model")
+        if model == "retired":
+            message, status = ("no such model", 404) if route == "chat/completions" else ("no key", 401)
+            return web.json_response({"error": {"message": message}}, status=status)
         if route != ("messages" if model == "sim-aurora-pro" else "chat/completions"):
             return web.json_response({"error": {"message": "no such route"}}, status=404)
         if model == "silent":
@@ -144,8 +147,9 @@ async def test_a_whole_endpoint_names_the_dialect_and_its_list_is_asked_for_whol
 
 
 async def test_no_file_is_left_when_no_model_answers(init, tmp_path):
-    result = await init("--yes", "--model", "sim-cirrus-flash")
+    result = await init("--yes", "--model", "sim-cirrus-flash", "--model", "retired")
 
+    assert "retired: left out: HTTP 404: no such model" in result.output
     assert "no file was written" in str(result.exception)
     assert not (tmp_path / "servedby.yaml").exists()
 

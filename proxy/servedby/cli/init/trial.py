@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -84,7 +85,12 @@ async def _settle(config: Config, wanted: Target, apis: Sequence[Api], probe: Nu
         failures.append(trial)
 
     # An error from a route that exists is the most helpful.
-    return min(failures, key=lambda trial: trial.result.status in _NO_SUCH_ROUTE)
+    return min(failures, key=lambda trial: _lacks_route(trial.result))
+
+
+def _lacks_route(result: ProbeResult) -> bool:
+    """A route that exists answers 404 too, for a model that it lacks."""
+    return result.status in _NO_SUCH_ROUTE and not re.search(r"\bmodel\b", result.detail, re.IGNORECASE)
 
 
 def _is_among(result: ProbeResult, outcomes: Sequence[Outcome]) -> bool:
