@@ -104,7 +104,7 @@ def _alert(memory: AttributionMemory, scorer: Scorer, context: Context) -> Alert
     before = departure.before.label
     summary = f"The answers now come from {in_words(now.label)}, no longer from {in_words(before)}."
     if now.probability is not None:
-        summary += f" The bank gives that {min(now.probability, 0.99):.0%}."
+        summary += f" By the bank, that is {min(now.probability, 0.99):.0%} likely."
 
     pages = departure.pages and not same_model(context.policy.expect, now.label, scorer)
     return context.alert(summary, before, now.label, pages=pages, confidence=now.probability)
