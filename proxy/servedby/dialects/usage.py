@@ -77,7 +77,7 @@ def read_usage(field: msgspec.Raw) -> Usage | None:
     for iteration in reported.iterations or ():
         if iteration.type == "compaction":  # Anthropic bills these, but leaves them out of the totals.
             usage = Usage(*map(_sum, astuple(usage), astuple(_usage(iteration))))
-    return usage if all((count or 0) <= MOST_TOKENS for count in astuple(usage)) else None
+    return usage if max([0, *filter(None, astuple(usage))]) <= MOST_TOKENS else None
 
 
 def _usage(reported: _Reported) -> Usage:
@@ -110,7 +110,11 @@ def _usage(reported: _Reported) -> Usage:
 
 
 def _larger(*counts: int | None) -> int | None:
-    return max((count for count in counts if count is not None), default=None)
+    largest = None
+    for count in counts:  # A generator would cost each forwarded reply several times as much.
+        if count is not None and (largest is None or count > largest):
+            largest = count
+    return largest
 
 
 def _sum(first: int | None, second: int | None) -> int | None:

@@ -169,8 +169,9 @@ class _Search:
 
         self._inflate = inflate
         self._inflated = 0
-        self._window = WINDOW_BYTES.get(encoding, WINDOW_BYTES["gzip"])
-        self._window_hold = memory.hold(for_guard=True)
+        if inflate is not unchanged:
+            self._window = WINDOW_BYTES.get(encoding, WINDOW_BYTES["gzip"])
+            self._window_hold = memory.hold(for_guard=True)
 
     async def ends_with(self, piece: bytes, is_last: bool) -> bool:
         try:

@@ -121,9 +121,8 @@ class Forwarder:
                 head = await _final_head(exchange, reply, body)
 
                 passage.model = model()
-                own_lines = lines_of(
-                    reply_header(passage.spare) or plan.guard.header(passage.upstream, passage.model)
-                )
+                notice = reply_header(passage.spare) or plan.guard.header(passage.upstream, passage.model)
+                own_lines = lines_of(notice) if notice else b""
                 if head.code == SWITCHING_PROTOCOLS:
                     passage.accepted, passage.outcome = True, RequestOutcome.OK
                     reply.upgrade(head, own_lines)

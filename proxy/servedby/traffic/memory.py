@@ -53,6 +53,7 @@ class Hold:
         self.size = size
 
     def release(self) -> None:
-        self.force(0)
+        self._memory.used -= self.size
+        self.size = 0
 
     __del__ = release

@@ -1,5 +1,6 @@
 """Which upstream a request goes to, and under which path. A request never has a say in the host."""
 
+import functools
 import re
 from collections.abc import Mapping
 from urllib.parse import unquote
@@ -14,6 +15,10 @@ from servedby.traffic.outcomes import Failure, RequestOutcome, Route
 
 # What apps put in front of every path, and what an upstream's own path stands in for.
 VERSION_PATH = "/v1"
+
+# Nearly all requests go to a few short paths.
+_MOST_REMEMBERED = 256
+_LONGEST_REMEMBERED = 200
 
 _AZURE_DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
 
@@ -49,9 +54,14 @@ class Router:
                 _Mount(name, upstream.prefix, path, url.raw_query_string, _deployment_in(path + "/"))
             )
         self._mounts = sorted(mounts, key=lambda mount: len(mount.prefix), reverse=True)
+        self._locate_again = functools.lru_cache(_MOST_REMEMBERED)(self._locate)
 
     def locate(self, method: str, target: str) -> Destination:
         """Map a request's raw path and query, keeping every escape. Raises Failure."""
+        is_plain = "?" not in target and len(target) <= _LONGEST_REMEMBERED  # A query may hold a key.
+        return self._locate_again(method, target) if is_plain else self._locate(method, target)
+
+    def _locate(self, method: str, target: str) -> Destination:
         if not target.startswith("/"):
             # Such a client takes us for a forward proxy, and its key is meant for some other host.
             message = "this is not a forward proxy; give its address as the base URL"
