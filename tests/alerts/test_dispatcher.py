@@ -29,6 +29,7 @@ async def test_a_swap_is_announced_once_and_resolved_once(tmp_path, provider, we
     assert opened["title"].startswith("[servedby page] flagship: ")
     assert all(part in opened["message"] for part in (MODEL, IMPOSTOR, "/targets/flagship"))
     assert resolved["type"] == "success"
+    assert (IMPOSTOR in resolved["message"], "Runbook" in resolved["message"]) == (True, False)
 
 
 async def test_a_swap_that_is_undone_leaves_no_ticket_and_its_return_is_another_spell(

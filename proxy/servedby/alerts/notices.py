@@ -38,20 +38,24 @@ class Notice(msgspec.Struct, frozen=True):
     key: str = "servedby-trial"  # The same for an announcement and its resolution.
     severity: Severity = Severity.TICKET
     is_taken_over: bool = False  # This ticket grew into a page, and the page's resolution speaks for both.
+    finding: str = ""  # The body without what to do about it, for the resolution to repeat.
 
     def is_for(self, notifier: Notifier) -> bool:
         return self.severity is Severity.PAGE or notifier.min_severity == "ticket"
 
     def resolved(self) -> Self:
         title = f"[servedby resolved] {self.title.partition('] ')[2]}"
-        return replace(self, title=title, body=f"No longer the case:\n{self.body}", tone=Tone.RESOLVED)
+        return replace(
+            self, title=title, body=f"No longer the case:\n{self.finding or self.body}", tone=Tone.RESOLVED
+        )
 
 
 def notice_of(group: AlertGroup, admin_url: str, view: TargetView | None = None) -> Notice:
     """``view`` is None for a group about the proxy itself."""
     first = group.alerts[0]
     subject, link = first.kind.replace("_", " "), f"{admin_url}/"
-    lines = [alert.summary for alert in group.alerts]
+    summaries = [alert.summary for alert in group.alerts]
+    lines = [*summaries]
 
     if view is None:
         subject = subject.capitalize()
@@ -66,9 +70,8 @@ def notice_of(group: AlertGroup, admin_url: str, view: TargetView | None = None)
 
     # With the address, since two deployments may have the same targets and the same pager.
     key = "servedby-" + hashlib.sha256(f"{admin_url} {group.key}".encode()).hexdigest()[:24]
-    return Notice(
-        f"[servedby {first.severity}] {subject}", "\n".join(filter(None, lines)), tone, key, first.severity
-    )
+    title, body = f"[servedby {first.severity}] {subject}", "\n".join(filter(None, lines))
+    return Notice(title, body, tone, key, first.severity, finding="\n".join([*summaries, link]))
 
 
 def _advice(alert: Alert, view: TargetView | None) -> str:
