@@ -32,7 +32,7 @@ from servedby.store.spending import Spend
 def status(proxy: Proxy) -> StatusDocument:
     bank, checked_at, ledger = proxy.keeper.bank, proxy.keeper.checked_at, proxy.plane.ledger
     views = proxy.board.views() if proxy.board.loaded.is_set() else []
-    spent = sum((view.spent.total for view in views), Spend())
+    spent = sum((view.spent.total - view.spent.excess for view in views), Spend())
     # The first load takes a while, and is no fault until it fails.
     is_loading = not proxy.keeper.settled.is_set()
     faults = [

@@ -1,9 +1,11 @@
 """What probes have cost, summed by the minute so that a day's total stays cheap to read."""
 
+import operator
 from collections.abc import Collection
 from typing import Self
 
 import msgspec
+from msgspec.structs import astuple
 from sqlalchemy import Connection, case, func, literal, select
 
 from servedby.store.statements import accumulate
@@ -33,11 +35,10 @@ class DaySpend(msgspec.Struct, frozen=True):
     total: Spend = Spend()
     extra: Spend = Spend()
     long_probes: float = 0  # The follow-ups and context checks among the extra ones.
+    excess: Spend = Spend()  # The part of ``total`` that no probe can plausibly have cost.
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(
-            self.total + other.total, self.extra + other.extra, self.long_probes + other.long_probes
-        )
+        return type(self)(*map(operator.add, astuple(self), astuple(other)))
 
 
 def charge(
@@ -77,7 +78,7 @@ def last_day(
     minute, row = int(now // 60), spending.c
     is_other = case((row.target != seen_by, 1), else_=0) if seen_by else literal(0)
     amounts = (row.probes, row.tokens - is_other * row.excess_tokens, row.cost - is_other * row.excess_cost)
-    sums = map(func.sum, (*amounts, row.long_probes))
+    sums = map(func.sum, (*amounts, row.long_probes, row.excess_tokens, row.excess_cost))
     query = (
         select(spending.c.target, spending.c.extra, *sums)
         .where(spending.c.minute.between(minute - MINUTES_A_DAY, minute + MINUTES_A_DAY))
@@ -87,9 +88,11 @@ def last_day(
         query = query.where(spending.c.target.in_(targets))
 
     days: dict[str, DaySpend] = {}
-    for name, is_extra, probes, tokens, cost, long_probes in connection.execute(query):
+    for name, is_extra, probes, tokens, cost, long_probes, excess_tokens, excess_cost in connection.execute(
+        query
+    ):
         amount = Spend(int(probes), int(tokens), float(cost))
-        days[name] = days.get(name, DaySpend()) + DaySpend(
-            amount, amount if is_extra else Spend(), int(long_probes)
-        )
+        excess = Spend(0, int(excess_tokens), float(excess_cost))
+        part = DaySpend(amount, amount if is_extra else Spend(), int(long_probes), excess)
+        days[name] = days.get(name, DaySpend()) + part
     return days
