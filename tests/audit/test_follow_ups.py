@@ -6,7 +6,7 @@ import random
 import aiohttp
 import pytest
 
-from servedby.audit.follow_up import LONGEST_PATIENCE
+from servedby.audit.follow_up import GATHER_SECONDS, LONGEST_PATIENCE
 from servedby.probes.kinds.follow_up import LEAD_IN
 from tests.support.rig import HOUR, Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL, PROBE_KEY
@@ -144,17 +144,23 @@ async def test_routing_by_request_diverges_within_nine_follow_ups(tmp_path, prov
 
 
 @pytest.mark.parametrize(("words", "tools"), [(100, True), (2000, False)], ids=["tools", "long"])
-async def test_a_rare_kind_of_request_is_followed_up_first_or_second(tmp_path, provider, words, tools):
-    async with following(tmp_path, provider) as rig:
-        for _ in range(2):
-            await rig.settle()
-            await send(rig, *app_request("chat", "Rare. " + prose(words, 0), tools=tools))
-            for seed in range(12):
-                await send(rig, *app_request("chat", prose(100, seed)))
-            await rig.settle()
-            rig.clock.passed += 7 * HOUR
+async def test_a_rare_kind_of_request_is_followed_up_next(tmp_path, provider, words, tools):
+    usual = [app_request("chat", prose(100, seed)) for seed in range(13)]
+    rare = app_request("chat", "Rare. " + prose(words, 0), tools=tools)
 
-    assert sorted("Rare." in str(each.body) for each in follow_ups(provider)) == [False, True]
+    async with following(tmp_path, provider) as rig:
+        await rig.settle()
+        await send(rig, *usual[0])
+        await rig.settle()
+
+        rig.clock.passed += (await rig.target())["follow_up"]["due_at"] - rig.clock.now() - GATHER_SECONDS + 1
+        await rig.settle()
+        for request in (*usual[1:7], rare, *usual[7:]):
+            await send(rig, *request)
+        rig.clock.passed += GATHER_SECONDS
+        await rig.settle()
+
+    assert ["Rare." in str(each.body) for each in follow_ups(provider)] == [False, True]
 
 
 async def test_a_doubt_waits_for_a_request_of_its_kind_but_not_for_ever(tmp_path, provider):

@@ -17,6 +17,12 @@ def replica(folder, provider, name, **top):
     return Served(folder / name, settings(folder / name, provider.url, **top), env={"PROBE_KEY": name})
 
 
+async def until_a_probe_hangs(provider):
+    provider.fault("silence")
+    before = provider.probes
+    await eventually(lambda: provider.probes > before)
+
+
 async def test_when_the_holder_is_killed_the_other_takes_over_with_nothing_doubled(tmp_path, provider):
     with Postgres() as postgres:
         async with Webhook() as webhook:
@@ -30,8 +36,7 @@ async def test_when_the_holder_is_killed_the_other_takes_over_with_nothing_doubl
                     await each.until_verdict(attribution=IMPOSTOR, attribution_changes=1)
                 await eventually(lambda: one.logged("notice delivered") + two.logged("notice delivered"))
 
-                provider.fault("silence")
-                await eventually(lambda: provider.in_flight)
+                await until_a_probe_hangs(provider)
                 holder = provider.received[-1].headers["Authorization"].removeprefix("Bearer ")
                 await replicas.pop(holder).kill()
                 (survivor,) = replicas.values()
@@ -39,8 +44,7 @@ async def test_when_the_holder_is_killed_the_other_takes_over_with_nothing_doubl
 
                 async with SteadyTraffic(survivor):
                     await eventually(lambda: webhook.titles("resolved"))
-                provider.fault("silence")
-                await eventually(lambda: provider.in_flight)
+                await until_a_probe_hangs(provider)
                 target = await survivor.target()
                 await survivor.command("evidence", "flagship", "--output", tmp_path / "evidence.zip")
 
