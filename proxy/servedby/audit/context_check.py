@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from servedby.audit.budget import Reservation, context_check_cost
 from servedby.audit.journal import ContextCheck
-from servedby.audit.round import record_long_probe
+from servedby.audit.long_probe import record_long_probe
 from servedby.audit.schedule import CLOCK_TOLERANCE, Trigger
 from servedby.audit.settings import TargetSettings
 from servedby.audit.state import States, TargetState
@@ -79,10 +79,7 @@ class ContextCheckRunner:
         return None
 
     def _prepare(self) -> tuple[Sender, ContextProbe]:
-        board = self._states.board
-        sender = Sender.for_target(
-            board.config, self._target, board.status(self._target.name).rejected_fields
-        )
+        sender = self._states.sender(self._settings)
         return sender, ContextProbe(self._check.tokens, random.Random(self._rng.random()))
 
     async def _record(self, reservation: Reservation, result: ProbeResult) -> None:
@@ -92,7 +89,6 @@ class ContextCheckRunner:
             outcome=result.outcome.value,
             recalled=sum(result.recalled),
         )
-        cause = ContextCheck(
-            tokens=self._check.tokens, probe=result, policy=self._states.policy(self._settings)
-        )
-        await record_long_probe(self._states, self._settings, reservation, cause, result, "context_failure")
+        policy = self._states.policy(self._settings)
+        cause = ContextCheck(tokens=self._check.tokens, probes=(result,), policy=policy)
+        await record_long_probe(self._states, self._settings, reservation, cause)

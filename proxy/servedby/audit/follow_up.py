@@ -15,7 +15,7 @@ from sqlalchemy import Connection
 
 from servedby.audit.budget import Reservation, follow_up_false_alarm_rate, probe_cost
 from servedby.audit.journal import FollowUpSent, Round, latest_rounds
-from servedby.audit.round import record_long_probe
+from servedby.audit.long_probe import record_long_probe
 from servedby.audit.schedule import CLOCK_TOLERANCE, JITTER, Trigger
 from servedby.audit.settings import TargetSettings
 from servedby.audit.state import States, TargetState, read_monitor
@@ -146,17 +146,15 @@ class FollowUpRunner:
     def _read(self, connection: Connection) -> tuple[list[ProbeResult], FollowUpMemory]:
         """The latest raw probes. Their challenges are used again, because their counts are known."""
         name = self._target.name
-        entries, since = (
-            latest_rounds(connection, name, RAW_PROBES, None),
-            self._states.board.status(name).since,
-        )
-        rounds = [each.cause for each in entries if isinstance(each.cause, Round) and each.at >= (since or 0)]
+        since = self._states.board.status(name).since or 0
+        entries = latest_rounds(connection, name, RAW_PROBES, None)
+        rounds = [each.cause for each in entries if isinstance(each.cause, Round) and each.at >= since]
         alike = (each for each in rounds if each.policy.setup == rounds[0].policy.setup)
         answered = [probe for each in alike for probe in each.probes if probe.accepted]
         counted = [probe for probe in answered if probe.usage.input_tokens]
 
         memories = read_monitor(connection, name)[1].memories
-        return (counted or answered)[:RAW_PROBES], getattr(memories, DETECTOR.kind)
+        return (counted or answered)[:RAW_PROBES], DETECTOR.memory_in(memories)
 
     async def _take(self, raw: ProbeResult, memory: FollowUpMemory, view: TargetView) -> FollowUpProbe | None:
         """Choose one of the held requests, and let go of it and of those that are of no use."""
@@ -201,10 +199,7 @@ class FollowUpRunner:
         return paid
 
     def _sender(self, probe: FollowUpProbe | ControlProbe) -> Sender:
-        board = self._states.board
-        sender = Sender.for_target(
-            board.config, self._target, board.status(self._target.name).rejected_fields
-        )
+        sender = self._states.sender(self._settings)
         if isinstance(probe, ControlProbe):
             return sender
         settings = replace(sender.settings, api=probe.original.api)
@@ -232,6 +227,4 @@ class FollowUpRunner:
             is_control=is_control,
         )
         log.info("follow-up", target=self._target.name, outcome=result.outcome.value, control=is_control)
-        await record_long_probe(
-            self._states, self._settings, reservation, cause, result, "follow_up_failure", bank
-        )
+        await record_long_probe(self._states, self._settings, reservation, cause, bank)

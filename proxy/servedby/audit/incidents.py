@@ -157,7 +157,7 @@ def record_after(record: Record, entry: Entry, step: Step, target: Target) -> Re
 def _signs(record: Record, entry: Entry, step: Step, alerts: list[Alert]) -> dict[Basis, _Sign]:
     verdict = entry.verdict
     if isinstance(entry.cause, FollowUpSent):
-        memory: follow_up.FollowUpMemory = getattr(step.state.memories, follow_up.DETECTOR.kind)
+        memory = follow_up.DETECTOR.memory_in(step.state.memories)
         if not memory.checks or not (memory.checks[-1].at == entry.at or entry.cause.is_control):
             return {}
         check = memory.checks[-1]

@@ -129,12 +129,13 @@ class FollowUpSent(_Cause, frozen=True, kw_only=True, tag="follow_up"):
 
 class ContextCheck(_Cause, frozen=True, kw_only=True, tag="context_check"):
     tokens: int
-    probe: ProbeResult
+    probes: tuple[ProbeResult]
 
     def step(self, state: MonitorState, context: Context) -> Step:
-        if not self.probe.accepted:
+        [probe] = self.probes
+        if not probe.accepted:
             return Step(state)
-        return monitor.observe(state, Recall(self.tokens, self.probe.recalled), context)
+        return monitor.observe(state, Recall(self.tokens, probe.recalled), context)
 
 
 class Acceptance(_Cause, frozen=True, kw_only=True, tag="acceptance"):
@@ -232,8 +233,7 @@ def latest_events(connection: Connection, target: str, limit: int, before: int |
 
 def probes_of(entry: Entry) -> tuple[ProbeResult, ...]:
     """Of whatever kind: a round's, a follow-up or a context check."""
-    cause = entry.cause
-    return (cause.probe,) if isinstance(cause, ContextCheck) else getattr(cause, "probes", ())
+    return entry.cause.probes if isinstance(entry.cause, Round | FollowUpSent | ContextCheck) else ()
 
 
 def answers(probes: Iterable[ProbeResult]) -> list[Answer]:

@@ -9,18 +9,16 @@ import asyncio
 import contextlib
 import random
 import secrets
-from collections import Counter
 
 import msgspec
 import structlog
 from msgspec.structs import replace
 
 from servedby.audit.budget import Reservation, bill
-from servedby.audit.journal import Cause, Round, decode_entry
+from servedby.audit.journal import Round, decode_entry
 from servedby.audit.schedule import Trigger, Turn, turn_for
 from servedby.audit.settings import TargetSettings, setup_digest
-from servedby.audit.state import States, TargetState
-from servedby.audit.status import Counters
+from servedby.audit.state import RECORD_RETRY_SECONDS, States, TargetState
 from servedby.bank.bank import Bank
 from servedby.detectors.base import Want
 from servedby.detectors.monitor import frozen_wordings
@@ -35,7 +33,6 @@ from servedby.store.database import StoreError
 log = structlog.get_logger()
 
 SEED_BITS = 48  # Exact in any reader of JSON.
-RECORD_RETRY_SECONDS = 1.0
 RATE_LIMIT_PAUSE = 60.0  # For a 429 that does not say how long to wait.
 
 
@@ -99,8 +96,7 @@ class RoundRunner:
         """Read the key and the operator's files anew, so that they can change with no reload."""
         source = self._config.target(self._target.reference or self._target.name) or self._target
         own_challenges = load_challenges(source.challenges) if source.challenges else ()
-        without = self._states.board.status(self._target.name).rejected_fields
-        return Sender.for_target(self._config, self._target, without), own_challenges
+        return self._states.sender(self._settings), own_challenges
 
     def _take_turn(self, state: TargetState) -> Turn | None:
         """Take the target's lease, if a round is due and nobody else is running it."""
@@ -185,17 +181,14 @@ class RoundRunner:
 
     def _finish(self, state: TargetState, begun: _Begun, probes: tuple[ProbeResult, ...]) -> bool:
         """Settle the bill and the schedule, and say whether the answers still belong in the journal."""
-        settle(state, begun.reservation, probes)
+        state.pay(begun.reservation, probes)
         if not (leases.release(state.connection, self.holder) and self._states.adopt_settings(state)):
             return False
 
         size = state.status.probe_size
         for probe in probes:
-            size = (
-                size.including(*bill(probe, size))
-                if probe.accepted and not probe.most_output_tokens
-                else size
-            )
+            if probe.accepted and not probe.most_output_tokens:
+                size = size.including(*bill(probe, size))
         state.update(
             probe_size=size, counters=replace(state.status.counters, rounds=state.status.counters.rounds + 1)
         )
@@ -209,7 +202,7 @@ class RoundRunner:
                 round_seconds=min(max(state.now - begun.started_at, 0), longest),
             )
 
-        failure = next((_describe(probe) for probe in probes if not probe.accepted), None)
+        failure = next((probe.failure for probe in probes if probe.failure), None)
         self._reschedule(state, begun.reservation.trigger, begun.started_at, failure, has_answer=has_answer)
         if wait := max(_wait_asked(probe, self._target.interval) for probe in probes):
             state.update(schedule=state.status.schedule.told_to_wait(wait))
@@ -240,49 +233,6 @@ class RoundRunner:
             await self._states.edit(reference, lambda state: state.ask(turn and Turn(turn.trigger, turn.at)))
 
 
-def settle(state: TargetState, reservation: Reservation, probes: tuple[ProbeResult, ...]) -> None:
-    """Pay for probes, add them to the target's totals, and note the fields that were rejected."""
-    counters = state.status.counters
-    sent = [probe for probe in probes if probe.attempts]
-    bills = [(*bill(probe, state.status.probe_size), probe.usage.cached_tokens or 0) for probe in sent]
-    totals = Counters(
-        rounds=counters.rounds,
-        probes=dict(Counter(counters.probes) + Counter(probe.outcome.value for probe in probes)),
-        input_tokens=counters.input_tokens + sum(read for read, _, _ in bills),
-        output_tokens=counters.output_tokens + sum(written for _, written, _ in bills),
-        cost=counters.cost + reservation.settle(state.connection, bills).cost,
-    )
-    rejected = state.status.rejected_fields.union(*(probe.rejected_fields for probe in probes))
-    state.update(counters=totals, rejected_fields=rejected)
-
-
-async def record_long_probe(
-    states: States,
-    settings: TargetSettings,
-    reservation: Reservation,
-    cause: Cause,
-    result: ProbeResult,
-    failure_field: str,
-    bank: Bank | None = None,
-) -> None:
-    """For a follow-up or a context check. ``failure_field`` is where the status says why one failed."""
-
-    def finish(state: TargetState) -> bool:
-        # An error about a long prompt may name the output limit, which short probes must keep.
-        settle(state, reservation, (replace(result, rejected_fields=()),))
-        state.update(**{failure_field: None if result.accepted else _describe(result)})
-        if result.retry_after:
-            schedule = replace(state.status.schedule, paused_at=state.now)
-            state.update(schedule=schedule.told_to_wait(result.retry_after))
-        return states.adopt_settings(state)
-
-    while True:
-        with contextlib.suppress(StoreError):
-            await states.record(settings, cause, bank, finish)
-            return
-        await asyncio.sleep(RECORD_RETRY_SECONDS)
-
-
 def _unmatched_reference_probes(state: TargetState) -> tuple[int | None, tuple[ProbeResult, ...]]:
     """The reference's latest round, and its answers if they are new to this target."""
     reference = state.reference()
@@ -299,9 +249,3 @@ def _wait_asked(probe: ProbeResult, interval: float) -> float:
     return probe.retry_after or (
         min(RATE_LIMIT_PAUSE, interval) if probe.outcome is Outcome.RATE_LIMITED else 0
     )
-
-
-def _describe(probe: ProbeResult) -> str:
-    if probe.detail.startswith(probe.outcome):  # The upstream's words were withheld.
-        return probe.detail
-    return f"{probe.outcome}: {probe.detail}" if probe.detail else probe.outcome.value

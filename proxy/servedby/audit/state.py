@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from servedby.audit.board import Board
-from servedby.audit.budget import ProbeSize, Reservation, expected_cost
+from servedby.audit.budget import ProbeSize, Reservation, bill, expected_cost
 from servedby.audit.clock import Clock
 from servedby.audit.journal import Acceptance, BankChange, Cause, Entry, Restart, Round, apply, entry_of
 from servedby.audit.record import note_entry
@@ -23,12 +23,16 @@ from servedby.audit.status import AcceptedChange, TargetStatus, decode_status
 from servedby.bank.bank import Bank
 from servedby.detectors.base import Policy, Want
 from servedby.detectors.monitor import MonitorState, Step
+from servedby.probes.result import ProbeResult
+from servedby.probes.sender import Sender
 from servedby.store import journal, leases, targets
 from servedby.store.database import Database, StoreError
 
 log = structlog.get_logger()
 
 T = TypeVar("T")
+
+RECORD_RETRY_SECONDS = 1.0
 
 
 class _Overtaken(Exception):
@@ -86,6 +90,20 @@ class TargetState:
         self.ask(turn)
         if Want.FOLLOW_UP in step.wants or (turn and turn.trigger is Trigger.TRAFFIC):
             self.update(follow_up_wanted_at=self.now)
+
+    def pay(self, reservation: Reservation, probes: Sequence[ProbeResult]) -> None:
+        """Settle the probes' bills, add them to the totals, and note the fields that were rejected."""
+        counters, usual = self.status.counters, self.status.probe_size
+        bills = [(*bill(each, usual), each.usage.cached_tokens or 0) for each in probes if each.attempts]
+        totals = replace(
+            counters,
+            probes=dict(Counter(counters.probes) + Counter(probe.outcome.value for probe in probes)),
+            input_tokens=counters.input_tokens + sum(read for read, _, _ in bills),
+            output_tokens=counters.output_tokens + sum(written for _, written, _ in bills),
+            cost=counters.cost + reservation.settle(self.connection, bills).cost,
+        )
+        rejected = self.status.rejected_fields.union(*(probe.rejected_fields for probe in probes))
+        self.update(counters=totals, rejected_fields=rejected)
 
     def save(self) -> None:
         if self.status != self._stored:
@@ -201,6 +219,11 @@ class States:
         # Without a bank the name can't be resolved, which is no reason to forget what it resolved to.
         known = self.board.status(settings.target.name).verdict.expected
         return settings.policy(expectation(settings.target, bank).model if bank else known, setup)
+
+    def sender(self, settings: TargetSettings) -> Sender:
+        """It reads the key and the system prompt anew, so call it in a thread."""
+        rejected = self.board.status(settings.target.name).rejected_fields
+        return Sender.for_target(self.board.config, settings.target, rejected)
 
     def reservation(self, settings: TargetSettings, trigger: Trigger) -> Reservation:
         """One for a number list, with nothing charged yet."""

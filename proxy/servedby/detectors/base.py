@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Flag, StrEnum, auto
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from msgspec import Struct
 
@@ -162,3 +162,7 @@ class Detector(Generic[M]):
     advice: str  # What to do about its alert.
     share: float = 0.0  # Of the target's false-alarm rate. Only a detector that can page needs one.
     follows_model: bool = False  # Another model sets it off too, so a ticket about the model covers it.
+
+    def memory_in(self, memories: object) -> M:
+        """Its own part of the monitor's state."""
+        return cast(M, getattr(memories, self.kind))

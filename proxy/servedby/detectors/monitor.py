@@ -169,7 +169,7 @@ def _diverged_at(state: MonitorState) -> float | None:
     alert = state.alerts.get(follow_up.DETECTOR.kind)
     if alert is None or alert.severity is not Severity.PAGE:
         return None
-    checks = getattr(state.memories, follow_up.DETECTOR.kind).checks
+    checks = follow_up.DETECTOR.memory_in(state.memories).checks
     return max((each.at for each in checks if each.is_foreign or each.is_off), default=None)
 
 
@@ -211,7 +211,7 @@ class _Run:
         for kind, detector in DETECTORS.items():
             rate = min(self._context.policy.false_alarm_rate, 1.0) * detector.share
             context = dataclasses.replace(self._context, kind=kind, rate=rate, verdict=verdict)
-            if finding := _find(detector, getattr(self.state.memories, kind), seen, context):
+            if finding := _find(detector, detector.memory_in(self.state.memories), seen, context):
                 self._keep(kind, finding)
                 verdict = verdict_of(self.state)
 

@@ -17,9 +17,9 @@ class Models:
     """The memories of the three detectors that judge the model."""
 
     def __init__(self, memories: Memories) -> None:
-        self.attribution: attribution.AttributionMemory = getattr(memories, attribution.DETECTOR.kind)
-        self.identity: identity.IdentityMemory = getattr(memories, identity.DETECTOR.kind)
-        self.drift: drift.DriftMemory = getattr(memories, drift.DETECTOR.kind)
+        self.attribution = attribution.DETECTOR.memory_in(memories)
+        self.identity = identity.DETECTOR.memory_in(memories)
+        self.drift = drift.DETECTOR.memory_in(memories)
 
     def new_bank(self, *, is_first: bool) -> NewBank:
         recent = attribution.answers_of(self.attribution.recent) + self.attribution.ungrouped

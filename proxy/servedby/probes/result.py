@@ -81,6 +81,13 @@ class ProbeResult(msgspec.Struct, frozen=True, kw_only=True):
     detail: str = ""
 
     @property
+    def failure(self) -> str | None:
+        """Why it brought no answer, in words."""
+        if self.accepted:
+            return None
+        return f"{self.outcome}: {self.detail}" if self.detail else self.outcome.value
+
+    @property
     def accepted(self) -> bool:
         return self.outcome is Outcome.ACCEPTED
 

@@ -12,7 +12,8 @@ that is an assumption, stated below.
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -103,6 +104,15 @@ class FollowUpMemory(Struct, frozen=True, omit_defaults=True):
     def last_sign(self) -> Check | None:
         """The latest follow-up that showed something, until enough clean ones have come after it."""
         return next((each for each in self.checks[::-1][:CLEAN_TO_RESOLVE] if not each.is_clean), None)
+
+
+class _Heights(NamedTuple):
+    """Where each sign's chart stands."""
+
+    fingerprint: float
+    other_family: float
+    recount: float
+    two_signs: float
 
 
 def step(memory: FollowUpMemory, seen: Observation, context: Context) -> Finding[FollowUpMemory] | None:
@@ -198,7 +208,7 @@ def _is_in_doubt(memory: FollowUpMemory, alert: Alert | None) -> bool:
     """Whether more follow-ups at once would raise an alert, make it a page, or end it."""
     latest = memory.checks[-1]
     if latest.is_clean and alert is None:
-        return max(_heights(memory.checks).values()) > 0
+        return max(_heights(memory.checks)) > 0
     if latest.is_clean or alert is None or memory.needs_control:
         return True
     return alert.severity is Severity.TICKET and bool(
@@ -212,47 +222,47 @@ def _alert(memory: FollowUpMemory, context: Context) -> Alert | None:
     foreign, off = [each for each in checks if each.is_foreign], [each for each in checks if each.is_off]
     of_all = f"of the last {len(checks)} follow-ups"
 
-    if height["fingerprint"] >= line:
+    if height.fingerprint >= line:
         [(rival, _)] = Counter(each.rival for each in foreign).most_common(1)
         summary = (
             f"Apps get another model than the probes: {len(foreign)} {of_all} read as {rival}, not {model}."
         )
-        return context.alert(summary, model, rival, pages=height["other family"] >= line)
-    if height["recount"] < LOWEST_LINE:
+        return context.alert(summary, model, rival, pages=height.other_family >= line)
+    if height.recount < LOWEST_LINE:
         return None
 
     summary = (
         f"The input counts of {len(off)} {of_all} don't add up, as if another tokenizer had counted a part"
     )
-    if height["two signs"] >= line:
+    if height.two_signs >= line:
         support = next(
             each.support or "they read as another model" for each in off[::-1] if _has_second_sign(each)
         )
         summary += f", and {support}"
     summary += ". The upstream may give apps another model than the probes."
-    return context.alert(summary, model, OTHER_TOKENIZER, pages=height["two signs"] >= line)
+    return context.alert(summary, model, OTHER_TOKENIZER, pages=height.two_signs >= line)
 
 
 def _has_second_sign(check: Check) -> bool:
     return bool(check.support) or check.is_foreign
 
 
-def _heights(checks: Iterable[Check]) -> dict[str, float]:
-    heights = dict.fromkeys(("fingerprint", "other family", "recount", "two signs"), 0.0)
-    for check in checks:
-        odds: dict[str, float] = {}
-        if check.odds is not None:
-            odds |= {
-                "fingerprint": check.odds,
-                "other family": min(check.odds, 1) if check.is_relative else check.odds,
-            }
-        if check.surplus is not None and check.is_off is not None:
-            has_two = check.is_off and _has_second_sign(check)
-            odds |= {"recount": RECOUNT_ODDS * check.is_off, "two signs": STRONGEST_ODDS * has_two}
+def _heights(checks: Sequence[Check]) -> _Heights:
+    weighed = [(each.odds, each.is_relative) for each in checks if each.odds is not None]
+    counted = [each for each in checks if each.surplus is not None and each.is_off is not None]
+    return _Heights(
+        fingerprint=_cusum(odds for odds, _ in weighed),
+        other_family=_cusum(min(odds, 1) if is_relative else odds for odds, is_relative in weighed),
+        recount=_cusum(RECOUNT_ODDS if each.is_off else 0 for each in counted),
+        two_signs=_cusum(STRONGEST_ODDS if each.is_off and _has_second_sign(each) else 0 for each in counted),
+    )
 
-        for sign, each in odds.items():
-            heights[sign] = max(heights[sign] + math.log(1 - DIVERTED_SHARE + DIVERTED_SHARE * each), 0.0)
-    return heights
+
+def _cusum(odds: Iterable[float]) -> float:
+    height = 0.0
+    for each in odds:
+        height = max(height + math.log(1 - DIVERTED_SHARE + DIVERTED_SHARE * each), 0.0)
+    return height
 
 
 def _state(memory: FollowUpMemory, alert: Alert | None, context: Context) -> TrafficState:
