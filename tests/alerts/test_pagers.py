@@ -1,16 +1,20 @@
-"""PagerDuty and Opsgenie keep an alert open until it is resolved by its key. Both are mocks on loopback."""
+"""A pager keeps an alert open until it is resolved by its key. All of them are mocks on loopback."""
 
 import socket
 
 import pytest
+import requests
 from aiohttp import web
-from apprise.plugins import opsgenie, pagerduty
+from apprise.plugins import jira, opsgenie, pagerduty
 
+from servedby.alerts.notices import Notice, Tone
 from servedby.alerts.notify import deliver
 from servedby.cli.notify import TRIAL
+from servedby.config.schema import Notifier
+from servedby.secret import Secret
 from tests.alerts.replica import Replica, page, ticket
 
-PAGERS = ["pagerduty://routing-key@api-key", "opsgenie://api-key/?region=eu"]
+PAGERS = ["pagerduty://routing-key@api-key", "opsgenie://api-key/?region=eu", "jira://api-key"]
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +50,7 @@ async def still_open(aiohttp_server, monkeypatch):
     for urls, path in (
         (pagerduty.PAGERDUTY_API_LOOKUP, "/enqueue"),
         (opsgenie.OPSGENIE_API_LOOKUP, "/alerts"),
+        (jira.JIRA_API_LOOKUP, "/alerts"),
     ):
         for region in urls:
             monkeypatch.setitem(urls, region, str(server.make_url(path)))
@@ -95,3 +100,31 @@ async def test_a_trial_really_arrives(tmp_path, still_open, url):
         assert await deliver(replica.board.config.notify[0], TRIAL)
 
     assert len(still_open) == 1
+
+
+@pytest.mark.parametrize(
+    ("url", "key", "field", "resolves"),
+    [
+        ("firehydrant://token", "idempotency_key", "status", "CLOSED"),
+        ("goalert://127.0.0.1/ab12cd34-ab12-4c5d-8e9f-0123456789ab", "dedup", "action", "close"),
+        ("ilert://key", "alertKey", "eventType", "RESOLVE"),
+        ("incidentio://01GW2G3V0S59R238FAHPDS1R66/token", "deduplication_key", "status", "resolved"),
+        ("opsimate://key@127.0.0.1", "id", "status", "resolved"),
+        ("pagertree://int_abcdefghijk", "id", "event_type", "resolve"),
+        ("signl4://secret", "X-S4-ExternalID", "X-S4-Status", "resolved"),
+        ("splunk://routing@key", "entity_id", "message_type", "RECOVERY"),
+        ("squadcast://key", "event_id", "status", "resolve"),
+    ],
+)
+async def test_other_pagers_open_and_resolve_by_the_notices_key(
+    webhook, monkeypatch, url, key, field, resolves
+):
+    post = requests.post
+    monkeypatch.setattr(requests, "post", lambda _url, **options: post(webhook.origin, **options))
+
+    notice = Notice("[servedby page] flagship: drift", "It changed.", Tone.PAGE, key="servedby-1")
+    for each in (notice, notice.resolved()):
+        assert await deliver(Notifier(url=Secret(url)), each)
+
+    sent = [(each[key], each.get(field) == resolves) for each in webhook.notices]
+    assert sent == [(notice.key, False), (notice.key, True)]

@@ -16,6 +16,20 @@ DELIVERY_SECONDS = 30.0
 # Chat services read these as mentions and links, and a notice may quote an upstream's text.
 _ACTIVE_MARKUP = re.compile(r"(@|<(?=[!#h])|\](?=\())")
 
+# A pager keeps each alert open until it is resolved by its key. This is apprise's attribute for that key.
+_PAGER_KEYS = {
+    "FireHydrant": "dedup",
+    "GoAlert": "dedup",
+    "ilert": "dedup",
+    "incident.io": "dedup",
+    "OpsiMate": "dedup",
+    "Pager Duty": "dedup",
+    "PagerTree": "thirdparty",
+    "SIGNL4": "external_id",
+    "Splunk On-Call": "entity_id",
+    "Squadcast": "dedup",
+}
+
 
 def identify(notifier: Notifier) -> str:
     """A name that gives nothing away, and that lasts through a reordering or a rotated file."""
@@ -61,17 +75,18 @@ def _send(notifier: Notifier, notice: Notice) -> bool:
     except UserError:
         return False
 
-    # A pager keeps each alert open until it is resolved by the key that it was opened with.
-    match service.service_name:
-        case "Pager Duty":
-            service.action, service.dedup = "map", notice.key
+    name = str(service.service_name)
+    if name in _PAGER_KEYS:
+        service.action = "map"  # From the tone to "open" or "resolve".
+        setattr(service, _PAGER_KEYS[name], notice.key)
+        if name == "Pager Duty":
             service.details["notice"] = notice.body  # Its summary is cut at 1,024 characters.
-        case "Opsgenie" if notice.tone is Tone.RESOLVED:
-            return _close_in_opsgenie(service, notice)
-        case "Opsgenie":
-            service.action, service.alias = "new", notice.key
-        case _ if notice.is_taken_over:
-            return True
+    elif name in ("Opsgenie", "Jira"):
+        if notice.tone is Tone.RESOLVED:
+            return _close_by_alias(service, notice)
+        service.action, service.alias = "new", notice.key
+    elif notice.is_taken_over:
+        return True
 
     title, body = (
         _ACTIVE_MARKUP.sub("\\1\N{ZERO WIDTH SPACE}", text) for text in (notice.title, notice.body)
@@ -80,11 +95,13 @@ def _send(notifier: Notifier, notice: Notice) -> bool:
     return bool(apprise.Apprise(service).notify(body=body, title=title, notify_type=tone, body_format=plain))
 
 
-def _close_in_opsgenie(service: Any, notice: Notice) -> bool:
+def _close_by_alias(service: Any, notice: Notice) -> bool:
     """apprise closes only what the same object opened. By its alias, any replica can close an alert."""
     import requests
+    from apprise.plugins.jira import JIRA_API_LOOKUP
     from apprise.plugins.opsgenie import OPSGENIE_API_LOOKUP
 
-    url = f"{OPSGENIE_API_LOOKUP[service.region_name]}/{notice.key}/close"
+    regions = JIRA_API_LOOKUP if service.service_name == "Jira" else OPSGENIE_API_LOOKUP
+    url = f"{regions[service.region_name]}/{notice.key}/close"
     is_closed, _ = service._fetch(requests.post, url, {"note": notice.title}, {"identifierType": "alias"})
     return bool(is_closed)
