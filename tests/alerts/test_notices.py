@@ -18,6 +18,8 @@ from servedby.detectors.verdict import Verdict
 from tests.alerts.replica import ADMIN, Replica, page, ticket
 from tests.conftest import ROOT
 from tests.support.rig import DAY
+from tests.support.waiting import free_port
+from tests.support.webhook import Webhook
 
 CONFIRMING = Schedule(request=Turn(Trigger.CONFIRMATION, 0))
 
@@ -187,6 +189,39 @@ async def test_nothing_is_undelivered_once_the_last_notifier_is_removed(replica,
     replica.board.reconfigure(replica.config())
     await replica.tick()
     assert (replica.health.undelivered_notices, replica.health.alerts()) == (0, [])
+
+
+async def test_a_mended_notifier_hears_of_what_stands_and_the_others_hear_it_once(replica, webhook):
+    replica.board.reconfigure(replica.config(webhook.url, f"json://127.0.0.1:{free_port()}/mistyped"))
+    await replica.raises(page("drift"))
+
+    async with Webhook() as mended:
+        replica.board.reconfigure(replica.config(webhook.url, mended.url))
+        await replica.tick()
+        await replica.raises()
+
+    assert webhook.tones() == mended.tones() == ["failure", "success"]
+
+
+async def test_processes_with_other_targets_in_one_database_each_tell_their_own_notifiers(
+    tmp_path, replica, webhook
+):
+    async with (
+        Webhook() as its_own,
+        Replica(tmp_path, its_own.url, clock=replica.clock, name="a:b") as other,
+    ):
+        await replica.raises(page("drift"))  # It now holds the lease.
+        await other.raises(page("identity_mismatch"), name="a:b")
+        for each in (replica, other):
+            await each.tick()
+        assert its_own.tones() == ["failure"]
+
+        await other.raises(name="a:b")
+        for each in (replica, other):
+            await each.tick()
+
+    assert its_own.titles() == [f"[servedby {word}] a:b: identity mismatch" for word in ("page", "resolved")]
+    assert webhook.titles() == ["[servedby page] flagship: drift"]
 
 
 async def test_a_corrupt_database_is_announced_at_once_and_the_notice_is_retried(tmp_path, webhook):

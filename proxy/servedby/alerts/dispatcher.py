@@ -2,7 +2,10 @@
 
 One replica at a time holds the lease for this. It compares the groups that stand with those that were
 announced, so a crash between a verdict and its notice loses nothing. A crash just after a delivery can repeat
-that one notice. Every replica announces its own faults, through the same outbox.
+that one notice.
+
+Processes that share a database may have different targets and notifiers. So every one also announces its own
+faults and the targets that it audits, and each notifier's queue has a lease of its own.
 """
 
 import asyncio
@@ -38,6 +41,7 @@ _ABOUT_THE_DATABASE = (ProxyKind.DATABASE_DOWN, ProxyKind.DATABASE_CORRUPT)
 Notifiers = dict[str, Notifier]  # By the name that `identify` gives.
 Queues = defaultdict[str, list[Waiting]]  # By notifier.
 Standing = dict[str, tuple[AlertGroup, TargetView | None]]  # By key.
+Addressed = Iterator[tuple[str, Notice]]  # Each with its notifier's name.
 
 
 class Dispatcher:
@@ -81,8 +85,9 @@ class Dispatcher:
                 with contextlib.suppress(StoreError):
                     await self._board.refresh()
                     stored = await self._database.write(self._reconcile, self._standing(faults), notifiers)
-            for name, notice in _addressed(self._outage_news(faults), notifiers):
-                self._unstored[name].append(Waiting(notice))
+            for notice in self._outage_news(faults):
+                for name in _audience(notice, notifiers):
+                    self._unstored[name].append(Waiting(notice))
 
             queues = {name: self._unstored[name] + stored[name] for name in notifiers}
             for name in idle:
@@ -102,18 +107,25 @@ class Dispatcher:
     def _reconcile(self, connection: Connection, standing: Standing, notifiers: Notifiers) -> Queues:
         now, queues = self._clock.now(), Queues(list)
         serialise(connection, _LEASE)
-        faults: Standing = {key: (group, view) for key, (group, view) in standing.items() if view is None}
-        anyones_faults = _share_faults(connection, self._holder, faults, now)
+        own: Standing = {
+            key: (group, view)
+            for key, (group, view) in standing.items()
+            if view is None or view.status.owner == self._board.replica
+        }
+        anyones = _share(connection, self._holder, own, now) | standing.keys()
         is_in_charge = leases.acquire(connection, _LEASE, self._holder, now)
 
-        news = list(_resolve(connection, standing, anyones_faults)) if is_in_charge else []
-        news += _announce(connection, standing if is_in_charge else faults, self._board.config.admin.url)
-        for name, notice in _addressed(news, notifiers):
+        news = list(_resolve(connection, anyones, notifiers)) if is_in_charge else []
+        admin_url = self._board.config.admin.url
+        news += _announce(connection, standing if is_in_charge else own, notifiers, admin_url)
+        for name, notice in news:
             outbox.enqueue(connection, name, now, notice)
 
-        for row in outbox.waiting(connection) if is_in_charge else ():
+        ours = {name for name in notifiers if leases.acquire(connection, f"queue:{name}", self._holder, now)}
+        for row in outbox.waiting(connection):
             _, name, document = row
-            queues[name].append(Waiting(msgspec.json.decode(document, type=Notice), row))
+            if name in ours:
+                queues[name].append(Waiting(msgspec.json.decode(document, type=Notice), row))
         return queues
 
     def _outage_news(self, faults: list[AlertGroup]) -> Iterator[Notice]:
@@ -135,35 +147,44 @@ class Dispatcher:
             await asyncio.sleep(TICK_SECONDS)
 
 
-def _share_faults(connection: Connection, replica: str, own: Iterable[str], now: float) -> set[str]:
-    """Every replica's faults. Each is a lease, so that it ends with the replica that has it."""
-    leases.release(connection, f"faults:{replica}")
+def _share(connection: Connection, replica: str, own: Iterable[str], now: float) -> set[str]:
+    """The keys that stand at any replica. Each is a lease, so that it ends with the replica that has it."""
+    leases.release(connection, f"stands:{replica}")
     for key in own:
-        leases.acquire(connection, f"fault:{key}:{replica}", f"faults:{replica}", now)
-    return {name.split(":")[1] for name in leases.held(connection, now) if name.startswith("fault:")}
+        leases.acquire(connection, f"stands:{replica}:{key}", f"stands:{replica}", now)
+    return {name.split(":", 2)[2] for name in leases.held(connection, now) if name.startswith("stands:")}
 
 
-def _resolve(connection: Connection, standing: Standing, faults: set[str]) -> Iterator[Notice]:
-    for key, document in outbox.announced(connection).items():
-        notice = msgspec.json.decode(document, type=Notice)
-        if key in faults or (key in standing and not notice.is_taken_over):
+def _resolve(connection: Connection, standing: set[str], notifiers: Notifiers) -> Addressed:
+    for key, notice in _announced(connection).items():
+        if key in standing and not notice.is_taken_over:
             continue
 
         if not page_covers(key, standing):
             outbox.forget(connection, key)
-            yield notice.resolved()
+            told = _audience(notice, notifiers) if notice.told is None else notice.told
+            yield from ((name, notice.resolved()) for name in told)
         elif not notice.is_taken_over:
             outbox.remember(connection, key, replace(notice, is_taken_over=True))
 
 
-def _announce(connection: Connection, standing: Standing, admin_url: str) -> Iterator[Notice]:
-    announced = outbox.announced(connection)
+def _announce(connection: Connection, standing: Standing, notifiers: Notifiers, admin_url: str) -> Addressed:
+    """A notifier that is added, or whose URL is mended, hears of what stands by then."""
+    announced = _announced(connection)
     for key, (group, view) in standing.items():
-        if group.is_due and key not in announced:
-            notice = notice_of(group, admin_url, view)
-            outbox.remember(connection, key, notice)
-            yield notice
+        if not group.is_due:
+            continue
+
+        notice = notice_of(group, admin_url, view)
+        first = announced.get(key) or replace(notice, told=frozenset())
+        if first.told is not None and (untold := _audience(notice, notifiers) - first.told):
+            outbox.remember(connection, key, replace(first, told=first.told | untold))
+            yield from ((name, replace(notice, key=first.key)) for name in untold)
 
 
-def _addressed(news: Iterable[Notice], notifiers: Notifiers) -> list[tuple[str, Notice]]:
-    return [(name, notice) for notice in news for name, each in notifiers.items() if notice.is_for(each)]
+def _announced(connection: Connection) -> dict[str, Notice]:
+    return {key: msgspec.json.decode(text, type=Notice) for key, text in outbox.announced(connection).items()}
+
+
+def _audience(notice: Notice, notifiers: Notifiers) -> frozenset[str]:
+    return frozenset(name for name, notifier in notifiers.items() if notice.is_for(notifier))

@@ -39,6 +39,7 @@ class Notice(msgspec.Struct, frozen=True):
     severity: Severity = Severity.TICKET
     is_taken_over: bool = False  # This ticket grew into a page, and the page's resolution speaks for both.
     finding: str = ""  # The body without what to do about it, for the resolution to repeat.
+    told: frozenset[str] | None = None  # The notifiers that it was queued for. None stands for all.
 
     def is_for(self, notifier: Notifier) -> bool:
         return self.severity is Severity.PAGE or notifier.min_severity == "ticket"
