@@ -54,8 +54,6 @@ def request_body(settings: RequestSettings, prompt: str, rejected: Collection[st
 
     ``rejected`` are those of the dialect's optional fields that the upstream does not take.
     """
-    check_extra_body(settings.body)
-
     dialect = DIALECTS[settings.api]
     body = dialect.body(settings, prompt)
     options = dialect.options(body)
