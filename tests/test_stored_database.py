@@ -17,7 +17,9 @@ import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
 
+from servedby.evidence.verify import verify
 from servedby.store.schema import MIGRATIONS
+from tests.evidence.test_export import download, probes_in
 from tests.support.postgres import Postgres
 from tests.support.rig import Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL
@@ -147,3 +149,38 @@ async def test_a_standing_page_stands_is_not_announced_again_and_resolves(
         await eventually(lambda: webhook.titles("flagship"))
 
     assert ["resolved" in title for title in webhook.titles("flagship")] == [True]
+
+
+def edit(database, statement):
+    with contextlib.closing(sqlite3.connect(database)) as connection, connection:
+        assert connection.execute(statement).rowcount
+
+
+async def test_rounds_with_a_body_that_is_now_refused_can_still_be_exported(tmp_path, provider, monkeypatch):
+    database, stored = restore("0.1.0", tmp_path, provider.url)
+    change = "json_set(document, '$.cause.settings.body.topK', 40)"
+    edit(database, f"UPDATE journal SET document = {change} WHERE kind = 'round'")
+
+    async with paused_at(stored, Rig(tmp_path, hourly(tmp_path, provider.url)), monkeypatch) as rig:
+        await rig.until(lambda target: True)
+        members = await download(rig, "since=30d")
+
+    assert {probe["request"]["topK"] for probe in probes_in(members)} == {40}
+    verify(members.save(tmp_path / "evidence.zip"))
+
+
+@pytest.mark.parametrize(
+    ("failed", "told", "problem"),
+    [(1, "round", None), (2, "4 rounds", "probes_failing"), (9, "9 rounds", "probes_failing")],
+)
+async def test_failing_probes_keep_their_ticket_and_are_not_multiplied(
+    failed, told, problem, tmp_path, provider, monkeypatch
+):
+    database, stored = restore("0.1.0", tmp_path, provider.url)
+    edit(database, f"UPDATE targets SET status = json_set(status, '$.failed_rounds', {failed})")
+
+    async with paused_at(stored, Rig(tmp_path, hourly(tmp_path, provider.url)), monkeypatch) as rig:
+        target = await rig.until(lambda target: True)
+
+    assert target["problem"] == problem
+    assert target["alerts"][-1]["summary"].startswith(f"The latest {told} failed")

@@ -13,6 +13,7 @@ down_revision = "0002"
 Json = dict[str, Any]
 
 ANSWERS_A_ROUND = 3  # In revision 0002.
+FAILING_BEFORE, FAILING_NOW = 2, 4  # The failed rounds that raise a ticket. One that stands must stay.
 
 # The keys of announced notices whose group has a new name.
 _GROUPS = {"blind": "gap", "attribution_changed": "shift", "identity_mismatch": "shift", "drift": "shift"}
@@ -87,11 +88,12 @@ def _status(old: Json) -> Json:
     if old["mismatch_is_inherited"]:  # It was found at another URL, so nothing is known of this one yet.
         verdict["judged_at"] = None
 
+    failed = old["failed_rounds"]
     dropped = ("last_round_at", "last_judged_at", "last_paged", "url_digest", "mismatch_is_inherited")
     return {key: value for key, value in old.items() if key not in dropped} | {
         "subject": old["subject"] and old["subject"] | {"url_digest": old["url_digest"] or ""},
         "verdict": verdict,
-        "failed_rounds": ANSWERS_A_ROUND * old["failed_rounds"],  # A retry is now a single probe.
+        "failed_rounds": failed if failed < FAILING_BEFORE else max(failed, FAILING_NOW),
     }
 
 
