@@ -4,7 +4,7 @@ from urllib.parse import quote
 import pytest
 
 from tests.support.rig import Rig, hourly
-from tests.support.serving import IMPOSTOR, MODEL
+from tests.support.serving import IMPOSTOR, MODEL, Metrics
 
 FLAGSHIP = "/api/v1/targets/flagship"
 OPERATOR_CALLS = [
@@ -131,3 +131,12 @@ async def test_the_status_lists_unaudited_models_and_other_keys(rig):
 
     assert "model: sim-dune-max" in status["unaudited"][0]["configuration"]
     assert status["upstreams_with_other_keys"] == ["main"]
+
+
+async def test_a_target_that_has_never_answered_shows_its_expected_model(tmp_path, provider):
+    provider.fault("unauthorized")
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+        await rig.until(lambda target: target["last_failure"])
+        [info] = Metrics(await rig.get("/metrics")).series("servedby_target_info")
+
+    assert info.labels["expected"] == MODEL

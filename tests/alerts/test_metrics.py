@@ -25,6 +25,6 @@ async def test_a_traffic_page_is_exported_with_its_topic_its_state_and_the_ticke
         ("ServedbyModelChanged", "", "traffic"): 1,
         ("ServedbyLesserSignal", "other_route", "traffic"): 0,
     }
-    assert samples(target_metrics(replica.board.config, views), "servedby_traffic_state", "state") == {
+    assert samples(target_metrics(replica.board.config, views, None), "servedby_traffic_state", "state") == {
         (state,): state == "diverges" for state in ("unchecked", "consistent", "verified", "diverges")
     }

@@ -17,6 +17,7 @@ from servedby.alerts import kinds
 from servedby.alerts.groups import AlertGroup, target_groups, target_url
 from servedby.alerts.kinds import ProxyKind
 from servedby.audit.status import Gap, TargetView
+from servedby.bank.bank import BankIndex
 from servedby.config.schema import Config, OnMismatch
 from servedby.detectors.verdict import TrafficState
 from servedby.fingerprint.drift import DriftState
@@ -172,16 +173,18 @@ _TARGET_METRICS = (
 )
 
 
-def target_metrics(config: Config, views: Sequence[TargetView]) -> Iterator[Metric]:
+def target_metrics(config: Config, views: Sequence[TargetView], bank: BankIndex | None) -> Iterator[Metric]:
     info = GaugeMetricFamily(
         "servedby_target_info",
         "What a target audits, and the address of its status page.",
         labels=("target", "upstream", "model", "expected", "url"),
     )
     for view in views:
-        target, expected = view.target, view.status.verdict.expected or ""
+        target, expected = view.target, view.status.verdict.expected
+        if bank and view.status.verdict.answered_at is None:  # A verdict names it only from its first answer.
+            expected = bank.expectation(target).model
         url = target_url(config.admin.url, target.name)
-        info.add_metric((target.name, target.upstream, target.model, expected, url), 1)
+        info.add_metric((target.name, target.upstream, target.model, expected or "", url), 1)
     yield info
 
     for metric in _TARGET_METRICS:

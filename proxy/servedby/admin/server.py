@@ -103,7 +103,7 @@ async def _scrape(request: web.Request) -> web.Response:
     # What changes on this loop is copied here. The rest is immutable, and is built lazily.
     metrics = chain(
         list(proxy_metrics(proxy)),
-        target_metrics(proxy.config, views),
+        target_metrics(proxy.config, views, proxy.keeper.bank),
         alert_metrics(proxy.health.groups(), views),
         list(TrafficCollector(proxy.plane.ledger).collect()),
         list(proxy.blind.spending.metrics()) if proxy.blind else (),
