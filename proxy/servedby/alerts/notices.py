@@ -16,9 +16,9 @@ from servedby.detectors.base import Topic
 from servedby.probes.remedies import remedy
 
 _GUARD_DOES = {
-    OnMismatch.HEADER: "marks the replies to this model's requests",
-    OnMismatch.BLOCK: "refuses this model's requests",
-    OnMismatch.FAILOVER: "sends this model's requests to {spare}, unless that is wrong or blocked too",
+    OnMismatch.HEADER: "marks the replies to this model's requests (header)",
+    OnMismatch.BLOCK: "refuses this model's requests (block)",
+    OnMismatch.FAILOVER: "sends this model's requests to {spare} (failover), unless that is wrong or blocked too",
 }
 
 
