@@ -69,3 +69,10 @@ def test_only_clean_prompts_count_and_a_short_list_gives_only_its_input():
 
     assert held.input_tokens(WORDING.id) == [140]
     assert (held.counts_at("low").output_tokens, held.counts_at("low").reasoning_tokens) == ([], [])
+
+
+def test_reasoning_counts_from_every_list_that_is_nearly_as_long_as_a_probes():
+    usage = {"output_tokens": 900, "output_tokens_details": {"reasoning_tokens": 40}}
+    counts = entry(batch("low", *(sample(usage, count) for count in (50, 220, 300)))).counts_at("low")
+
+    assert (counts.output_tokens, counts.reasoning_tokens) == ([900], [40, 40])

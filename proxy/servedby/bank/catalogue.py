@@ -26,7 +26,7 @@ class EffortCounts(msgspec.Struct):
     answers: int = 0
     input_tokens: dict[str, list[int]] = {}  # By wording id, one count for each answer.
     output_tokens: list[int] = []  # For lists as long as a probe's. Reasoning is included.
-    reasoning_tokens: list[int] = []
+    reasoning_tokens: list[int] = []  # For somewhat shorter lists too: it takes a multiple to raise a doubt.
 
 
 class BankEntry(msgspec.Struct, frozen=True):
@@ -96,8 +96,9 @@ class Catalogue:
             counts.input_tokens.setdefault(wording.id, []).append(usage.input_tokens)
         if usage.output_tokens and _is_probe_length(sample):
             counts.output_tokens.append(usage.output_tokens)
-            if usage.reasoning_tokens is not None:
-                counts.reasoning_tokens.append(usage.reasoning_tokens)
+        is_long_enough = (sample.expected_count or 0) >= SHORTEST_LIST
+        if usage.output_tokens and usage.reasoning_tokens is not None and is_long_enough:
+            counts.reasoning_tokens.append(usage.reasoning_tokens)
 
 
 def _clean_wording(sample: BatchSample) -> Wording | None:
