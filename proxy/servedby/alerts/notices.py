@@ -18,7 +18,9 @@ from servedby.probes.remedies import remedy
 _GUARD_DOES = {
     OnMismatch.HEADER: "marks the replies to this model's requests (header)",
     OnMismatch.BLOCK: "refuses this model's requests (block)",
-    OnMismatch.FAILOVER: "sends this model's requests to {spare} (failover), unless that is wrong or blocked too",
+    OnMismatch.FAILOVER: (
+        "sends this model's requests to {spare} (failover), unless that is wrong or blocked too"
+    ),
 }
 
 
