@@ -161,7 +161,9 @@ def _describe(replay: Replay) -> None:
     )
     if replay.trusted_states:
         positions = ", ".join(map(str, replay.trusted_states))
-        print_result(f"Rounds are absent before position {positions}, so the state there is taken on trust.")
+        print_result(
+            f"The state at position {positions} is taken on trust: what came before was not replayed."
+        )
 
 
 def _one_line(text: str) -> str:
