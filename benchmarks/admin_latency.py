@@ -80,9 +80,8 @@ INSERT INTO events (target, position, at, document)
     FROM hours CROSS JOIN names CROSS JOIN event WHERE n % {rounds_an_event} = 0;
 INSERT INTO checkpoints
     SELECT name, n, memory FROM hours, targets WHERE n % {segment} = 0;
-INSERT INTO spending
-    SELECT name, minute, extra, probes, tokens, cost, excess_tokens, excess_cost FROM spending, names
-    WHERE name != '{timed}';
+INSERT INTO spending (target, minute, extra, probes, tokens, cost)
+    SELECT name, minute, extra, probes, tokens, cost FROM spending, names WHERE name != '{timed}';
 INSERT INTO targets SELECT names.name, 1, status, memory FROM targets, names WHERE names.name != '{timed}';
 INSERT INTO spans
     SELECT name, n, 0, at, at, at + 60 FROM hours, names WHERE n % {rounds_a_doubt} = 0 UNION ALL
