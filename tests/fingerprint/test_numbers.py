@@ -89,6 +89,9 @@ LAYOUTS = {
     "a late remark": f"{plain(VALUES[:200])}\nOnly 18 to go.\n{plain(VALUES[200:])}",
     "an early remark": f"{plain(VALUES[:20])}\n400 is too large, so I leave it out.\n{plain(VALUES[20:])}",
     "a remark in the line": f"{plain(VALUES[:100])} (halfway there) {plain(VALUES[100:])}",
+    "a rule in the list": f"{plain(VALUES[:130])}\n---\n{plain(VALUES[130:])}",
+    "one line break in the list": f"{plain(VALUES[:90])},\n{plain(VALUES[90:])}",
+    "the list said twice, with a rule between": f"{LIST}\n***\n{LIST}",
     "full width": plain(separator=",").translate(FULL_WIDTH),
     "full width, numbered": each("{i}.{v}").translate(FULL_WIDTH),
     "colons between values": plain(separator=":"),
@@ -153,6 +156,20 @@ def test_reasoning_is_never_read_with_or_without_its_opening_tag(opening, closin
 )
 def test_a_list_that_may_be_a_draft_is_not_an_answer(text):
     assert read_list(text, COUNT).is_ambiguous
+    assert read_answer(text, COUNT) is None
+
+
+@pytest.mark.parametrize("separator", [", ", " ", "\n"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        *("<!-- {} --> {}", ":::thinking\n{}\n:::\n{}", "{}\n---\n{}", "```\n{}\n```\n{}", "~~{}~~ {}"),
+        *("/* {} */ {}", "[{}] [{}]", "({})\n{}", "{} => {}", "<text>{}</text>\n{}"),
+    ],
+)
+def test_two_lists_with_only_marks_between_them_are_not_one(template, separator):
+    text = template.format(plain(OTHERS, separator), plain(VALUES, separator))
+
     assert read_answer(text, COUNT) is None
 
 

@@ -17,6 +17,8 @@ SHORTEST_ROW = 4
 LONGEST_EXAMPLE = 12  # And so is a short progression: "I avoided runs like 1, 2, 3, 4, 5".
 # The same words beside more rows than any remark would be are the layout: "Number 12 is 247".
 MOST_REPEATS_OF_A_REMARK = 40
+# A line break or mark that stands only once, with this many numbers on each side, may part two lists.
+FEWEST_BESIDE_A_DIVIDER = 80
 
 # A pattern that would take more than this share of the numbers has met the values themselves.
 MOST_LABELS = 0.7
@@ -41,7 +43,7 @@ _WORD = re.compile(r"[^\W\d_]+")
 
 
 class Run(NamedTuple):
-    """Values with no words or empty line among them."""
+    """Values with no words, empty line or divider among them."""
 
     before: str  # The text that leads up to them.
     values: list[int]
@@ -61,7 +63,8 @@ def find_runs(answer: str) -> list[Run]:
     text = _without_labels(_MARKUP.sub(" ", answer.translate(_FULL_WIDTH)))
     numbers = _numbers(text)
     indices = _indices(numbers)
-    rows = _rows(numbers)
+    dividers = _dividers(numbers)
+    rows = _rows(numbers, dividers)
     captions = [_words_beside(numbers[row[0]], numbers[row[-1]]) for row in rows]
     repeats = Counter(captions)
     labels = Counter(caption for caption, row in zip(captions, rows, strict=True) if len(row) >= SHORTEST_ROW)
@@ -69,7 +72,8 @@ def find_runs(answer: str) -> list[Run]:
     runs = [Run("", [])]
     remark = ""
     for row, caption in zip(rows, captions, strict=True):
-        remark += numbers[row[0]].before
+        gap = numbers[row[0]].before
+        remark += gap + "\n\n" * (gap in dividers)
         values = [numbers[index].value for index in row if index not in indices]
         is_layout = not caption or repeats[caption] > MOST_REPEATS_OF_A_REMARK or labels[caption] > 1
         if values and (is_layout or not _fits_a_sentence(values)):
@@ -111,9 +115,17 @@ def _numbers(text: str) -> list[_Number]:
     return list(map(_Number, values, gaps, gaps[1:]))
 
 
-def _rows(numbers: list[_Number]) -> list[range]:
-    """The places of numbers that stand together, with no word or line break among them."""
-    breaks = {gap for gap in {number.before for number in numbers} if "\n" in gap or has_words(gap)}
+def _dividers(numbers: list[_Number]) -> set[str]:
+    """Such as the end of a comment or a fence. A stray comma or space is a slip."""
+    uses = Counter(number.before for number in numbers[1:])
+    middle = {number.before for number in numbers[FEWEST_BESIDE_A_DIVIDER:-FEWEST_BESIDE_A_DIVIDER]}
+    return {gap for gap in middle if uses[gap] == 1 and gap.strip(", ") and not has_words(gap)}
+
+
+def _rows(numbers: list[_Number], dividers: set[str]) -> list[range]:
+    """The places of numbers that stand together, with no word, line break or divider among them."""
+    gaps = {number.before for number in numbers}
+    breaks = dividers | {gap for gap in gaps if "\n" in gap or has_words(gap)}
     starts = [index for index, number in enumerate(numbers) if not index or number.before in breaks]
     return list(itertools.starmap(range, itertools.pairwise([*starts, len(numbers)])))
 
