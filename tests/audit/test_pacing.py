@@ -1,6 +1,8 @@
 """Many targets on one upstream must not use up the rate limit that apps need."""
 
-from servedby.audit.pacing import MOST_PROBES_AT_ONCE, YIELD_SECONDS
+import pytest
+
+from servedby.audit.pacing import LONGEST_YIELD, MOST_PROBES_AT_ONCE, YIELD_SECONDS
 from servedby.simulator.provider import Provider
 from tests.support.rig import HOUR, Rig, hourly
 from tests.support.serving import MODEL
@@ -52,15 +54,16 @@ async def test_retry_after_pauses_every_target_on_the_upstream_across_a_restart(
         await eventually(lambda: provider.probes > sent)
 
 
-async def test_probes_yield_for_a_while_when_an_app_is_rate_limited(tmp_path, provider):
+@pytest.mark.parametrize(("asked", "waited"), [(1, YIELD_SECONDS), (300, 300), (5 * HOUR, LONGEST_YIELD)])
+async def test_probes_yield_for_as_long_as_an_app_is_told_to_wait(tmp_path, provider, asked, waited):
     async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
         due_at, sent = (await rig.idle())["next_round_at"], provider.probes
         rig.clock.passed += due_at - rig.clock.now() - 5
 
-        provider.switch(fault="rate_limited", fault_hits_traffic=True, fault_times=1)
+        provider.switch(fault="rate_limited", retry_after=asked, fault_hits_traffic=True, fault_times=1)
         assert (await rig.chat())[0] == 429
         await rig.app.scheduler.tick()
-        rig.clock.passed += 10
+        rig.clock.passed += waited - 20
         await rig.settle()
         assert provider.probes == sent
 

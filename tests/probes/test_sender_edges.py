@@ -14,8 +14,8 @@ from aiohttp import web
 from servedby.dialects.base import Api, RequestSettings
 from servedby.errors import UserError
 from servedby.fingerprint.challenges import BUILT_IN_WORDINGS
+from servedby.http.retry_after import LONGEST_RETRY_AFTER, retry_after
 from servedby.probes.endpoint import Endpoint
-from servedby.probes.http_errors import LONGEST_RETRY_AFTER, retry_after
 from servedby.probes.kinds.numbers import NumberProbe
 from servedby.probes.result import Outcome
 from servedby.probes.sender import Sender

@@ -12,7 +12,7 @@ GAP_A_TARGET = 0.02
 LONGEST_GAP = 2.0
 GAPS_SHARE = 0.5  # Of the shortest interval: the gaps always leave room for every scheduled round.
 
-YIELD_SECONDS = 30.0  # After an app has seen a 429.
+YIELD_SECONDS = 30.0  # After an app has seen a 429, unless it was told to wait longer.
 LONGEST_YIELD = 600.0  # Or an upstream could stop its own audit by refusing an app now and then.
 
 
@@ -24,17 +24,16 @@ class Pace:
         self._gap = 0.0
         self._paused_until = 0.0
         self._yields_until = 0.0
-        self._rate_limited_at: float | None = None
 
-    def look(self, views: Sequence[TargetView], rate_limited_at: float | None) -> None:
-        """``views`` are all of its targets. The time of an app's latest 429 matters only when it changes."""
+    def look(self, views: Sequence[TargetView], apps_wait: float | None) -> None:
+        """``views`` are all of its targets. ``apps_wait`` is None unless an app has just got a 429."""
         now = views[0].now
-        if rate_limited_at != self._rate_limited_at:
-            self._rate_limited_at, self._yields_until = rate_limited_at, now + YIELD_SECONDS
+        if apps_wait is not None:
+            self._yields_until = max(self._yields_until, now + max(apps_wait, YIELD_SECONDS))
 
         # A time that lies ahead was noted before the clock was set back.
         self.last_start = min(self.last_start, now)
-        self._yields_until = min(self._yields_until, now + YIELD_SECONDS)
+        self._yields_until = min(self._yields_until, now + LONGEST_YIELD)
         pauses = [view.status.schedule for view in views if view.status.schedule.upstream_pause]
         ends = (
             each.paused_at + each.upstream_pause for each in pauses if each.paused_at < now + CLOCK_TOLERANCE

@@ -41,8 +41,7 @@ class Traffic(Protocol):
     @property
     def recent_requests(self) -> HeldRequests: ...
 
-    def rate_limited_at(self, upstream: str) -> float | None:
-        """When an app last got a 429 there, on any clock."""
+    def take_rate_limit(self, upstream: str) -> float | None: ...
 
 
 class _Job(msgspec.Struct, frozen=True):
@@ -134,7 +133,7 @@ class Scheduler:
     def _start_probes(self, upstream: str, views: Sequence[TargetView]) -> float:
         """The most urgent first. Each upstream has its own limit, so a silent one holds up no other."""
         now, pace, wait = views[0].now, self._paces[upstream], POLL_SECONDS
-        pace.look(views, self._traffic.rate_limited_at(upstream))
+        pace.look(views, self._traffic.take_rate_limit(upstream))
         in_flight = sum(job.probes for job in self._jobs.values() if job.settings.target.upstream == upstream)
 
         ready = (

@@ -12,8 +12,9 @@ from servedby.dialects.base import Finish, RequestSettings
 from servedby.dialects.table import DIALECTS
 from servedby.files import KIB
 from servedby.http.client import BROKEN, ReplyBody, describe
+from servedby.http.retry_after import retry_after
 from servedby.probes.endpoint import Endpoint
-from servedby.probes.http_errors import rejected_fields, retry_after, status_failure
+from servedby.probes.http_errors import rejected_fields, status_failure
 from servedby.probes.kinds.base import ProbeAnswer, ProbeKind, ProbeRequest
 from servedby.probes.reply import ProbeReply
 from servedby.probes.result import OUTPUT_LIMIT, Limits, Outcome, ProbeFailure, ProbeResult, Progress, Stage

@@ -1,17 +1,10 @@
-"""What an HTTP error says: its kind, its message, the fields that it rejects, and how long to wait."""
+"""What an HTTP error says: its kind, its message, and the fields that it rejects."""
 
-import math
 import re
-from collections.abc import Callable, Mapping
-from datetime import UTC
-from email.utils import parsedate_to_datetime
 
 from servedby.dialects.base import Dialect
 from servedby.probes.kinds.base import LIMIT_FIELD, ProbeRequest
 from servedby.probes.result import Outcome, ProbeFailure
-
-# No header may pause an audit for longer than this.
-LONGEST_RETRY_AFTER = 24 * 3600
 
 _OUTCOMES = {401: Outcome.UNAUTHORIZED, 403: Outcome.UNAUTHORIZED, 429: Outcome.RATE_LIMITED}
 
@@ -51,27 +44,3 @@ def rejected_fields(
     return tuple(
         each for each in dialect.optional_fields if each in options and is_named(each, options[each])
     )
-
-
-def retry_after(headers: Mapping[str, str], now: float) -> float | None:
-    """Seconds to wait, read as the official SDKs do: milliseconds first, then seconds or a date."""
-    header = headers.get("retry-after", "")
-    readings: tuple[Callable[[], float], ...] = (
-        lambda: float(headers.get("retry-after-ms", "")) / 1000,
-        lambda: float(header),
-        lambda: _timestamp(header) - now,
-    )
-
-    for reading in readings:
-        try:
-            seconds = reading()
-        except (ValueError, OverflowError):
-            continue
-        if not math.isnan(seconds):
-            return min(seconds, LONGEST_RETRY_AFTER) if seconds > 0 else None
-    return None
-
-
-def _timestamp(date: str) -> float:
-    moment = parsedate_to_datetime(date)
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -76,9 +76,9 @@ class DataPlane:
         """What a target's traffic has shown since the last call. Call it on the event loop."""
         return self._watcher.take_window(upstream, model)
 
-    def rate_limited_at(self, upstream: str) -> float | None:
-        """When an app last got a 429 from it, on the monotonic clock."""
-        return self._watcher.rate_limited_at(upstream)
+    def take_rate_limit(self, upstream: str) -> float | None:
+        """The longest wait that it has asked of apps since the last call. None if none got a 429."""
+        return self._watcher.take_rate_limit(upstream)
 
     async def drain(self, timeout: float) -> None:
         """Stop accepting, let requests finish for up to ``timeout`` seconds, and break off the rest."""

@@ -14,6 +14,7 @@ from servedby.dialects.app_request import ReplyFacts
 from servedby.dialects.base import Dialect
 from servedby.dialects.usage import Usage
 from servedby.files import MIB
+from servedby.http.retry_after import retry_after
 from servedby.traffic.body import RequestBody
 from servedby.traffic.faults import log_fault
 from servedby.traffic.heads import RequestHead
@@ -59,7 +60,7 @@ class Watcher:
         self.recent = RecentRequests(memory)
         self._samplers: dict[tuple[str, str], Sampler] = {}
         self._urls: dict[str, str] = {}
-        self._rate_limited_at: dict[str, float] = {}
+        self._rate_limits: dict[str, float] = {}
         self._is_probe_key = is_probe_key
         self.reconfigure(config)
 
@@ -81,8 +82,8 @@ class Watcher:
         sampler = self._samplers.get((upstream, model))
         return sampler.take_window() if sampler else None
 
-    def rate_limited_at(self, upstream: str) -> float | None:
-        return self._rate_limited_at.get(upstream)
+    def take_rate_limit(self, upstream: str) -> float | None:
+        return self._rate_limits.pop(upstream, None)
 
     def started(self) -> None:
         self._ledger.in_flight += 1
@@ -105,7 +106,8 @@ class Watcher:
     def replying(self, passage: Passage, status: int, headers: CIMultiDictProxy[str]) -> Observer | None:
         """Return what must be fed the reply."""
         if status == HTTPStatus.TOO_MANY_REQUESTS:
-            self._rate_limited_at[passage.upstream] = time.monotonic()
+            wait = retry_after(headers, time.time()) or 0.0
+            self._rate_limits[passage.upstream] = max(wait, self._rate_limits.get(passage.upstream, 0.0))
 
         observer = passage.observer = observer_for(
             passage.dialect, passage.route, status, headers, self._memory
