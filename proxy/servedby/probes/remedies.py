@@ -20,7 +20,10 @@ _BY_OUTCOME: dict[str, str] = {
     Outcome.UPSTREAM_ERROR: "The upstream reported this error itself. If it lasts, ask the provider.",
     Outcome.MALFORMED: _WRONG_API,
     Outcome.TOO_LARGE: "Check that the upstream's `url` leads to a model's API.",
-    Outcome.UNAUTHORIZED: "Check that the probe key is valid at this upstream, and may use this model.",
+    Outcome.UNAUTHORIZED: (
+        "Check that the probe key is valid at this upstream, and may use this model. "
+        "Give it with no quotes or `Bearer`."
+    ),
     Outcome.RATE_LIMITED: "Probes wait and try again. If this lasts, lengthen `interval` or use another key.",
     Outcome.SERVER_ERROR: "The fault is at the provider. Look at its status page; probes will try again.",
     Outcome.HTTP_ERROR: "Check the upstream's `url`, and the target's `api`, `reasoning_effort` and `body`.",
