@@ -100,6 +100,22 @@ async def test_honest_traffic_is_verified_and_nothing_of_it_is_kept(tmp_path, pr
     assert [each for each in (APP_KEY, "Thermidor", "ravens") if each.encode() in kept] == []
 
 
+async def test_a_relay_that_spots_the_challenge_is_not_verified_where_streams_have_no_counts(
+    tmp_path, provider
+):
+    provider.switch(pool={IMPOSTOR: 1}, applies_to="without_challenge")
+    path, body = app_request("chat", prose(300, 0), stream=True)
+    del body["stream_options"]
+
+    async with following(tmp_path, provider) as rig:
+        target = await serve_apps(
+            rig, itertools.repeat((path, body)), lambda _: len(follow_ups(provider)) > 2
+        )
+
+    assert target["verdict"]["traffic"] == "consistent"
+    assert "stream_options.include_usage" in target["summary"]
+
+
 async def test_with_the_probes_key_the_apps_own_is_not_spent(tmp_path, provider):
     path, body = app_request("chat", "Hello")
     async with following(tmp_path, provider, key="probe") as rig:

@@ -38,6 +38,16 @@ def test_two_that_fit_verify_the_traffic_for_a_while():
     assert timeline.serve(PRO).verdict.traffic == "unchecked"
 
 
+def test_fingerprints_verify_nothing_until_there_is_a_recount():
+    timeline, uncounted = target(), ReplyFacts()
+    for _ in range(3):
+        timeline.see(FollowUp(EVERY_MODEL[PRO].answer(310, timeline.rng), uncounted, uncounted, RAW))
+    assert (timeline.verdict.traffic, timeline.verdict.lacks_recount) == ("consistent", True)
+
+    follow(timeline, PRO)
+    assert (timeline.verdict.traffic, timeline.verdict.lacks_recount) == ("verified", False)
+
+
 def test_one_foreign_answer_asks_for_more_and_raises_nothing():
     timeline = follow(follow(target(), PRO, 2), BASALT)
     assert (timeline.alerts, timeline.verdict.traffic, wants_more(timeline)) == ({}, "unchecked", True)

@@ -157,6 +157,7 @@ def verdict_of(state: MonitorState) -> Verdict:
         baseline_needed=drift.needed,
         traffic=max(state.traffic.values(), key=list(TrafficState).index, default=TrafficState.UNCHECKED),
         diverged_at=_diverged_at(state),
+        lacks_recount=follow_up.DETECTOR.memory_in(state.memories).lacks_recount,
         answered_at=state.answered_at,
         judged_at=state.judged_at,
         answers_since_page=state.answers_since_page,

@@ -53,6 +53,7 @@ class Verdict(Struct, frozen=True):
 
     traffic: TrafficState = TrafficState.UNCHECKED
     diverged_at: float | None = None  # While follow-ups page: the latest that bore the page out.
+    lacks_recount: bool = False  # The latest follow-ups had no counts to compare, so they can't verify.
 
     answered_at: float | None = None  # The latest answer that was evidence: neither repeated nor skewed,
     judged_at: float | None = None  # and the latest that also had a bank to judge it by.

@@ -101,6 +101,12 @@ class FollowUpMemory(Struct, frozen=True, omit_defaults=True):
         return any(check.is_off is None for check in self.checks)
 
     @property
+    def lacks_recount(self) -> bool:
+        """Then a relay that spots the challenge would pass."""
+        latest = self.checks[-CLEAN_TO_RESOLVE:]
+        return bool(latest) and all(check.surplus is None for check in latest)
+
+    @property
     def last_sign(self) -> Check | None:
         """The latest follow-up that showed something, until enough clean ones have come after it."""
         return next((each for each in self.checks[::-1][:CLEAN_TO_RESOLVE] if not each.is_clean), None)
@@ -275,7 +281,9 @@ def _state(memory: FollowUpMemory, alert: Alert | None, context: Context) -> Tra
         return TrafficState.UNCHECKED
 
     is_match = context.verdict.identity is IdentityState.MATCH
-    is_verified = is_match and sum(each.fits for each in recent) >= FITS_TO_VERIFY
+    is_verified = (
+        is_match and sum(each.fits for each in recent) >= FITS_TO_VERIFY and not memory.lacks_recount
+    )
     return TrafficState.VERIFIED if is_verified else TrafficState.CONSISTENT
 
 
