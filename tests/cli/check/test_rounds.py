@@ -107,7 +107,7 @@ def test_the_timeout_is_on_the_first_byte(check, provider):
 
 def test_strict_mode_cuts_nothing_and_needs_three_answers(check, provider):
     challenges = write_challenges()
-    long = [text * 2 for text in texts(MODEL)]
+    long = [json.dumps(json.loads(text) * 2) for text in texts(MODEL)]
     provider.replay([*long, *long, *long[:2], "No."])
 
     def first_round(*flags):
