@@ -63,8 +63,8 @@ def find_runs(answer: str) -> list[Run]:
     text = _without_labels(_MARKUP.sub(" ", answer.translate(_FULL_WIDTH)))
     numbers = _numbers(text)
     indices = _indices(numbers)
-    dividers = _dividers(numbers)
-    rows = _rows(numbers, dividers)
+    numbers = _with_dividers_as_empty_lines(numbers)
+    rows = _rows(numbers)
     captions = [_words_beside(numbers[row[0]], numbers[row[-1]]) for row in rows]
     repeats = Counter(captions)
     labels = Counter(caption for caption, row in zip(captions, rows, strict=True) if len(row) >= SHORTEST_ROW)
@@ -72,8 +72,7 @@ def find_runs(answer: str) -> list[Run]:
     runs = [Run("", [])]
     remark = ""
     for row, caption in zip(rows, captions, strict=True):
-        gap = numbers[row[0]].before
-        remark += gap + "\n\n" * (gap in dividers)
+        remark += numbers[row[0]].before
         values = [numbers[index].value for index in row if index not in indices]
         is_layout = not caption or repeats[caption] > MOST_REPEATS_OF_A_REMARK or labels[caption] > 1
         if values and (is_layout or not _fits_a_sentence(values)):
@@ -115,17 +114,19 @@ def _numbers(text: str) -> list[_Number]:
     return list(map(_Number, values, gaps, gaps[1:]))
 
 
-def _dividers(numbers: list[_Number]) -> set[str]:
-    """Such as the end of a comment or a fence. A stray comma or space is a slip."""
+def _with_dividers_as_empty_lines(numbers: list[_Number]) -> list[_Number]:
+    """A divider may be the end of a comment or a fence. A stray comma or space is a slip."""
     uses = Counter(number.before for number in numbers[1:])
     middle = {number.before for number in numbers[FEWEST_BESIDE_A_DIVIDER:-FEWEST_BESIDE_A_DIVIDER]}
-    return {gap for gap in middle if uses[gap] == 1 and gap.strip(", ") and not has_words(gap)}
+    dividers = {gap for gap in middle if uses[gap] == 1 and gap.strip(", ") and not has_words(gap)}
+    return [
+        each._replace(before=each.before + "\n\n") if each.before in dividers else each for each in numbers
+    ]
 
 
-def _rows(numbers: list[_Number], dividers: set[str]) -> list[range]:
-    """The places of numbers that stand together, with no word, line break or divider among them."""
-    gaps = {number.before for number in numbers}
-    breaks = dividers | {gap for gap in gaps if "\n" in gap or has_words(gap)}
+def _rows(numbers: list[_Number]) -> list[range]:
+    """The places of numbers that stand together, with no word or line break among them."""
+    breaks = {gap for gap in {number.before for number in numbers} if "\n" in gap or has_words(gap)}
     starts = [index for index, number in enumerate(numbers) if not index or number.before in breaks]
     return list(itertools.starmap(range, itertools.pairwise([*starts, len(numbers)])))
 
