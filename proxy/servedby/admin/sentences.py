@@ -149,7 +149,7 @@ def _traffic(view: TargetView, offers_follow_up: bool) -> str:
         return "Set follow_up to test which model traffic gets." if offers_follow_up else ""
     if verdict.lacks_recount and verdict.traffic is TrafficState.CONSISTENT:
         return (
-            f"{_TRAFFIC[verdict.traffic]}, but follow-ups had no token counts to verify it by. "
-            "A Chat Completions stream has them only if the app sets stream_options.include_usage."
+            f"{_TRAFFIC[verdict.traffic]}, but follow-ups had no comparable token counts to verify it by. "
+            "A Chat Completions stream has counts only if the app sets stream_options.include_usage."
         )
     return _TRAFFIC[verdict.traffic] + ("; set follow_up to test it." if offers_follow_up else ".")
