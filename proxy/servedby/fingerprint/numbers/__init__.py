@@ -5,8 +5,8 @@ import math
 import re
 from typing import NamedTuple
 
-from servedby.fingerprint.layout import Run, find_runs, has_words
-from servedby.fingerprint.reasoning import without_reasoning
+from servedby.fingerprint.numbers.layout import Run, find_runs, has_words
+from servedby.fingerprint.numbers.reasoning import without_reasoning
 
 Numbers = tuple[int, ...]
 
