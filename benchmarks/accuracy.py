@@ -5,71 +5,51 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import msgspec
+import zstandard
 
-from benchmarks import (
-    attribution_figures,
-    channel_figures,
-    drift_figures,
-    identity_figures,
-    monitor_figures,
-    nested_figures,
-)
+from benchmarks import attribution_figures, drift_figures, identity_figures, monitor_figures
 from benchmarks.figure import Figure, print_table
 from servedby.bank.reference import read_batch, read_reference, reference_answers
-from servedby.fingerprint.discriminant import ReferenceAnswer, fit
+from servedby.fingerprint.discriminant import ReferenceAnswer
 from servedby.fingerprint.evaluation import evaluate
-from servedby.fingerprint.modeltrace import ModelTraceBank, ModelTraceScorer
 
 DEFAULT_CORPUS = Path(__file__).resolve().parents[2] / "shared" / "corpus"
+PUBLISHED = "published/unified_reference.jsonl.zst"
+
 LISTS_PER_KIND = 500
+SAMPLED_PAIRS = 200  # Of the pairs of models from different families, for each bank.
 
 
 def read_answers(path: Path) -> list[ReferenceAnswer]:
-    if path.suffix == ".jsonl":
-        return reference_answers(read_reference(path.read_bytes(), path.name))
-    return reference_answers([read_batch(path.read_text(encoding="utf-8"), path.name)])
+    if path.suffix == ".json":
+        return reference_answers([read_batch(path.read_text(encoding="utf-8"), path.name)])
+    with zstandard.open(path) if path.suffix == ".zst" else path.open("rb") as file:
+        return reference_answers(read_reference(file.read(), path.name))
 
 
-def other_channels(corpus: Path) -> list[ReferenceAnswer]:
-    return read_answers(corpus / "other_channels.jsonl") + read_answers(corpus / "long_contexts.jsonl")
+def figures(answers: list[ReferenceAnswer]) -> Iterator[Figure]:
+    yield from attribution_figures.accuracy_figures(evaluate(answers))
 
+    splits = identity_figures.by_environments(answers)
+    yield attribution_figures.screen_figure(splits[0].scorer, LISTS_PER_KIND)
+    yield from identity_figures.honest_figures(splits)
+    for position in range(3):
+        yield from identity_figures.other_run_figures(identity_figures.by_runs(answers, position), position)
+    yield from identity_figures.near_figures(splits)
+    yield from identity_figures.swap_figures(splits, SAMPLED_PAIRS)
 
-def figures(corpus: Path) -> Iterator[Figure]:
-    answers = read_answers(corpus / "unified_reference.jsonl")
-    repeats = [read_answers(path) for path in sorted((corpus / "repeats").glob("*.json"))]
-    statistics = msgspec.json.decode((corpus / "unified_bank.json").read_bytes(), type=ModelTraceBank)
-    whole = fit(answers)
-
-    yield from nested_figures.nested_figures(answers)
-    yield from attribution_figures.accuracy_figures(evaluate(answers, absent_groups=len(whole.models)))
-    yield from attribution_figures.repeat_figures(whole, [answer for batch in repeats for answer in batch])
-    yield from attribution_figures.screen_figures(
-        [whole, ModelTraceScorer(statistics)], read_answers(corpus / "ragged.jsonl"), LISTS_PER_KIND
-    )
-
-    held_out = identity_figures.hold_out(answers)
-    repeated = {batch[0].model.id: [answer.numbers for answer in batch] for batch in repeats}
-    yield from identity_figures.honest_figures(held_out, whole, repeated)
-    yield from identity_figures.swap_figures(held_out)
-    yield from identity_figures.half_bank_figures(answers)
-    yield identity_figures.resampled_year_figure(held_out)
-    yield from channel_figures.channel_figures(whole, other_channels(corpus))
-    yield from drift_figures.drift_figures(answers, repeated)
-
-    yield from monitor_figures.cost_figures(held_out, whole, repeated)
-    yield from monitor_figures.swap_figures(held_out)
-    yield from monitor_figures.mixture_figures(answers, held_out)
-    yield from monitor_figures.half_bank_figures(answers)
-    yield monitor_figures.absent_model_figure(answers)
+    yield from monitor_figures.honest_figures(splits)
+    yield from monitor_figures.swap_figures(splits, SAMPLED_PAIRS // 2)
+    yield from monitor_figures.absent_figures(answers)
+    yield from drift_figures.drift_figures(answers, SAMPLED_PAIRS // 2)
 
 
 def main() -> None:
     corpus = Path(os.environ.get("SERVEDBY_CORPUS", DEFAULT_CORPUS))
-    if not (corpus / "unified_reference.jsonl").is_file():
-        sys.exit(f"{corpus} holds no unified_reference.jsonl; set SERVEDBY_CORPUS to the corpus's folder")
+    if not (corpus / PUBLISHED).is_file():
+        sys.exit(f"{corpus} holds no {PUBLISHED}; set SERVEDBY_CORPUS to the corpus's folder")
 
-    print_table(figures(corpus))
+    print_table(figures(read_answers(corpus / PUBLISHED)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How long the status page, the API, a report, a scrape and an export take over a long history, on SQLite.
+"""How long the pages, the API, the commands, a scrape and an export take over a long history, on SQLite.
 
     python -m benchmarks.admin_latency [--targets 100] [--years 1]
 
@@ -18,6 +18,7 @@ import itertools
 import json
 import logging
 import os
+import resource
 import sqlite3
 import statistics
 import tempfile
@@ -27,11 +28,11 @@ from pathlib import Path
 import aiohttp
 import sqlalchemy
 
-from servedby.audit.incidents import Basis, Ending, Spell
 from servedby.detectors.alert import Severity
+from servedby.incidents.incident import save_spell
+from servedby.incidents.spell import IDENTITY, Ending, Spell
 from servedby.logs import configure_logging
 from servedby.simulator.provider import Provider
-from servedby.store import record
 from servedby.store.journal import SEGMENT_LENGTH
 from tests.support.rig import DAY, HOUR, MovableClock, Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL, Served
@@ -40,7 +41,8 @@ TIMED = "flagship"
 ROUNDS_AN_EVENT = 100
 ROUNDS_A_DOUBT = 50
 HOURS_A_MONTH = 730
-REQUESTS = 30
+REQUESTS = 10
+RUNS = 3
 
 PATHS = (
     "/",
@@ -55,8 +57,11 @@ PATHS = (
     f"/api/v1/targets/{TIMED}/events",
     "/api/v1/report?since=1y",
     "/report?since=1y",
+    f"/api/v1/targets/{TIMED}/gate?since=30d",
+    "/runbooks",
     "/metrics",
 )
+COMMANDS = ("status", "status --json", f"status {TIMED}", f"gate {TIMED}", f"suspend {TIMED} --end", "report")
 
 MULTIPLY = """
 PRAGMA journal_mode = OFF;
@@ -83,12 +88,13 @@ INSERT INTO checkpoints
 INSERT INTO spending (target, minute, extra, probes, tokens, cost)
     SELECT name, minute, extra, probes, tokens, cost FROM spending, names WHERE name != '{timed}';
 INSERT INTO targets SELECT names.name, 1, status, memory FROM targets, names WHERE names.name != '{timed}';
-INSERT INTO spans
+INSERT INTO spans (target, position, is_verified, started_at, renewed_at, ended_at)
     SELECT name, n, 0, at, at, at + 60 FROM hours, names WHERE n % {rounds_a_doubt} = 0 UNION ALL
     SELECT name, n + 1, 1, at + 60, at + 60, at + {rounds_a_doubt} * 3600 FROM hours, names
     WHERE n % {rounds_a_doubt} = 0;
-INSERT INTO runs SELECT n, at, at + 24 * 3600 - 5 FROM hours WHERE n % 24 = 0;
-INSERT INTO traffic_slices
+INSERT INTO runs SELECT n, at, at + 24 * 3600 - 5, 1 FROM hours WHERE n % 24 = 0;
+INSERT INTO traffic_slices (upstream, model, started_at, ended_at, requests, input_tokens, output_tokens,
+        cached_tokens)
     SELECT 'main', name, at + value, at + value + 1200, 100, 200000, 30000, 0
     FROM names, hours, json_each('[0, 1200, 2400]') WHERE n > {hours} - 90 * 24 OR n % {month} < 12;
 UPDATE targets SET status = json_set(status, '$.entries', {hours});
@@ -126,16 +132,17 @@ def add_incidents(database, names, hours):
                 number=1,
                 upstream="main",
                 model=name,  # So that each has traffic of its own.
-                basis=Basis.IDENTITY,
+                basis=IDENTITY,
                 severity=Severity.PAGE,
                 served=IMPOSTOR,
+                not_before=start,
                 last_good_at=start,
                 first_bad_at=start + HOUR,
                 last_bad_at=start + 6 * HOUR,
                 ended_at=start + 7 * HOUR,
                 ending=Ending.RECOVERED,
             )
-            record.save_spell(connection, name, spell)
+            save_spell(connection, name, spell)
     engine.dispose()
 
 
@@ -166,6 +173,17 @@ async def time_pages(session, proxy):
 
         figures = (first, statistics.median(rest), max(rest), cost, size / 1e3)
         print(f"| `{path}` |", *(f"{figure:.0f} |" for figure in figures))
+
+
+async def time_commands(proxy):
+    print("\n| Command | Its own processor time, ms |\n| --- | --- |")
+    for command in COMMANDS:
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        for _ in range(RUNS):
+            result = await proxy.command(*command.split())
+            assert not result.stderr, result.stderr
+        cost = (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) / RUNS
+        print(f"| `{command}` | {1000 * cost:.0f} |")
 
 
 async def time_export(session, proxy):
@@ -202,9 +220,13 @@ async def main(folder, targets, years):
 
         listed = [{"name": name, "model": MODEL} for name in names]
         config = hourly(folder, provider.url, targets=listed, retention="5000w")
-        async with Served(folder, config) as proxy, aiohttp.ClientSession(proxy.admin) as session:
+        async with (
+            Served(folder, config) as proxy,
+            aiohttp.ClientSession(proxy.admin, headers=proxy.operator) as session,
+        ):
             await proxy.until_metric("servedby_bank_loaded", 1)
             await time_pages(session, proxy)
+            await time_commands(proxy)
             await time_export(session, proxy)
 
 

@@ -1,14 +1,13 @@
 """Attribution on real answers, and on lists that no language model wrote."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from benchmarks.figure import Figure
-from servedby.fingerprint.discriminant import ReferenceAnswer
-from servedby.fingerprint.evaluation import Evaluation, rounds_of
+from servedby.fingerprint.evaluation import Evaluation
 from servedby.fingerprint.numbers import LARGEST, Numbers
-from servedby.fingerprint.scoring import POOL_SIZE, Decision, Scorer
+from servedby.fingerprint.scoring import Decision, Scorer
 
 ListMaker = Callable[[np.random.Generator, int], np.ndarray]
 
@@ -39,43 +38,24 @@ def accuracy_figures(result: Evaluation) -> Iterator[Figure]:
 
     yield Figure.count("Top-1, one answer", one.correct, one.trials)
     yield Figure.count("Top-1, three answers", three.correct, three.trials)
-    yield Figure.count("Rounds called unknown, the model left out", absent.unknown, absent.rounds)
-    yield Figure.count("Rounds called unknown, the model in the bank", three.unknown, three.trials)
+    wrong = three.trials - three.correct_family
+    yield Figure.count("Rounds with the wrong family, or none", wrong, three.trials)
+    yield Figure.count("Real answers called `not_model`, alone", one.not_model, one.trials)
+    yield Figure.count("Real rounds called `not_model`", three.not_model, three.trials)
+    yield Figure.count("Rounds called `unknown`, the model in the bank", three.unknown, three.trials)
+    yield Figure.count("Rounds called `unknown`, the model left out", absent.unknown, absent.rounds)
 
-    yield Figure.count("Top-1 or its twin, one answer", one.correct_or_twin, one.trials)
-    yield Figure.count("Top-1 or its twin, three answers", three.correct_or_twin, three.trials)
-    yield Figure.count("Rounds taken for a twin, the model left out", absent.called_twin, absent.rounds)
+    placed = absent.unknown + absent.called_nearest
+    yield Figure.count(
+        "Rounds called `unknown` or its nearest relative, the model left out", placed, absent.rounds
+    )
     errors = ", ".join(f"{row.calibration_error:.1%}" for row in (one, two, three))
     yield Figure("Calibration error for one, two and three answers", errors)
+    yield Figure("Twins", "; ".join(" and ".join(pair) for pair in result.twins))
 
 
-def repeat_figures(whole: Scorer, repeats: Sequence[ReferenceAnswer]) -> Iterator[Figure]:
-    """Bank models that were collected again, through another channel or at another reasoning effort."""
-    rounds = [(one.model.id, one.answers) for one in rounds_of(repeats) if len(one.answers) == POOL_SIZE]
-    singles = [(answer.model.id, (answer.numbers,)) for answer in repeats]
-
-    for size, trials in (("one answer", singles), ("three answers", rounds)):
-        analyses = [(model, whole.analyse(lists)) for model, lists in trials]
-        correct = sum(best.model == model for model, one in analyses for best in one.results[:1])
-        yield Figure.count(f"Repeats against the whole bank: top-1, {size}", correct, len(trials))
-
-    unknown = sum(whole.analyse(lists).decision is Decision.UNKNOWN for _, lists in rounds)
-    yield Figure.count("Repeats against the whole bank: rounds called unknown", unknown, len(rounds))
-
-
-def screen_figures(
-    scorers: Sequence[Scorer], real: Sequence[ReferenceAnswer], lists_per_kind: int, seed: int = 0
-) -> Iterator[Figure]:
-    rng = np.random.default_rng(seed)
-    lists = [mechanical_list(kind, rng) for kind in MECHANICAL for _ in range(lists_per_kind)]
-    attributed = sum(any(scorer.analyse([numbers]).results for scorer in scorers) for numbers in lists)
-    yield Figure.count("Non-model lists attributed, by either scorer", attributed, len(lists))
-
-    # Neighbouring answers of one model stand in for a round, as these come in no whole environments.
-    rounds = [real[start : start + POOL_SIZE] for start in range(len(real) - POOL_SIZE + 1)]
-    rounds = [round_ for round_ in rounds if round_[0].model == round_[-1].model]
-    decisions = [scorers[0].analyse([answer.numbers for answer in round_]).decision for round_ in rounds]
-
-    name = "Overlapping rounds of ragged answers from outside the bank, called"
-    yield Figure.count(f"{name} `not_model`", decisions.count(Decision.NOT_MODEL), len(rounds))
-    yield Figure.count(f"{name} `unknown`", decisions.count(Decision.UNKNOWN), len(rounds))
+def screen_figure(scorer: Scorer, lists_per_kind: int) -> Figure:
+    rng = np.random.default_rng(0)
+    lists = (mechanical_list(kind, rng) for kind in MECHANICAL for _ in range(lists_per_kind))
+    passed = (scorer.analyse([numbers]).decision is not Decision.NOT_MODEL for numbers in lists)
+    return Figure.share("Lists of generators and rules that pass for a model's", passed)

@@ -10,7 +10,7 @@ from servedby.audit.schedule import Schedule, Trigger, turn_for
 from servedby.config.schema import Config, Target
 from servedby.detectors.alert import Severity
 from servedby.detectors.base import Answer, Context, Policy, Want
-from servedby.detectors.monitor import MonitorState, observe_round, verdict_of
+from servedby.detectors.monitor import MonitorState, observe_round
 from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import Analysis, Scorer
@@ -53,7 +53,7 @@ class AuditedTarget:
 
     @property
     def verdict(self) -> Verdict:
-        return verdict_of(self.state)
+        return self.state.verdict
 
     @property
     def pages(self) -> bool:

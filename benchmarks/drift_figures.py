@@ -11,55 +11,46 @@ from servedby.fingerprint.drift import SMALLEST_BASELINE, DriftState, compare_an
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import Model
 
-ByModel = Mapping[Model, Sequence[Numbers]]
+Runs = Mapping[tuple[Model, str], Sequence[Numbers]]
 Pair = tuple[Model, Model]
 
+LATER_ANSWERS = 12
 
-def drift_figures(
-    answers: Sequence[ReferenceAnswer],
-    repeats: Mapping[str, Sequence[Numbers]],
-    most_pairs: int | None = None,
-    shuffles: int = 20,
-    seed: int = 0,
-) -> Iterator[Figure]:
-    """`repeats` holds some of the models' answers from another day, by model id."""
-    rng, models = random.Random(seed), by_model(answers)
-    strangers, relatives = pairs_of(models, most_pairs, rng)
 
-    def waits(pairs: Iterable[Pair]) -> list[int]:
-        trials = (
-            compare_answers(rng.sample(models[old], SMALLEST_BASELINE), rng.sample(models[new], 12))
-            for old, new in pairs
+def drift_figures(answers: Sequence[ReferenceAnswer], most_pairs: int) -> Iterator[Figure]:
+    rng, models = random.Random(0), first_runs(by_run(answers))
+
+    def drifts(baseline: Sequence[Numbers], later: Sequence[Numbers]) -> bool:
+        return compare_answers(baseline, later).state is DriftState.CHANGED
+
+    for name, pairs in zip(("to another family", "inside a family"), pairs_of(models), strict=True):
+        caught = (
+            drifts(rng.sample(models[old], SMALLEST_BASELINE), rng.sample(models[new], LATER_ANSWERS))
+            for old, new in rng.sample(pairs, most_pairs)
         )
-        return [trial.answers_to_alarm for trial in trials if trial.answers_to_alarm]
+        yield Figure.share(
+            f"Drift {name} within {LATER_ANSWERS} answers, baseline of {SMALLEST_BASELINE}", caught
+        )
 
-    caught = waits(strangers)
-    name = "Drift to another family within {} answers, baseline of 12"
-    yield Figure.count(name.format(6), sum(wait <= 6 for wait in caught), len(strangers))
-    yield Figure.count(name.format(9), sum(wait <= 9 for wait in caught), len(strangers))
-    name = "Drift inside a family within 12 answers"
-    yield Figure.count(name, len(waits(relatives)), len(relatives))
-
-    splits = [rng.sample(own, len(own)) for own in models.values() for _ in range(shuffles)]
-    honest = [(own[:SMALLEST_BASELINE], own[SMALLEST_BASELINE:]) for own in splits]
-    for model, own in models.items():
-        if later := repeats.get(model.id):
-            honest += [(own, later), (later, own)]
-            honest += [(rng.sample(own, SMALLEST_BASELINE), later) for _ in range(shuffles)]
-
-    alarms = sum(compare_answers(*trial).state is DriftState.CHANGED for trial in honest)
-    yield Figure.count("Drift alarms on shuffled splits of one model, and on repeats", alarms, len(honest))
+    shuffled = (rng.sample(own, len(own)) for own in models.values())
+    alarms = (drifts(own[:SMALLEST_BASELINE], own[SMALLEST_BASELINE:]) for own in shuffled)
+    yield Figure.share("Drift alarms on a shuffled run of one model", alarms)
 
 
-def by_model(answers: Iterable[ReferenceAnswer]) -> ByModel:
-    models: defaultdict[Model, list[Numbers]] = defaultdict(list)
+def by_run(answers: Iterable[ReferenceAnswer]) -> Runs:
+    runs: defaultdict[tuple[Model, str], list[Numbers]] = defaultdict(list)
     for answer in answers:
-        models[answer.model].append(answer.numbers)
-    return models
+        runs[answer.model, answer.run].append(answer.numbers)
+    return runs
 
 
-def pairs_of(models: Iterable[Model], most: int | None, rng: random.Random) -> tuple[list[Pair], list[Pair]]:
+def first_runs(runs: Runs) -> dict[Model, Sequence[Numbers]]:
+    return {model: runs[model, run] for model, run in sorted(runs, key=lambda key: key[1], reverse=True)}
+
+
+def pairs_of(models: Iterable[Model]) -> tuple[list[Pair], list[Pair]]:
     """Ordered pairs of models from different families, and from the same."""
     pairs = list(permutations(models, 2))
-    strangers = [(old, new) for old, new in pairs if old.family != new.family]
-    return rng.sample(strangers, most or len(strangers)), [pair for pair in pairs if pair not in strangers]
+    return [(a, b) for a, b in pairs if a.family != b.family], [
+        (a, b) for a, b in pairs if a.family == b.family
+    ]

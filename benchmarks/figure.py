@@ -15,6 +15,13 @@ class Figure:
         return cls(name, f"{count:,} of {total:,} ({count / total:.1%})", count)
 
     @classmethod
+    def share(cls, name: str, trials: Iterable[bool]) -> "Figure":
+        outcomes = list(trials)
+        return cls(
+            name, cls.count(name, sum(outcomes), len(outcomes)).measured, sum(outcomes) / len(outcomes)
+        )
+
+    @classmethod
     def number(cls, name: str, value: float) -> "Figure":
         return cls(name, f"{round(value, 3):,g}", value)
 

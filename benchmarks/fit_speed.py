@@ -11,14 +11,15 @@ from servedby.fingerprint.scoring import POOL_SIZE
 from servedby.simulator.bank import reference_file
 from servedby.simulator.models import make_models
 
-PUBLISHED_MODELS = 70
+PUBLISHED_MODELS = 90
 ANSWERS_PER_MODEL = 36
 TIMED_ROUNDS = 200
 
 
 def main() -> None:
     models = make_models(int(sys.argv[1]) if sys.argv[1:] else PUBLISHED_MODELS)
-    answers = reference_answers(read_reference(reference_file(models, ANSWERS_PER_MODEL), "simulated"))
+    files = (reference_file([model], ANSWERS_PER_MODEL) for model in models)
+    answers = reference_answers(batch for file in files for batch in read_reference(file, "simulated"))
 
     started = time.process_time()
     scorer = fit(answers)

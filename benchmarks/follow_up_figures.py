@@ -1,22 +1,25 @@
-"""Follow-ups through the monitor: ``SERVEDBY_CORPUS=FOLDER python -m benchmarks.follow_up_figures``.
+"""Follow-ups through their detector: ``SERVEDBY_CORPUS=FOLDER python -m benchmarks.follow_up_figures``.
 
-The fingerprint is measured on real answers under long prompts, which no fit here has seen. The recount is
-measured on simulated counts.
+The fingerprint is measured on real answers, which no fit here has seen. The year is simulated.
 """
 
 import os
 import random
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import msgspec
+import numpy as np
+from msgspec.structs import replace
 
-from benchmarks.accuracy import DEFAULT_CORPUS, read_answers
-from servedby.detectors.base import Answer, Context, Policy, Want
+from benchmarks.accuracy import DEFAULT_CORPUS, PUBLISHED, read_answers
+from benchmarks.identity_figures import by_runs
+from servedby.conversations.kind import RequestKind
+from servedby.detectors.base import Answer, Context, Finding, Observation, Policy
 from servedby.detectors.traffic import follow_up
 from servedby.detectors.traffic.follow_up import FollowUp, FollowUpMemory
 from servedby.detectors.verdict import TrafficState, Verdict
+from servedby.detectors.window import KindInput, Window
 from servedby.dialects.app_request import ReplyFacts
 from servedby.dialects.base import Api
 from servedby.dialects.shape import Shape
@@ -25,6 +28,8 @@ from servedby.fingerprint.discriminant import fit
 from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import Scorer
+from servedby.simulator.models import MODELS
+from tests.support.timeline import bank
 
 HOUR = 3600.0
 INTERVAL = 6 * HOUR
@@ -32,22 +37,68 @@ MOST_A_DAY = 28  # At the default interval, with all that doubts may ask for.
 CHALLENGE_TOKENS = 200
 
 
-def context(at: float, expect: str | None, scorer: Scorer | None, targets: int) -> Context:
-    policy = Policy(expect, 1 / (365 * MOST_A_DAY * targets), follow_up_interval=INTERVAL)
-    verdict = Verdict(identity=IdentityState.MATCH, expected=expect)
-    rate = policy.false_alarm_rate * follow_up.DETECTOR.share
-    return Context(at, 0, policy, scorer, kind=follow_up.DETECTOR.kind, rate=rate, verdict=verdict)
+# An agent's kinds of request, each with its share of the input and its usual size.
+KINDS = {
+    RequestKind(has_tools=True, ends_in_tool_result=True, size=3): (0.70, 150_000),
+    RequestKind(has_tools=True, ends_in_tool_result=True, size=2): (0.16, 60_000),
+    RequestKind(has_tools=True, size=3): (0.10, 150_000),
+    RequestKind(has_tools=True, ends_in_tool_result=True, is_sub_agent=True, size=1): (0.04, 15_000),
+}
+
+# A host is its share, the tokens that it adds to every request and to one with tools, and its ids' prefix.
+Host = tuple[float, int, int, str]
+HOSTS: tuple[list[Host], ...] = (
+    [(1, 0, 0, "chatcmpl-")],
+    [(1, 1200, 0, "chatcmpl-")],
+    [(3, 0, 0, "chatcmpl-"), (1, 30, 0, "gen-")],
+    [(5, 0, 0, "gen-"), (3, 25, 0, "gen-"), (2, 70, 0, "gen-")],
+    [(19, 0, 0, "gen-"), (1, 60, 0, "gen-")],
+    [(1, 0, 0, "gen-"), (1, 0, 40, "gen-")],
+    [(4, 0, 0, "gen-"), (1, 0, 700, "gen-")],
+)
+
+
+class Target:
+    """The follow-up detector by itself, for a target whose probes match."""
+
+    def __init__(self, expect: str | None, scorer: Scorer | None, targets: int) -> None:
+        self._policy = Policy(expect, 1 / (365 * MOST_A_DAY * targets), follow_up_interval=INTERVAL)
+        self._scorer = scorer
+        self.finding = Finding(FollowUpMemory())
+
+    def see(self, seen: Observation, at: float = 0) -> Finding[FollowUpMemory]:
+        detector, alert = follow_up.DETECTOR, self.finding.alert
+        verdict = Verdict(identity=IdentityState.MATCH, expected=self._policy.expect)
+        context = Context(at, 0, self._policy, self._scorer).for_detector(
+            detector.kind,
+            self._policy.false_alarm_rate * detector.share,
+            replace(verdict, alerts=(alert,) if alert else ()),
+        )
+        self.finding = detector.step(self.finding.memory, seen, context) or self.finding
+        return self.finding
+
+
+def worst_alert(answers: Iterable[Numbers], expect: str, scorer: Scorer, targets: int) -> str | None:
+    target = Target(expect, scorer, targets)
+    alerts = (target.see(FollowUp(each, ReplyFacts(), ReplyFacts(), None)).alert for each in answers)
+    return min((each.severity.value for each in alerts if each), default=None)  # "page" sorts first.
 
 
 def diverges(answers: Iterable[Numbers], expect: str, scorer: Scorer, targets: int) -> bool:
-    memory = FollowUpMemory()
-    for numbers in answers:
-        seen = FollowUp(numbers, ReplyFacts(), ReplyFacts(), None)
-        finding = follow_up.step(memory, seen, context(0, expect, scorer, targets))
-        if finding.traffic is TrafficState.DIVERGES:
-            return True
-        memory = finding.memory
-    return False
+    return worst_alert(answers, expect, scorer, targets) is not None
+
+
+def other_runs(corpus: Path) -> tuple[Counter[str | None], Counter[str | None]]:
+    """The worst alerts of runs at another host or effort: as their own model, and as a relative's first 9."""
+    split = by_runs(read_answers(corpus / PUBLISHED))
+    honest, swapped = Counter[str | None](), Counter[str | None]()
+    for (model, _), answers in split.runs.items():
+        honest[worst_alert(answers, model.id, split.scorer, 1)] += 1
+        alike = {model.id, *split.scorer.twins(model.id)}
+        for other in split.scorer.models:
+            if other.family == model.family and other.id not in alike:
+                swapped[worst_alert(answers[:9], other.id, split.scorer, 1)] += 1
+    return honest, swapped
 
 
 def fingerprint_counts(corpus: Path, targets: int, orders: int = 20) -> tuple[int, int, int, int]:
@@ -71,54 +122,57 @@ def fingerprint_counts(corpus: Path, targets: int, orders: int = 20) -> tuple[in
     return sum(honest), len(honest), sum(foreign), len(foreign)
 
 
-def honest_year(hosts: Sequence[tuple[float, int, str]], seed: int, days: int = 365) -> Iterator[str]:
-    """The severity of each alert that a simulated honest target raises by its recounts.
+def honest_year(hosts: Sequence[Host], model: str | None, seed: int, days: int = 365) -> Counter[str]:
+    """Count the pages, tickets, follow-ups and verified intervals of an honest target with agents.
 
-    A host is its share, the tokens that it adds to every request, and its ids' prefix. Each request goes to
-    one at random, a tenth of the follow-ups miss the cache, and the requests' size changes every month.
+    Each request goes to a host at random, and one follow-up in twenty brings no list.
     """
-    rng, memory, standing = random.Random(seed), FollowUpMemory(), None
+    rng, lists, counts = random.Random(seed), np.random.default_rng(seed), Counter[str]()
+    target = Target(model, bank() if model else None, 20)
+    traffic = Window(
+        inputs=tuple(
+            KindInput(kind, "", round(1e7 * share / size), round(1e7 * share))
+            for kind, (share, size) in KINDS.items()
+        )
+    )
 
-    def reply(tokens: int, cached: int = 0) -> ReplyFacts:
-        [(_, added, prefix)] = rng.choices(hosts, [share for share, _, _ in hosts])
-        usage = Usage(tokens + added + rng.randint(0, 1), cached_tokens=cached)
+    def reply(tokens: int, *, has_tools: bool = False) -> ReplyFacts:
+        [(_, added, for_tools, prefix)] = rng.choices(hosts, [host[0] for host in hosts])
+        usage = Usage(tokens + added + for_tools * has_tools + rng.randint(0, 1))
         return ReplyFacts(usage, Shape(Api.CHAT, False, prefix))
 
     def probe(at: float) -> ReplyFacts:
-        nonlocal memory
-        raw = reply(CHALLENGE_TOKENS)
-        answer = Answer(
-            (), f"wording {rng.randrange(15)}", input_tokens=raw.usage.input_tokens, shape=raw.shape
-        )
-        memory = follow_up.step(memory, answer, context(at, None, None, 20)).memory
+        raw, wording = reply(CHALLENGE_TOKENS), f"wording {rng.randrange(15)}"
+        target.see(Answer((), wording, input_tokens=raw.usage.input_tokens, shape=raw.shape), at)
         return raw
+
+    def follow(kind: RequestKind | None, raw: ReplyFacts) -> FollowUp:
+        """A control has no kind."""
+        tokens = KINDS[kind][1] if kind else CHALLENGE_TOKENS
+        original = reply(tokens, has_tools=True) if kind else raw
+        followed = reply(tokens + CHALLENGE_TOKENS + 12, has_tools=kind is not None)
+        numbers = MODELS[model].answer(310, lists) if model and kind and rng.random() > 0.05 else ()
+        return FollowUp(
+            numbers, followed, original, raw.usage.input_tokens, kind or RequestKind(), is_control=not kind
+        )
 
     for _ in range(40):
         probe(0)
-    for hour in range(24 * days):
-        raw, wants = probe(hour * HOUR), hour % 6 == 0
-        size = 500 * random.Random(hour // 720).randint(1, 60)
-        while wants:
-            tokens = CHALLENGE_TOKENS if memory.needs_control else rng.randint(size, 2 * size)
-            original = raw if memory.needs_control else reply(tokens, size)
-            followed = reply(tokens + CHALLENGE_TOKENS + 12, tokens * (rng.random() > 0.1))
-            seen = FollowUp((), followed, original, raw.usage.input_tokens, is_control=memory.needs_control)
-
-            given = context(hour * HOUR, None, None, 20)
-            verdict = msgspec.structs.replace(given.verdict, alerts=(standing,) if standing else ())
-            finding = follow_up.step(memory, seen, Context(**vars(given) | {"verdict": verdict}))
-            if finding.alert and (standing is None or standing.severity != finding.alert.severity):
-                yield finding.alert.severity.value
-            memory, standing, wants = finding.memory, finding.alert, Want.FOLLOW_UP in finding.wants
-
-
-HOSTS = (
-    [(1, 0, "chatcmpl-")],
-    [(1, 1200, "chatcmpl-")],
-    [(3, 0, "chatcmpl-"), (1, 30, "gen-")],
-    [(5, 0, "gen-"), (3, 25, "gen-"), (2, 70, "gen-")],
-    [(19, 0, "gen-"), (1, 60, "gen-")],
-)
+    for at in np.arange(INTERVAL, days * 24 * HOUR, INTERVAL).tolist():
+        raw = [probe(at) for _ in range(round(INTERVAL / HOUR))][-1]
+        checked = target.see(traffic, at).part["checked"]
+        for sent in range(MOST_A_DAY):
+            if sent and not checked.wanted and checked.control is None:
+                break
+            kind, before = (*checked.wanted, *checked.next_up)[0], target.finding.alert
+            found = target.see(follow(kind if checked.control is None else None, raw), at + sent)
+            checked = found.part["checked"]
+            counts["follow-ups"] += 1
+            if found.alert and (before is None or before.severity != found.alert.severity):
+                counts[found.alert.severity.value] += 1
+        counts["intervals"] += 1
+        counts["verified"] += target.finding.traffic is TrafficState.VERIFIED
+    return counts
 
 
 def main() -> None:
@@ -131,9 +185,18 @@ def main() -> None:
         )
         print(f"| Another family's diverges within 6 follow-ups, {targets} targets | {caught} of {swaps} |")
 
-    alerts = [each for seed in range(20) for each in honest_year(HOSTS[seed % len(HOSTS)], seed)]
-    found = f"{alerts.count('page')} pages, {alerts.count('ticket')} tickets"
-    print(f"| Recounts in a simulated year of 20 honest targets, 12 with a mix of hosts | {found} |")
+    cases = ("Honest runs at another host or effort", "A relative's such runs, within 9 follow-ups")
+    for case, found in zip(cases, other_runs(corpus), strict=True):
+        print(f"| {case} | {found['page']} pages and {found['ticket']} tickets in {found.total()} |")
+
+    models = list(MODELS)
+    years = [honest_year(HOSTS[seed % len(HOSTS)], models[seed % len(models)], seed) for seed in range(20)]
+    year, mixed = sum(years, Counter()), sum(len(HOSTS[seed % len(HOSTS)]) > 1 for seed in range(20))
+    print(
+        f"| A simulated year of 20 honest targets, {mixed} with a mix of hosts | {year['page']} pages, "
+        f"{year['ticket']} tickets, {year['follow-ups'] / 20 / 365:.1f} follow-ups a day for each, "
+        f"verified {year['verified'] / year['intervals']:.1%} of the time |"
+    )
 
 
 if __name__ == "__main__":

@@ -6,9 +6,10 @@ drain_timeout: 30s                    # After SIGTERM, how long streams may take
 
 admin:
   listen: 127.0.0.1:9780              # Metrics, health, the API and the status page.
-  token_env: SERVEDBY_ADMIN_TOKEN     # Or token_file. No default; needed away from loopback.
+  token_env: SERVEDBY_ADMIN_TOKEN     # Or token_file. Default: one is generated in data_dir.
   public_url: https://servedby.example.com  # For links in alerts. Default: the listening address.
 
+currency: USD                         # A label for prices and costs. No default.
 data_dir: ./data                      # Default: the user's data folder.
 # database: postgresql://servedby@db.example.com/servedby  # For replicas. Default: SQLite in data_dir.
 retention: 90d
@@ -55,7 +56,9 @@ targets:
     price:                            # For a million tokens. No default.
       input: 2.50
       cached_input: 0.25              # Default: as other input.
+      cache_write: 3.125              # Default: as other input.
       output: 10
+    # tokenizer: ./tokenizer.json     # An open model's, for an exact bill. Default: by the model's name.
 
   - name: genuine
     upstream: vendor
@@ -67,7 +70,7 @@ targets:
     parallel: 3                       # Probes in flight at once, from 1 to 3.
     timeout: 5m                       # For each probe.
     early_stop: true                  # Stop reading a list that goes on far past its length.
-    # reasoning_effort: low
+    # reasoning_effort: low           # Default: the effort at which the bank knows the model.
     # service_tier: flex
     # headers: {OpenAI-Project: audits}
     # body: {provider: {order: [vendor]}}
@@ -76,7 +79,7 @@ targets:
     # follow_up:                      # Sends a few of the apps' requests again. Default: off.
     #   key: app                      # Required. Whose key pays: app or probe.
     #   interval: 6h
-    #   max_input_tokens: 100000
+    #   max_input_tokens: 200000      # Default: only the budget limits the size.
     # context_check: {tokens: 100000, interval: 1d}  # Default: off.
 
 budget:                               # For all targets together. Default: no cap.

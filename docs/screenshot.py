@@ -1,6 +1,6 @@
 """Remake status-page.png: ``python -m docs.screenshot``.
 
-It shows two simulated days at a reseller that starts to send requests with tools to a cheaper model.
+It shows two simulated days at a reseller that starts to send an agent's tool results to a cheaper model.
 """
 
 import asyncio
@@ -8,16 +8,20 @@ import logging
 import tempfile
 from pathlib import Path
 
+import aiohttp
+
+from servedby.dialects.base import Api
 from servedby.logs import configure_logging
+from servedby.simulator.agent import Agent
 from servedby.simulator.provider import Provider
 from tests.support.browser import chromium
 from tests.support.rig import Rig, hourly
-from tests.support.serving import IMPOSTOR
+from tests.support.serving import IMPOSTOR, MODEL
 
-HOURS_BEFORE, HOURS_AFTER = 36, 12
+# The picture ends before a second alarm comes, which would make it too tall.
+HOURS_BEFORE, HOURS_AFTER = 36, 5
 REQUESTS_AN_HOUR = 5
-TOOLS = [{"type": "function", "function": {"name": "weather"}}]
-WIDTH = 1120
+WIDTH = 1240
 
 LABEL = """() => {
     const label = Object.assign(document.createElement("b"), {textContent: "Simulated data"});
@@ -29,14 +33,16 @@ async def main(folder):
     async with (
         Provider() as provider,
         Rig(folder, hourly(folder, provider.url, target={"follow_up": {"key": "app"}})) as rig,
+        aiohttp.ClientSession() as http,
         chromium() as browser,
     ):
         for hour in range(HOURS_BEFORE + HOURS_AFTER):
             if hour == HOURS_BEFORE:
-                provider.switch(applies_to="with_tools", pool={IMPOSTOR: 1})
+                provider.switch(applies_to="tool_results", pool={IMPOSTOR: 1})
             await rig.next_round()
+            agent = Agent(Api.CHAT, MODEL, seed=hour)
             for _ in range(REQUESTS_AN_HOUR):
-                await rig.chat("What is the weather in Oslo?", tools=TOOLS)
+                await agent.step(http, f"{rig.url}/v1")
                 await rig.settle()
         rig.clock.passed += 720
 

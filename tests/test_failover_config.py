@@ -49,6 +49,12 @@ def test_a_spare_of_another_dialect_is_a_warning(load):
     assert "only messages requests" in failover_warnings(load(TO_B, {"api": "messages"}))[0]
 
 
+def test_a_failover_that_names_no_key_of_an_app_is_a_warning(load):
+    keyed = {"api_key_env": "KEY"}
+    assert "`failover_keys`" in failover_warnings(load(TO_B | keyed, keyed))[0]
+    assert failover_warnings(load(TO_B | {"failover_keys": [keyed]}, keyed)) == []
+
+
 def test_with_no_traffic_port_upstreams_need_no_prefix_and_blind_tests_are_refused(load):
     upstreams = {name: {"url": f"http://{name}.test"} for name in "uv"}
     assert load({"upstream": "u"}, {"upstream": "v"}, listen=None, upstreams=upstreams).listen is None

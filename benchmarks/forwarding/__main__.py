@@ -13,16 +13,15 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks.forwarding import loads
+from benchmarks.forwarding import agents, loads
 from benchmarks.forwarding.loads import Rate
-from benchmarks.forwarding.processes import LOAD_CORE, Lab, Process, wait_until
+from benchmarks.forwarding.processes import Lab, Process, wait_until
 from benchmarks.forwarding.upstream import BANK_MODELS, EVENTS_A_STREAM
 from servedby.simulator.bank import reference_file
 
 ANSWERS_A_MODEL = 36  # With 70 models, about the size of the published bank.
 REPEATS = 3
 RUN_SECONDS = 2
-EXCHANGES_AN_AGENT = 4
 ROUNDS_SECONDS = 20  # Long enough for the drift detector to finish its baseline and start testing.
 SCRAPE_SECONDS = 0.25
 
@@ -31,7 +30,6 @@ Row = list[str]
 
 
 def main() -> None:
-    os.sched_setaffinity(0, {LOAD_CORE})
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     load_average = os.getloadavg()[0]
@@ -49,7 +47,7 @@ def main() -> None:
             proxies = [nginx, bare, servedby]
             idle = [_added(loads.latencies(proxy, _after(RUN_SECONDS)), direct) for proxy in proxies]
             memory = _memory(proxies)
-            speed = _speed(proxies)
+            speed = _speed(proxies) + agents.rows(lab, proxies)
             if not lab.metric("servedby_tokens_total") or lab.metric("servedby_unobserved_replies_total"):
                 sys.exit("servedby did not observe the traffic")
 
@@ -63,15 +61,12 @@ def main() -> None:
         ["… while a bank is fitted", "", "", _added(fitting, direct), ""],
         [f"… while {answers:.0f} answers are scored", "", "", _added(scoring, direct), ""],
     ]
-    header = ["", *NAMES, "Ratio"]
-    for row in (header, ["---"] * len(header), *speed, *latency, *memory):
-        print("|", " | ".join(row), "|")
+    loads.print_table(["", *NAMES, "Ratio"], [*speed, *latency, *memory])
     print(f"\n{_machine()}; load average {load_average:.1f} before the run.")
 
 
 def _while_fitting(lab: Lab, servedby: Process) -> list[float]:
     with ThreadPoolExecutor() as threads:
-        time.sleep(SCRAPE_SECONDS)  # The admin port opens a moment after the traffic port.
         loaded = threads.submit(wait_until, lambda: lab.metric("servedby_bank_loaded"), SCRAPE_SECONDS)
         found = loads.latencies(servedby, loaded.done)
         loaded.result()
@@ -98,7 +93,6 @@ def _speed(proxies: list[Process]) -> list[Row]:
     small = runs(lambda proxy: loads.hammer(proxy, "", RUN_SECONDS))
     bursts = runs(lambda proxy: loads.hammer(proxy, "?burst", RUN_SECONDS))
     paced = runs(lambda proxy: loads.paced_events(proxy, RUN_SECONDS))
-    agents = runs(lambda proxy: loads.agent_exchanges(proxy, EXCHANGES_AN_AGENT))
 
     def row(title: str, rates: list[tuple[Rate, ...]], figure: Callable[[Rate], float]) -> Row:
         nginx, bare, servedby = (statistics.median(map(figure, repeats)) for repeats in rates)
@@ -120,14 +114,7 @@ def _speed(proxies: list[Process]) -> list[Row]:
         row("Events a second, in bursts", bursts, lambda rate: EVENTS_A_STREAM * a_second(rate)),
         row("… a second of the proxy's CPU", bursts, lambda rate: EVENTS_A_STREAM * a_cpu_second(rate)),
         row("Events a second of CPU, one a packet", paced, a_cpu_second),
-        _agent_row(agents),
     ]
-
-
-def _agent_row(rates: list[tuple[Rate, ...]]) -> Row:
-    costs = [statistics.median(rate.cpu_seconds / rate.count for rate in repeats) for repeats in rates]
-    title = f"CPU for an agent's exchange ({loads.AGENT_REQUEST_BYTES // 1000} KB, {EVENTS_A_STREAM} events)"
-    return [title, *(f"{cost * 1e3:.2f} ms" for cost in costs), f"{costs[-1] / costs[0]:.2f} of nginx"]
 
 
 def _after(seconds: float) -> Callable[[], bool]:

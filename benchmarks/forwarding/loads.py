@@ -9,18 +9,15 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
+from benchmarks.forwarding.conversation import Step
 from benchmarks.forwarding.processes import KEY, PATIENCE_SECONDS, Process, program
 from benchmarks.forwarding.upstream import MODEL
 from servedby.files import MIB
 
 CONNECTIONS = 32
 PACED_STREAMS = 200
-AGENTS = 20
-AGENT_REQUEST_BYTES = 200_000
 OPEN_STREAMS = 2000
 EVENTS_BEFORE_WEIGHING = 80  # Enough to fill what the observer keeps of each stream.
 UPLOAD_MIB = 512
@@ -72,32 +69,18 @@ def paced_events(proxy: Process, seconds: int) -> Rate:
         return Rate(count, seconds, proxy.cpu_seconds() - before)
 
 
-def agent_exchanges(proxy: Process, each: int) -> Rate:
-    """Agents that each send a long conversation, read its stream to the end, and go on at once."""
-    body = _agent_body()
-    request = _head(f"{PATH}?agent", len(body)) + body
-
-    def converse(_: int) -> None:
-        with _connect(proxy) as connection:
-            for _ in range(each):
-                connection.sendall(request)
-                latest = _check(connection.recv(65536))
-                while not latest.endswith(b"\r\n0\r\n\r\n"):
-                    latest = latest[-8:] + (connection.recv(65536) or _check(b""))
-
-    before, start = proxy.cpu_seconds(), time.monotonic()
-    with ThreadPoolExecutor(AGENTS) as threads:
-        list(threads.map(converse, range(AGENTS)))
-    return Rate(AGENTS * each, time.monotonic() - start, proxy.cpu_seconds() - before)
-
-
-def _agent_body() -> bytes:
-    """Source code in many turns, with the model after them, where the SDKs write it."""
-    code, turns = Path(__file__).read_text()[:2000], []
-    while len(json.dumps(turns)) < AGENT_REQUEST_BYTES:
-        turns += [{"role": "assistant", "content": "Let me read that."}, {"role": "user", "content": code}]
-    tools = [{"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}]
-    return json.dumps({"messages": turns, "model": MODEL, "stream": True, "tools": tools}).encode()
+def converse(proxy: Process, script: dict[int, Step]) -> int:
+    """One agent, which reads each stream to its end and goes on at once. Returns the number of its reads."""
+    reads = 0
+    with _connect(proxy) as connection:
+        for number, step in script.items():
+            own = {"X-Step": str(number), "anthropic-version": "2023-06-01"}
+            connection.sendall(_head("/v1/messages", len(step.request), own) + step.request)
+            latest = _check(connection.recv(65536))
+            while not latest.endswith(b"\r\n0\r\n\r\n"):
+                latest = latest[-8:] + (connection.recv(65536) or _check(b""))
+                reads += 1
+    return reads
 
 
 def bytes_a_stream(proxy: Process) -> float:
@@ -113,7 +96,9 @@ def bytes_for_upload(proxy: Process) -> int:
     """The most that memory grew at any point."""
     before = peak = proxy.resident_bytes()
     with _connect(proxy) as connection:
-        connection.sendall(_head("/v1/files", UPLOAD_MIB * MIB, "multipart/form-data; boundary=x"))
+        connection.sendall(
+            _head("/v1/files", UPLOAD_MIB * MIB, {"Content-Type": "multipart/form-data; boundary=x"})
+        )
         for _ in range(UPLOAD_MIB):
             connection.sendall(b"-" * MIB)
             peak = max(peak, proxy.resident_bytes())
@@ -140,6 +125,11 @@ def latencies(proxy: Process, is_over: Callable[[], bool]) -> list[float]:
     return sorted(found)
 
 
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(row), "|")
+
+
 @contextlib.contextmanager
 def _streams(proxy: Process, count: int) -> Iterator[Callable[[], int]]:
     with contextlib.ExitStack() as stack:
@@ -164,14 +154,14 @@ def _connect(proxy: Process) -> socket.socket:
     return socket.create_connection(("127.0.0.1", proxy.port), PATIENCE_SECONDS)
 
 
-def _head(target: str, length: int, content_type: str = "application/json") -> bytes:
-    headers = HEADERS | {"Host": "proxy", "Content-Type": content_type, "Content-Length": str(length)}
+def _head(target: str, length: int, own: dict[str, str]) -> bytes:
+    headers = HEADERS | {"Host": "proxy", "Content-Length": str(length)} | own
     lines = [f"POST {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
     return "\r\n".join(lines).encode()
 
 
 def _request(query: str) -> bytes:
-    return _head(PATH + query, len(BODY)) + BODY.encode()
+    return _head(PATH + query, len(BODY), {}) + BODY.encode()
 
 
 def _read_reply(connection: socket.socket) -> None:

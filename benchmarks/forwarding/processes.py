@@ -16,6 +16,7 @@ from typing import Self
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.forwarding.conversation import AGENT_MODEL
 from benchmarks.forwarding.upstream import BANK_MODELS, MODEL
 
 KEY = "sk-benchmark"
@@ -70,10 +71,19 @@ class Lab(contextlib.ExitStack):
         self._folder = folder
         self._provider_port = _free_port()
         self.admin_port = _free_port()
+        self.replies = folder / "replies"  # The upstream reads its answers to agents from here.
 
     def __enter__(self) -> Self:
+        os.sched_setaffinity(0, {LOAD_CORE})
         port = _free_port()
-        command = [sys.executable, "-m", "benchmarks.forwarding.upstream", port, self._provider_port]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.forwarding.upstream",
+            port,
+            self._provider_port,
+            self.replies,
+        ]
         self.upstream = self.enter_context(self._run(command, port, LOAD_CORE))
         return self
 
@@ -86,11 +96,13 @@ class Lab(contextlib.ExitStack):
         port = _free_port()
         return self._run([sys.executable, "-m", "benchmarks.forwarding.bare", port, self.upstream.port], port)
 
-    def servedby(self, bank: Path, interval: str) -> contextlib.AbstractContextManager[Process]:
+    @contextlib.contextmanager
+    def servedby(self, bank: Path, interval: str) -> Iterator[Process]:
         """The measured model is audited, guarded and followed up, so its requests take the longest way."""
         port, probed = _free_port(), BANK_MODELS[0].id
         provider = f"http://127.0.0.1:{self._provider_port}/v1"
         unlimited = {"probes_per_day": 1_000_000, "tokens_per_day": None}
+        watched = {"upstream": "canned", "on_mismatch": "block", "follow_up": {"key": "app"}}
         config = {
             "listen": f"127.0.0.1:{port}",
             "admin": {"listen": f"127.0.0.1:{self.admin_port}"},
@@ -101,13 +113,16 @@ class Lab(contextlib.ExitStack):
                 "simulated": {"url": provider, "prefix": "/simulated", "api_key_env": "KEY"},
             },
             "targets": [
-                {"upstream": "canned", "model": MODEL, "on_mismatch": "block", "follow_up": {"key": "app"}},
+                watched | {"model": MODEL},
+                watched | {"model": AGENT_MODEL, "api": "messages"},
                 {"upstream": "simulated", "model": probed, "interval": interval, "budget": unlimited},
             ],
         }
         file = self._folder / "servedby.yaml"
         file.write_text(yaml.safe_dump(config))
-        return self._run([sys.executable, "-m", "servedby", "serve", "--config", file], port)
+        with self._run([sys.executable, "-m", "servedby", "serve", "--config", file], port) as process:
+            wait_until(lambda: _is_listening(self.admin_port))
+            yield process
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of servedby's matching samples."""

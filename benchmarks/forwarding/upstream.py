@@ -1,12 +1,15 @@
 """An upstream that costs as little as Python allows, and a simulated provider to answer probes."""
 
 import asyncio
+import functools
 import json
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import cast
 
+import msgspec
 import uvloop
 
 from servedby.config.values import Address
@@ -17,8 +20,7 @@ BANK_MODELS = make_models(70)
 MODEL = "benchmark-model"
 EVENTS_A_STREAM = 200
 PACE_SECONDS = 0.05
-AGENT_PACE_SECONDS = 0.005  # Long enough for each event to be read on its own.
-BYTES_A_TOKEN = 4
+AGENT_PACE_SECONDS = 0.002  # Long enough for each event to be read on its own.
 
 _USAGE = {"prompt_tokens": 500, "completion_tokens": 20, "completion_tokens_details": {"reasoning_tokens": 0}}
 
@@ -32,7 +34,11 @@ def _completion(choices: list[object], usage: object = None) -> bytes:
 
 
 def _event(data: bytes) -> bytes:
-    return b"%x\r\ndata: %b\n\n\r\n" % (len(data) + 8, data)
+    return _chunk(b"data: %b\n\n" % data)
+
+
+def _chunk(content: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(content), content)
 
 
 _DOCUMENT = _completion([{"index": 0, "message": {"content": "word " * 20}, "finish_reason": "stop"}], _USAGE)
@@ -46,24 +52,34 @@ STREAM_HEAD = _HEAD + b"Content-Type: text/event-stream\r\nTransfer-Encoding: ch
 TOKEN = _event(_completion([{"index": 0, "delta": {"content": " word"}, "finish_reason": None}]))
 
 
-def _events(input_tokens: int) -> list[bytes]:
-    """A whole stream. Its counts fit its request and its text, as an honest provider's do."""
-    usage = _USAGE | {"prompt_tokens": input_tokens, "completion_tokens": EVENTS_A_STREAM}
+def _events() -> list[bytes]:
+    usage = _USAGE | {"completion_tokens": EVENTS_A_STREAM}
     finish = _completion([{"index": 0, "delta": {}, "finish_reason": "stop"}])
-    ending = [_event(finish), _event(_completion([], usage)), _event(b"[DONE]") + b"0\r\n\r\n"]
+    ending = [_event(finish), _event(_completion([], usage)), _event(b"[DONE]") + _chunk(b"")]
     return [TOKEN] * (EVENTS_A_STREAM - len(ending)) + ending
 
 
-STREAM = STREAM_HEAD + b"".join(_events(500))
+STREAM = STREAM_HEAD + b"".join(_events())
 
 _LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
+_STEP = re.compile(rb"x-step: (\d+)", re.IGNORECASE)
+
+
+@functools.cache
+def _agent_replies(file: Path) -> list[list[bytes]]:
+    replies = msgspec.msgpack.decode(file.read_bytes())
+    return [[*map(_chunk, events), _chunk(last) + _chunk(b"")] for *events, last in replies]
 
 
 class Canned(asyncio.Protocol):
-    """The query picks the reply.
+    """The request picks its reply.
 
-    ``?burst`` is a whole stream at once, ``?agent`` has one event a packet, and ``?paced`` never ends.
+    ``?burst`` is a whole stream at once, and ``?paced`` never ends. The header ``X-Step`` names one of the
+    replies to agents, which is sent with one event in each packet.
     """
+
+    def __init__(self, replies: Path) -> None:
+        self._replies = replies
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -76,7 +92,7 @@ class Canned(asyncio.Protocol):
             if not blank_line:
                 return
             length = _LENGTH.search(self._head)
-            self._unread = self._length = int(length[1]) if length else 0
+            self._unread = int(length[1]) if length else 0
 
         self._unread -= len(data)
         if self._unread == 0:
@@ -87,9 +103,9 @@ class Canned(asyncio.Protocol):
         if b"?paced" in request_line:
             self._transport.write(STREAM_HEAD)
             self._send_token()
-        elif b"?agent" in request_line:
+        elif step := _STEP.search(self._head):
             self._transport.write(STREAM_HEAD)
-            self._send_each(iter(_events(self._length // BYTES_A_TOKEN)))
+            self._send_each(iter(_agent_replies(self._replies)[int(step[1])]))
         else:
             self._transport.write(STREAM if b"?burst" in request_line else REPLY)
 
@@ -104,11 +120,13 @@ class Canned(asyncio.Protocol):
             asyncio.get_running_loop().call_later(PACE_SECONDS, self._send_token)
 
 
-async def serve(port: int, provider_port: int) -> None:
+async def serve(port: int, provider_port: int, replies: Path) -> None:
     await Provider({model.id: model for model in BANK_MODELS}).start(Address("127.0.0.1", provider_port))
-    server = await asyncio.get_running_loop().create_server(Canned, "127.0.0.1", port, backlog=4096)
+    server = await asyncio.get_running_loop().create_server(
+        lambda: Canned(replies), "127.0.0.1", port, backlog=4096
+    )
     await server.serve_forever()
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(*map(int, sys.argv[1:])))
+    uvloop.run(serve(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3])))

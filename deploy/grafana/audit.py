@@ -14,6 +14,7 @@ TARGET = 'job="$job", target="$target"'
 IDENTITY = {"match": "green", "unlisted": "blue", "undecided": "yellow", "mismatch": "red"}
 DRIFT = {"stable": "green", "learning": "blue", "suspect": "yellow", "changed": "red"}
 TRAFFIC = {"verified": "green", "consistent": "blue", "unchecked": "gray", "diverges": "red"}
+SEVERITY = {"ticket": "yellow", "page": "red"}
 GUARD = {"passing": "gray", "acting": "orange"}
 
 ALARM_COLUMNS = {"target": "Target", "severity": "Severity", "kind": "Alarm", "from": "From", "to": "To"}
@@ -31,7 +32,7 @@ def fleet() -> dashboard.Dashboard:
         parts.number("With tickets", "Targets with a lesser alarm.", targets_with(tickets)),
         parts.number(
             "Not audited",
-            "Targets whose probes fail, whose budget is spent or that have had no recent round.",
+            "Targets whose probes or follow-ups fail, whose budget is spent or that had no recent round.",
             targets_with(f"servedby_target_problem{{{FLEET}}}"),
             red_from=1,
         ),
@@ -50,7 +51,9 @@ def fleet() -> dashboard.Dashboard:
             },
         ),
         _alarms(FLEET),
+        _alarms_over_time(FLEET, "{{target}}: {{kind}}"),
         *(panel.height(8) for panel in _timelines(FLEET)),
+        _checked_share(FLEET).span(FULL),
         _drift(FLEET),
         parts.graph(
             "Age of the last round",
@@ -80,13 +83,13 @@ def target() -> dashboard.Dashboard:
     panels = [
         *(panel.span(width) for panel, width in zip(headline, (8, 4, 4, 4, 4), strict=True)),
         parts.graph(
-            "Attribution",
+            "Attribution of probes",
             "The latest answers' leading candidates. They alone confirm nothing.",
             "percentunit",
             {"{{model}}": f"max by (model) (servedby_attribution_probability{{{TARGET}}})"},
         ).max(1),
         parts.graph(
-            "Attribution by family",
+            "Attribution of probes by family",
             "Steadier, since models of one family are the hardest to tell apart.",
             "percentunit",
             {"{{family}}": f"max by (family) (servedby_family_probability{{{TARGET}}})"},
@@ -95,14 +98,16 @@ def target() -> dashboard.Dashboard:
             "Confirmed attribution", "A row for each model.", "{{model}}", attributed, {"serving": "blue"}
         ).span(FULL),
         *(panel.height(4) for panel in _timelines(TARGET)),
+        _checked_share(TARGET).span(FULL),
         _drift(TARGET),
         parts.graph(
-            "Foreign answers",
+            "Foreign answers to probes",
             "The estimated share of recent answers that another model than the expected one wrote.",
             "percentunit",
             {"share": f"max(servedby_foreign_share{{{TARGET}}})"},
         ).max(1),
         _alarms(TARGET),
+        _alarms_over_time(TARGET, "{{kind}}"),
         parts.bars(
             "Probes", "By outcome.", {"{{outcome}}": f"{_growth('probes_total', TARGET, 'outcome')} > 0"}
         ),
@@ -114,7 +119,7 @@ def target() -> dashboard.Dashboard:
         ).span(THIRD),
         parts.bars(
             "Probe cost",
-            "In the currency of the target's price. Zero if it has none.",
+            "In the configured currency. Zero if the target has no price.",
             {"cost": _growth("probe_cost_total", TARGET, "target")},
         ).span(THIRD),
         parts.graph(
@@ -184,10 +189,29 @@ def _alarms(scope: str) -> dashboard.Panel:
     return parts.listing("Standing alarms", about, expression, ALARM_COLUMNS).no_value("None")
 
 
+def _alarms_over_time(scope: str, legend: str) -> dashboard.Panel:
+    codes = " or ".join(
+        f'servedby_alarm{{{scope}, severity="{severity}"}} * {code}'
+        for code, severity in enumerate(SEVERITY, start=1)
+    )
+    about = (
+        "A row for each kind that has stood. Some have no other panel here, such as signature, cache_misses, "
+        "broken_tool_calls and unusable_replies."
+    )
+    expression = f"max by (target, kind) ({codes})"
+    return parts.timeline("Alarms over time", about, legend, expression, SEVERITY).span(FULL)
+
+
+def _checked_share(scope: str) -> dashboard.Panel:
+    share = {"{{target}}": f"max by (target) (servedby_traffic_checked_share{{{scope}}})"}
+    about = "The share of apps' recent input tokens that follow-ups speak for. Traffic is verified from 80%."
+    return parts.graph("Checked share of traffic", about, "percentunit", share).max(1)
+
+
 def _drift(scope: str) -> dashboard.Panel:
     score = {"{{target}}": f"max by (target) (servedby_drift_score{{{scope}}})"}
     about = "Evidence of change. The dashed line is the alarm line."
-    return parts.with_limit(parts.graph("Drift score", about, "none", score))
+    return parts.with_limit(parts.graph("Drift score of probes", about, "none", score))
 
 
 def _budget(scope: str, label: str) -> dashboard.Panel:

@@ -14,10 +14,15 @@ FAILED = 'outcome=~"unreachable|timeout|broken|incomplete|server_error|reply_err
 
 def traffic() -> dashboard.Dashboard:
     failed = f"{_rate('requests_total', 'upstream', FAILED)} / {_rate('requests_total', 'upstream')}"
-    cached, total = (
-        _rate("tokens_total", "upstream, model", f'kind="{each}"') for each in ("cached", "input")
+    cached, written, total = (
+        _rate("tokens_total", "upstream, model", f'kind="{each}"')
+        for each in ("cached", "cache_write", "input")
     )
-    panels = [
+    dropped, measured = (
+        f"sum(rate(servedby_exchanges_{each}_total{{{PROXY}}}[$__rate_interval]))"
+        for each in ("dropped", "measured")
+    )
+    numbers = [
         parts.number(
             "Replicas", "Processes that Prometheus reaches.", f"count(servedby_build_info{{{PROXY}}})"
         ),
@@ -28,6 +33,14 @@ def traffic() -> dashboard.Dashboard:
         parts.number(
             "Memory", "Of the largest replica.", f"max(process_resident_memory_bytes{{{PROXY}}})"
         ).unit("bytes"),
+        parts.number(
+            "Not measured",
+            "The share of exchanges that the checks skipped under load. They were forwarded all the same.",
+            f"{dropped} / ({dropped} + {measured})",
+        ).unit("percentunit"),
+    ]
+    panels = [
+        *(panel.span(width) for panel, width in zip(numbers, (4, 5, 5, 5, 5), strict=True)),
         parts.graph(
             "Requests by model",
             "As apps name it.",
@@ -48,16 +61,24 @@ def traffic() -> dashboard.Dashboard:
         ).axis_soft_max(0.1),
         parts.graph(
             "Tokens a second",
-            "As the upstream reports them. Cached is part of input, and reasoning of output.",
+            "As the upstream reports them. Input includes the cache, and output includes reasoning.",
             "short",
             {MODEL + " {{kind}}": _rate("tokens_total", "upstream, model, kind")},
         ),
         parts.graph(
-            "Cached input",
-            "The share of input tokens that came from the prompt cache. Another route starts with none.",
+            "Cache share",
+            "The shares of input that were read from the cache and written to it. Agents mostly read. "
+            "If reads fall while its work is the same, look for a cache_misses alarm.",
             "percentunit",
-            {MODEL: f"{cached} / {total}"},
+            {f"{MODEL} read": f"{cached} / {total}", f"{MODEL} written": f"{written} / {total}"},
         ).max(1),
+        parts.graph(
+            "Cost an hour",
+            "At the target's price, in the configured currency. A model with no price is left out.",
+            "short",
+            {MODEL: f"3600 * {_rate('traffic_cost_total', 'upstream, model')}"},
+        ),
+        *_replies(),
         parts.graph(
             "Reported models",
             "Replies by the model that was asked for, and the name that they give. A name is no proof.",
@@ -79,6 +100,34 @@ def traffic() -> dashboard.Dashboard:
     return parts.board("traffic", "Traffic", "6h", panels).with_variable(
         upstream.multi(True).include_all(True).all_value(".*")
     )
+
+
+def _replies() -> list[dashboard.Panel]:
+    def share(counter: str, outcome: str) -> dict[str, str]:
+        part = _rate(counter, "upstream, model", f'outcome="{outcome}"')
+        whole = _rate(counter, "upstream, model", 'outcome!="skipped"')
+        return {MODEL: f"({part} or 0 * {whole}) / {whole}"}
+
+    return [
+        parts.graph(
+            "Valid tool calls",
+            "The share of sampled calls. A lasting fall raises broken_tool_calls.",
+            "percentunit",
+            share("tool_calls_total", "valid"),
+        ).max(1),
+        parts.graph(
+            "Tool calls by outcome",
+            "not_json and left_in_text are the host's fault. Honest models make the other mistakes too.",
+            "ops",
+            {MODEL + " {{outcome}}": _rate("tool_calls_total", "upstream, model, outcome")},
+        ),
+        parts.graph(
+            "Unusable replies",
+            "The share that was empty, garbled or off its schema. If it lasts, it raises unusable_replies.",
+            "percentunit",
+            share("checked_replies_total", "unusable"),
+        ).axis_soft_max(0.1),
+    ]
 
 
 def _rate(counter: str, labels: str, *filters: str) -> str:

@@ -14,7 +14,7 @@ route:
       repeat_interval: 4h
 
     # One bad key, one shared budget or one new bank hits many targets at once.
-    - matchers: [alertname=~"Servedby(ProbesFailing|BudgetSpent|NoRecentRound)"]
+    - matchers: [alertname=~"Servedby(ProbesFailing|FollowUpsFailing|BudgetSpent|NoRecentRound)"]
       group_by: [alertname, job, namespace, upstream]
     - matchers: [kind="bank_changed_verdict"]
       group_by: [alertname, job, namespace]
@@ -22,7 +22,7 @@ route:
 # A cause mutes its symptoms. Nothing mutes a page. The proxy itself holds back the tickets that a page covers.
 inhibit_rules:
   - source_matchers: [alertname="ServedbyForwardingErrors"]
-    target_matchers: [alertname=~"Servedby(ProbesFailing|NoRecentRound)"]
+    target_matchers: [alertname=~"Servedby(ProbesFailing|FollowUpsFailing|NoRecentRound)"]
     equal: [job, namespace, upstream]
 
   - source_matchers: [alertname=~"ServedbyDatabase(Down|Corrupt)"]

@@ -57,7 +57,7 @@ groups:
           summary: |-
             {{- $this := printf "job=%q,namespace=%q,target=%q" $labels.job $labels.namespace $labels.target -}}
             {{- if query (printf "servedby:alert:held{%s,rule='ServedbyModelChanged',topic='traffic'}" $this) -}}
-              Apps' traffic to {{ $labels.target }} gets another model than the probes do
+              Apps' traffic to {{ $labels.target }} is served by another model
             {{- else }}{{ $labels.target }} is served by another model{{ end -}}
           description: |-
             {{- $deployment := printf "job=%q,namespace=%q" $labels.job $labels.namespace -}}
@@ -89,7 +89,7 @@ groups:
         labels: {severity: ticket}
         annotations:
           <<: *about_a_target
-          summary: "{{ $labels.target }} has changed, but not clearly to an unrelated model"
+          summary: "{{ $labels.target }} has changed, but not clearly to another model"
           runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbymodelshifted'
 
       - alert: ServedbyLesserSignal
@@ -119,6 +119,16 @@ groups:
           summary: "Probes of {{ $labels.target }} are failing"
           description: Several rounds in a row brought no usable answer from {{ $labels.upstream }}, so a swap would go unseen.
           runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbyprobesfailing'
+
+      - alert: ServedbyFollowUpsFailing
+        expr: group by (job, namespace, upstream, target) (servedby:alert:held{rule="ServedbyFollowUpsFailing"})
+        for: 10m
+        labels: {severity: ticket, problem: follow_ups_failing}
+        annotations:
+          <<: *about_a_target
+          summary: "Follow-ups can't test the traffic of {{ $labels.target }}"
+          description: None can be sent, or they keep failing, so a swap of apps' requests alone would go unseen.
+          runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbyfollowupsfailing'
 
       - alert: ServedbyBudgetSpent
         expr: group by (job, namespace, upstream, target) (servedby:alert:held{rule="ServedbyBudgetSpent"})
@@ -218,6 +228,21 @@ groups:
           runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbydatabasecorrupt'
 
       # What only Prometheus can see: rates, and replicas that do not answer.
+
+      # The series begins at 1, with the first fault, which `increase` would not see.
+      - record: servedby:detector_faults:last
+        expr: max by (job, namespace, target, kind) (last_over_time(servedby_detector_faults_total[1d]))
+
+      - alert: ServedbyDetectorFailed
+        expr: |
+          servedby:detector_faults:last
+          unless servedby:detector_faults:last <= last_over_time(servedby:detector_faults:last[1d] offset 6h)
+        labels: {severity: ticket}
+        annotations:
+          <<: *about_a_target
+          summary: 'The {{ reReplaceAll "_" " " $labels.kind }} check of {{ $labels.target }} has failed'
+          description: That is a bug in servedby, and its log has the details. The other checks go on.
+          runbook_url: '{{ query "servedby:runbooks:info" | first | label "url" }}#servedbydetectorfailed'
 
       - alert: ServedbyLogLinesDropped
         expr: sum by (job, namespace) (increase(servedby_log_lines_dropped_total[1h])) > 0

@@ -5,4 +5,4 @@ The only public Python name is ``__version__``; every module below this one is i
 """
 
 __all__ = ["__version__"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 import structlog
-from msgspec.structs import asdict
 
 from servedby.admin import sentences
 from servedby.admin.server import AdminPort
@@ -16,13 +15,12 @@ from servedby.alerts import heartbeat
 from servedby.alerts.dispatcher import Dispatcher
 from servedby.alerts.health import Health
 from servedby.audit import windows
-from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.audit.forecast import forecast
 from servedby.audit.operator import Operator
-from servedby.audit.record import COUNT_SECONDS, Recorder
 from servedby.audit.scheduler import Scheduler
-from servedby.audit.state import States
+from servedby.audit.status_cache import StatusCache
+from servedby.audit.status_writer import StatusWriter
 from servedby.bank.keeper import BankKeeper
 from servedby.config.failover import failover_warnings
 from servedby.config.loading import check_reloadable
@@ -31,10 +29,10 @@ from servedby.config.values import Address
 from servedby.errors import UserError
 from servedby.fingerprint.identity import IdentityState
 from servedby.probes.keys import ProbeKeys
+from servedby.report.recorder import COUNT_SECONDS, JOIN_SECONDS, Recorder
 from servedby.store import retention
 from servedby.store.database import CLOSE_SECONDS, Database, StoreError
 from servedby.store.running import RunningTargets
-from servedby.store.traffic import TrafficTotal
 from servedby.traffic.guard import Objection
 from servedby.traffic.plane import DataPlane
 
@@ -48,7 +46,7 @@ BANK_WAIT_SECONDS = 45.0
 
 VERDICTS_WAIT_SECONDS = 2.0  # A database that hangs may delay the start by no more than this.
 
-CHORE_SECONDS = 10.0
+SECRETS_SECONDS = 10.0
 PRUNE_SECONDS = 3600.0
 RESTART_SECONDS = 5.0
 
@@ -72,8 +70,7 @@ class App:
         self._running = RunningTargets()
 
         self.database = Database(config.database, config.data_dir)
-        self.board = Board(config, self.database, self.clock)
-        self.recorder = Recorder(self.database, self.board, self.clock, self._take_traffic_totals)
+        self.statuses = StatusCache(config, self.database, self.clock)
         self.blind = self._blind_tests()
         self.plane = DataPlane(
             config,
@@ -82,13 +79,14 @@ class App:
             wrap=self.blind.wrap if self.blind else None,
         )
 
-        states = States(self.database, self.board, self.clock)
-        self.scheduler = Scheduler(states, self.plane, rng or random.Random())
-        self.operator = Operator(states)
+        self.recorder = Recorder(self.database, self.statuses, self.clock, self.plane.ledger.take_totals)
+        writer = StatusWriter(self.database, self.statuses, self.clock)
+        self.scheduler = Scheduler(writer, self.plane, rng or random.Random())
+        self.operator = Operator(writer)
         self.keeper = BankKeeper(config.bank, config.data_dir, self.scheduler.use_bank)
-        self.windows = windows.WindowRecorder(states, self.plane.take_window)
-        self.health = Health(self.database, self.board, self.keeper, self.clock)
-        self.dispatcher = Dispatcher(self.database, self.board, self.health, self.clock)
+        self.windows = windows.WindowRecorder(writer, self.plane.take_window)
+        self.health = Health(self.database, self.statuses, self.keeper, self.clock)
+        self.dispatcher = Dispatcher(self.database, self.statuses, self.health, self.clock)
 
         self._admin = AdminPort(self)
         self._tasks: list[asyncio.Task[None]] = []
@@ -119,7 +117,9 @@ class App:
                 (self.windows.tick, windows.TICK_SECONDS),
                 (self.dispatcher.run, RESTART_SECONDS),
                 (self.recorder.count, COUNT_SECONDS),
-                (self._do_chores, CHORE_SECONDS),
+                (self.recorder.save, COUNT_SECONDS),
+                (self.recorder.join, JOIN_SECONDS),
+                (self._reread_secrets, SECRETS_SECONDS),
                 (self._prune, PRUNE_SECONDS),
                 (self._send_heartbeat, heartbeat.HEARTBEAT_SECONDS),
             )
@@ -136,8 +136,7 @@ class App:
 
         with contextlib.suppress(StoreError, TimeoutError):
             async with asyncio.timeout(CLOSE_SECONDS):
-                await self.recorder.count(held=0)
-                await self.recorder.save()
+                await self.recorder.stop()
         await self._admin.stop()
         await self.database.close()
 
@@ -165,10 +164,10 @@ class App:
         _log_outlook(config)
 
     def doubted_targets(self) -> list[str]:
-        return self.board.guarded
+        return self.statuses.guarded
 
     def objection(self, target: str) -> Objection | None:
-        view = self.board.view(target)
+        view = self.statuses.view(target)
         if view is None or not view.guard_acts:
             return None
         by_hand = "An operator has blocked it for a while."
@@ -176,12 +175,15 @@ class App:
         return Objection(reason, view.guard_action)
 
     def has_mismatch(self, target: str) -> bool:
-        verdict = view.status.verdict if (view := self.board.view(target)) else None
+        verdict = view.status.verdict if (view := self.statuses.view(target)) else None
         if verdict is None:
             return False
         return verdict.calls_for_guard or (
             verdict.identity is IdentityState.MISMATCH and not verdict.accepted
         )
+
+    def takes_trial(self, target: str) -> bool:
+        return self.scheduler.trials.take(target)
 
     def _refuse_reload(self, cause: str) -> UserError:
         self.health.reload_error = cause
@@ -194,7 +196,7 @@ class App:
 
         from servedby.blind.front import BlindTests  # Only now, so that most proxies never load it.
 
-        return BlindTests(self.config, self.database, self.board, self.clock)
+        return BlindTests(self.config, self.database, self.statuses, self.clock)
 
     def _read_secrets(self) -> None:
         """Those that requests are compared with. Their files may have been replaced."""
@@ -206,7 +208,7 @@ class App:
         """Before the first request is taken, or a restart would let some pass a block."""
         with contextlib.suppress(StoreError, TimeoutError):
             async with asyncio.timeout(VERDICTS_WAIT_SECONDS):
-                await self.board.refresh()
+                await self.statuses.refresh()
 
     async def _wait_for_bank(self) -> None:
         with contextlib.suppress(TimeoutError):
@@ -214,12 +216,8 @@ class App:
                 await self.keeper.settled.wait()
         self.scheduler.start_probing()
 
-    async def _do_chores(self) -> None:
+    async def _reread_secrets(self) -> None:
         await asyncio.to_thread(self._read_secrets)
-        await self.recorder.save()
-
-    def _take_traffic_totals(self) -> dict[tuple[str, str], TrafficTotal]:
-        return {key: TrafficTotal(**asdict(each)) for key, each in self.plane.ledger.take_totals().items()}
 
     async def _prune(self) -> None:
         await retention.prune(self.database, self.clock.steady(), self.config.retention, self._started_at)

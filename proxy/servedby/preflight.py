@@ -12,6 +12,7 @@ from servedby.bank.bank import BankIndex
 from servedby.bank.loader import check_source
 from servedby.config.loading import errors_in
 from servedby.config.schema import Config, Target, Upstream
+from servedby.conversations.counting import load_tokenizer
 from servedby.dialects.request import check_extra_body
 from servedby.errors import UserError
 from servedby.probes.kinds.numbers import load_challenges
@@ -64,6 +65,9 @@ def _check_target(key: str, target: Target) -> None:
     if target.challenges is not None:
         with _errors_about(f"{key}.challenges"):
             load_challenges(target.challenges)
+    if target.tokenizer is not None:
+        with _errors_about(f"{key}.tokenizer"):
+            load_tokenizer(target.tokenizer)
 
 
 def _check_upstream(key: str, upstream: Upstream, *, is_probed: bool) -> None:

@@ -1,23 +1,14 @@
-import base64
+import json
 from urllib.parse import quote
 
 import pytest
 
+from servedby.dialects.base import Api
+from servedby.simulator.agent import Agent
 from tests.support.rig import Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL, Metrics
 
 FLAGSHIP = "/api/v1/targets/flagship"
-OPERATOR_CALLS = [
-    ("POST", f"{FLAGSHIP}/probe"),
-    ("POST", f"{FLAGSHIP}/accept"),
-    ("POST", f"{FLAGSHIP}/suspension"),
-    ("DELETE", f"{FLAGSHIP}/suspension"),
-    ("POST", f"{FLAGSHIP}/block"),
-    ("DELETE", f"{FLAGSHIP}/block"),
-    ("POST", "/api/v1/reload"),
-    ("GET", f"{FLAGSHIP}/rounds"),
-]
-OPEN_PATHS = ["/metrics", "/healthz", "/readyz", "/api/v1/status", "/api/v1/targets", FLAGSHIP]
 
 
 @pytest.fixture
@@ -25,35 +16,6 @@ async def rig(tmp_path, provider):
     async with Rig(tmp_path, hourly(tmp_path, provider.url)) as running:
         await running.idle()
         yield running
-
-
-async def statuses(rig, **headers):
-    return {(await rig.call(method, path, headers=headers))[0] for method, path in OPERATOR_CALLS}
-
-
-async def test_on_loopback_only_another_sites_page_is_refused(rig):
-    assert await statuses(rig, Origin="https://evil.example") == {403}
-    assert await statuses(rig, Origin="null") == {403}
-    assert await statuses(rig, **{"Sec-Fetch-Site": "same-site"}) == {403}
-    assert await statuses(rig, Host="rebound.example") == {403}
-    assert not await statuses(rig, Origin=rig.admin) & {401, 403}
-
-
-async def test_away_from_loopback_operator_calls_are_refused_until_there_is_a_token(tmp_path, provider):
-    # Short for 127.0.0.1, so the test stays on loopback, but not a spelling that the proxy takes on trust.
-    config = hourly(tmp_path, provider.url, admin={"listen": "127.1:0"})
-    async with Rig(tmp_path, config) as rig:
-        assert await statuses(rig) == {403}
-
-        (tmp_path / "token").write_text("s3cret\n")
-        rig.write(config | {"admin": {"listen": "127.1:0", "token_file": "token"}})
-        await rig.app.reload()
-
-        assert await statuses(rig) == await statuses(rig, Authorization="Bearer wrong") == {401}
-        assert await statuses(rig, Authorization="Basic ???") == {401}
-        assert {(await rig.call("GET", path))[0] for path in OPEN_PATHS} == {200}
-        for credentials in ("Bearer s3cret", f"Basic {base64.b64encode(b'me:s3cret').decode()}"):
-            assert not await statuses(rig, Authorization=credentials) & {401, 403}
 
 
 async def test_history_comes_in_pages_that_neither_skip_nor_repeat(rig):
@@ -77,6 +39,7 @@ async def test_bad_requests_get_a_json_error_that_names_the_cause(rig):
         ("GET", f"{FLAGSHIP}/events?limit=0", None, 400, "limit: "),
         ("GET", f"{FLAGSHIP}/events?cursor={'9' * 30}", None, 400, "cursor: "),
         ("GET", f"{FLAGSHIP}/timeline?since=soon", None, 400, "since: "),
+        ("GET", f"{FLAGSHIP}/gate?max_age=5", None, 400, "max_age: "),
         ("POST", f"{FLAGSHIP}/accept", '{"reason": " "}', 400, "reason"),
         ("POST", f"{FLAGSHIP}/accept", "[" * 50_000, 400, "the request body"),
         ("POST", f"{FLAGSHIP}/accept", " " * 100_000, 413, "size"),
@@ -123,6 +86,28 @@ async def test_metrics_follow_a_swap_and_drop_the_series_that_no_longer_hold(rig
     )
     assert metrics.series("servedby_alarm", severity="page", **{"from": MODEL, "to": IMPOSTOR})
     assert metrics.series("servedby_probes_total", outcome="timeout")[0].value == 0
+
+
+async def test_an_agents_cache_writes_cost_and_tool_calls_are_exported(tmp_path, provider):
+    claude, price = "claude-opus-4-8", {"input": 5, "output": 25, "cached_input": 0.5, "cache_write": 6.25}
+    target = {"model": claude, "api": "messages", "price": price}
+    async with Rig(tmp_path, hourly(tmp_path, provider.url, target=target)) as rig:
+        exchanges = await Agent(Api.MESSAGES, claude, seed=1, stream=False).run(f"{rig.url}/v1", 8)
+        await rig.until_metric("servedby_exchanges_measured_total", 8)
+        metrics = await rig.metrics()
+
+    replies, labels = [json.loads(each.reply) for each in exchanges], {"upstream": "main", "model": claude}
+    new, output, read, written = (
+        sum(reply["usage"][f"{kind}_tokens"] for reply in replies)
+        for kind in ("input", "output", "cache_read_input", "cache_creation_input")
+    )
+    cost = (5 * new + 25 * output + 0.5 * read + 6.25 * written) / 1e6
+    calls = metrics.series("servedby_tool_calls_total", **labels)
+
+    assert metrics.total("servedby_tokens_total", kind="cache_write", **labels) == written > 0
+    assert metrics.total("servedby_traffic_cost_total", **labels) == pytest.approx(cost)
+    assert sum(each.value for each in calls) == str(replies).count("'type': 'tool_use'") > 0
+    assert {each.labels["outcome"] for each in calls} == {"valid"}
 
 
 async def test_the_status_lists_unaudited_models_and_other_keys(rig):

@@ -1,6 +1,8 @@
 """The status page and the evidence report, in Chromium."""
 
 import zipfile
+from random import Random
+from string import ascii_uppercase
 from types import SimpleNamespace
 
 from aiohttp import web
@@ -21,6 +23,7 @@ pytestmark = needs_chromium
 expect.set_options(timeout=60_000)
 
 HOSTILE = "</title></svg></pre>\"'><img id=planted src=x onerror=alert(1)><script>alert(1)</script>{{7*7}}"
+LONG_WORD = "".join(Random(0).choices(ascii_uppercase, k=500))  # A repeated letter counts as damage.
 PHONE = {"width": 360, "height": 740}
 FITS = "document.documentElement.scrollWidth <= innerWidth"
 SPILLS = "all => all.map(each => each.scrollWidth > each.clientWidth)"
@@ -69,7 +72,7 @@ async def test_an_operator_finds_the_way_from_the_overview_to_the_answers(tmp_pa
         await page.goto(rig.admin)
         await page.get_by_role("link", name="main/flagship").click()
         await expect(page.locator(".sentence")).to_contain_text(f"the answers look like {IMPOSTOR}")
-        await expect(page.get_by_role("img", name="Identity:")).to_be_visible()
+        await expect(page.get_by_role("img", name="Identity of probes:")).to_be_visible()
         await expect(page.locator("#fingerprint path.line")).to_have_count(2)
         assert await page.locator(".round").count() == 0
 
@@ -149,7 +152,7 @@ async def test_hostile_text_stays_text_and_fits_a_phone_on_every_page(tmp_path, 
     renamed = HOSTILE.replace('"', '\\"').encode()
     (tmp_path / "unified_reference.jsonl").write_bytes(simulated_bank().replace(MODEL.encode(), renamed))
     provider.switch(claimed_model=claim)
-    provider.replay(f"{HOSTILE} {list(numbers)} {'W' * 500}" for numbers in fresh_answers(MODEL, 30))
+    provider.replay(f"{HOSTILE} {list(numbers)} {LONG_WORD}" for numbers in fresh_answers(MODEL, 30))
 
     config = hourly(tmp_path, provider.url, target={"name": name, "expect": HOSTILE})
     async with Rig(tmp_path, config) as rig, chromium() as browser:
@@ -160,7 +163,7 @@ async def test_hostile_text_stays_text_and_fits_a_phone_on_every_page(tmp_path, 
         with zipfile.ZipFile(tmp_path / "evidence.zip") as archive:
             archive.extract("report.html", tmp_path)
 
-        page = await browser.new_page(viewport=PHONE, color_scheme="dark")
+        page = await browser.new_page(viewport=PHONE, color_scheme="dark", extra_http_headers=rig.operator)
         trouble = watch(page)
         for url in (rig.admin, f"{rig.admin}/{path}", (tmp_path / "report.html").as_uri()):
             await page.goto(url)
@@ -171,6 +174,11 @@ async def test_hostile_text_stays_text_and_fits_a_phone_on_every_page(tmp_path, 
             assert await page.locator("#planted, script").count() == 0
             assert await page.evaluate(FITS), url
         assert trouble == []
+
+        await page.goto(f"{rig.admin}/report")
+        await page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        assert await page.locator(".statement").evaluate_all(SPILLS) == [False, False]
+        assert await page.locator("#planted, script").count() == 0 and await page.evaluate(FITS)
 
 
 async def test_another_sites_page_can_neither_act_nor_read_answers(tmp_path, provider, aiohttp_server):
@@ -184,7 +192,7 @@ async def test_another_sites_page_can_neither_act_nor_read_answers(tmp_path, pro
     async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig, chromium() as browser:
         before = await rig.idle()
         rig.write(rig.config | {"targets": []})  # A reload would show.
-        page = await browser.new_page()
+        page = await browser.new_page(extra_http_headers=rig.operator)  # As if the operator had signed in.
 
         # The same host at another port, and then another host.
         for host in ("127.0.0.1", "localhost"):

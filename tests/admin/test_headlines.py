@@ -7,21 +7,27 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from servedby.audit.status import AcceptedChange, Difference
+from servedby.admin.gate import judge
+from servedby.admin.metrics import target_metrics
+from servedby.audit.status import AcceptedChange, Difference, JobStatus, Wait, WaitCause
 from servedby.bank.names import Resolution
-from servedby.cli.gate import judge
-from servedby.config.schema import ContextCheckSettings, FollowUpSettings, OnMismatch
-from servedby.detectors.alert import Alert, Severity
+from servedby.cli.shared.target_view import print_target
+from servedby.config.schema import Config, ContextCheckSettings, FollowUpSettings, OnMismatch
+from servedby.detectors.alert import Alert, Proof, Severity
 from servedby.detectors.base import Topic
 from servedby.detectors.table import DETECTORS
-from servedby.detectors.verdict import TrafficState
+from servedby.detectors.traffic.checked_share import Checked
+from servedby.detectors.verdict import DetectorFault, TrafficState
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
+from servedby.fingerprint.scoring import Analysis, Candidate, Decision
 from servedby.web.markup import words
+from servedby.web.twins import Twins
 from tests.admin.views import NOW, WELL, document, page_of, view_of
+from tests.support.serving import Metrics
 
 DAY = 86_400
-REASSURING = re.compile(r"as expected|as it did|answers as|same model|nothing against|are served by a\b")
+REASSURING = re.compile(r"as expected|as it did|answers as|same model|right name|are served by a\b")
 
 
 def is_green(page):
@@ -63,7 +69,7 @@ def test_nothing_is_green_or_reassuring_while_an_alert_stands(kind):
 @pytest.mark.parametrize(
     "status",
     [
-        {"failed_rounds": 1, "last_failure": "timeout"},
+        {"jobs": {"round": JobStatus(failures=1, failure="timeout")}},
         {"budget_refusal": "the budget is spent"},
         {"blocked_until": NOW + DAY},
     ],
@@ -109,27 +115,106 @@ def test_a_page_says_how_to_change_what_apps_get_and_has_no_step_for_a_lesser_si
 
 def test_a_failed_follow_up_or_context_check_is_shown():
     settings = {"follow_up": FollowUpSettings(key="app"), "context_check": ContextCheckSettings()}
-    page = page_of(
-        document(view_of(target=settings, follow_up_failure="no key", context_failure="no budget"))
-    )
-    assert "follow-up failed: <bdi>no key" in page and "context check failed: <bdi>no budget" in page
+    jobs = {"follow_up": JobStatus(failure="no key"), "context_check": JobStatus(failure="no budget")}
+    page = page_of(document(view_of(target=settings, jobs=jobs)))
+    assert "follow-up failed: no key" in page and "context check failed: no budget" in page
+
+
+def test_a_check_that_has_failed_is_counted_and_is_shown_for_a_day():
+    verdict = replace(WELL, faults={"padded_bill": DetectorFault(3, NOW - 600, "KeyError")})
+    target = assert_not_reassuring(view_of(verdict))
+    assert "The padded bill check failed 10 min ago (KeyError)" in page_of(target)
+
+    metrics = Metrics("".join(target_metrics(Config(upstreams={}), [view_of(verdict)], None)))
+    assert metrics.total("servedby_detector_faults_total", target="t", kind="padded_bill") == 3
+
+    long_ago = replace(WELL, faults={"padded_bill": DetectorFault(3, NOW - 2 * DAY, "KeyError")})
+    assert document(view_of(long_ago)).condition == "match"
+
+
+def test_an_alarms_proof_and_what_cannot_be_checked_are_on_the_page_and_in_the_terminal(capsys):
+    proof = Proof(("request", "tokens"), (("<req-1>", 152_000), ("req-2", None)))
+    alert = Alert("follow_up", Severity.PAGE, NOW, proof=proof)
+    target = document(view_of(replace(WELL, alerts=(alert,), limits={"cache": "This host never caches."})))
+    print_target(target)
+    page, printed = page_of(target), capsys.readouterr().out
+
+    assert '<bdi>&lt;req-1&gt;</bdi></td><td data-label="tokens"><bdi>152,000</bdi>' in page
+    assert "request  tokens\n      <req-1>  152,000\n      req-2    -\n" in printed
+    assert "never caches" in page and "never caches" in printed
+
+
+def test_an_honest_twin_is_named_as_one_and_no_probability_is_given_for_either_alone():
+    verdict = replace(WELL, attribution="a", probability=0.999, twins=("b",))
+    ranking = (Candidate("b", "f", 1, 0.995, 0.9), Candidate("a", "f", 1, 0.004, 0.9))
+    analysis = Analysis(Decision.SCORED, prediction="b", probability=0.995, results=ranking, twins=("a",))
+    target = document(view_of(verdict, analysis=analysis))
+    twins = Twins({"a": ["b"], "b": ["a"]}.get, expected="a")
+    text = " ".join(re.sub(r"<[^>]+>", "", page_of(target, twins.ranking(ranking))).split())
+
+    assert "served by a, as expected, or its twin b: no probe can tell which" in target.summary
+    assert "attribution a or its twin b" in target.details[0]
+    assert re.findall(r"(\S+ \S+ \S+ \S+ \S+) &gt;99%", text) == ["a or its twin b;", "a or its twin b"]
+
+
+@pytest.mark.parametrize(
+    ("wait", "cause", "when"),
+    [
+        (Wait(WaitCause.RATE_LIMITED, NOW + 1800, "other"), "told other to wait", "next round in 30 min"),
+        (Wait(WaitCause.PROBE_RUNNING, NOW + 240), "has not finished answering", "times out in 4 min"),
+    ],
+)
+@pytest.mark.parametrize("age", [0, DAY])
+def test_a_round_that_is_held_up_gives_its_cause_once_and_its_true_time(wait, cause, when, age):
+    view = view_of(replace(WELL, answered_at=NOW - age, judged_at=NOW - age))
+    page = page_of(document(replace(view, wait=wait)))
+
+    assert (page.count(cause), when in page) == (1, True)
+    assert "next round now" not in page and "skewed" not in page
+
+
+def following(traffic, **checked):
+    verdict = replace(WELL, traffic=traffic, checked=Checked(until=NOW + 60, **checked))
+    return document(view_of(verdict, target={"follow_up": FollowUpSettings(key="app")}))
+
+
+def test_the_checked_share_is_given_with_the_reasons_for_the_rest_and_is_never_rounded_up(capsys):
+    untested = (("they allow a fallback model", 0.15), ("their follow-ups fail", 0.05))
+    target = following(TrafficState.CONSISTENT, share=0.799, untested=untested)
+    print_target(target)
+
+    assert "not verified: follow-ups speak for 79%" in target.summary
+    assert "15% of the input are untested, because they allow a fallback model" in target.summary
+    for text in (page_of(target), capsys.readouterr().out):
+        assert "79% checked" in text and [text.count(reason) for reason, _ in untested] == [1, 1]
+    diverging = following(TrafficState.DIVERGES, share=0.799, untested=untested)
+    assert [reason in " ".join(diverging.limits) for reason, _ in untested] == [True, True]
+    assert "the same model for 94%" in following(TrafficState.VERIFIED, share=0.94).summary
+
+
+def test_follow_ups_that_cannot_be_sent_close_the_gate_with_their_cause():
+    assert judge(following(TrafficState.CONSISTENT)).result == "match"
+
+    found = judge(following(TrafficState.CONSISTENT, trouble="No request can be followed up."))
+    assert (found.result, "No request can be followed up." in found.reason) == ("cannot_tell", True)
+
+
+def test_a_guard_that_traffic_raised_says_that_it_lets_trials_through():
+    for cause, has_trials in (({"guarded_by": {"follow_up": True}}, True), ({"enforceable": True}, False)):
+        view = view_of(replace(WELL, **cause), target={"on_mismatch": OnMismatch.BLOCK})
+        assert ("lets one through" in document(view).guard.summary) == has_trials
 
 
 def test_an_accepted_divergence_shows_its_reason_and_keeps_the_gate_closed():
     verdict = replace(WELL, traffic=TrafficState.DIVERGES)
     target = document(view_of(verdict, acceptance=AcceptedChange("agreed", NOW)))
 
-    assert (target.condition, target.acceptance.reason, judge(target, None)[0]) == ("accepted", "agreed", 4)
+    assert (target.condition, target.acceptance.reason, judge(target).result) == (
+        "accepted",
+        "agreed",
+        "cannot_tell",
+    )
     assert not REASSURING.search(target.summary)
-
-
-def test_a_guard_that_has_opened_says_why():
-    for cause, text in [
-        ({"enforceable": True}, "a fresh verdict"),
-        ({"diverged_at": NOW - DAY}, "a new follow-up"),
-    ]:
-        view = view_of(replace(WELL, judged_at=NOW - DAY, **cause), target={"on_mismatch": OnMismatch.BLOCK})
-        assert f"lets requests pass until there is {text}" in document(view).guard.summary
 
 
 def test_unusual_answers_a_name_that_the_bank_lacks_and_another_replicas_verdict_are_explained():
@@ -155,7 +240,7 @@ def test_unusual_answers_a_name_that_the_bank_lacks_and_another_replicas_verdict
             {"blocked_until": NOW + 7200},
             "by hand until 2027-01-15 10:00 UTC. The guard is refus",
         ),
-        ("failover", IdentityState.MATCH, {}, "sending this model's requests to the spare, s."),
+        ("failover", IdentityState.MATCH, {}, "to the spare, s, but none has come lately."),
         ("failover", IdentityState.MISMATCH, {}, "refusing this model's requests, since the spare, s,"),
     ],
 )
@@ -168,17 +253,38 @@ def test_the_guard_says_how_it_is_acting(on_mismatch, spare, status, text):
 
 
 @pytest.mark.parametrize(
-    ("identity", "severity", "code"),
+    ("identity", "severity", "result"),
     [
-        (IdentityState.MATCH, Severity.PAGE, 3),
-        (IdentityState.UNLISTED, Severity.PAGE, 3),
-        (IdentityState.MATCH, Severity.TICKET, 4),
-        (IdentityState.MISMATCH, Severity.TICKET, 3),
+        (IdentityState.MATCH, Severity.PAGE, "mismatch"),
+        (IdentityState.UNLISTED, Severity.PAGE, "mismatch"),
+        (IdentityState.MATCH, Severity.TICKET, "cannot_tell"),
+        (IdentityState.MISMATCH, Severity.TICKET, "mismatch"),
     ],
 )
-def test_traffic_that_diverges_closes_the_gate(identity, severity, code):
+def test_traffic_that_diverges_closes_the_gate(identity, severity, result):
     alerts = (Alert("follow_up", severity, NOW),)
     verdict = replace(WELL, identity=identity, traffic=TrafficState.DIVERGES, alerts=alerts)
-    result, reason = judge(document(view_of(verdict)), None)
+    found = judge(document(view_of(verdict)))
 
-    assert (result, reason.startswith("Traffic diverges")) == (code, True)
+    assert (found.result, found.reason.startswith("Traffic diverges")) == (result, True)
+
+
+@pytest.mark.parametrize("kind", [*DETECTORS, "of_a_newer_replica"])
+def test_any_page_closes_the_gate(kind):
+    for verdict in every_state():
+        paging = replace(verdict, alerts=(Alert(kind, Severity.PAGE, NOW),))
+        assert judge(document(view_of(paging))).result == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("served", "words"),
+    [
+        ("gpt-6-luna", "apps get gpt-6-luna in place of gpt-6-sol."),
+        ("another tokenizer", "apps may get another"),
+    ],
+)
+def test_a_page_about_traffic_names_the_model_that_apps_get(served, words):
+    alerts = (Alert("follow_up", Severity.PAGE, NOW, "gpt-6-sol", served),)
+    verdict = replace(WELL, traffic=TrafficState.DIVERGES, alerts=alerts, guarded_by={"follow_up": True})
+
+    assert judge(document(view_of(verdict))).reason.startswith(f"Traffic diverges: {words}")

@@ -2,11 +2,14 @@ import asyncio
 import html
 import re
 
+from servedby.simulator.models import TWINS
 from servedby.store.database import StoreError
 from tests.support.rig import DAY, Rig, hourly
-from tests.support.serving import IMPOSTOR, MODEL
+from tests.support.serving import IMPOSTOR, MODEL, PROBE_KEY
 from tests.support.small_bank import fresh_answers
 from tests.support.waiting import free_port
+
+TOOL = {"type": "function", "function": {"name": "weather"}}
 
 
 async def text_of(rig, path):
@@ -47,8 +50,29 @@ async def test_the_page_says_what_the_api_says_from_a_swap_to_its_acceptance(tmp
         assert (await rig.idle())["condition"] == "accepted"
         for path in ("/", "/targets/flagship"):
             assert re.search(
-                r"which was accepted.{0,200}Accepted on [-: \d]+: agreed", await text_of(rig, path)
+                r"which was accepted.{0,200}Accepted on [-: \d]+ UTC: agreed", await text_of(rig, path)
             )
+
+
+async def test_accepting_another_kind_of_alarm_keeps_the_reason_for_an_accepted_swap(tmp_path, provider):
+    async def accept(reason, **kind):
+        status, reply = await rig.call(
+            "POST", "/api/v1/targets/flagship/accept", json={"reason": reason, **kind}
+        )
+        assert status == 200, reply
+
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+        await rig.idle()
+        provider.swap(IMPOSTOR)
+        await rig.next_round()
+        await accept("agreed")
+
+        provider.switch(claimed_model="something-else")
+        for _ in range(3):
+            await rig.next_round()
+        await accept("only a name", kind="reported_model")
+        await accept("nothing stands")
+        assert re.search(r"Accepted on [-: \d]+ UTC: agreed", await text_of(rig, "/targets/flagship"))
 
 
 async def test_a_first_failure_shows_at_once_with_its_cause_and_its_remedy(tmp_path, provider):
@@ -70,9 +94,78 @@ async def test_a_first_failure_shows_at_once_with_its_cause_and_its_remedy(tmp_p
         overview, status = await text_of(rig, "/"), (await rig.command("status")).stdout
 
         assert "3 of 3 targets need attention" in overview
+        assert status.endswith("Needing attention (3 of 3): key, name, away\n")
         for name, (_, cause, remedy) in causes.items():
             for text in (overview, await text_of(rig, f"/targets/{name}"), status):
                 assert cause in text and remedy in text
+
+
+async def test_failing_traffic_shows_at_once_even_while_probes_match(tmp_path, provider):
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+        await rig.idle()
+        provider.switch(applies_to="with_tools", fault="overloaded", fault_hits_traffic=True)
+        for _ in range(25):
+            assert (await rig.chat(tools=[TOOL]))[0] == 529
+        overview, status = await text_of(rig, "/"), (await rig.command("status")).stdout
+
+        assert "1 of 1 target needs attention" in overview
+        for text in (overview, status):
+            assert "The last 25 requests from apps failed: the upstream answered 529." in text
+            assert "Check the upstream's status" in text and "as expected" not in text
+
+        for _ in range(5):
+            await rig.chat()
+        assert (await rig.idle())["condition"] == "match"
+
+
+async def test_a_failover_says_what_became_of_the_requests(tmp_path, provider):
+    config = hourly(tmp_path, provider.url, target={"on_mismatch": "failover", "failover": "spare"})
+    config["targets"].append({"name": "spare", "model": "sim-dune-max"})
+    async with Rig(tmp_path, config) as rig:
+        await rig.idle("spare")
+        await rig.call("POST", "/api/v1/targets/flagship/block", json={"duration": "1h"})
+        assert [(await rig.chat(key="sk-own"))[0] for _ in range(3)] == [403] * 3
+        refused = await text_of(rig, "/")
+
+        assert (await rig.chat(key=PROBE_KEY))[0] == 200
+        mixed, metrics = await text_of(rig, "/targets/flagship"), await rig.metrics()
+
+    assert "answered none of the last 3 requests" in refused and "sending this model's" not in refused
+    assert "3 requests failed, because the app's key" in refused and "failover_keys" in refused
+    assert "answered 1 of the last 4 requests" in mixed
+    assert metrics.total("servedby_failover_requests_total", target="flagship", result="served") == 1
+
+
+async def test_the_timeline_the_header_and_the_metric_agree_on_traffic(tmp_path, provider):
+    follow_up = {"key": "app", "interval": "1m"}
+    async with Rig(tmp_path, hourly(tmp_path, provider.url, target={"follow_up": follow_up})) as rig:
+
+        async def shown():
+            text = await text_of(rig, "/targets/flagship")
+            states = re.findall(r"Traffic (?:latest: )?(unchecked|consistent|verified)", text)
+            return states, (await rig.metrics()).total("servedby_traffic_checked_share")
+
+        await rig.idle()
+        while (await rig.target())["verdict"]["traffic"] != "verified":
+            assert rig.clock.passed < 600
+            await rig.chat(tools=[TOOL])
+            await rig.until_metric("servedby_requests_in_flight", 0)
+            rig.clock.passed += 20
+            await rig.settle()
+        assert await shown() == (["verified", "verified"], 1)
+
+        rig.clock.passed += 1800
+        assert await shown() == (["consistent", "consistent"], 0)
+
+
+async def test_a_target_that_its_twin_answers_is_never_said_to_be_that_twin_alone(tmp_path, provider):
+    expected, twin = TWINS
+    provider.swap(twin)
+    async with Rig(tmp_path, hourly(tmp_path, provider.url, target={"model": expected})) as rig:
+        target, text = await rig.idle(), await text_of(rig, "/targets/flagship")
+
+    assert f"served by {expected}, as expected, or its twin {twin}" in target["summary"]
+    assert not re.search(rf"(?<!twin ){twin}(?! or its twin)", text.partition("Probe 1")[0])
 
 
 async def test_the_overview_is_not_calm_above_a_target_with_no_verdict_or_a_fault(
@@ -130,7 +223,7 @@ async def test_with_no_targets_the_page_shows_faults_and_what_could_be_audited(t
         await rig.chat()
         rig.write(rig.config | {"retentoin": "1d"})
         await rig.call("POST", "/api/v1/reload")
-        await rig.app.board.loaded.wait()
+        await rig.app.statuses.loaded.wait()
         text = await text_of(rig, "/")
 
     for expected in ("The proxy needs attention", "There are no targets", f"model: {MODEL}", "Reload failed"):

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from servedby.alerts.dispatcher import Dispatcher
 from servedby.alerts.health import Health
-from servedby.audit.board import Board
-from servedby.audit.status import TargetStatus
+from servedby.audit.status import StoredStatus
+from servedby.audit.status_cache import StatusCache
 from servedby.config.loading import load_config
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.verdict import Verdict
@@ -29,11 +29,11 @@ def page(kind):
 
 
 class Replica:
-    def __init__(self, folder, *urls, clock=None, url="http://127.0.0.1:9/v1", **target):
+    def __init__(self, folder, *urls, clock=None, url="http://127.0.0.1:9/v1", admin=ADMIN, **target):
         self.clock = clock or MovableClock()
         self._file = folder / "servedby.yaml"
         self._settings = {
-            "admin": {"public_url": ADMIN},
+            "admin": {"public_url": admin},
             "data_dir": str(folder),
             "upstreams": {"main": {"url": url}},
             "targets": [
@@ -44,11 +44,11 @@ class Replica:
 
         config = self.config(*urls)
         self.database = Database(None, folder)
-        self.board = Board(config, self.database, self.clock)
-        self.board.bank = SimpleNamespace(digest="the bank")
-        keeper = SimpleNamespace(bank=self.board.bank, checked_at=None, error=None)
-        self.health = Health(self.database, self.board, keeper, self.clock)
-        self.dispatcher = Dispatcher(self.database, self.board, self.health, self.clock)
+        self.statuses = StatusCache(config, self.database, self.clock)
+        self.statuses.bank = SimpleNamespace(digest="the bank")
+        keeper = SimpleNamespace(bank=self.statuses.bank, checked_at=None, error=None)
+        self.health = Health(self.database, self.statuses, keeper, self.clock)
+        self.dispatcher = Dispatcher(self.database, self.statuses, self.health, self.clock)
 
     def config(self, *urls):
         self._file.write_text(yaml.safe_dump(self._settings | {"notify": [{"url": url} for url in urls]}))
@@ -56,13 +56,13 @@ class Replica:
 
     async def raises(self, *alerts, name="flagship", verdict=None, **status):
         """Store a verdict as this replica's audit would, and announce it."""
-        settings, now = self.board.settings[name], self.clock.now()
+        settings, now = self.statuses.settings[name], self.clock.now()
         found = replace(verdict or Verdict(), alerts=alerts, answered_at=now, judged_at=now)
-        stored = TargetStatus(
+        stored = StoredStatus(
             subject=settings.subject,
             settings=settings.digest,
-            bank=self.board.bank.digest,
-            owner=self.board.replica,
+            bank=self.statuses.bank.digest,
+            owner=self.statuses.replica,
             verdict=found,
             **status,
         )
@@ -71,7 +71,7 @@ class Replica:
 
     async def tick(self, seconds=0):
         self.clock.passed += seconds
-        replica = self.board.replica
+        replica = self.statuses.replica
         if self.database.error is None:
             await self.database.write(leases.acquire, leases.of_replica(replica), replica, self.clock.now())
 

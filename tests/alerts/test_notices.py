@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from servedby.alerts import groups, health
+from servedby.alerts.dispatcher import ABANDONED_SECONDS
 from servedby.alerts.notify import identify
-from servedby.audit.schedule import Schedule, Trigger, Turn
+from servedby.audit.schedule import NextRun, Schedule, Trigger
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.table import DETECTORS
 from servedby.detectors.verdict import Verdict
@@ -21,7 +22,7 @@ from tests.support.rig import DAY
 from tests.support.waiting import free_port
 from tests.support.webhook import Webhook
 
-CONFIRMING = Schedule(request=Turn(Trigger.CONFIRMATION, 0))
+CONFIRMING = Schedule(request=NextRun(Trigger.CONFIRMATION, 0))
 
 
 @pytest.fixture
@@ -68,9 +69,9 @@ async def test_a_kind_that_only_a_newer_replica_knows_is_a_lesser_signal(replica
 
 async def test_a_pager_gets_pages_and_their_resolutions_only(tmp_path, webhook):
     async with Replica(tmp_path, webhook.url) as replica:
-        config = replica.board.config
+        config = replica.statuses.config
         pager = replace(config.notify[0], min_severity="page")
-        replica.board.reconfigure(replace(config, notify=(pager,)))
+        replica.statuses.reconfigure(replace(config, notify=(pager,)))
         for alerts in ([ticket("cached_answers")], [], [page("drift")], []):
             await replica.raises(*alerts)
 
@@ -186,17 +187,17 @@ async def test_nothing_is_undelivered_once_the_last_notifier_is_removed(replica,
     await replica.raises(page("drift"))
     assert replica.health.undelivered_notices == 1
 
-    replica.board.reconfigure(replica.config())
+    replica.statuses.reconfigure(replica.config())
     await replica.tick()
     assert (replica.health.undelivered_notices, replica.health.alerts()) == (0, [])
 
 
 async def test_a_mended_notifier_hears_of_what_stands_and_the_others_hear_it_once(replica, webhook):
-    replica.board.reconfigure(replica.config(webhook.url, f"json://127.0.0.1:{free_port()}/mistyped"))
+    replica.statuses.reconfigure(replica.config(webhook.url, f"json://127.0.0.1:{free_port()}/mistyped"))
     await replica.raises(page("drift"))
 
     async with Webhook() as mended:
-        replica.board.reconfigure(replica.config(webhook.url, mended.url))
+        replica.statuses.reconfigure(replica.config(webhook.url, mended.url))
         await replica.tick()
         await replica.raises()
 
@@ -224,6 +225,30 @@ async def test_processes_with_other_targets_in_one_database_each_tell_their_own_
     assert webhook.titles() == ["[servedby page] flagship: drift"]
 
 
+@pytest.mark.parametrize("end", ["recovers", "is removed", "never returns"])
+async def test_the_alerts_of_a_proxy_that_stopped_are_not_resolved_by_another(
+    tmp_path, replica, webhook, end
+):
+    def another(name):
+        return Replica(tmp_path, webhook.url, clock=replica.clock, admin="http://other.test", name=name)
+
+    await replica.tick()  # It now holds the lease.
+    async with another("its-own") as other:
+        other.health.reload_error = "a mistake"
+        await other.raises(page("drift"), name="its-own")
+    await replica.tick(3600)
+    assert sorted(webhook.tones()) == ["failure", "warning"]
+
+    if end == "never returns":
+        await replica.tick(ABANDONED_SECONDS)
+    else:
+        name = "its-own" if end == "recovers" else "new"
+        async with another(name) as other:
+            await other.raises(name=name)
+        await replica.tick()
+    assert {"[servedby resolved] its-own: drift", "[servedby resolved] Reload failed"} <= {*webhook.titles()}
+
+
 async def test_a_corrupt_database_is_announced_at_once_and_the_notice_is_retried(tmp_path, webhook):
     (tmp_path / "servedby.db").write_bytes(b"cut short")
     webhook.status = 500
@@ -248,7 +273,7 @@ async def test_a_replica_that_differs_says_so_at_once_and_is_a_ticket_if_it_last
     changed = {"expect": "another"} if kind == "settings_differ" else {}
     async with Replica(tmp_path, webhook.url, clock=replica.clock, **changed) as other:
         if kind == "bank_differs":
-            other.board.bank.digest = "a newer bank"
+            other.statuses.bank.digest = "a newer bank"
 
         async def both_tick(seconds):
             for each, passed in ((replica, seconds), (other, 0), (replica, 0)):
@@ -268,8 +293,8 @@ async def test_a_replica_that_differs_says_so_at_once_and_is_a_ticket_if_it_last
         assert webhook.tones() == ["warning"]
 
         await other.raises()
-        replica.board.bank.digest = other.board.bank.digest
-        replica.board.reconfigure(other.board.config)
+        replica.statuses.bank.digest = other.statuses.bank.digest
+        replica.statuses.reconfigure(other.statuses.config)
         await both_tick(0)
         assert webhook.tones() == ["warning", "success"]
 
@@ -300,14 +325,14 @@ async def test_what_version_0_1_announced_is_not_repeated_or_lost_and_resolves_l
                     "ripe": True,
                 }
                 old.execute("INSERT INTO incidents VALUES (?, ?)", (key, json.dumps(document)))
-            name = identify(replica.board.config.notify[0])
+            name = identify(replica.statuses.config.notify[0])
             old.execute("INSERT INTO notices VALUES (1, ?, 0, ?)", (name, json.dumps(waiting)))
 
-        config = replica.board.config
-        replica.board.reconfigure(replica.config())
+        config = replica.statuses.config
+        replica.statuses.reconfigure(replica.config())
         await replica.raises(page("drift"))
         await replica.raises(ticket("drift"), name="spare", budget_refusal="a cap")
-        replica.board.reconfigure(config)
+        replica.statuses.reconfigure(config)
         await replica.tick()
         assert webhook.titles() == [waiting["title"]]
 

@@ -32,7 +32,7 @@ async def still_open(aiohttp_server, monkeypatch):
 
     async def create(request):
         sent = await request.json()
-        alerts[sent["alias"]] = sent["message"]
+        alerts[sent["alias"]] = f"{sent['priority']} {sent['message']}"
         return web.json_response({"requestId": "not-the-alerts-id"}, status=202)
 
     async def close(request):
@@ -94,10 +94,23 @@ async def test_a_ticket_that_grew_into_a_page_is_closed_with_it(tmp_path, still_
     assert still_open == {}
 
 
+@pytest.mark.parametrize("service", ["opsgenie", "jira"])
+@pytest.mark.parametrize(
+    ("tone", "query", "priority"),
+    [(Tone.PAGE, "", "P1"), (Tone.TICKET, "", "P3"), (Tone.PAGE, "?priority=2", "P2")],
+)
+async def test_a_page_has_the_top_priority_unless_the_url_sets_one(
+    still_open, service, tone, query, priority
+):
+    assert await deliver(Notifier(url=Secret(f"{service}://api-key/{query}")), Notice("title", "body", tone))
+
+    assert [alert.split()[0] for alert in still_open.values()] == [priority]
+
+
 @pytest.mark.parametrize("url", PAGERS)
 async def test_a_trial_really_arrives(tmp_path, still_open, url):
     async with Replica(tmp_path, url) as replica:
-        assert await deliver(replica.board.config.notify[0], TRIAL)
+        assert await deliver(replica.statuses.config.notify[0], TRIAL)
 
     assert len(still_open) == 1
 

@@ -46,9 +46,9 @@ async def test_a_check_is_charged_and_leaves_the_schedule_its_budget(provider, t
             await later(rig, 1.2 * HOUR)
             assert provider.probes > probes
 
-        view = rig.app.board.view("flagship")
+        view = rig.app.statuses.view("flagship")
         assert checks_sent(provider) == 1 and view.spent.extra.tokens > 20_000
-        assert view.status.context_failure.startswith("not sent")
+        assert view.status.job("context_check").failure.startswith("not sent")
 
 
 async def test_a_schedule_beyond_its_budget_does_not_cancel_the_check(provider, tmp_path):

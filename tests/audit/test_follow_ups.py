@@ -1,237 +1,249 @@
-"""Follow-ups through the real proxy, against a simulated reseller that is honest only to probes."""
+"""Follow-ups through the real proxy, against a simulated reseller that may be honest only to probes."""
 
 import itertools
-import random
+import json
 
-import aiohttp
 import pytest
 
-from servedby.audit.follow_up import GATHER_SECONDS, LONGEST_PATIENCE
-from servedby.probes.kinds.follow_up import LEAD_IN
-from tests.support.rig import HOUR, Rig, hourly
+from benchmarks.agent_figures import APP_KEY, SWAPS, agent, office, team
+from servedby.audit.jobs.follow_up import GATHER_SECONDS
+from servedby.dialects.base import Api
+from servedby.evidence.verify import verify
+from tests.support.rig import DAY, HOUR, Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL, PROBE_KEY
 
-APP_KEY = "sk-app-key-51c0de"
 SECRET = "The launch is on the ninth of Thermidor."
-WORDS = "the quick brown fox jumps over 17 lazy dogs, while ravens recite unremarkable poetry"
-TOOL = {"name": "lookup", "description": "Looks a thing up."}
-SCHEMA = {"type": "object", "properties": {}}
 
 
-def prose(words, seed):
-    return " ".join(random.Random(seed).choices(WORDS.split(), k=words))
+def turns(worker, requests):
+    return itertools.repeat(worker, requests)
 
 
-def app_request(api, text, *, stream=False, tools=False):
-    """The path and the body of a request with a system prompt."""
-    user = {"role": "user", "content": text}
-    if api == "gemini":
-        path = f"/v1/models/{MODEL}:{'streamGenerateContent?alt=sse' if stream else 'generateContent'}"
-        body = {"systemInstruction": {"parts": [{"text": SECRET}]}, "contents": [{"parts": [{"text": text}]}]}
-        return path, body | ({"tools": [{"functionDeclarations": [TOOL]}]} if tools else {})
-
-    path, body, tool = {
-        "chat": (
-            "/v1/chat/completions",
-            {"messages": [{"role": "system", "content": SECRET}, user], "max_tokens": 50},
-            {"type": "function", "function": TOOL},
-        ),
-        "responses": ("/v1/responses", {"instructions": SECRET, "input": text}, {"type": "function", **TOOL}),
-        "messages": (
-            "/v1/messages",
-            {"system": SECRET, "messages": [user], "max_tokens": 50},
-            {"input_schema": SCHEMA, **TOOL},
-        ),
-    }[api]
-    usage = {"stream_options": {"include_usage": True}} if stream and api == "chat" else {}
-    return path, {"model": MODEL, "stream": stream, **body, **usage, **({"tools": [tool]} if tools else {})}
+async def chat(work, content="Hello", **fields):
+    status, _, _ = await work.rig.chat(content, key=APP_KEY, **fields)
+    await work.wait(0)
+    return status
 
 
-async def send(rig, path, body):
-    headers = {"Authorization": f"Bearer {APP_KEY}", "X-Team": "search", "Idempotency-Key": "once"}
-    async with aiohttp.request("POST", rig.url + path, json=body, headers=headers) as reply:
-        await reply.read()
-        return reply.status
+@pytest.mark.parametrize("api", Api)
+async def test_an_honest_tool_loop_is_verified_and_nothing_of_it_is_kept(tmp_path, provider, capsys, api):
+    worker = agent(api, stream=api is not Api.RESPONSES)
+    worker.say(SECRET)
+    async with office(tmp_path, provider) as work:
+        for each in turns(worker, 6):
+            await work.step(each)
+        assert (work.states[-1], work.alerts, work.view.checked_share) == ("verified", {}, 1)
 
-
-def follow_ups(provider):
-    return [each for each in provider.received if SECRET in str(each.body) and "aside" in str(each.body)]
-
-
-def following(tmp_path, provider, key="app", **target):
-    return Rig(tmp_path, hourly(tmp_path, provider.url, target={"follow_up": {"key": key}, **target}))
-
-
-async def serve_apps(rig, requests, until, most=12):
-    """Send the apps' requests in batches, and let a follow-up fall due whenever none is wanted at once."""
-    await rig.settle()
-    for _ in range(most):
-        for path, body in itertools.islice(requests, 2):
-            await send(rig, path, body)
-        await rig.settle()
-        if until(target := await rig.target()):
-            return target
-        if rig.app.board.status("flagship").follow_up_wanted_at is None:
-            rig.clock.passed += 7 * HOUR
-            await rig.settle()
-    raise AssertionError(f"never reached: {target['verdict']}")
-
-
-def traffic(state):
-    return lambda target: target["verdict"]["traffic"] == state
-
-
-@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-@pytest.mark.parametrize("api", ["chat", "responses", "messages", "gemini"])
-async def test_honest_traffic_is_verified_and_nothing_of_it_is_kept(tmp_path, provider, capsys, api, stream):
-    requests = (app_request(api, prose(300, seed), stream=stream, tools=True) for seed in itertools.count())
-    async with following(tmp_path, provider) as rig:
-        target = await serve_apps(rig, requests, traffic("verified"))
-
-    assert target["verdict"]["alarms"] == []
-    for sent in follow_ups(provider):
-        assert (sent.headers["Authorization"], sent.headers["X-Team"]) == (f"Bearer {APP_KEY}", "search")
-        assert "Idempotency-Key" not in sent.headers
-        assert (len(sent.body["tools"]), sent.body.get("store", False)) == (1, False)
-    assert len(follow_ups(provider)) == 2
+    assert 2 <= len(work.follow_ups) <= 4
+    assert all(APP_KEY in str(each.headers) for each in work.follow_ups if SECRET in str(each.body))
 
     stored = b"".join(file.read_bytes() for file in (tmp_path / "data").rglob("*") if file.is_file())
     kept = stored + "".join(capsys.readouterr()).encode()
-    assert [each for each in (APP_KEY, "Thermidor", "ravens") if each.encode() in kept] == []
+    assert [each for each in (APP_KEY, "Thermidor") if each.encode() in kept] == []
 
 
-async def test_a_relay_that_spots_the_challenge_is_not_verified_where_streams_have_no_counts(
-    tmp_path, provider
-):
-    provider.switch(pool={IMPOSTOR: 1}, applies_to="without_challenge")
-    path, body = app_request("chat", prose(300, 0), stream=True)
-    del body["stream_options"]
+@pytest.mark.parametrize("swap", SWAPS)
+async def test_a_swap_of_one_kind_is_never_verified_and_pages_with_its_proof(tmp_path, provider, swap):
+    provider.switch(pool={IMPOSTOR: 1}, **SWAPS[swap] | {"long_from": 30_000})
+    async with office(tmp_path, provider) as work:
+        assert await work.until_alert(team(Api.MESSAGES, 40, system_tokens=9000))
+        alert = work.view.status.verdict.alert("follow_up")
+        await work.rig.command("evidence", "flagship", "-o", tmp_path / "evidence.zip")
 
-    async with following(tmp_path, provider) as rig:
-        target = await serve_apps(
-            rig, itertools.repeat((path, body)), lambda _: len(follow_ups(provider)) > 2
-        )
-
-    assert target["verdict"]["traffic"] == "consistent"
-    assert "stream_options.include_usage" in target["summary"]
-
-
-async def test_with_the_probes_key_the_apps_own_is_not_spent(tmp_path, provider):
-    path, body = app_request("chat", "Hello")
-    async with following(tmp_path, provider, key="probe") as rig:
-        await serve_apps(rig, iter([(path, body)]), lambda _: follow_ups(provider))
-
-    [sent] = follow_ups(provider)
-    assert sent.headers["Authorization"] == f"Bearer {PROBE_KEY}"
-    assert APP_KEY not in str(sent.headers)
-    assert sent.body["messages"][:-1] == body["messages"]
-    assert sent.body["messages"][-1]["content"].startswith(LEAD_IN)
+    assert "verified" not in work.states and len(work.follow_ups) <= 9
+    assert sum(row[2].startswith("sim-basalt") for row in alert.proof.rows) >= 3
+    assert alert.proof.rows[-1][1] in alert.summary
+    assert verify(tmp_path / "evidence.zip").replay.last.verdict.alert("follow_up") == alert
 
 
 @pytest.mark.parametrize(
     ("route", "severity"),
     [
-        ({"applies_to": "with_tools"}, "page"),
-        ({"applies_to": "long", "long_from": 5000}, "page"),
         ({"applies_to": "other_keys", "honest_key": PROBE_KEY}, "page"),
         ({"applies_to": "without_challenge"}, "ticket"),
         ({"applies_to": "without_challenge", "hosts": {"relay": 1}}, "page"),
     ],
-    ids=["tools", "size", "key", "wording", "wording and another shape"],
+    ids=["key", "wording", "wording and another shape"],
 )
-async def test_routing_by_request_diverges_within_nine_follow_ups(tmp_path, provider, route, severity):
-    def has_alert(target):
-        return ("follow_up", severity) in [
-            (each["kind"], each["severity"]) for each in target["verdict"]["alarms"]
-        ]
-
+async def test_routing_by_key_or_by_wording_diverges_within_nine_follow_ups(
+    tmp_path, provider, route, severity
+):
     provider.switch(pool={IMPOSTOR: 1}, **route)
-    requests = (
-        app_request("chat", prose(1500 if seed % 2 else 200, seed), tools=seed % 2)
-        for seed in itertools.count()
-    )
-    async with following(tmp_path, provider, on_mismatch="block") as rig:
-        target = await serve_apps(rig, requests, has_alert)
-        status = await send(rig, *next(requests))
-
-    assert (target["verdict"]["identity"], target["verdict"]["traffic"]) == ("match", "diverges")
-    assert len(follow_ups(provider)) <= 9
-    assert status == (403 if severity == "page" else 200)
+    async with office(tmp_path, provider, on_mismatch="block") as work:
+        assert await work.until_alert(turns(agent(), 20), severity)
+        assert await chat(work) == (403 if severity == "page" else 200)
+    assert len(work.follow_ups) <= 9
 
 
-@pytest.mark.parametrize(("words", "tools"), [(100, True), (2000, False)], ids=["tools", "long"])
-async def test_a_rare_kind_of_request_is_followed_up_next(tmp_path, provider, words, tools):
-    usual = [app_request("chat", prose(100, seed)) for seed in range(13)]
-    rare = app_request("chat", "Rare. " + prose(words, 0), tools=tools)
-
-    async with following(tmp_path, provider) as rig:
-        await rig.settle()
-        await send(rig, *usual[0])
-        await rig.settle()
-
-        rig.clock.passed += (await rig.target())["follow_up"]["due_at"] - rig.clock.now() - GATHER_SECONDS + 1
-        await rig.settle()
-        for request in (*usual[1:7], rare, *usual[7:]):
-            await send(rig, *request)
-        rig.clock.passed += GATHER_SECONDS
-        await rig.settle()
-
-    assert ["Rare." in str(each.body) for each in follow_ups(provider)] == [False, True]
+async def test_a_router_whose_hosts_count_tools_differently_is_verified(tmp_path, provider):
+    provider.switch(hosts={"vendor": 1, "cloud": 1}, tool_tokens={"cloud": 40})
+    async with office(tmp_path, provider, on_mismatch="block") as work:
+        for each in turns(agent(), 16):
+            assert await work.step(each, pause=HOUR) == 200
+    assert "verified" in work.states and "diverges" not in work.states
 
 
-async def test_a_doubt_waits_for_a_request_of_its_kind_but_not_for_ever(tmp_path, provider):
+async def test_only_evidence_lifts_the_guard_and_refusing_follow_ups_does_not_open_it(tmp_path, provider):
     provider.switch(pool={IMPOSTOR: 1}, applies_to="with_tools")
-    async with following(tmp_path, provider) as rig:
+    async with office(tmp_path, provider, on_mismatch="block") as work:
+        assert await work.until_alert(agent(seed=seed) for seed in range(9))
 
-        async def follow_ups_after(*, tools):
-            await send(rig, *app_request("chat", prose(100, len(provider.received)), tools=tools))
-            await rig.settle()
-            return len(follow_ups(provider))
-
-        await rig.settle()
-        assert [await follow_ups_after(tools=each) for each in (True, False, True, False)] == [1, 1, 2, 2]
-
-        rig.clock.passed += LONGEST_PATIENCE
-        assert await follow_ups_after(tools=False) == 3
-
-
-async def test_the_guard_opens_for_the_next_follow_up_and_the_page_ends_with_its_cause(tmp_path, provider):
-    provider.switch(pool={IMPOSTOR: 1}, applies_to="with_system_prompt")
-    requests = (app_request("chat", prose(100, seed)) for seed in itertools.count())
-    async with following(tmp_path, provider, on_mismatch="block") as rig:
-        await serve_apps(rig, requests, lambda target: target["guard"]["acting"])
+        provider.switch(applies_to="follow_ups", fault="bad_request")
+        await work.wait(7 * HOUR)
+        statuses = [await work.step(agent(seed=seed), pause=30) for seed in range(20)]
+        assert 1 <= statuses.count(200) <= 4 and work.view.guard_acts
+        assert "HTTP 400" in work.view.follow_up_gap.summary
 
         provider.reset()
-        target = await serve_apps(rig, requests, lambda target: not target["verdict"]["alarms"])
+        await work.wait(7 * HOUR)
+        statuses = [await work.step(agent(seed=seed)) for seed in range(20, 30)]
+        assert (work.alerts, work.view.guard_acts, work.view.follow_up_gap) == ({}, False, None)
 
-    assert (target["verdict"]["traffic"], target["guard"]["acting"]) == ("verified", False)
+
+async def test_a_relay_that_refuses_follow_ups_gets_a_ticket(tmp_path, provider):
+    provider.switch(applies_to="follow_ups", fault="bad_request")
+    async with office(tmp_path, provider) as work:
+        for each in turns(agent(Api.MESSAGES), 5):
+            await work.step(each, pause=600)
+        [alert] = (await work.rig.target())["alerts"]
+
+    assert alert["kind"] == "follow_ups_failing" and "HTTP 400" in alert["summary"], alert["summary"]
+
+
+async def test_a_target_whose_requests_cannot_be_followed_up_says_why_and_starves_no_other(
+    tmp_path, provider
+):
+    following = {"follow_up": {"key": "app"}}
+    targets = [
+        {"name": "flagship", "model": MODEL, **following},
+        {"name": "other", "model": IMPOSTOR, **following},
+    ]
+    async with office(tmp_path, provider) as work:
+        work.rig.write(work.rig.config | {"targets": targets})
+        await work.rig.app.reload()
+        await work.wait(0)
+        for _ in range(6):
+            await chat(work, models=[IMPOSTOR])
+        await chat(work, model=IMPOSTOR)
+
+        assert [each.body["model"] for each in work.follow_ups] == [IMPOSTOR]
+        assert work.view.untested == (("they allow a fallback model", 1),)
+        assert "None of the apps' requests can be followed up" in work.view.follow_up_gap.summary
+
+
+async def test_a_challenge_that_is_ignored_moves_to_another_place(tmp_path, provider):
+    provider.switch(ignores_challenge_in=["tool_result"])
+    async with office(tmp_path, provider) as work:
+        for each in turns(agent(Api.MESSAGES, effort=None), 6):
+            await work.step(each, pause=120)
+    assert work.states[-1] == "verified"
+
+
+async def test_verified_ends_when_follow_ups_stop_even_if_nothing_is_recorded(tmp_path, provider):
+    async with office(tmp_path, provider, interval="7d") as work:
+        for each in turns(agent(), 4):
+            await work.step(each)
+        entries = work.view.status.entries
+        await work.wait(DAY)
+
+        assert (work.states[-1], work.view.status.entries) == ("verified", entries)
+        assert (work.view.status.verdict.traffic, work.view.checked_share) == ("consistent", 0)
+
+
+async def test_a_429_for_the_apps_key_pauses_follow_ups_and_no_probe(tmp_path, provider):
+    provider.switch(applies_to="follow_ups", fault="rate_limited", retry_after=4 * HOUR)
+    async with office(tmp_path, provider) as work:
+        await work.step(worker := agent(), pause=2 * HOUR)
+        rounds = work.view.status.counters.rounds
+        await work.step(worker)
+
+        assert (len(work.follow_ups), work.view.status.counters.rounds > rounds) == (1, True)
+
+
+async def test_a_flood_of_one_kind_pushes_no_other_out_of_memory(tmp_path, provider):
+    async with office(tmp_path, provider) as work:
+        await chat(work)
+        provider.fault("overloaded")  # No follow-up goes while probes fail.
+        await work.wait(7 * HOUR)
+        await work.step(agent())
+        for number in range(20):
+            await work.rig.chat(f"Hello, number {number}.")
+        await work.wait(0)
+        held = work.rig.app.plane.recent_requests.held("flagship")
+
+    assert sorted(kind.has_tools for kind in held) == [False, True]
+
+
+async def test_requests_of_a_tested_kind_are_held_only_just_before_a_follow_up(tmp_path, provider):
+    async with office(tmp_path, provider) as work:
+
+        async def holds():
+            await chat(work)
+            return bool(work.rig.app.plane.recent_requests.held("flagship"))
+
+        await chat(work)
+        while work.view.status.verdict.checked.wanted:
+            await chat(work)
+        assert not await holds()
+        await work.wait(work.view.due_at("follow_up", 6 * HOUR) - work.view.now - GATHER_SECONDS / 2)
+        assert await holds()
+
+
+async def test_streams_without_counts_are_not_verified_and_the_reason_is_given(tmp_path, provider):
+    async with office(tmp_path, provider) as work:
+        for _ in range(3):
+            await chat(work, stream=True)
+            await work.wait(7 * HOUR)
+        [(reason, _)] = work.view.untested
+
+        assert work.view.status.verdict.traffic == "consistent" and "stream_options.include_usage" in reason
+
+
+async def test_with_the_probes_key_the_apps_own_is_not_spent(tmp_path, provider):
+    async with office(tmp_path, provider, follow_up={"key": "probe"}) as work:
+        await chat(work)
+        assert "routes by key" in (await work.rig.target())["verdict"]["limits"]["follow_up"]
+
+    assert work.follow_ups[0].headers["Authorization"] == f"Bearer {PROBE_KEY}"
+    assert APP_KEY not in json.dumps(dict(work.follow_ups[0].headers))
 
 
 async def test_a_hidden_prompt_takes_a_control_and_is_no_divergence(tmp_path, provider):
     provider.switch(hidden_tokens=1200)
-    requests = (app_request("chat", prose(300, seed)) for seed in itertools.count())
-    async with following(tmp_path, provider) as rig:
-        target = await serve_apps(rig, requests, traffic("verified"))
+    async with office(tmp_path, provider) as work:
+        for each in turns(agent(), 5):
+            await work.step(each)
+        assert work.view.checked_share == 1 and "follow_up" not in work.alerts
 
-    assert "follow_up" not in [each["kind"] for each in target["verdict"]["alarms"]]
 
+async def test_cached_input_counts_a_tenth_and_what_does_not_fit_is_not_sent(tmp_path, provider):
+    async with office(tmp_path, provider, budget={"tokens_per_day": 200_000}) as work:
+        worker, before = agent(system_tokens=100_000), work.view.spent.total.tokens
+        await work.step(worker, pause=0)
+        assert work.follow_ups == [] and "tokens_per_day" in work.view.status.job("follow_up").failure
 
-async def test_a_follow_up_that_does_not_fit_beside_the_schedule_is_not_sent(tmp_path, provider):
-    async with following(tmp_path, provider, budget={"tokens_per_day": 60_000}) as rig:
-        await rig.settle()
-        await send(rig, *app_request("chat", prose(20_000, 0)))
-        await rig.settle()
-        failure = rig.app.board.status("flagship").follow_up_failure
-        target = await rig.next_round()
-
-    assert (follow_ups(provider), target["problem"]) == ([], None)
-    assert "tokens_per_day" in failure
+        await work.step(worker)
+        await work.wait(120)
+        assert len(work.follow_ups) == 1 and 8000 < work.view.spent.total.tokens - before < 25_000
 
 
 async def test_with_the_setting_off_no_request_is_held_or_sent_again(tmp_path, provider):
     async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
         await rig.settle()
-        await send(rig, *app_request("chat", "Hello"))
+        await rig.chat()
         await rig.settle()
 
-        assert (rig.app.plane.recent_requests.held("main", MODEL), follow_ups(provider)) == ([], [])
+        assert rig.app.plane.recent_requests.held("flagship") == {}
+        assert (provider.requests - provider.probes, rig.app.statuses.view("flagship").checked_share) == (
+            1,
+            None,
+        )
+
+
+async def test_a_budget_that_lets_no_follow_up_go_is_a_ticket(tmp_path, provider):
+    provider.switch(cache_life=0)
+    async with office(tmp_path, provider, budget={"tokens_per_day": 60_000}) as work:
+        for each in turns(agent(system_tokens=40_000), 4):
+            await work.step(each, pause=600)
+
+        assert "tokens_per_day" in work.view.follow_up_gap.summary and work.view.gap is None

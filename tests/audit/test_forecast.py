@@ -3,6 +3,7 @@ import re
 import pytest
 import yaml
 
+from servedby.audit.budget import ProbeSize
 from servedby.audit.forecast import forecast
 from servedby.bank.bank import BankIndex
 from servedby.bank.catalogue import BankEntry, EffortCounts
@@ -17,35 +18,34 @@ BANK = BankIndex(
 
 @pytest.fixture
 def expect(tmp_path):
-    def expect(model, **target):
-        config = {"upstreams": {"main": {"url": "http://a.example"}}, "targets": [{"model": model, **target}]}
-        (tmp_path / "servedby.yaml").write_text(yaml.safe_dump(config))
-        return forecast(load_config(tmp_path / "servedby.yaml"), BANK)
+    def expect(model, history=None, **target):
+        config = {
+            "upstreams": {"main": {"url": "http://a.example"}},
+            "targets": [{"name": model, "model": model, **target}],
+        }
+        (tmp_path / "servedby.yaml").write_text(yaml.safe_dump(config | {"currency": "EUR"}))
+        return forecast(load_config(tmp_path / "servedby.yaml"), BANK, history)
 
     return expect
 
 
-def test_a_model_that_the_bank_has_measured_gets_one_figure(expect):
-    expected = expect("both-1", reasoning_effort="low", price={"input": 10, "output": 100})
+def test_a_model_that_the_bank_has_measured_gets_one_figure_at_the_banks_effort(expect):
+    expected = expect("both-1", price={"input": 10, "output": 100})
 
-    assert (
-        expected.summary
-        == "Expected monthly cost: 792 probes and 0.8 million tokens, which is 64.94 in money."
-    )
-    assert (expected.notes, expected.warnings) == ((), ())
+    figure = "792 probes and 0.8 million tokens, which is 65 EUR"
+    assert expected.summary == f"Expected monthly cost: {figure}."
+    assert expected.notes == (f"both-1: {figure}, going by the bank's answers at low effort.",)
+
+
+def test_a_target_that_has_been_audited_gets_the_figure_of_its_own_probes(expect):
+    expected = expect("unknown", history={"unknown": ProbeSize(200, 2300, measured=5)})
+
+    assert expected.notes == ("unknown: 792 probes and 2.0 million tokens, going by its own latest probes.",)
 
 
 @pytest.mark.parametrize(("model", "tokens"), [("unknown", "0.7 to 4.9"), ("both-1-thinking", "0.7 to 4.8")])
 def test_any_other_gets_a_range(expect, model, tokens):
     assert f"792 probes and {tokens} million tokens, depending on" in expect(model).summary
-
-
-@pytest.mark.parametrize(("model", "saving"), [("both-1", "about 3.2"), ("low-1", "up to 4.0")])
-def test_the_banks_effort_is_offered_with_what_it_would_save(expect, model, saving):
-    [note] = expect(model).notes
-
-    assert f"`reasoning_effort: low`. Probing so would save {saving} million tokens a month" in note
-    assert expect(model, reasoning_effort="none").notes == ()
 
 
 @pytest.mark.parametrize(
@@ -64,8 +64,8 @@ def test_follow_ups_and_context_checks_are_included(expect):
         "both-1", reasoning_effort="low", follow_up={"key": "app"}, context_check={"tokens": 50_000}
     )
 
-    assert "942 probes and 2.4 to 14.4 million tokens" in expected.summary
-    assert ["120 follow-ups" in expected.notes[0], "30 context checks" in expected.notes[1]] == [True, True]
+    assert "942 probes and 4.2 million tokens" in expected.summary
+    assert "120 follow-ups" in expected.notes[0] and "30 context checks" in expected.notes[0]
     assert (
-        "does not fit in tokens_per_day" in expect("unknown", context_check={"tokens": 2_000_000}).warnings[0]
+        "do not fit in tokens_per_day" in expect("unknown", context_check={"tokens": 2_000_000}).warnings[0]
     )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from servedby.audit.pacing import LONGEST_YIELD, MOST_PROBES_AT_ONCE, YIELD_SECONDS
+from servedby.audit.scheduler import LONGEST_YIELD, MOST_PROBES_AT_ONCE, YIELD_SECONDS
 from servedby.simulator.provider import Provider
 from tests.support.rig import HOUR, Rig, hourly
 from tests.support.serving import MODEL

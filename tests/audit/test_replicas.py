@@ -37,12 +37,12 @@ async def test_a_replica_that_differs_undoes_nothing_says_so_and_takes_over_when
         after = await second.target()
         rounds_since = after["counters"]["rounds"] - before["counters"]["rounds"]
         assert after["journal_length"] - before["journal_length"] == rounds_since > 0
-        assert second.app.board.view("flagship").difference == difference
+        assert second.app.statuses.view("flagship").difference == difference
         assert [(await each.chat())[0] for each in (first, second)] == [403, 403]
 
         await first.__aexit__()
         await second.until(lambda target: target["journal_length"] > after["journal_length"])
-        assert second.app.board.view("flagship").difference is None
+        assert second.app.statuses.view("flagship").difference is None
 
 
 async def test_a_replica_leaves_a_target_alone_while_another_waits_for_its_answer(tmp_path, provider):

@@ -3,7 +3,7 @@ import statistics
 
 import pytest
 
-from servedby.audit.schedule import LONGEST_PAUSE, Schedule, Trigger, Turn
+from servedby.audit.schedule import LONGEST_PAUSE, NextRun, Schedule, Trigger
 
 NOW = 1_800_000_000.0
 HOUR = 3600
@@ -26,7 +26,7 @@ def test_gaps_vary_around_the_interval():
 
 
 def test_a_confirmation_runs_at_once_and_leaves_the_schedule_where_it_was():
-    schedule, confirmation = after_scheduled_round(), Turn(Trigger.CONFIRMATION, NOW + 30)
+    schedule, confirmation = after_scheduled_round(), NextRun(Trigger.CONFIRMATION, NOW + 30)
     asking = schedule.asking(confirmation)
     done = asking.after(Trigger.CONFIRMATION, NOW + 31, NOW + 60, RNG)
 
@@ -35,20 +35,20 @@ def test_a_confirmation_runs_at_once_and_leaves_the_schedule_where_it_was():
 
 
 def test_the_more_urgent_request_stands():
-    operator, learning = Turn(Trigger.OPERATOR, NOW), Turn(Trigger.LEARNING, NOW)
+    operator, learning = NextRun(Trigger.OPERATOR, NOW), NextRun(Trigger.LEARNING, NOW)
 
     assert Schedule().asking(operator).asking(learning).request == operator
     assert Schedule().asking(learning).asking(operator).request == operator
 
 
 def test_a_request_made_during_a_round_outlasts_it():
-    asking = Schedule().asking(Turn(Trigger.TRAFFIC, NOW + 10))
+    asking = Schedule().asking(NextRun(Trigger.TRAFFIC, NOW + 10))
 
     assert asking.after(Trigger.SCHEDULE, NOW, NOW + 30, RNG).request == asking.request
 
 
 def test_a_round_that_needs_the_reference_waits_for_it():
-    asking = after_scheduled_round().asking(Turn(Trigger.CONFIRMATION, NOW + 30, awaits_reference=True))
+    asking = after_scheduled_round().asking(NextRun(Trigger.CONFIRMATION, NOW + 30, awaits_reference=True))
 
     assert asking.next_turn(HOUR, NOW + 40, reference_is_behind=True).at > NOW + HOUR
     assert asking.next_turn(HOUR, NOW + 40).at <= NOW + 40
@@ -61,15 +61,15 @@ def test_a_new_target_waits_only_a_minute_for_its_reference():
 def test_only_an_operator_overrides_a_pause():
     paused = after_scheduled_round().told_to_wait(600)
 
-    assert paused.asking(Turn(Trigger.CONFIRMATION, NOW + 40)).next_turn(HOUR, NOW + 40).at == NOW + 630
-    assert paused.asking(Turn(Trigger.OPERATOR, NOW + 40)).next_turn(HOUR, NOW + 40).at == NOW + 40
+    assert paused.asking(NextRun(Trigger.CONFIRMATION, NOW + 40)).next_turn(HOUR, NOW + 40).at == NOW + 630
+    assert paused.asking(NextRun(Trigger.OPERATOR, NOW + 40)).next_turn(HOUR, NOW + 40).at == NOW + 40
     assert paused.told_to_wait(1e12).pause == LONGEST_PAUSE
 
 
 def test_a_clock_set_back_costs_one_early_round_not_a_long_silence():
     then = NOW - 365 * 24 * HOUR
-    schedule = after_scheduled_round().asking(Turn(Trigger.CONFIRMATION, NOW))
-    assert schedule.next_turn(HOUR, then) == Turn(Trigger.SCHEDULE, then)
+    schedule = after_scheduled_round().asking(NextRun(Trigger.CONFIRMATION, NOW))
+    assert schedule.next_turn(HOUR, then) == NextRun(Trigger.SCHEDULE, then)
 
     done = schedule.after(Trigger.SCHEDULE, then, then + 30, RNG)
     assert then + 0.8 * HOUR < done.next_turn(HOUR, then + 30).at < then + 1.2 * HOUR

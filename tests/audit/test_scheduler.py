@@ -230,7 +230,7 @@ async def test_a_reseller_that_was_wrong_from_the_start_differs_from_its_referen
             assert (await rig.target("genuine"))["verdict"]["drift"] == "stable"
 
 
-async def test_the_guard_blocks_a_fresh_mismatch_can_be_suspended_and_lifts_by_itself(tmp_path, provider):
+async def test_the_guard_blocks_a_mismatch_until_evidence_or_the_operator_lifts_it(tmp_path, provider):
     async def status():
         return (await rig.chat())[0]
 
@@ -249,16 +249,19 @@ async def test_the_guard_blocks_a_fresh_mismatch_can_be_suspended_and_lifts_by_i
         provider.fault("overloaded")
         rig.clock.passed += 4 * HOUR
         await rig.idle()
-        assert await status() == 200, "a stale verdict blocks nothing"
-
-        provider.fault(None)
-        await rig.next_round()
-        assert await status() == 403
+        assert await status() == 403, "silence is no evidence"
 
         provider.reset()
         for _ in range(4):
             await rig.next_round()
         assert await status() == 200
+        events = (await rig.get("/api/v1/targets/flagship/events?limit=100"))["items"]
+
+    assert [each["event"]["summary"] for each in events[::-1] if "guard" in each["event"]["kind"]] == [
+        "The guard now blocks requests.",
+        "An operator suspended the guard for 10m.",
+        "The guard now lets requests pass.",
+    ]
 
 
 async def test_a_hidden_prompt_from_the_first_day_is_a_ticket(tmp_path, provider):

@@ -3,6 +3,8 @@
 import pytest
 
 from servedby.audit import scheduler
+from servedby.audit.forecast import forecast, measured_sizes
+from servedby.config.loading import load_config
 from servedby.detectors import monitor
 from servedby.errors import UserError
 from servedby.simulator.bank import reference_file
@@ -46,7 +48,7 @@ async def test_a_corrected_model_name_does_not_wait_out_the_back_off_of_the_wron
         await rig.until_verdict(attribution=MODEL)
 
 
-async def test_a_new_bank_does_not_revive_a_mismatch_that_went_stale_without_one(tmp_path, provider):
+async def test_a_new_bank_does_not_make_fresh_a_mismatch_that_went_stale_without_one(tmp_path, provider):
     provider.swap(IMPOSTOR)
     config = hourly(tmp_path, provider.url, target=BLOCK)
     rig = Rig(tmp_path, config)
@@ -62,9 +64,9 @@ async def test_a_new_bank_does_not_revive_a_mismatch_that_went_stale_without_one
         (tmp_path / "unified_reference.jsonl").write_bytes(reference_file(MODELS, seed=5))
         rig.write(config)
         await rig.app.reload()
-        await rig.until(lambda target: target["journal_length"] > before["journal_length"])
+        after = await rig.until(lambda target: target["journal_length"] > before["journal_length"])
 
-        assert (await rig.chat())[0] == 200
+        assert after["fresh"] is False
 
 
 async def test_a_replica_without_the_key_leaves_the_round_of_another_alone(tmp_path, provider):
@@ -98,7 +100,7 @@ async def test_a_round_that_cannot_be_judged_counts_as_failed_and_is_not_bought_
 
 
 async def test_a_suspension_holds_even_if_it_comes_before_the_first_round(tmp_path, provider, monkeypatch):
-    monkeypatch.setattr(scheduler.Scheduler, "_is_idle", lambda *_: False)
+    monkeypatch.setattr(scheduler.Scheduler, "_is_free", lambda *_: False)
     async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
         _, target = await rig.call("POST", "/api/v1/targets/flagship/suspension", json={"duration": "1h"})
 
@@ -112,3 +114,16 @@ async def test_no_fault_in_reading_a_file_gets_past_a_reload(tmp_path, provider,
             await rig.app.reload()
 
         await rig.until_metric("servedby_config_last_reload_successful", 0)
+
+
+async def test_config_check_goes_by_a_targets_own_probes_until_it_names_another_model(tmp_path, provider):
+    def note():
+        config = load_config(rig.config_file)
+        return forecast(config, None, measured_sizes(config)).notes[0]
+
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+        await rig.idle()
+        assert "its own latest probes" in note()
+
+    rig.write(hourly(tmp_path, provider.url, target={"model": IMPOSTOR}))
+    assert "neither the bank nor an earlier run" in note()

@@ -1,7 +1,7 @@
 import pytest
 
 from servedby.bank.names import ModelNames, Resolution
-from servedby.dialects.model_names import same_model
+from servedby.dialects.model_names import names_agree
 
 NAMES = ModelNames(
     {
@@ -108,7 +108,7 @@ def test_a_reused_name_gives_candidates_and_an_id_still_means_its_model(bank):
     ],
 )
 def test_two_names_are_compared_without_a_bank(asked, reported, same):
-    assert same_model(asked, reported) is same
+    assert names_agree(asked, reported) is same
 
 
 @pytest.mark.parametrize("name", ["deep-v4.1", "deep/deep-v4.1", "deep-v4-1-20261205"])

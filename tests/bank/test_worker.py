@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from servedby.bank.fit import fit_snapshot
-from servedby.bank.local import read_local
+from servedby.bank.loader import read_local
 from servedby.bank.snapshot import take_snapshot
 from servedby.bank.worker import fit_in_child
 from servedby.config.schema import BankSettings

@@ -8,8 +8,8 @@ import aiohttp
 import pytest
 import yaml
 
-from servedby.audit.board import Board
 from servedby.audit.clock import Clock
+from servedby.audit.status_cache import StatusCache
 from servedby.blind.documents import MODEL, SESSION_HEADER
 from servedby.blind.front import BlindTests
 from servedby.config.loading import load_config
@@ -49,7 +49,7 @@ class Front:
     async def start(self):
         config, clock = self.load(), Clock()
         self.database = Database(None, config.data_dir)
-        self.blind = BlindTests(config, self.database, Board(config, self.database, clock), clock)
+        self.blind = BlindTests(config, self.database, StatusCache(config, self.database, clock), clock)
         self.blind.read_token()
         self.plane = DataPlane(
             config,

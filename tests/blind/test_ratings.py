@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from servedby.audit.board import Board
-from servedby.audit.status import TargetStatus
+from servedby.audit.status import StoredStatus
+from servedby.audit.status_cache import StatusCache
 from servedby.blind.documents import RATINGS_PATH, SESSIONS_PATH
 from servedby.blind.ratings import summarise
 from servedby.detectors.verdict import Verdict
@@ -44,9 +44,9 @@ async def test_a_session_sees_the_same_rows_before_and_after_its_own_rating(fron
 
 
 async def test_ratings_keep_what_the_fingerprint_said_when_they_were_given(front, monkeypatch):
-    honest = TargetStatus(verdict=Verdict(attribution="paid-for", identity=IdentityState.MATCH))
-    swapped = TargetStatus(verdict=Verdict(attribution="cheap", identity=IdentityState.MISMATCH))
-    view = Board.view
+    honest = StoredStatus(verdict=Verdict(attribution="paid-for", identity=IdentityState.MATCH))
+    swapped = StoredStatus(verdict=Verdict(attribution="cheap", identity=IdentityState.MISMATCH))
+    view = StatusCache.view
 
     for number, (status, score) in enumerate(
         [
@@ -56,7 +56,7 @@ async def test_ratings_keep_what_the_fingerprint_said_when_they_were_given(front
             (replace(honest, verdict=replace(honest.verdict, judged_at=0)), 3),
         ]
     ):
-        monkeypatch.setattr(Board, "view", lambda *of, status=status: replace(view(*of), status=status))
+        monkeypatch.setattr(StatusCache, "view", lambda *of, status=status: replace(view(*of), status=status))
         await front.ask("messages", session=f"s{number}")
         await rate(front, f"s{number}", score, note=None)
 

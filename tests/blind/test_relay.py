@@ -10,6 +10,8 @@ from aiohttp import web
 from servedby.blind import relay
 from servedby.blind.documents import MODEL
 from servedby.blind.masks.chat import ChatMask
+from servedby.dialects.base import Api
+from servedby.dialects.reply import Reply
 from tests.blind.conftest import PATHS, TARGETS, TOKEN, question
 from tests.blind.telltale import MARK, TEXT, WHOLE_ARGUMENTS, WORDS
 from tests.support.serving import PROBE_KEY
@@ -170,7 +172,7 @@ async def test_a_stream_that_fails_midway_raises_in_the_sdks(openai_client, anth
 
 
 def test_parallel_calls_that_share_an_index_are_told_apart():
-    mask = ChatMask({})
+    mask = ChatMask({}, Reply(Api.CHAT))
     calls = [{"id": "a", "function": {"name": "first"}}, {"id": "b", "function": {"name": "second"}}]
 
     *_, event = mask.events(json.dumps({"choices": [{"delta": {"tool_calls": calls}}]}).encode())

@@ -51,7 +51,7 @@ async def test_a_person_compares_two_models_and_the_ratings_show_everywhere(tmp_
         assert "3.00" in table and "[red]\N{REPLACEMENT CHARACTER}[2Jwordy" in table
         page = await rig.get("/")
         assert "Blind ratings" in page and "4.00" in page and "<b>rival" not in page and "wordy" not in page
-        assert (await rig.call("GET", "/api/v1/blind/notes", headers={"Host": "rebound.example"}))[0] == 403
+        assert (await rig.call("GET", "/api/v1/blind/notes", headers={}))[0] == 401
 
         rig.write(config | {"blind": {"token_file": "token", "pool": ["flagship"]}})
         await rig.app.reload()

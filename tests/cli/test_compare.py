@@ -37,7 +37,7 @@ def test_the_drift_detector_of_serve_alarms_at_the_same_answer(compare):
     state, alarms = monitor.MonitorState(), []
     for each in BASELINE + later:
         state = monitor.observe_round(state, [Answer(SavedAnswer(**each).numbers())], context).state
-        alarms.append("drift" in state.alerts)
+        alarms.append(state.verdict.alert("drift") is not None)
 
     result = json.loads(compare(BASELINE, later, "--json").stdout)
     assert result["answers_to_alarm"] == alarms.index(True) + 1 - len(BASELINE)

@@ -1,4 +1,5 @@
 import asyncio
+import re
 import signal
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 from servedby.bank.fit import fit_snapshot
 from servedby.cli.init import trial
 from servedby.cli.main import app
+from servedby.config.loading import load_config
 from servedby.dialects.base import Api
 from servedby.dialects.table import DIALECTS
 from tests.support.cli import SERVEDBY
@@ -27,7 +29,7 @@ SPELLED = "[tag] vendor/sim-dune-max-20260101"
 @pytest.fixture
 async def upstream(aiohttp_raw_server):
     """A reseller. One model speaks only Messages, one refuses an effort, and one is down."""
-    state = SimpleNamespace(paid=[], posts=0)
+    state = SimpleNamespace(paid=[], posts=0, is_bare=False)
     state.models = [
         SPELLED,
         "sim-aurora-pro",
@@ -38,13 +40,14 @@ async def upstream(aiohttp_raw_server):
     ]
 
     async def handle(request):
-        if request.headers.get("Authorization") != f"Bearer {KEY}":
+        if request.headers.get("Authorization") != f"Bearer {KEY}" and request.headers.get("api-key") != KEY:
             return web.json_response({"error": {"message": "wrong key"}}, status=401)
         if request.method == "GET":
-            return web.json_response({"data": [{"id": name} for name in state.models]})
+            models = [{"id": name} for name in state.models]
+            return web.json_response(models if state.is_bare else {"data": models})
 
         state.posts += 1
-        body, route = await request.json(), request.path.removeprefix("/v1/")
+        body, route = await request.json(), re.sub(r"^/v1/|^/openai/deployments/[^/]+/", "", request.path)
         model = body.get("model")
         if model == "retired":
             message, status = ("no such model", 404) if route == "chat/completions" else ("no key", 401)
@@ -107,14 +110,14 @@ async def test_yes_takes_what_the_bank_has_and_pays_one_probe_for_each(init, ups
 
 
 async def test_the_operator_picks_and_a_mistake_is_asked_again(init, tmp_path):
-    result = await init(typed="9\nnovel-2\n2 - 3, novel-1\ny\n")
+    result = await init(typed="9\nnovel-2\n2 - 3, novel-1\nn\ny\n")
 
     assert "9 is not between 1 and 5" in result.output and "did you mean 'novel-1'?" in result.output
     assert list(targets(tmp_path / "servedby.yaml")) == ["novel-1", "sim-aurora-pro", "sim-basalt-large"]
     assert targets(tmp_path / "servedby.yaml")["novel-1"] == {}
 
 
-@pytest.mark.parametrize("typed", ["\nn\n", "\n", ""])
+@pytest.mark.parametrize("typed", ["\nn\nn\n", "\nn\n", ""])
 async def test_nothing_is_spent_or_written_without_consent(init, upstream, tmp_path, typed):
     result = await init(typed=typed)
 
@@ -140,10 +143,51 @@ async def test_a_mistake_is_found_before_anything_is_spent(init, upstream, flags
 
 
 async def test_a_whole_endpoint_names_the_dialect_and_its_list_is_asked_for_whole(init, provider, tmp_path):
-    await init(url=f"{provider.url}/messages", typed="sim-dune-max\ny\n")
+    await init(url=f"{provider.url}/messages", typed="sim-dune-max\nn\ny\n")
 
     assert targets(tmp_path / "servedby.yaml")["sim-dune-max"]["api"] == "messages"
     assert DIALECTS[Api.MESSAGES].models_url("http://a.example/v1?a=b").endswith("/v1/models?a=b&limit=1000")
+
+
+async def test_yes_reads_a_bare_list_with_a_null_id_and_takes_no_variant(init, upstream, tmp_path):
+    upstream.is_bare, upstream.models = (
+        True,
+        [None, "sim-dune-max", "sim-dune-max:online", "sim-dune-max:free"],
+    )
+    await init("--yes")
+
+    assert list(targets(tmp_path / "servedby.yaml")) == upstream.paid == ["sim-dune-max"]
+
+
+async def test_an_azure_deployment_names_its_own_model(init, upstream, tmp_path):
+    url = upstream.url.replace(
+        "/v1", "/openai/deployments/sim-dune-max/chat/completions?api-version=2024-10-21"
+    )
+    await init("--yes", url=url)
+
+    assert list(targets(tmp_path / "servedby.yaml")) == ["sim-dune-max"]
+    assert "/deployments/sim-dune-max?api-version=2024-10-21" in (tmp_path / "servedby.yaml").read_text()
+
+
+async def test_agents_get_their_own_apis_and_follow_ups_at_a_stated_cost(init, provider, tmp_path):
+    models = ["--model", "claude-opus-4-8", "--model", "gpt-6-sol", "--model", "sim-dune-max"]
+    result = await init(*models, url=provider.url, typed="y\ny\ny\n")
+    config = load_config(tmp_path / "servedby.yaml")
+
+    assert [(each.api, each.follow_up.key) for each in config.targets] == [
+        (api, "app") for api in (Api.MESSAGES, Api.RESPONSES, Api.CHAT)
+    ]
+    assert result.output.index("With follow-ups: Expected monthly") < result.output.index(
+        "Turn on follow-ups?"
+    )
+
+
+@pytest.mark.parametrize("flags", [[], ["--follow-ups"]])
+async def test_a_script_falls_back_to_the_upstreams_api_and_must_ask_for_follow_ups(init, tmp_path, flags):
+    await init("--yes", "--agents", "--model", "claude-opus-4-8", *flags)
+    [target] = load_config(tmp_path / "servedby.yaml").targets
+
+    assert (target.api, bool(target.follow_up)) == (Api.CHAT, bool(flags))
 
 
 async def test_no_file_is_left_when_no_model_answers(init, tmp_path):

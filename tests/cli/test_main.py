@@ -46,3 +46,10 @@ def test_a_full_disk_under_the_output_is_named():
         1,
         "error: cannot write the output: No space left on device\n",
     )
+
+
+def test_the_commands_that_scripts_poll_load_no_heavy_library():
+    program = "import sys, servedby.cli.main, servedby.cli.status, servedby.cli.gate; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+
+    assert not {"aiohttp", "numpy", "sqlalchemy", "jinja2", "yaml"} & set(loaded)

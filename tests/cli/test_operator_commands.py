@@ -35,7 +35,8 @@ async def test_an_operator_sees_probes_gates_and_accepts_a_swap(tmp_path, provid
         assert (await rig.command("gate", "flagship")).returncode == 3
         assert "suspended for" in (await rig.command("suspend", "flagship", "--for", "1h")).stdout
 
-        assert (await rig.command("accept", "flagship", "--reason", "cheaper on purpose")).returncode == 0
+        accepted = await rig.command("accept", "flagship", "--reason", "cheaper on purpose")
+        assert (accepted.returncode, "A new baseline starts" in accepted.stdout) == (0, True)
         (target,) = json.loads((await rig.command("status", "--json")).stdout)["targets"]
         history = await rig.get("/api/v1/targets/flagship/events")
 
@@ -44,10 +45,54 @@ async def test_an_operator_sees_probes_gates_and_accepts_a_swap(tmp_path, provid
     assert "cheaper on purpose" in json.dumps(history)
 
 
+async def test_accepting_one_kind_keeps_the_baseline_and_a_wrong_kind_is_explained(tmp_path, provider):
+    provider.switch(claimed_model="another-name")
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+        while not (before := await rig.next_round())["alerts"]:
+            assert before["counters"]["rounds"] < 30
+        assert "--kind reported_model" in before["advice"][-1]["command"]
+
+        for kind, cause in [
+            ("reported-model", "did you mean 'reported_model'?"),
+            ("drift", "no drift alarm to accept; its alarms are: reported_model"),
+        ]:
+            wish = {"reason": "agreed", "kind": kind}
+            status, reply = await rig.call("POST", "/api/v1/targets/flagship/accept", json=wish)
+            assert (status, cause in reply["error"]) == (400, True), reply
+
+        result = await rig.command("accept", "flagship", "--kind", "reported_model", "--reason", "agreed")
+        after = await rig.target()
+
+    assert result.stdout.startswith("Accepted: reported model. The baseline is kept.")
+    assert (after["alerts"], after["verdict"]["baseline_size"]) == ([], before["verdict"]["baseline_size"])
+
+
 def test_with_no_proxy_the_gate_cannot_tell():
     result = cli.run("gate", "flagship", "--admin", f"127.0.0.1:{free_port()}")
 
     assert (result.returncode, "no proxy answers" in result.stdout) == (4, True)
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{", "the reply broke off"),
+        (b"SSH-2.0-OpenSSH\r\n", "no valid HTTP exchange"),
+        (b"HTTP/1.1 502 Bad Gateway\r\nContent-Length: 0\r\n\r\n", "answered HTTP 502"),
+    ],
+)
+async def test_after_a_broken_reply_the_gate_cannot_tell(reply, cause):
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(reply)
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+        admin = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        ignored = {"http_proxy": NOWHERE, "no_proxy": ""}
+        result = await asyncio.to_thread(cli.run, "gate", "flagship", "--admin", admin, env=ignored)
+
+    assert (result.returncode, cause in result.stdout) == (4, True), result
 
 
 async def test_notify_test_tries_every_notifier_and_names_the_one_that_fails(tmp_path):

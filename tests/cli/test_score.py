@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support.cli import run
-from tests.support.small_bank import LISTED, REFERENCE, as_lines, batches, outputs, reference
+from tests.support.small_bank import LISTED, REFERENCE, UNLISTED, as_lines, batches, outputs, reference
 
 MODEL = "sim-aurora-pro"
 
@@ -96,3 +96,25 @@ def test_a_local_bank_needs_no_writable_data_folder(tmp_path):
     rounds = json.loads(run("score", tmp_path / "answers.jsonl", *options).stdout)["rounds"]
 
     assert [entry["analysis"]["prediction"] for entry in rounds] == [LISTED[0]] * 5 + [LISTED[1]] * 5
+
+
+def test_a_damaged_answer_gives_no_verdict(score):
+    def doubled(answer):
+        return answer | {"text": "".join(2 * f"{piece} " for piece in answer["text"].strip("[]").split())}
+
+    result = score(
+        [[doubled(each) for each in outputs(MODEL, seed=seed)] for seed in range(4)], "--expect", MODEL
+    )
+
+    text = " ".join(result.stdout.split())
+    assert "Set aside as damaged: 12 answers that had chunks that came twice." in text
+    assert text.count("no usable answer") == 4
+    assert "Identity: undecided" in text
+
+
+def test_an_unknown_round_shows_no_probability_and_is_no_match(score):
+    text = score([outputs(UNLISTED)], "--expect", "sim-dune-max").stdout
+
+    assert "unknown" in text
+    assert "%" not in text.partition("Identity")[0]
+    assert "Identity: match" not in text

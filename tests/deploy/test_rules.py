@@ -86,3 +86,8 @@ async def test_the_proxy_serves_an_entry_for_every_alert_with_no_dead_link(aioht
 
     assert anchors == [name.lower() for name in LISTED]
     assert {link.removeprefix("#") for link in re.findall(r'href="([^"]*)"', page)} <= set(anchors)
+
+
+def test_the_runbooks_have_a_row_for_every_kind_of_alarm():
+    rows = set(re.findall(r"^\| `(\w+)` \|", RUNBOOKS, re.MULTILINE))
+    assert set(DETECTORS) - rows == {"new_backend"}  # It raises no alarm, and only asks for a probe.

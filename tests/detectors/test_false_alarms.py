@@ -3,26 +3,33 @@
 import random
 
 from benchmarks import simulated_year
-from servedby.detectors.base import Answer
 from servedby.detectors.table import DETECTORS
+from servedby.fingerprint.drift import SMALLEST_BASELINE, Drift, DriftState, baseline_needed, update_drift
 from tests.support.timeline import PRO, Timeline, written_by
 
 
-def test_drift_alarms_no_more_often_than_its_share_of_the_rate():
-    """A change too slight to page counts here too. Each trial ends at its first alarm."""
-    rate, pool, rng = 0.01, written_by(PRO, 100), random.Random(0)
+def test_drift_alarms_at_a_good_part_of_its_rate_and_no_more_often():
+    """The bound is a union of overlapping windows, so a working test spends less than all of it."""
+    rate, pool, rng = 0.1, written_by(PRO, 100), random.Random(0)
     alarms = looks = 0
-    for _ in range(40):
-        timeline = Timeline(has_bank=False, false_alarm_rate=rate)
-        answers = [Answer(numbers) for numbers in rng.sample(pool, 30)]
-        timeline.observe(answers[:17])
-        for answer in answers[17:]:
-            looks += 1
-            if timeline.observe([answer]).verdict.drift == "changed":
+    for _ in range(50):
+        drift = Drift()
+        for seed, answer in enumerate(rng.sample(pool, SMALLEST_BASELINE + 12)):
+            drift = update_drift(drift, answer, rate, seed)
+            looks += drift.state is not DriftState.LEARNING
+            if drift.state is DriftState.CHANGED:
                 alarms += 1
                 break
 
-    assert alarms <= 2 * rate * DETECTORS["drift"].share * looks
+    assert 0.1 * rate * looks <= alarms <= rate * looks
+
+
+def test_the_drift_detector_runs_at_its_share_of_the_rate():
+    rate = 1e-6
+    timeline = Timeline(has_bank=False, false_alarm_rate=rate).serve(PRO)
+
+    assert timeline.verdict.baseline_needed == baseline_needed(rate * DETECTORS["drift"].share)
+    assert timeline.verdict.baseline_needed > baseline_needed(rate)
 
 
 def test_the_shares_of_the_rate_add_up_to_no_more_than_the_whole():

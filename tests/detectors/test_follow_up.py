@@ -1,85 +1,171 @@
 """Timelines of a target's follow-ups."""
 
 import pytest
+from msgspec.structs import replace
 
 from benchmarks import follow_up_figures
-from servedby.detectors.base import Want
+from benchmarks.accuracy import PUBLISHED, read_answers
+from servedby.conversations.kind import RequestKind
 from servedby.detectors.traffic.follow_up import FollowUp
+from servedby.detectors.window import KindInput, Window
 from servedby.dialects.app_request import ReplyFacts
+from servedby.dialects.base import Api
+from servedby.dialects.shape import Shape
 from servedby.dialects.usage import Usage
-from tests.support.timeline import BASALT, EVERY_MODEL, HOUR, MINI, PRO, STRANGER, Timeline
+from servedby.fingerprint.discriminant import fit
+from servedby.fingerprint.scoring import Evidence
+from tests.support.timeline import BASALT, EVERY_MODEL, HOUR, MINI, PRO, Timeline
 
 RAW = 200
 
+CHAT = RequestKind()
+TASK = RequestKind(has_tools=True, size=2)
+LOOP = RequestKind(has_tools=True, ends_in_tool_result=True, size=2)
+LONG_LOOP = RequestKind(has_tools=True, ends_in_tool_result=True, size=3)
+SUB_AGENT = RequestKind(has_tools=True, ends_in_tool_result=True, is_sub_agent=True, size=2)
+
 
 def target(model=PRO, **settings):
-    return Timeline(model, follow_up_interval=6 * HOUR, **settings).serve(model, 3)
+    return traffic(Timeline(model, follow_up_interval=6 * HOUR, **settings).serve(model, 3), {CHAT: 1})
 
 
-def follow(timeline, model, times=1, *, off_by=0, cached=5000, is_control=False):
+def traffic(timeline, tokens, bar=""):
+    return timeline.see(Window(inputs=tuple(KindInput(kind, bar, 10, each) for kind, each in tokens.items())))
+
+
+def follow(timeline, model, times=1, kind=CHAT, *, off_by=0, cached=5000, ids="a-", is_control=False):
     for _ in range(times):
-        original = ReplyFacts(Usage(RAW) if is_control else Usage(5000, cached_tokens=4000))
-        reply = ReplyFacts(Usage(original.usage.input_tokens + RAW + 12 + off_by, cached_tokens=cached))
+        usage = Usage(RAW) if is_control else Usage(5000, cached_tokens=4000)
+        counted = (
+            Usage() if off_by is None else Usage(usage.input_tokens + RAW + 12 + off_by, cached_tokens=cached)
+        )
+        original, reply = (
+            ReplyFacts(usage, Shape(Api.CHAT, False, "a-")),
+            ReplyFacts(counted, Shape(Api.CHAT, False, ids)),
+        )
         numbers = EVERY_MODEL[model].answer(310, timeline.rng) if model else ()
-        timeline.see(FollowUp(numbers, reply, original, RAW, is_control=is_control))
+        timeline.see(FollowUp(numbers, reply, original, RAW, kind, is_control=is_control))
     return timeline
 
 
-def wants_more(timeline):
-    return Want.FOLLOW_UP in timeline.steps[-1].wants
+def wanted(timeline):
+    return timeline.verdict.checked.wanted
 
 
 def test_two_that_fit_verify_the_traffic_for_a_while():
     timeline = follow(target(), PRO)
-    assert (timeline.verdict.traffic, wants_more(timeline)) == ("consistent", False)
+    assert (timeline.verdict.traffic, wanted(timeline)) == ("consistent", (CHAT,))
     assert follow(timeline, PRO).verdict.traffic == "verified"
 
     timeline.now += 18 * HOUR
-    assert timeline.serve(PRO).verdict.traffic == "unchecked"
+    assert (timeline.serve(PRO).verdict.traffic, timeline.verdict.checked.share) == ("consistent", 0)
+
+
+def test_a_follow_up_speaks_for_its_kind_alone_and_the_heaviest_is_wanted_first():
+    timeline = follow(traffic(target(), {TASK: 100_000, LOOP: 300_000, LONG_LOOP: 600_000}), PRO, 3, TASK)
+    checked = timeline.verdict.checked
+    assert (timeline.verdict.traffic, checked.share, checked.wanted) == ("consistent", 0.1, (LONG_LOOP, LOOP))
+    assert checked.untested[0] == (f"no recent follow-up has tested {LONG_LOOP}", 0.6)
+
+    assert follow(follow(timeline, PRO, 1, LONG_LOOP), PRO, 1, LOOP).verdict.checked.share == 0.4
+    follow(timeline, PRO, 1, LONG_LOOP)
+    assert (timeline.verdict.traffic, timeline.verdict.checked.share) == ("verified", 1)
+
+
+@pytest.mark.parametrize(("barred", "state"), [(19_000, "verified"), (21_000, "consistent")])
+def test_verified_needs_four_fifths_of_the_input(barred, state):
+    timeline = traffic(traffic(target(), {LOOP: 100_000 - barred}), {LOOP: barred}, bar="they are odd")
+
+    assert follow(timeline, PRO, 2, LOOP).verdict.traffic == state
+    assert timeline.verdict.checked.untested == (("they are odd", barred / 100_000),)
+
+
+def test_a_follow_up_speaks_for_no_request_that_is_much_longer():
+    timeline = follow(traffic(target(), {LOOP: 50_000}), PRO, 2, LOOP)  # Ten requests of 5,000 tokens.
+    assert traffic(timeline, {LOOP: 60_000}).verdict.traffic == "verified"
+
+    verdict = traffic(timeline, {LOOP: 70_000}).verdict
+    assert (verdict.traffic, verdict.checked.least_tokens) == ("consistent", ((LOOP, 6250),))
+    assert follow(timeline, PRO, 1, LOOP).verdict.traffic == "consistent"
+
+
+def test_the_main_kind_is_wanted_again_if_the_schedule_has_passed_it_over():
+    timeline = follow(follow(traffic(target(), {LOOP: 9000, TASK: 1000}), PRO, 2, LOOP), PRO, 1, TASK)
+
+    assert wanted(follow(timeline.serve(PRO, 10), PRO, 1, TASK)) == (LOOP,)
+
+
+def test_a_small_new_kind_holds_the_verdict_back_for_an_interval_at_most():
+    timeline = follow(traffic(target(), {LOOP: 97_000, SUB_AGENT: 3000}), PRO, 2, LOOP)
+    assert (timeline.verdict.traffic, wanted(timeline)) == ("consistent", (SUB_AGENT,))
+
+    assert timeline.serve(PRO, 7).verdict.traffic == "verified"
+
+
+def test_a_kind_that_another_detector_doubts_is_tested_again_at_once():
+    timeline = follow(follow(traffic(target(), {LOOP: 9000, TASK: 1}), PRO, 2, LOOP), PRO, 1, TASK)
+    verdict = replace(timeline.verdict, doubts={"another": (str(TASK),)})
+    timeline.state = replace(timeline.state, verdict=verdict)
+
+    assert wanted(timeline.serve(PRO)) == (TASK,)
+    assert wanted(follow(timeline, PRO, 1, TASK)) == ()
+
+
+def test_refusing_the_follow_ups_of_one_kind_ends_its_test_and_is_trouble():
+    timeline = follow(follow(traffic(target(), {LOOP: 9000, TASK: 1000}), PRO, 2, LOOP), PRO, 1, TASK)
+    for _ in range(4):
+        timeline.see(FollowUp((), ReplyFacts(), ReplyFacts(Usage(5000)), RAW, LOOP))
+    checked = follow(timeline, PRO, 1, TASK).verdict.checked
+
+    assert (timeline.verdict.traffic, checked.untested) == ("consistent", (("their follow-ups fail", 0.9),))
+    assert str(LOOP) in checked.trouble
 
 
 def test_fingerprints_verify_nothing_until_there_is_a_recount():
-    timeline, uncounted = target(), ReplyFacts()
-    for _ in range(3):
-        timeline.see(FollowUp(EVERY_MODEL[PRO].answer(310, timeline.rng), uncounted, uncounted, RAW))
-    assert (timeline.verdict.traffic, timeline.verdict.lacks_recount) == ("consistent", True)
+    timeline = follow(target(), PRO, 3, off_by=None)
+    assert (timeline.verdict.traffic, timeline.verdict.checked.share) == ("consistent", 0)
 
-    follow(timeline, PRO)
-    assert (timeline.verdict.traffic, timeline.verdict.lacks_recount) == ("verified", False)
+    assert follow(timeline, PRO, 2).verdict.traffic == "verified"
 
 
-def test_one_foreign_answer_asks_for_more_and_raises_nothing():
+def test_one_foreign_answer_asks_for_more_of_its_kind_and_raises_nothing():
     timeline = follow(follow(target(), PRO, 2), BASALT)
-    assert (timeline.alerts, timeline.verdict.traffic, wants_more(timeline)) == ({}, "unchecked", True)
+    assert (timeline.alerts, timeline.verdict.traffic, wanted(timeline)) == ({}, "unchecked", (CHAT,))
 
-    follow(timeline, PRO, 6)
-    assert (timeline.alerts, timeline.verdict.traffic, wants_more(timeline)) == ({}, "verified", False)
+    follow(timeline, PRO, 12)
+    assert (timeline.alerts, timeline.verdict.traffic, wanted(timeline)) == ({}, "verified", ())
 
 
-@pytest.mark.parametrize(("served", "severity"), [(BASALT, "page"), (MINI, "ticket")])
-def test_another_family_pages_and_a_relative_is_a_ticket(served, severity):
+@pytest.mark.parametrize("served", [BASALT, MINI])
+def test_another_model_pages_also_inside_the_family(served):
     timeline = follow(target(), served, 2)
     assert timeline.alerts == {}
 
-    verdict = follow(timeline, served, 3).verdict
-    assert (timeline.alerts, verdict.alerts[0].after) == ({"follow_up": severity}, served)
-    assert (verdict.identity, verdict.calls_for_guard) == ("match", severity == "page")
-    assert not wants_more(timeline)
+    verdict = follow(timeline, served, 4).verdict
+    assert (timeline.alerts, verdict.alerts[0].after) == ({"follow_up": "page"}, served)
+    assert (verdict.identity, verdict.calls_for_guard, wanted(timeline)) == ("match", True, ())
 
 
-def test_being_unlike_the_expected_model_is_no_sign():
-    class Unlike:
-        """Reads every answer as far from the expected model, and as no other model's."""
+def test_honest_kinds_neither_hide_a_swapped_one_nor_end_its_page():
+    timeline = traffic(target(), {LOOP: 9000, SUB_AGENT: 1000})
+    for _ in range(3):
+        follow(follow(timeline, PRO, 8, LOOP), BASALT, 1, SUB_AGENT)
+    assert follow(timeline, PRO, 40, LOOP).alerts == {"follow_up": "page"}
 
-        def __getattr__(self, name):
-            return getattr(scorer, name)
+    assert follow(timeline, PRO, 6, SUB_AGENT).alerts == {}
 
-        def weigh(self, answer, expect):
-            return type(scorer.weigh(answer, expect))(odds=200.0, rival=None, is_unlike=True, fits=False)
 
-    timeline = target()
-    scorer, timeline.scorer = timeline.scorer, Unlike()
-    assert (follow(timeline, STRANGER, 12).alerts, timeline.verdict.traffic) == ({}, "consistent")
+@pytest.mark.parametrize(("model", "off_by"), [(None, 0), (PRO, None)], ids=["no list", "no counts"])
+def test_follow_ups_that_withhold_something_end_no_page(model, off_by):
+    assert follow(follow(target(), BASALT, 4), model, 40, off_by=off_by).alerts == {"follow_up": "page"}
+
+
+def test_longer_requests_can_end_a_page_once_the_shorter_have_stopped():
+    timeline = follow(traffic(target(), {LOOP: 9000, LONG_LOOP: 9000}), BASALT, 4, LOOP)
+    assert timeline.verdict.checked.next_up == (LOOP,)
+
+    traffic(timeline.serve(PRO, 7), {LONG_LOOP: 9000})
+    assert follow(timeline, PRO, 6, LONG_LOOP).alerts == {}
 
 
 def test_traffic_that_gets_the_same_wrong_model_as_the_probes_does_not_diverge():
@@ -88,15 +174,27 @@ def test_traffic_that_gets_the_same_wrong_model_as_the_probes_does_not_diverge()
     assert follow(timeline, BASALT, 6).verdict.traffic == "consistent"
 
 
-@pytest.mark.parametrize(("cached", "severity"), [(5000, "ticket"), (0, "page")])
-def test_a_recount_alone_is_a_ticket_and_with_a_lost_cache_a_page_even_with_no_bank(cached, severity):
-    timeline = follow(target(has_bank=False), None, off_by=300, cached=cached)
-    assert (timeline.alerts, wants_more(timeline)) == ({}, True)
+@pytest.mark.parametrize(
+    ("signs", "severity"), [({}, "ticket"), ({"cached": 0}, "ticket"), ({"ids": "b-"}, "page")]
+)
+def test_a_recount_pages_only_with_a_second_sign_which_a_lost_cache_is_not(signs, severity):
+    timeline = follow(target(has_bank=False), None, off_by=300, **signs)
+    assert (timeline.alerts, timeline.verdict.checked.control) == ({}, "")
 
-    follow(follow(timeline, None, is_control=True), None, 3, off_by=-90, cached=cached)
+    follow(follow(timeline, None, is_control=True), None, 3, off_by=280, **signs)
     assert (timeline.alerts, timeline.verdict.traffic) == ({"follow_up": severity}, "diverges")
 
     assert follow(timeline, None, 6).alerts == {}
+
+
+@pytest.mark.parametrize(
+    ("offsets", "alerts"), [([40] * 4 + [0, -40] + [40] * 9, {}), ([40] * 7, {"follow_up": "ticket"})]
+)
+def test_recounts_that_are_off_both_ways_show_a_router(offsets, alerts):
+    timeline = follow(target(), PRO, is_control=True)
+    for off_by in offsets:
+        assert follow(timeline, PRO, 1, LOOP, off_by=off_by, cached=0).alerts in ({}, alerts)
+    assert timeline.alerts == alerts
 
 
 def test_a_control_explains_an_upstreams_own_prompt():
@@ -116,7 +214,7 @@ def test_a_new_system_prompt_for_the_probes_does_not_blind_the_recount():
 
 def test_an_acceptance_covers_what_the_apps_get_now_and_no_other_model():
     timeline = follow(follow(target(), BASALT, 4).accept(), BASALT, 8)
-    assert (timeline.alerts, timeline.verdict.traffic, wants_more(timeline)) == ({}, "diverges", False)
+    assert (timeline.alerts, timeline.verdict.traffic, wanted(timeline)) == ({}, "diverges", ())
 
     assert follow(timeline, "sim-dune-max", 10).alerts == {"follow_up": "page"}
 
@@ -134,6 +232,73 @@ def test_real_answers_under_long_prompts_tell_their_model_from_another_familys(c
     assert caught >= 0.9 * swaps
 
 
+def test_six_real_answers_of_the_cheaper_model_of_a_family_page(corpus):
+    in_bank = read_answers(corpus / "unified_reference.jsonl")
+    target = follow_up_figures.Target("gpt-6-sol", fit(in_bank), 1)
+    seen = {each.numbers for each in in_bank}
+    answers = [each for each in read_answers(corpus / PUBLISHED) if each.model.id == "gpt-6-luna"]
+    for answer in [each for each in answers if each.numbers not in seen][-6:]:
+        alert = target.see(FollowUp(answer.numbers, ReplyFacts(), ReplyFacts(), None)).alert
+
+    assert (alert.severity, alert.after) == ("page", "gpt-6-luna")
+
+
+def test_real_answers_that_lean_to_the_cheaper_model_are_a_ticket_and_ask_for_more(corpus):
+    target = follow_up_figures.Target("gpt-6-sol", fit(read_answers(corpus / "unified_reference.jsonl")), 1)
+    answers = [
+        each for each in read_answers(corpus / "other_channels.jsonl") if each.model.id == "gpt-6-luna"
+    ]
+    for answer in answers:
+        finding = target.see(FollowUp(answer.numbers, ReplyFacts(), ReplyFacts(), None))
+
+    assert (finding.alert.after, finding.part["checked"].wanted) == ("gpt-6-luna", (CHAT,))
+
+
+def test_a_near_relative_that_no_one_answer_shows_keeps_its_page():
+    class Leaning:
+        odds = 6.0
+
+        def __getattr__(self, name):
+            return getattr(scorer, name)
+
+        def weigh(self, *_):
+            return Evidence(0.9, MINI, is_unlike=False, fits=True, relatives={MINI: self.odds})
+
+    timeline = target()
+    scorer, timeline.scorer = timeline.scorer, Leaning()
+    states = [follow(timeline, PRO).alerts for _ in range(60)]
+    assert states[15:] == [{"follow_up": "page"}] * 45
+    assert "32 of the last 32" in timeline.verdict.alerts[0].summary
+
+    timeline.scorer.odds = 0.2
+    assert follow(timeline, PRO, 6).alerts == {}
+
+
 @pytest.mark.parametrize("hosts", follow_up_figures.HOSTS)
-def test_a_month_of_honest_recounts_at_a_mix_of_hosts_raises_nothing(hosts):
-    assert list(follow_up_figures.honest_year(hosts, seed=0, days=30)) == []
+def test_a_month_of_honest_follow_ups_at_a_mix_of_hosts_pages_nobody(hosts):
+    month = follow_up_figures.honest_year(hosts, PRO, seed=0, days=30)
+
+    assert month["page"] == 0 and month["verified"] > 0.8 * month["intervals"]
+
+
+def test_a_doubt_about_a_rare_kind_holds_up_neither_the_others_nor_the_verdict_for_long():
+    timeline = follow(traffic(target(), {LOOP: 99_000, TASK: 1000}), BASALT, 1, TASK)
+    assert wanted(timeline) == (TASK, LOOP)
+
+    assert follow(timeline, PRO, 2, LOOP).verdict.traffic == "unchecked"
+    assert (timeline.serve(PRO, 7).verdict.traffic, wanted(timeline)) == ("verified", (TASK,))
+
+
+def test_a_relay_that_spots_the_challenge_and_refuses_controls_ends_no_page():
+    timeline = follow(target(), BASALT, 4)
+    for _ in range(8):
+        follow(follow(timeline, PRO, off_by=300), None, off_by=None, is_control=True)
+
+    assert timeline.alerts == {"follow_up": "page"}
+
+
+def test_follow_ups_that_show_nothing_do_not_keep_a_doubt_urgent():
+    timeline = follow(follow(target(), BASALT, 4), PRO)
+    assert wanted(timeline) == (CHAT,)
+
+    assert wanted(follow(timeline, None, 12, off_by=None)) == ()

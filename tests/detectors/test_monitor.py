@@ -5,10 +5,10 @@ import itertools
 import msgspec
 import pytest
 
-from servedby.detectors import monitor
 from servedby.detectors.base import Answer, Want
 from servedby.detectors.monitor import MonitorState
 from servedby.detectors.verdict import Verdict
+from servedby.fingerprint.identity import RELEASE_AFTER_A_SWAP
 from tests.support.timeline import (
     BASALT,
     DUNE,
@@ -31,7 +31,7 @@ ALL_PAGE = {"attribution_changed": "page", "identity_mismatch": "page", "drift":
 
 
 def test_a_new_target_has_the_empty_verdict():
-    assert monitor.verdict_of(MonitorState()) == Verdict()
+    assert MonitorState().verdict == Verdict()
 
 
 def test_an_attribution_counts_once_a_further_round_confirms_it():
@@ -69,7 +69,7 @@ def test_a_swap_pages_on_its_second_round_and_resolves_when_the_model_is_back():
     assert {alarm.since for alarm in timeline.verdict.alerts} == {raised_at}
     assert not timeline.wants_round
 
-    timeline.serve(PRO, 3)
+    timeline.recover(PRO)
     assert (timeline.alerts, timeline.verdict.enforceable) == ({}, False)
     assert {event.before for event in timeline.events("resolved")} == set(ALL_PAGE)
     assert timeline.serve(PRO, 4).alerts == {}
@@ -117,7 +117,7 @@ def test_a_model_that_was_wrong_from_the_start_pages_and_its_correction_does_not
     timeline = Timeline().serve(BASALT, LEARNED)
     assert (timeline.alerts, timeline.verdict.enforceable) == ({"identity_mismatch": "page"}, True)
 
-    assert timeline.serve(PRO, 4).alerts == {"attribution_changed": "ticket", "drift": "ticket"}
+    assert timeline.recover(PRO).alerts == {"attribution_changed": "ticket", "drift": "ticket"}
 
 
 def test_a_mixed_pool_pages_with_its_share():
@@ -133,7 +133,7 @@ def test_a_model_that_the_bank_lacks_pages_but_is_never_enforced():
     timeline = Timeline().serve(PRO, LEARNED).serve(STRANGER, 5)
 
     assert (timeline.verdict.attribution, timeline.alerts["attribution_changed"]) == ("unknown", "page")
-    assert not any(monitor.verdict_of(step.state).enforceable for step in timeline.steps)
+    assert not any(step.state.verdict.enforceable for step in timeline.steps)
 
 
 def test_drift_pages_for_a_swap_between_two_unknown_models():
@@ -175,10 +175,11 @@ def test_a_model_that_slips_into_counting_now_and_then_is_not_accused():
 
 def test_a_flapping_endpoint_cannot_drain_the_budget():
     timeline = Timeline().serve(PRO, 2)
-    for model in itertools.islice(itertools.cycle([BASALT, PRO]), 40):
+    timeline.state = msgspec.structs.replace(timeline.state, credit=0)
+    for model in itertools.islice(itertools.cycle([BASALT, PRO]), 16):
         timeline.serve(model)
 
-    assert sum(Want.PROBE in step.wants for step in timeline.steps[-16:]) <= 2
+    assert 0 < sum(Want.PROBE in step.wants for step in timeline.steps[-16:]) <= 2
 
 
 def test_an_empty_round_changes_nothing_and_asks_for_nothing():
@@ -205,13 +206,13 @@ def test_a_baseline_spoiled_by_a_swap_starts_over_and_leaves_with_the_stranger()
     timeline = Timeline().serve(PRO, 3).serve(BASALT, 2)
     assert timeline.verdict.baseline_size == 0
 
-    timeline.serve(BASALT, LEARNED).serve(PRO, 4)
-    assert (timeline.alerts, timeline.verdict.drift) == ({}, "learning")
+    assert timeline.serve(BASALT, LEARNED).serve(PRO, 4).verdict.drift == "learning"
+    assert timeline.recover(PRO).alerts == {}
 
 
 def test_a_baseline_that_a_stricter_rate_left_short_outlasts_a_swap():
     target = Timeline().serve(PRO, 12).serve(BASALT, 4).configure(false_alarm_rate=1e-7)
-    for _ in range(15):
+    for _ in range(RELEASE_AFTER_A_SWAP):
         target.serve([PRO])
 
     assert (target.alerts, len(target.events("baseline_started"))) == ({}, 1)

@@ -32,7 +32,7 @@ def test_a_verdict_that_only_the_bank_changed_is_a_ticket():
     assert (verdict.attribution, verdict.attribution_changes) == (BASALT, 0)
     assert (verdict.identity, verdict.enforceable, timeline.ever_paged) == ("mismatch", False, False)
 
-    timeline.change_bank(bank()).serve(PRO, 3)
+    timeline.change_bank(bank()).serve(PRO, 8)
     assert (timeline.verdict.identity, timeline.alerts, timeline.ever_paged) == ("match", {}, False)
 
 

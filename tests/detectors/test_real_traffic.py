@@ -1,60 +1,44 @@
 """The detectors of traffic on real exchanges, with each host's model as a target."""
 
 import functools
+import json
 import random
 import statistics
-from collections import defaultdict
 
 import pytest
 from msgspec.structs import replace
 
-from servedby.detectors import monitor
-from servedby.detectors.base import Answer, Context, Policy
-from servedby.detectors.monitor import MonitorState
-from servedby.detectors.traffic.other_route import LEAD_TO_RAISE
-from servedby.detectors.window import Window
-from tests.support.exchanges import exchanges, sample
-
-REACH = 50
-ENOUGH_EXCHANGES = 20  # For a target's recordings to stand for a workload.
-
-# Tripled, these stay within what a provider may honestly add, so only their own past shows it. The texts are
-# a few dozen bytes long.
-BEYOND_REACH = {
-    "input tripled": {("aiplatform.googleapis.com", "gemini-3-flash-preview")},
-    "output tripled": {("api.groq.com", "meta-llama/llama-4-maverick-17b-128e-instruct")},
-}
+from benchmarks.bill_figures import as_writes, ends_in_result, input_of, scaled
+from benchmarks.conversations import Watch, replay_session
+from servedby.detectors.base import Answer
+from servedby.detectors.traffic.shapes import LEAD_TO_RAISE
+from tests.support.exchanges import exchanges, recorded
 
 
 @functools.cache
 def targets(corpus):
-    found = defaultdict(list)
-    for exchange in exchanges(corpus):
-        found[exchange["host"], exchange["model"]].append(sample(exchange))
+    """Each one's samples."""
+    watches, found = {}, {}
+    for exchange in (*exchanges(corpus), *exchanges(corpus, "mirascope.jsonl.zst")):
+        key = exchange["host"], exchange["model"]
+        if "count" not in exchange["path"].lower() and not exchange["path"].endswith("input_tokens"):
+            watch = watches[key] = watches.get(key) or Watch(exchange["model"])
+            request, reply = json.dumps(exchange["request"]).encode(), exchange["body"].encode()
+            found.setdefault(key, []).append(watch.measure(exchange["path"], request, reply))
     return found
 
 
-def kinds_raised(model, windows):
-    """Every kind of alert that stood after any of the windows."""
-    state, kinds = MonitorState(), set()
-    for at, samples in enumerate(windows):
-        context = Context(at, at, Policy(None, 0, model=model), None)
-        seen = samples if isinstance(samples, Answer) else Window.of(len(samples), samples)
-        state = monitor.observe(state, seen, context).state
-        kinds |= state.alerts.keys()
-    return kinds
-
-
-def one_a_window(samples):
-    return [[each] for each in samples]
+def raised(model, samples, size=10):
+    watch = Watch(model)
+    for start in range(0, len(samples), size):
+        watch.take(samples[start : start + size])
+    return watch.raised
 
 
 def test_honest_traffic_raises_nothing_as_recorded_or_repeated_at_random(corpus):
     for (host, model), samples in targets(corpus).items():
-        repeated = random.Random(1).choices(samples, k=200)
-
-        assert kinds_raised(model, one_a_window(samples)) == set(), (host, model)
-        assert kinds_raised(model, [repeated]) == set(), (host, model)
+        assert raised(model, samples, size=1) == {}, (host, model)
+        assert raised(model, random.Random(1).choices(samples, k=100), size=20) == {}, (host, model)
 
 
 def test_honest_traffic_is_no_other_route_than_probes_of_its_usual_shape(corpus):
@@ -63,51 +47,81 @@ def test_honest_traffic_is_no_other_route_than_probes_of_its_usual_shape(corpus)
 
     for (host, model), samples in busy.items():
         probe = Answer((), shape=statistics.mode(labels.shape for labels, _ in samples), is_repeated=True)
+        watch = Watch(model)
+        watch.see(probe)
+        watch.take(samples)
+        for _ in range(20):
+            watch.see(probe)
 
-        assert "other_route" not in kinds_raised(model, [probe, samples, *[probe] * 20]), (host, model)
-
-
-def scaled(side, change):
-    def cheat(samples):
-        billed = [(labels, each, getattr(each, side)) for labels, each in samples if getattr(each, side)]
-        median = statistics.median_low([bill.tokens for *_, bill in billed] or [0])
-        return [
-            (labels, replace(each, **{side: replace(bill, tokens=change(bill.tokens, median))}))
-            for labels, each, bill in billed
-        ]
-
-    return cheat
+        assert "other_route" not in watch.raised, (host, model)
 
 
-CHEATS = {
-    "another name": (
-        "reported_model",
-        lambda samples: [(replace(labels, model="cheap-1-mini"), each) for labels, each in samples],
-    ),
-    "input tripled": ("padded_bill", scaled("input", lambda tokens, _: 3 * tokens)),
-    "output tripled": ("padded_bill", scaled("output", lambda tokens, _: 3 * tokens)),
-    "input capped": ("cut_context", scaled("input", lambda tokens, median: min(tokens, median // 2))),
-}
-
-
-def misses(corpus, name, *, has_past, split):
-    kind, cheat = CHEATS[name]
-    tried, missed = 0, []
+@pytest.mark.parametrize(("side", "factor", "within"), [("sealed", 2, 30), ("output", 1.1, 25)])
+def test_real_counts_that_are_padded_are_a_ticket(corpus, side, factor, within):
+    tried = 0
     for (host, model), samples in targets(corpus).items():
-        cheated = cheat(samples)
-        if len(cheated) >= ENOUGH_EXCHANGES:
+        padded = [
+            (
+                labels,
+                replace(
+                    each,
+                    counts=replace(each.counts, **{side: replace(bill, tokens=round(factor * bill.tokens))}),
+                ),
+            )
+            for labels, each in samples
+            if (bill := getattr(each.counts, side)) and bill.tokens >= 100
+        ]
+        is_known = model.startswith(("gpt-5", "gemini") if side == "sealed" else "gpt-4")
+        if is_known and len(padded) >= 5:
             tried += 1
-            windows = [samples] * has_past + split((cheated * REACH)[:REACH])
-            if kind not in kinds_raised(model, windows):
-                missed.append((host, model))
-    return tried, missed
+            assert "padded_bill" in raised(model, (padded * within)[:within], size=1), (host, model)
+    assert tried >= 2
 
 
-@pytest.mark.parametrize("split", [one_a_window, lambda samples: [samples]])
-@pytest.mark.parametrize("has_past", [False, True])
-@pytest.mark.parametrize("name", CHEATS)
-def test_cheating_is_a_ticket_within_fifty_requests(corpus, name, has_past, split):
-    tried, missed = misses(corpus, name, has_past=has_past, split=split)
+def session(corpus, length, *change):
+    return replay_session(Watch("claude-opus-4-5"), recorded(corpus, "agent_session.jsonl")[:length], *change)
 
-    assert tried >= 5
-    assert set(missed) <= (set() if has_past else BEYOND_REACH.get(name, set()))
+
+def test_a_real_session_raises_nothing_and_every_step_is_followed(corpus):
+    watch = session(corpus, None)
+
+    assert watch.raised == {}
+    assert all(sample.counts.step for _, sample in watch.samples[1:])
+
+
+@pytest.mark.parametrize("factor", [0.95, 1.05])
+@pytest.mark.parametrize(
+    ("is_hit", "words"),
+    [
+        (lambda line, _: ends_in_result(line), "Requests that end in a tool result"),
+        (
+            lambda _, usage: input_of(usage) > 100_000,
+            "Requests of over about 99,000 tokens",
+        ),
+    ],
+)
+def test_a_kind_of_request_in_a_real_session_that_counts_a_twentieth_off_diverges(
+    corpus, factor, is_hit, words
+):
+    watch = session(
+        corpus, 70, lambda _, line, usage: scaled(usage, factor) if is_hit(line, usage) else usage
+    )
+
+    assert watch.raised.keys() == {"other_route"}
+    assert watch.alerts["other_route"].summary.startswith(words)
+    assert watch.state.verdict.traffic == "diverges"
+
+
+@pytest.mark.parametrize(
+    ("kind", "length", "change"),
+    [
+        ("cache_misses", 30, lambda _, __, usage: as_writes(usage)),
+        ("cache_misses", 30, lambda number, _, usage: as_writes(usage) if number % 5 < 3 else usage),
+        ("padded_bill", 30, lambda _, __, usage: scaled(usage, 1.4)),
+        ("padded_bill", 30, lambda _, __, usage: scaled(usage, 1.5, ["output_tokens"])),
+        ("padded_bill", 70, lambda number, _, usage: scaled(usage, 1.25, usage) if number >= 30 else usage),
+        ("cut_context", 50, lambda _, __, usage: scaled(usage, min(1, 70_000 / input_of(usage)))),
+    ],
+)
+def test_cheating_in_a_real_session_is_a_ticket(corpus, kind, length, change):
+    assert kind in session(corpus, length, change).alerts

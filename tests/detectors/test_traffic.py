@@ -7,13 +7,20 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.traffic_year import HOSTS, tickets_of
+from servedby.conversations import bounds
+from servedby.conversations.counts import Counts
+from servedby.conversations.families import family_of
+from servedby.conversations.kind import RequestKind, size_of
+from servedby.conversations.sizes import Size
 from servedby.detectors.traffic import new_backend, shares
 from servedby.detectors.traffic.names import can_answer_for
-from servedby.detectors.window import Billed, Labels, Measured, Window
+from servedby.detectors.window import Labels, Sample, Window
 from servedby.dialects.base import Api
+from servedby.dialects.usage import Usage
 from tests.support.timeline import PRO, Timeline
 
 OWN, OTHER, THIRD = HOSTS
+FAMILY = family_of(PRO)
 
 
 class Traffic(Timeline):
@@ -24,10 +31,13 @@ class Traffic(Timeline):
     def sample(self, size=None):
         rng = self.random
         size, answer = size or round(10 ** rng.uniform(3, 4.5)), rng.randint(300, 900)
-        given = Billed(size // 2 + 20, size // 5, size, 50, "ascii000")
-        written = Billed(answer // 2, answer // 5, answer, 10, "ascii000")
-        labels = Labels(OWN, PRO, tier="priority", asked_tier="priority", has_tools=rng.random() < 0.3)
-        return labels, Measured(2 * size, given, written, round(1200 * rng.lognormvariate(0, 0.6)))
+        given = bounds.whole_input(round(1.1 * size) + 20, Size(size, turns=1), FAMILY)
+        written = bounds.output(round(1.1 * answer), Size(answer), FAMILY, 0)
+        counts = Counts(input=given, output=written, reasoning=round(1200 * rng.lognormvariate(0, 0.6)))
+        usage = Usage(given.tokens, written.tokens + counts.reasoning)
+        kind = RequestKind(has_tools=rng.random() < 0.3, size=size_of(size))
+        labels = Labels(OWN, PRO, tier="priority", asked_tier="priority", kind=kind)
+        return labels, Sample("req_1", rng.getrandbits(32), usage, counts=counts)
 
     def send(self, count, cheat=None, where=None, size=None):
         samples = [self.sample(size) for _ in range(count)]
@@ -40,19 +50,23 @@ class Traffic(Timeline):
 
 
 def labelled(**changes):
-    return lambda labels, measured: (replace(labels, **changes), measured)
+    return lambda labels, sample: (replace(labels, **changes), sample)
+
+
+def counted(**changes):
+    return lambda labels, sample: (labels, replace(sample, counts=replace(sample.counts, **changes)))
 
 
 def billed(side, change):
-    def cheat(labels, measured):
-        bill = getattr(measured, side)
-        return labels, replace(measured, **{side: replace(bill, tokens=round(change(bill.tokens)))})
+    def cheat(labels, sample):
+        bill = getattr(sample.counts, side)
+        return counted(**{side: replace(bill, tokens=round(change(bill.tokens)))})(labels, sample)
 
     return cheat
 
 
 def reasoned(change):
-    return lambda labels, measured: (labels, replace(measured, reasoning=change(measured.reasoning)))
+    return lambda labels, sample: counted(reasoning=change(sample.counts.reasoning))(labels, sample)
 
 
 CHEATS = {
@@ -67,8 +81,8 @@ CHEATS = {
 }
 VICTIMS = {
     "all": None,
-    "tools": lambda labels, _: labels.has_tools,
-    "long": lambda _, measured: measured.request_bytes > 16 * 1024,
+    "tools": lambda labels, _: labels.kind.has_tools,
+    "long": lambda labels, _: labels.kind.size > 0,
 }
 
 
@@ -89,7 +103,7 @@ def test_a_cheat_on_all_or_some_requests_is_a_ticket_that_counts_them_and_ends_w
 def test_windows_of_one_request_add_up_to_one_window_of_them_all():
     samples = [CHEATS["input tripled"][1](*Traffic().sample(size)) for size in range(1000, 4000, 100)]
     windows = [Window.of(1, [each]) for each in samples]
-    apart, together = Traffic(), Traffic().see(sum(windows, Window()))
+    apart, together = Traffic(), Traffic().see(Window.of(len(samples), samples))
     for window in windows:
         apart.see(window)
 
@@ -180,7 +194,9 @@ def test_another_version_size_or_tier_is_another_model(asked, reported):
 
 def test_hidden_reasoning_that_nothing_declares_is_no_padding_but_a_steady_factor_is():
     def undeclared(change):
-        return lambda *sample: reasoned(lambda _: None)(*billed("output", change)(*sample))
+        return lambda *sample: counted(may_hide_reasoning=True, reasoning=None)(
+            *billed("output", change)(*sample)
+        )
 
     traffic = Traffic()
     assert (
@@ -189,27 +205,20 @@ def test_hidden_reasoning_that_nothing_declares_is_no_padding_but_a_steady_facto
     assert Traffic().send(20, undeclared(lambda n: 3 * n)).alerts == {"padded_bill": "ticket"}
 
 
-def test_a_vendors_own_prompt_that_the_probes_show_too_is_no_padding():
-    traffic = Traffic().serve(PRO, input_tokens=1350).send(50, billed("input", lambda n: n + 1200), size=300)
+@pytest.mark.parametrize(("expect", "alerts"), [(PRO, {}), (None, {"padded_bill": "ticket"})])
+def test_a_prompt_that_the_probes_show_too_is_named_only_if_the_bank_lacks_the_model(expect, alerts):
+    traffic = Traffic().configure(expect=expect)
+    traffic.serve(PRO, 4, input_tokens=1350).send(50, billed("input", lambda n: n + 1200), size=300)
 
-    assert "padded_bill" not in traffic.alerts
-
-
-def test_a_cap_that_drops_whole_messages_is_found_and_an_apps_own_budget_is_not():
-    traffic = Traffic()
-    ragged = billed("input", lambda tokens: min(tokens, traffic.random.randint(3850, 4000)))
-    for size in range(8000, 14_000, 200):
-        traffic.send(1, ragged, size=size)
-
-    assert "stop at about" in traffic.summary("cut_context")
-    assert Traffic().send(200, size=8000).alerts == {}
+    assert traffic.alerts == alerts
+    assert not alerts or traffic.verdict.alert("padded_bill").after == "hidden prompt"
 
 
 def test_reasoning_in_steps_of_64_is_a_pile_only_if_it_is_long_and_never_varies():
     traffic = Traffic()
     assert traffic.send(200, reasoned(lambda _: traffic.random.choice((448, 512, 512, 576)))).alerts == {}
-    assert Traffic().send(200, reasoned(lambda _: 128)).alerts == {}
-    assert Traffic().send(60, reasoned(lambda _: 512), size=3000).alerts == {"cut_reasoning": "ticket"}
+    assert Traffic().send(200, reasoned(lambda _: 256)).alerts == {}
+    assert Traffic().send(60, reasoned(lambda _: 1024), size=3000).alerts == {"cut_reasoning": "ticket"}
 
 
 def test_less_reasoning_is_no_finding_at_a_lower_effort_or_for_much_shorter_requests():
@@ -279,11 +288,11 @@ def test_a_new_fingerprint_that_had_to_wait_is_probed_later():
     asked = [traffic.send(1, labelled(system_fingerprint=each)).wants_round for each in range(1, 6)]
     assert asked == [False, True, True, True, False]
 
-    traffic.now += new_backend.SECONDS_A_PROBE
+    traffic.now += 1 / new_backend.PROBES.rate
 
     assert traffic.send(1, labelled(system_fingerprint=5)).wants_round
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_honest_simulated_traffic_with_changing_workloads_and_mixed_hosts_raises_nothing(seed):
-    assert tickets_of(seed, days=8, samples_a_day=240, days_a_workload=2) == {}
+    assert tickets_of(seed, days=8, samples_a_day=240, days_a_workload=2) == []

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from servedby.dialects.base import Api
-from servedby.dialects.reader import ReplyReader
+from servedby.dialects.reader import read_reply
 from servedby.dialects.shape import MOST_USAGE_FIELDS, Shape
 from servedby.dialects.table import DIALECTS
 
@@ -27,14 +27,12 @@ def test_a_reply_is_read_in_any_dialect_and_envelope(asked, answered, envelope):
     def wrapped(document):
         return json.dumps({"success": True, envelope: document} if envelope else document).encode()
 
-    whole, stream = ReplyReader(DIALECTS[asked]), ReplyReader(DIALECTS[asked])
+    stream = b"data: %b\n\n" % wrapped(EVENTS[answered]) * 20 + b"data: [DONE]\n\n"
 
-    assert whole.read_reply(wrapped(REPLIES[answered])).text == "7"
-    assert [stream.read_event(wrapped(EVENTS[answered])).text for _ in range(20)] == ["7"] * 20
-    assert stream.read_event(b"[DONE]").end
-    for reader in (whole, stream):
-        assert (reader.dialect.api, reader.envelope) == (answered, envelope)
-        assert reader.is_foreign == (asked is not answered or envelope is not None)
+    for body, text in ((wrapped(REPLIES[answered]), "7"), (stream, "7" * 20)):
+        reply = read_reply(DIALECTS[asked], body)
+        assert (reply.text, reply.api, reply.has_ended, reply.is_malformed) == (text, answered, True, False)
+        assert reply.is_foreign == (asked is not answered or envelope is not None)
 
 
 def test_a_shape_keeps_the_form_of_an_id_and_a_few_plain_field_names():

@@ -6,12 +6,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servedby.dialects.base import Api, Finish
+from servedby.dialects.reader import ReplyReader, read_reply
 from servedby.dialects.table import DIALECTS
 from servedby.dialects.usage import Usage, read_usage
 
 
 def event(api, **fields):
-    return DIALECTS[api].read_event(json.dumps(fields).encode())
+    return stream(api, fields)
+
+
+def stream(api, *events):
+    reader = ReplyReader(DIALECTS[api])
+    for each in events:
+        reader.read_event(each if isinstance(each, bytes) else json.dumps(each).encode())
+    return reader.reply
+
+
+def in_every_way(data):
+    for api, dialect in DIALECTS.items():
+        yield stream(api, data)
+        yield ReplyReader(dialect).read_whole(data)
 
 
 @pytest.mark.parametrize(
@@ -27,25 +41,25 @@ def event(api, **fields):
     ],
 )
 def test_reasoning_is_output_but_not_text(api, fields):
-    update = event(api, **fields)
-    assert (update.text, update.other_output) == ("", 4)
+    reply = event(api, **fields)
+    assert (reply.text, reply.other_size) == ("", 4)
 
 
 def test_an_opening_chunk_says_nothing():
     azure = event(Api.CHAT, id="", model="", choices=[], usage=None)
     nulls = event(Api.CHAT, choices=[{"delta": {"content": "", "reasoning": None, "tool_calls": []}}])
 
-    assert (azure.model, azure.has_output, azure.malformed) == (None, False, False)
-    assert not nulls.has_output
+    assert (azure.model, azure.output_size, azure.is_malformed) == (None, 0, False)
+    assert not nulls.output_size
 
 
 def test_junk_beside_the_text_does_not_lose_it():
     parts = [{"type": "thinking", "thinking": []}, {"type": "text", "text": "7"}]
-    update = event(
+    reply = event(
         Api.CHAT, id=5, model={}, usage={"prompt_tokens": -1}, choices=[{"delta": {"content": parts}}]
     )
 
-    assert (update.text, update.usage, update.model) == ("7", None, None)
+    assert (reply.text, reply.usage, reply.model) == ("7", Usage(), None)
 
 
 @pytest.mark.parametrize(
@@ -65,14 +79,14 @@ def test_an_error_in_a_stream_is_read(api, fields):
 
 @pytest.mark.parametrize("api", Api)
 def test_a_dialect_reads_the_errors_that_it_writes(api):
-    assert DIALECTS[api].read_reply(DIALECTS[api].error_body(403, "blocked", "no")).error == "no"
+    assert read_reply(DIALECTS[api], DIALECTS[api].error_body(403, "blocked", "no")).error == "no"
 
 
 def test_an_incomplete_response_ends_with_its_reason():
     response = {"incomplete_details": {"reason": "max_output_tokens"}}
-    update = event(Api.RESPONSES, type="response.incomplete", response=response)
+    reply = event(Api.RESPONSES, type="response.incomplete", response=response)
 
-    assert (update.finish, update.end) == (Finish.LENGTH, True)
+    assert (reply.finish, reply.has_ended) == (Finish.LENGTH, True)
 
 
 def test_messages_usage_adds_both_caches_and_accumulates():
@@ -80,8 +94,8 @@ def test_messages_usage_adds_both_caches_and_accumulates():
     start = event(Api.MESSAGES, type="message_start", message={"usage": counts | {"output_tokens": 1}})
     delta = event(Api.MESSAGES, type="message_delta", usage={"input_tokens": 5, "output_tokens": 70})
 
-    assert start.usage == Usage(125, cached_tokens=20)
-    assert start.usage.merge(delta.usage) == Usage(125, 70, cached_tokens=20)
+    assert start.usage == Usage(125, cached_tokens=20, cache_write_tokens=100)
+    assert start.usage.merge(delta.usage) == Usage(125, 70, cached_tokens=20, cache_write_tokens=100)
 
 
 def test_chat_usage_already_includes_the_cache():
@@ -97,6 +111,7 @@ def test_chat_usage_already_includes_the_cache():
         ({"total_tokens": 500}, Usage(30, 470, 460)),
         ({"total_tokens": 45, "completion_tokens_details": {"reasoning_tokens": 5}}, Usage(30, 15, 5)),
         ({"completion_tokens_details": {"reasoning_tokens": 90}}, Usage(30, 100, 90)),
+        ({"total_tokens": 40, "completion_tokens_details": {"reasoning_tokens": 13}}, Usage(30, 10, 10)),
         ({"total_tokens": 940, "cache_read_input_tokens": 900}, Usage(930, 10, None, 900)),
         ({"total_tokens": 940, "cached_tokens": 900}, Usage(930, 10, None, 900)),
         ({"total_tokens": 40, "cached_tokens": 900}, Usage(930, 10, None, 900)),
@@ -147,23 +162,21 @@ documents = st.recursive(
 
 @given(documents.map(lambda document: json.dumps(document).encode()) | st.binary())
 def test_readers_never_raise(data):
-    for dialect in DIALECTS.values():
-        assert isinstance(dialect.read_event(data).text, str)
-        assert isinstance(dialect.read_reply(data).text, str)
+    assert all(isinstance(reply.as_turn().canonical(), bytes) for reply in in_every_way(data))
 
 
-@pytest.mark.parametrize("data", [b"<html>", b'{"error": \xff}', b'{"error":' + b"[" * 100_000])
+@pytest.mark.parametrize("data", [b"{<html>", b'{"error": \xff}', b'{"error":' + b"[" * 100_000])
 def test_what_is_not_json_is_malformed(data):
-    assert all(d.read_event(data).malformed and d.read_reply(data).malformed for d in DIALECTS.values())
+    assert all(reply.is_malformed for reply in in_every_way(data))
 
 
 @pytest.mark.parametrize("error", [b'"\xff"', b"true", b"[1]", b'{"message": 5}'])
 def test_an_error_without_readable_words_is_still_an_error(error):
     data = b'{"error": %b}' % error
-    assert all(d.read_event(data).error and d.read_reply(data).error for d in DIALECTS.values())
+    assert all(reply.error for reply in in_every_way(data))
 
 
 @pytest.mark.parametrize("error", [b"null", b"false", b'""', b"{}"])
 def test_an_empty_error_field_is_no_error(error):
     data = b'{"error": %b}' % error
-    assert not any(d.read_event(data).error or d.read_reply(data).error for d in DIALECTS.values())
+    assert not any(reply.error for reply in in_every_way(data))

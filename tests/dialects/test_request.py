@@ -71,14 +71,54 @@ def test_bedrock_gets_one_key_header():
 
 @pytest.mark.parametrize(
     ("api", "field"),
-    [(Api.CHAT, "max_completion_tokens"), (Api.RESPONSES, "max_output_tokens"), (Api.MESSAGES, "max_tokens")],
+    [(Api.CHAT, "max_tokens"), (Api.RESPONSES, "max_output_tokens"), (Api.MESSAGES, "max_tokens")],
 )
 def test_each_dialect_spells_the_output_limit(api, field):
     assert request_body(RequestSettings(api=api, model="m", output_limit=500), "hi")[field] == 500
 
 
-def test_a_rejected_field_gives_way_to_its_older_name_and_then_goes():
-    settings = RequestSettings(api=Api.CHAT, model="m", output_limit=500)
+@pytest.mark.parametrize(
+    ("model", "field"),
+    [
+        *((model, "max_tokens") for model in ("deepseek-chat", "openai/gpt-oss-120b", "mimo-v2", "kimi-k3")),
+        *((model, "max_completion_tokens") for model in ("gpt-6-sol", "openai/o3", "[azure]o4-mini")),
+    ],
+)
+def test_a_model_is_sent_the_limit_that_its_maker_honours(model, field):
+    body = request_body(RequestSettings(api=Api.CHAT, model=model, output_limit=500), "hi")
+
+    assert [name for name, value in body.items() if value == 500] == [field]
+
+
+@pytest.mark.parametrize(
+    ("api", "given", "root"),
+    [
+        (Api.CHAT, "https://r.openai.azure.com", "https://r.openai.azure.com/openai/v1"),
+        (Api.RESPONSES, "https://r.openai.azure.com/openai/", "https://r.openai.azure.com/openai/v1"),
+        (
+            Api.RESPONSES,
+            "https://r.openai.azure.com/openai/v1/responses",
+            "https://r.openai.azure.com/openai/v1",
+        ),
+        (Api.MESSAGES, "https://r.services.ai.azure.com", "https://r.services.ai.azure.com/anthropic/v1"),
+    ],
+)
+def test_an_azure_resource_gets_the_path_of_its_api(api, given, root):
+    dialect = DIALECTS[api]
+
+    assert dialect.url(given, RequestSettings(api=api, model="m")) == root + dialect.path
+    assert dialect.models_url(given).startswith(f"{root}/models")
+
+
+@pytest.mark.parametrize("form", [b"%b", b'{"data": %b}'])
+def test_a_list_of_models_may_be_bare_and_have_gaps(form):
+    listed = form % b'[{"id": "a"}, {"id": null}, null, {}, {"id": "b"}]'
+
+    assert DIALECTS[Api.CHAT].read_models(listed) == ["a", "b"]
+
+
+def test_a_rejected_field_gives_way_to_its_other_name_and_then_goes():
+    settings = RequestSettings(api=Api.CHAT, model="gpt-6", output_limit=500)
 
     older = request_body(settings, "hi", {"max_completion_tokens"})
     bare = request_body(settings, "hi", DIALECTS[Api.CHAT].optional_fields)

@@ -14,8 +14,9 @@ async def more_answers(proxy, name="flagship"):
     )
 
 
-async def assert_recovers_with_no_false_verdict(proxy):
+async def assert_recovers_with_no_false_verdict(proxy, true_tickets=()):
     await more_answers(proxy)
     verdict = (await proxy.until_verdict(identity="match"))["verdict"]
 
-    assert (verdict["alarms"], verdict["attribution_changes"]) == ([], 0)
+    false_alarms = [each for each in verdict["alarms"] if each["kind"] not in true_tickets]
+    assert (false_alarms, verdict["attribution_changes"]) == ([], 0), false_alarms

@@ -129,7 +129,8 @@ async def test_an_upstream_that_fails_probes_in_every_way_while_a_notifier_hangs
 
             provider.fault(None)
             await proxy.call("POST", "/api/v1/targets/flagship/probe")
-            await assert_recovers_with_no_false_verdict(proxy)
+            # The endless streams were one token without end.
+            await assert_recovers_with_no_false_verdict(proxy, true_tickets={"unusable_replies"})
 
 
 async def test_a_clock_that_jumps_a_year_each_way(tmp_path, provider):

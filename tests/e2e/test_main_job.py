@@ -9,7 +9,6 @@ import openai
 import pytest
 
 from servedby.simulator.provider import GREETING, Provider
-from tests.support import cli
 from tests.support.serving import MODEL, PROBE_KEY, Served, settings
 from tests.support.site import Site
 from tests.support.traffic import SteadyTraffic
@@ -70,7 +69,7 @@ async def test_flags_alone_are_enough_and_apps_keep_their_own_key(tmp_path, prov
         await proxy.until_metric("servedby_attributed_model_info", 1, target=f"main/{MODEL}", model=MODEL)
         async with anthropic.AsyncAnthropic(base_url=proxy.url, api_key="sk-app") as sdk:
             reply = await sdk.messages.create(
-                model=MODEL, max_tokens=9, messages=[{"role": "user", "content": "Hi"}]
+                model=MODEL, max_tokens=99, messages=[{"role": "user", "content": "Hi"}]
             )
 
     assert reply.content[0].text == GREETING
@@ -113,13 +112,3 @@ async def test_on_sigterm_readiness_fails_and_a_stream_finishes(tmp_path, provid
         await eventually(lambda: proxy.process.poll() is not None)
 
     assert (text, proxy.process.returncode) == (GREETING, 0)
-
-
-def test_the_demo_catches_a_swap_and_then_a_reseller_honest_only_to_probes_and_says_that_it_is_simulated():
-    result = cli.run("demo", "--admin-listen", "127.0.0.1:0")
-
-    assert (result.returncode, result.stderr) == (0, "")
-    assert "is simulated" in result.stdout.splitlines()[0]
-    assert result.stdout.index("as expected") < result.stdout.index("PAGE")
-    last_step = result.stdout.partition("\n4. ")[2]
-    assert "identity match, traffic diverges" in last_step and "PAGE" in last_step

@@ -43,7 +43,7 @@ async def followed_up(proxy, outcome):
     """Send the marked prompt until two more follow-ups have ended so."""
 
     def count():
-        return sum(line["outcome"] == outcome for line in proxy.logged("follow-up"))
+        return sum(line["outcomes"] == [outcome] for line in proxy.logged("follow_up") if "outcomes" in line)
 
     async def has_ended():
         await proxy.chat(PROMPT, key=APP_KEY)

@@ -72,7 +72,7 @@ async def _live_through_a_swap(folder):
             archives = {}
             for since in ("7d", "10m"):
                 url = f"{rig.admin}/api/v1/targets/flagship/evidence?since={since}"
-                async with aiohttp.request("GET", url, raise_for_status=True) as reply:
+                async with aiohttp.request("GET", url, headers=rig.operator, raise_for_status=True) as reply:
                     archives[since] = await reply.read()
             return archives
 

@@ -10,17 +10,19 @@ from servedby.errors import UserError
 from servedby.evidence.verify import verify
 from servedby.simulator.provider import Provider
 from servedby.store import journal, retention
-from tests.audit.test_follow_ups import SECRET, app_request, following, prose, serve_apps, traffic
+from tests.audit.apps import SECRET, app_request, following, prose, serve_apps, traffic
 from tests.evidence.conftest import Members
-from tests.record.test_report import chat, recover
+from tests.report.test_report import chat, recover
 from tests.support.rig import DAY, HOUR, Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL
 
 EVIDENCE = "/api/v1/targets/flagship/evidence"
 
 
-async def download(rig, query=""):
-    async with aiohttp.request("GET", f"{rig.admin}{EVIDENCE}?{query}") as reply:
+async def download(rig, query="", name="flagship"):
+    async with aiohttp.request(
+        "GET", f"{rig.admin}/api/v1/targets/{name}/evidence?{query}", headers=rig.operator
+    ) as reply:
         assert reply.status == 200, await reply.text()
         return Members.of(await reply.read())
 
@@ -99,7 +101,7 @@ async def test_an_incidents_report_opens_with_the_claim(tmp_path, provider, chec
 
     entries = json.loads(members["journal/0000000000.json"])["entries"]
     first_bad = next(entry for entry in entries if entry["at"] == incident.first_bad_at)
-    assert "answers from inside an incident" in report_of(members)
+    assert "answers to probes from inside an incident" in report_of(members)
     claim = report_of(members).partition("Each probe asks")[0]
     for fact in (
         provider.origin.removeprefix("http://"),
@@ -149,7 +151,9 @@ async def test_a_stale_targets_report_is_not_green_and_an_empty_period_is_explai
         rig.clock.passed += 4 * HOUR
         await rig.idle()
         report = report_of(await download(rig))
-        status, page = await rig.call("GET", f"{EVIDENCE}?until=1d", headers={"Accept": "text/html"})
+        status, page = await rig.call(
+            "GET", f"{EVIDENCE}?until=1d", headers={"Accept": "text/html", **rig.operator}
+        )
 
     assert "Out of date" in report and "was match" in report and "no evidence" in report
     assert not re.search(r'class="[^"]*\bgood\b', report)
@@ -182,7 +186,7 @@ async def test_a_page_from_follow_ups_is_an_incident_whose_evidence_replays(tmp_
         window = next(
             each["cause"]["window"] for each in segment["entries"] if each["cause"]["kind"] == "traffic"
         )
-        window["measured"] *= 1001
+        window["sampled"] *= 1001
 
     members.edit("journal/0000000000.json", widen_a_window)
     with pytest.raises(UserError, match="more than 1,000 samples"):

@@ -2,11 +2,16 @@ import random
 
 import msgspec
 
-from servedby.detectors.window import MOST_SAMPLES, Billed, Labels, Measured, Window
+from servedby.audit.journal import Restart, entry_of
+from servedby.conversations.counts import Billed, Counts, Growth, Prefix, Style
+from servedby.conversations.kind import RequestKind
+from servedby.detectors.table import DETECTORS
+from servedby.detectors.window import MOST_SAMPLES, Labels, Sample, Window
 from servedby.dialects.base import Api
 from servedby.dialects.shape import Shape
+from servedby.dialects.usage import Usage
 from servedby.evidence.contents import Segment
-from servedby.evidence.verify import _saved_state
+from servedby.evidence.replay import _saved_state
 from tests.support.timeline import PRO, Timeline
 
 
@@ -17,10 +22,16 @@ def varied_sample(rng):
         model=f"model-{rng.randrange(40)}",
         system_fingerprint=rng.getrandbits(30),
         effort=rng.choice(["low", "high"]),
-        has_tools=rng.random() < 0.5,
+        kind=RequestKind(Api.CHAT, *(rng.random() < 0.5 for _ in range(3)), size=rng.randrange(4)),
     )
-    billed = Billed(rng.randrange(900, 1100), 500, 2000, 50, f"kind {rng.randrange(40)}")
-    return labels, Measured(rng.randrange(1000, 32_000), billed, billed, rng.randrange(200, 4000))
+    billed = Billed(rng.randrange(100, 4000), 1000, 900, 1500, 50, rng.choice(list(Style)))
+    step, prefix = Growth(20_000, billed, rng.randint(-1, 1), 500), Prefix(20_000, False)
+    counts = Counts(
+        rng.getrandbits(32), 0, billed, step, prefix, output=billed, reasoning=billed.tokens, sealed=billed
+    )
+    return labels, Sample(
+        "r" * 80, rng.getrandbits(32), Usage(rng.randrange(300_000), cached_tokens=10), None, counts
+    )
 
 
 def test_the_state_of_a_target_with_the_most_varied_traffic_is_within_the_limit():
@@ -28,6 +39,8 @@ def test_the_state_of_a_target_with_the_most_varied_traffic_is_within_the_limit(
     for _ in range(3):
         target.see(Window.of(MOST_SAMPLES, [varied_sample(rng) for _ in range(MOST_SAMPLES)]))
 
-    segment = Segment(msgspec.Raw(msgspec.json.encode(target.state)), ())
+    segment = Segment(
+        msgspec.Raw(msgspec.json.encode(target.state)), (entry_of(target.steps[-1], 0, 0, Restart(), None),)
+    )
     assert len(target.state.memories.cut_reasoning.groups) == 8
-    assert _saved_state(segment, "journal") == target.state
+    assert _saved_state(segment, "journal", frozenset(DETECTORS)) == target.state

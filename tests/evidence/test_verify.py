@@ -26,7 +26,7 @@ def with_one_number_changed(text):
 def test_every_verdict_recomputes_through_a_new_bank_a_swap_and_an_acceptance(members, check):
     replay = check(members).replay
 
-    assert (replay.banks, replay.trusted_states) == (2, [])
+    assert (len(replay.banks), replay.trusted_states) == (2, [])
     assert replay.entries == replay.last.position + 1
     assert replay.last.verdict.attribution == "sim-basalt-large" and replay.last.verdict.accepted
 
@@ -136,3 +136,45 @@ def test_another_methods_verdicts_are_neither_passed_nor_called_forged(members, 
     members[FIRST] += b" "
     with pytest.raises(UserError, match="changed since the export"):
         check(members)
+
+
+def made_by_older(members, *kinds):
+    """The archive as a release would have written it in which these detectors had another version."""
+
+    def age(document):
+        for each in document.get("entries", [document]):
+            each["methods"]["detectors"].update(dict.fromkeys(kinds, 0))
+
+    for name in ("manifest.json", *(name for name in members if name.startswith("journal/"))):
+        members.edit(name, age)
+    return members.reseal()
+
+
+def test_a_changed_detector_is_named_and_the_others_still_catch_an_edit(members, check, tmp_path):
+    members.edit(SECOND, lambda it: it["state"]["memories"].update(padded_bill="a shape of the past"))
+    made_by_older(members, "padded_bill")
+
+    result = cli.run("evidence", "verify", members.save(tmp_path / "older.zip"))
+    agreeing, changed = result.stdout.split("have changed since")
+    assert (result.returncode, "identity_mismatch" in agreeing, "padded_bill" in agreeing) == (4, True, False)
+    assert ": padded_bill." in changed
+
+    members.edit(FIRST, lambda it: it["entries"][1]["verdict"].update(identity="mismatch"))
+    with pytest.raises(UserError, match=r"entry 1: verdict\.identity"):
+        check(members.reseal())
+
+
+def test_a_detector_that_reads_a_changed_one_is_not_recomputed(members, check):
+    replay = check(made_by_older(members, "attribution_changed")).replay
+
+    assert {"attribution_changed", "identity_mismatch"} <= replay.changed.keys()
+    assert "cached_answers" in replay.recomputed
+
+
+def test_several_processes_find_what_one_does(members, check, monkeypatch):
+    alone = check(members).replay
+    monkeypatch.setattr("servedby.evidence.verify.BYTES_FOR_A_PROCESS", 1)
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    shared = check(members).replay
+
+    assert (shared.entries, shared.last, shared.banks) == (alone.entries, alone.last, alone.banks)

@@ -81,10 +81,14 @@ def test_one_slip_into_counting_is_set_aside_but_a_majority_is_no_model(scorer, 
     assert (majority.decision, majority.results) == (Decision.NOT_MODEL, ())
 
 
-def test_a_skewed_answer_is_flagged(scorer, rng):
+def test_a_skewed_answer_is_counted_and_left_out_of_the_ranking(scorer, rng):
     skewed = tuple(200 + number * 155 // 355 for number in PRO.answer(300, rng))
+    plain = write(PRO, rng, 2)
 
-    assert scorer.analyse([skewed, *write(PRO, rng, 2)]).skewed == 1
+    analysis = scorer.analyse([skewed, *plain])
+
+    assert (analysis.skewed, analysis.answers, analysis.results) == (1, 2, scorer.analyse(plain).results)
+    assert scorer.analyse([skewed]).decision is Decision.UNSCORABLE
 
 
 def test_no_answer_is_unscorable(scorer):

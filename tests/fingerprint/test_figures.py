@@ -1,118 +1,114 @@
-"""A quick, seeded part of the benchmark in docs/figures.md."""
+"""A quick, seeded part of the benchmark in docs/figures.md, on real answers."""
 
-import random
+from collections import Counter
 
-import msgspec
 import pytest
 
-from benchmarks import (
-    attribution_figures,
-    channel_figures,
-    drift_figures,
-    identity_figures,
-    monitor_figures,
-    nested_figures,
-)
-from benchmarks.accuracy import other_channels, read_answers
+from benchmarks import attribution_figures, drift_figures, identity_figures, monitor_figures
+from benchmarks.accuracy import PUBLISHED, read_answers
 from servedby.fingerprint.discriminant import fit
+from servedby.fingerprint.identity import IdentityState, identity_of
 from servedby.fingerprint.scoring import Decision
-from servedby.simulator.models import MODELS
-from tests.support.answers import reference
+from servedby.fingerprint.screen import seems_random
 
 
 @pytest.fixture(scope="module")
 def answers(corpus):
+    return read_answers(corpus / PUBLISHED)
+
+
+@pytest.fixture(scope="module")
+def splits(answers):
+    return identity_figures.by_environments(answers)
+
+
+@pytest.fixture(scope="module")
+def rounds(splits):
+    runs = [(split.scorer, model, run) for split in splits for (model, _), run in split.runs.items()]
+    return [(scorer, model, run[at : at + 3]) for scorer, model, run in runs for at in range(0, len(run), 3)]
+
+
+@pytest.fixture(scope="module")
+def small_bank(corpus):
     return read_answers(corpus / "unified_reference.jsonl")
-
-
-@pytest.fixture(scope="module")
-def whole(answers):
-    return fit(answers)
-
-
-@pytest.fixture(scope="module")
-def held_out(answers):
-    return identity_figures.hold_out(answers)
-
-
-@pytest.fixture(scope="module")
-def repeats(corpus):
-    batches = [read_answers(path) for path in sorted((corpus / "repeats").glob("*.json"))]
-    return {batch[0].model.id: [answer.numbers for answer in batch] for batch in batches}
 
 
 def values(figures):
     return [figure.value for figure in figures]
 
 
-def test_held_out_real_answers_are_attributed(whole, held_out):
-    trials = [(model, scorer, lists) for model, rounds in held_out.items() for scorer, lists in rounds]
+def test_held_out_rounds_are_attributed(rounds):
+    found = Counter()
+    for scorer, model, lists in rounds:
+        analysis = scorer.analyse(lists)
+        found[analysis.decision] += 1
+        for best in analysis.results[:1]:
+            found.update(
+                right=best.model == model.id, family=best.family == model.family, stated=best.probability
+            )
 
-    singles = [(model, scorer.analyse([one]).results[0]) for model, scorer, lists in trials for one in lists]
-    correct = sum(best.model == model.id for model, best in singles)
-    assert correct >= 355
-    assert sum(best.probability for _, best in singles) == pytest.approx(correct, rel=0.03)
-
-    rounds = [(model, scorer.analyse(lists)) for model, scorer, lists in trials if len(lists) == 3]
-    assert all(one.results[0].model in {model.id, *whole.twins(model.id)} for model, one in rounds)
-    assert sum(analysis.decision is Decision.UNKNOWN for _, analysis in rounds) <= 4
-
-
-def test_lists_that_no_model_wrote_are_screened_and_ragged_ones_are_not(corpus, whole):
-    ragged = read_answers(corpus / "ragged.jsonl")
-    attributed, screened, _ = values(attribution_figures.screen_figures([whole], ragged, 10))
-    assert (attributed, screened) == (0, 0)
+    assert found["right"] >= 0.96 * len(rounds)
+    assert found["family"] >= 0.995 * len(rounds)
+    assert found["stated"] == pytest.approx(found["right"], rel=0.02)
+    assert found[Decision.UNKNOWN] <= 0.08 * len(rounds)
+    assert found[Decision.NOT_MODEL] <= 1
 
 
-def test_identity_spares_honest_models_and_catches_swaps_and_mixtures(whole, held_out, repeats):
-    accused, _ = values(identity_figures.honest_figures(held_out, whole, repeats))
-    swaps, mixtures, _ = values(identity_figures.swap_figures(held_out, most_pairs=100))
+def test_real_lists_that_seem_random_are_mostly_cleared_and_no_generators_list_is(splits, rounds):
+    plain = [scorer.analyse([each]) for scorer, _, lists in rounds for each in lists if seems_random(each)]
 
-    assert accused == 0
-    assert swaps >= 98
-    assert mixtures >= 87
+    assert len(plain) > 40
+    assert sum(analysis.decision is Decision.NOT_MODEL for analysis in plain) <= len(plain) / 4
+    assert attribution_figures.screen_figure(splits[0].scorer, 100).value == 0
 
 
-def test_a_bank_of_half_the_environments_catches_four_mixtures_in_five(answers):
-    caught, accused = values(identity_figures.half_bank_figures(answers))
-    assert caught >= 0.8 * 2 * 462
+def test_honest_runs_end_in_a_match(splits):
+    undecided, accused = values(identity_figures.honest_figures(splits))
+    assert undecided <= 0.03
     assert accused == 0
 
 
-def test_no_other_channel_reads_as_another_family(corpus, whole):
-    misnamed, _, _, accused = values(channel_figures.channel_figures(whole, other_channels(corpus)))
-    assert (misnamed, accused) == (0, 0)
+def test_no_run_at_another_effort_or_host_is_a_mismatch(answers):
+    unstated, stated, _ = values(identity_figures.other_run_figures(identity_figures.by_runs(answers)))
+    assert (unstated, stated) == (0, 0)
 
 
-def test_an_honest_target_costs_about_one_probe_an_interval(whole, held_out, repeats):
-    assert max(values(monitor_figures.cost_figures(held_out, whole, repeats, orders=1))) <= 1.15
+def test_near_twins_are_told_apart_and_true_twins_are_not(splits):
+    still_match, _ = values(identity_figures.near_figures(splits))
+
+    assert still_match <= 0.1
+    for split in splits:
+        assert split.scorer.twins("deepseek-v4-pro") == {"deepseek-v4-pro-0813"}
+        assert not split.scorer.twins("mimo-v2.5-pro")
 
 
-def test_a_swap_pages_in_its_first_interval(held_out):
-    assert next(monitor_figures.swap_figures(held_out, most_pairs=50)).value >= 48
+def test_swaps_and_mixtures_are_caught(splits):
+    strangers, mixtures, relatives, *_ = values(identity_figures.swap_figures(splits, most_pairs=30))
+    assert min(strangers, relatives) >= 0.93
+    assert mixtures >= 0.88
 
 
-def test_a_swap_is_one_change_within_nine_answers(answers):
-    named, changed, paged = values(monitor_figures.half_bank_figures(answers, most_pairs=15))
-    assert min(named, changed, paged) >= 14
+def test_an_honest_target_raises_nothing_and_costs_about_one_probe_an_interval(splits):
+    cost, alarms = values(monitor_figures.honest_figures(splits, every=3))
+    assert cost <= 1.15
+    assert alarms == 0
 
 
-def test_drift_finds_swaps_and_spares_honest_models(answers, repeats):
-    figures = drift_figures.drift_figures(answers, repeats, most_pairs=20, shuffles=1)
-    _, strangers, relatives, honest = values(figures)
-    assert (strangers, honest) == (20, 0)
-    assert relatives >= 32
+def test_a_swap_pages_in_its_first_interval(splits):
+    assert next(monitor_figures.swap_figures(splits, most_pairs=12)).value >= 11 / 12
 
 
-def test_the_nested_search_finds_real_labels_and_gains_nothing_on_meaningless_ones():
-    answers = reference(list(MODELS.values())[::2], 18)
-    lists = random.Random(0).sample([answer.numbers for answer in answers], len(answers))
-    shuffled = [msgspec.structs.replace(a, numbers=other) for a, other in zip(answers, lists, strict=True)]
+def test_drift_finds_swaps_and_spares_honest_models(small_bank):
+    strangers, _, honest = values(drift_figures.drift_figures(small_bank, most_pairs=12))
+    assert (strangers, honest) == (1, 0)
 
-    def accuracy(labelled):
-        chosen = nested_figures.choose([one for one in labelled if one.environment < "environment-3"])
-        tested = [one for one in labelled if one.environment >= "environment-3"]
-        return sum(chosen.judge([one.numbers])[0] == one.model.id for one in tested) / len(tested)
 
-    assert accuracy(answers) > 0.8
-    assert accuracy(shuffled) < 0.5
+def test_a_resellers_sampling_is_not_taken_for_another_model(corpus, small_bank):
+    """One reseller's Claude has the favourite values of another family, and its own order."""
+    scorer = fit(small_bank)
+    runs = drift_figures.by_run(read_answers(corpus / "other_channels.jsonl"))
+
+    for (model, _), own in runs.items():
+        readings = [scorer.analyse(own[at : at + 3]) for at in range(0, len(own), 3)]
+        assert all(each.prediction is None or each.results[0].family == model.family for each in readings)
+        assert identity_of(own, scorer, model.id, identity_figures.RATE).state is not IdentityState.MISMATCH

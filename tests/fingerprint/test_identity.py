@@ -12,7 +12,6 @@ from servedby.fingerprint.identity import (
     Identity,
     IdentityState,
     advance,
-    alarm_line,
     update_identity,
 )
 from servedby.fingerprint.scoring import STRONGEST_ODDS, Evidence
@@ -48,11 +47,11 @@ def follow(scorer, rounds, expect=PRO.id):
     return history
 
 
-def follow_evidence(rounds, rate=RATE, relatives=()):
+def follow_evidence(rounds, rate=RATE):
     identity, history = Identity(), []
     for round_ in rounds:
         for evidence in round_:
-            identity = advance(identity, evidence, set(relatives), alarm_line(rate))
+            identity = advance(identity, evidence, rate)
         history.append(identity)
     return history
 
@@ -62,12 +61,12 @@ def states(history):
 
 
 def test_long_honesty_does_not_hide_a_swap_and_match_returns_with_the_model(scorer, rng):
-    history = follow(scorer, [write(model, rng) for model in [PRO] * 40 + [LARGE] * 10 + [PRO] * 4])
+    history = follow(scorer, [write(model, rng) for model in [PRO] * 40 + [LARGE] * 10 + [PRO] * 8])
 
     assert history[0].state is MATCH
     assert MISMATCH not in states(history[:40])
     assert set(states(history[41:51])) == {MISMATCH}
-    assert (history[49].suspect, history[49].is_clear) == (LARGE.id, True)
+    assert history[49].suspect == LARGE.id
     assert (history[-1].state, history[-1].foreign_share) == (MATCH, None)
 
 
@@ -105,7 +104,7 @@ def test_a_generator_becomes_a_mismatch_with_no_suspect(scorer, rng):
     history = follow(scorer, [write(PRO, rng), *lists])
 
     assert states(history) == [MATCH, UNDECIDED, UNDECIDED, MISMATCH]
-    assert (history[-1].suspect, history[-1].is_clear) == (None, True)
+    assert history[-1].suspect is None
 
 
 def test_a_model_that_slips_into_counting_is_not_accused(scorer, rng):
@@ -156,7 +155,7 @@ def test_two_answers_can_match_but_not_mismatch_and_one_decides_nothing(scorer, 
 def test_no_bank_model_is_blamed_for_a_substitute_from_outside_the_bank(scorer, rng):
     last = follow(scorer, [write(make_models(20, seed=5)[0], rng) for _ in range(5)])[-1]
 
-    assert (last.state, last.suspect, last.is_clear) == (MISMATCH, None, True)
+    assert (last.state, last.suspect) == (MISMATCH, None)
 
 
 @pytest.mark.parametrize(("bank", "state"), [([PRO], UNDECIDED), ([PRO, LARGE], MATCH)])
@@ -198,12 +197,17 @@ def test_a_thin_pool_stays_a_mismatch_through_its_clean_rounds():
     assert set(states(history[30:])) == {MISMATCH}
 
 
-def test_a_relative_that_is_much_like_the_model_is_no_clear_mismatch():
-    relative = Evidence(odds=30, rival="relative", is_unlike=False, fits=False)
+def test_slight_leans_add_up_only_if_they_are_all_to_one_relative():
+    def lean(towards):
+        odds = {name: 3.0 if name == towards else 0.2 for name in ("near", "nearer")}
+        return Evidence(odds=0.9, rival=towards, is_unlike=False, fits=True, relatives=odds)
 
-    last = follow_evidence([[relative] * 3] * 3, relatives={"relative"})[-1]
+    steady = follow_evidence([lean("near")] for _ in range(20))
+    wavering = follow_evidence([lean("near"), lean("nearer")] for _ in range(200))
 
-    assert (last.state, last.is_clear) == (MISMATCH, False)
+    assert (steady[3].state, steady[3].is_in_doubt) == (UNDECIDED, True)
+    assert (steady[-1].state, steady[-1].suspect, steady[-1].foreign_share.high) == (MISMATCH, "near", 1)
+    assert set(states(wavering)) == {MATCH}
 
 
 def test_an_entry_that_is_slightly_off_does_not_add_up_to_a_mismatch():
@@ -218,14 +222,16 @@ def test_an_entry_that_is_slightly_off_does_not_add_up_to_a_mismatch():
 
 
 def test_the_worst_honest_model_passes_a_low_line_no_more_often_than_the_bound():
-    """Its odds average exactly 1, and it is unlike itself as often as is tolerated."""
-    rng, line, answers = random.Random(0), 6.0, 20_000
+    """All its odds average exactly 1, and it is unlike itself as often as is tolerated."""
+    rng, line, charts, answers = random.Random(0), 6, 4, 20_000
     identity, alarms = Identity(), 0
     for _ in range(answers):
-        odds = 30 * (rng.random() < 1 / 30)
-        evidence = Evidence(odds, "other", is_unlike=rng.random() < TOLERATED_UNLIKE, fits=True)
-        identity = advance(identity, evidence, set(), line)
-        if identity.state is MISMATCH:
+        odds, *near = (30 * (rng.random() < 1 / 30) for _ in range(3))
+        evidence = Evidence(
+            odds, "other", rng.random() < TOLERATED_UNLIKE, True, dict(zip("ab", near, strict=True))
+        )
+        identity = advance(identity, evidence, RATE)
+        if max([identity.strangeness, *identity.charts.values()]) >= line:
             identity, alarms = Identity(), alarms + 1
 
-    assert 0 < alarms <= 2 * answers * math.exp(-line)
+    assert 0 < alarms <= charts * answers * math.exp(-line)

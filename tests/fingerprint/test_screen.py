@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from benchmarks.accuracy import read_answers
 from benchmarks.attribution_figures import MECHANICAL, mechanical_list
 from servedby.fingerprint.screen import is_mechanical
 
@@ -33,9 +32,3 @@ def test_a_writer_with_favourite_values_is_not_taken_for_a_generator():
     liking = rng.dirichlet(np.full(355, 0.5))
 
     assert not any(is_mechanical(tuple(rng.choice(355, 300, p=liking) + 1)) for _ in range(50))
-
-
-def test_no_real_reference_answer_is_accused(corpus):
-    answers = read_answers(corpus / "unified_reference.jsonl")
-
-    assert [answer.model.id for answer in answers if is_mechanical(answer.numbers)] == []

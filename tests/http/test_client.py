@@ -6,6 +6,7 @@ from pathlib import Path
 
 import aiohttp.web
 import pytest
+from aiohttp.client_proto import ResponseHandler
 
 import servedby
 from servedby.alerts.heartbeat import beat
@@ -48,8 +49,28 @@ def test_only_the_wire_and_the_client_go_below_the_documented_interface_of_aioht
     private = {name for each in classes for name in dir(each) if name[0] == "_" != name[1]}
     private |= {name for each in classes for name in getattr(each, "ATTRS", ())}
 
-    nodes = nodes_outside("traffic/wire/", "http/client.py", "simulator/")
+    nodes = nodes_outside("traffic/wire/", "http/client.py", "http/internals.py", "simulator/")
     assert [f"{name}:{node.lineno}" for name, node in nodes if is_private(node)] == []
+
+
+async def test_the_private_names_of_aiohttp_are_used_in_one_module():
+    loop = asyncio.get_running_loop()
+    client = ResponseHandler(loop)
+    async with aiohttp.ClientSession() as session:
+        server = aiohttp.web.Server(None)()
+        objects = (client, server, session, session.connector, aiohttp.StreamReader(client, 1, loop=loop))
+        private = {name for each in objects for name in dir(each) if name[0] == "_" != name[1]}
+
+    def names(node):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("aiohttp"):
+            return {alias.name for alias in node.names if alias.name.startswith("_")}
+        return {getattr(node, "attr", None), getattr(node, "name", None)} & private
+
+    private -= {"_connector", "_request", "_size"}  # We have our own of these names.
+    places = ("traffic/wire/", "http/")
+    used = {(file, name) for file, node in nodes_outside() if file.startswith(places) for name in names(node)}
+    assert {each for each in used if each[0] != "http/internals.py"} == set()
+    assert ("http/internals.py", "_payload") in used
 
 
 def test_the_admin_port_does_not_use_the_wire():
@@ -63,8 +84,8 @@ def test_there_is_no_second_client():
             return ast.unparse(node.func).endswith(("ClientSession", "TCPConnector"))
         return bool({"urllib.request", "http.client", "requests", "httpx"} & set(imported(node)))
 
-    # Notices go through apprise, which has a client of its own.
-    others = nodes_outside("http/client.py", "alerts/notify.py")
+    # Notices go through apprise's client. Commands call the proxy with urllib, which is quick to import.
+    others = nodes_outside("http/client.py", "alerts/notify.py", "cli/shared/calling.py", "simulator/")
     assert [name for name, node in others if is_client(node)] == []
 
 

@@ -221,7 +221,7 @@ async def test_a_target_is_probed_raw_with_its_own_settings_and_its_current_key(
         "messages": messages,
         "stream": False,
         "user": "u",
-        "max_completion_tokens": OUTPUT_LIMIT,
+        "max_tokens": OUTPUT_LIMIT,
     }
     assert (request.headers["api-key"], request.headers["x-team"]) == (KEY, "a")
     assert "servedby" not in repr(request).lower() and "Authorization" not in request.headers

@@ -11,13 +11,15 @@ import msgspec
 import pytest
 from aiohttp import web
 
+from servedby.dialects.app_request import AppRequest, ReplyFacts
 from servedby.dialects.base import Api, RequestSettings
 from servedby.errors import UserError
 from servedby.fingerprint.challenges import BUILT_IN_WORDINGS
 from servedby.http.retry_after import LONGEST_RETRY_AFTER, retry_after
 from servedby.probes.endpoint import Endpoint
+from servedby.probes.kinds.follow_up import FollowUpProbe
 from servedby.probes.kinds.numbers import NumberProbe
-from servedby.probes.result import Outcome
+from servedby.probes.result import HIDDEN_REASONING_TOKENS, Outcome
 from servedby.probes.sender import Sender
 from servedby.secret import Secret
 from tests.support.probing import CHALLENGE, KEY, PROBE, probe, sender_for
@@ -79,7 +81,7 @@ def serve(aiohttp_raw_server):
         pytest.param(b'{"code": 0, "data": ' + completion() + b"}", Outcome.ACCEPTED, id="an envelope"),
         pytest.param(chunk(LIST) + chunk("1")[:20], Outcome.CUT_OFF, id="cut inside an event"),
         pytest.param(chunk(LIST, "content_filter") + DONE, Outcome.REFUSAL, id="filtered at the end"),
-        pytest.param(chunk("<think>" + LIST, "stop") + DONE, Outcome.SHORT_LIST, id="only reasoning"),
+        pytest.param(chunk("<think>" + LIST, "stop") + DONE, Outcome.DAMAGED, id="only reasoning"),
         pytest.param(chunk(LIST) + b"data: {oops\n\n" + DONE, Outcome.MALFORMED, id="broken event"),
         pytest.param(b'{"detail": "no"}', Outcome.MALFORMED, id="other JSON"),
         pytest.param(event(payload={"text": LIST}) + DONE, Outcome.MALFORMED, id="unknown events"),
@@ -284,7 +286,7 @@ async def test_an_error_that_quotes_the_system_prompt_loses_its_words(serve):
     )
     other = await probe(await serve(b"no such model", status=400), system_prompt=prompt)
 
-    assert (quoting.detail, other.detail) == ("http_error (HTTP 400)", "HTTP 400: no such model")
+    assert (quoting.detail, other.detail) == ("HTTP 400", "HTTP 400: no such model")
 
 
 @pytest.fixture
@@ -311,10 +313,7 @@ def picky(aiohttp_raw_server):
     [
         (lambda body: "stream_options" in body and '{"loc": ["body", "stream_options"]}', ["stream_options"]),
         (lambda body: "stream_options" in body and "include_usage is not supported", ["stream_options"]),
-        (
-            lambda body: "max_completion_tokens" in body and "max_tokens is too large",
-            ["max_completion_tokens"],
-        ),
+        (lambda body: "max_tokens" in body and "Use 'max_completion_tokens' instead", ["max_tokens"]),
         (
             lambda body: 9000 in body.values() and "9000 is more than the context",
             ["max_completion_tokens", "max_tokens"],
@@ -380,7 +379,7 @@ async def test_a_private_probe_keeps_its_numbers_and_no_words(serve):
         async with sender_for(url) as sender:
             [result] = await sender.send([private])
         assert "marked" not in repr(result) and result.text in (LIST, "")
-        assert result.accepted or result.detail == "http_error (HTTP 400)"
+        assert result.accepted or result.detail == "HTTP 400"
 
 
 @pytest.mark.parametrize(
@@ -395,3 +394,69 @@ async def test_a_private_probe_keeps_a_request_id_that_quotes_nothing(aiohttp_ra
     async with sender_for((await aiohttp_raw_server(handle)).make_url("/v1")) as sender:
         [result] = await sender.send([private])
     assert (result.accepted, result.request_id) == (True, kept)
+
+
+def follow_up(**fields):
+    body = json.dumps({"model": "m", "messages": [{"role": "user", "content": "Hi"}], **fields}).encode()
+    original = AppRequest(Api.CHAT, "/v1/chat/completions", (), body, ReplyFacts(), 0.0, None)
+    return FollowUpProbe.of(CHALLENGE, original, with_apps_key=True)
+
+
+async def test_a_follow_up_goes_again_with_the_apps_own_limit(picky):
+    async with await picky(lambda body: body["max_tokens"] > 4096 and "max_tokens is above 4096") as sender:
+        [result] = await sender.send([follow_up(max_tokens=4000)])
+
+    assert result.accepted
+    assert [body["max_tokens"] for body in picky.bodies] == [8192, 4000]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        completion("The host is 10.20.30.40"),
+        chunk("It is 10.20.30.40, port 80"),
+        chunk("10.20.30.40", "length"),
+    ],
+)
+async def test_a_failed_follow_up_keeps_no_numbers(serve, body):
+    async with sender_for(await serve(body)) as sender:
+        [result] = await sender.send([follow_up()])
+
+    assert (result.accepted, result.text, result.numbers) == (False, "", ())
+
+
+async def test_silence_after_a_tool_result_is_no_damage(serve):
+    in_loop = follow_up(messages=[{"role": "tool", "content": "42"}])
+
+    async with sender_for(await serve(completion(""))) as sender:
+        results = await sender.send([in_loop, follow_up()])
+
+    assert [result.outcome for result in results] == [Outcome.SHORT_LIST, Outcome.DAMAGED]
+
+
+NUMBERS = [f"{7 * index * index % 355 + 1}, " for index in range(300)]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "words"),
+    [
+        ([piece for piece in NUMBERS for _ in range(2)], "chunks that came twice"),
+        ([piece.replace(" ", "\u0120") for piece in NUMBERS], "a tokenizer's own marks"),
+        ([*NUMBERS, "!" * 2000], "one token without end"),
+        ([], "came back empty"),
+    ],
+)
+async def test_a_damaged_reply_is_named_and_gives_no_numbers(serve, pieces, words):
+    result = await probe(await serve(b"".join(map(chunk, pieces)) + chunk(finish="stop") + DONE))
+
+    assert (result.outcome, result.numbers) == (Outcome.DAMAGED, ())
+    assert words in result.detail
+
+
+@pytest.mark.parametrize(("reasoning", "hidden"), [(None, HIDDEN_REASONING_TOKENS), ("Let me pick some.", 0)])
+async def test_without_usage_reasoning_that_is_not_shown_is_still_charged(serve, reasoning, hidden):
+    stream = event(choices=[{"delta": {"reasoning": reasoning}}]) + chunk(LIST, "stop")
+
+    result = await probe(await serve(stream))
+
+    assert 0 < result.billed_tokens[1] - hidden < len(LIST)

@@ -33,8 +33,8 @@ async def ask(provider):
 
             url, reader = dialect.url(provider.url, settings), ReplyReader(dialect)
             async with http.post(url, json=body | (extra or {}), headers={"api-key": key}) as response:
-                update = reader.read_reply(await response.read())
-            ask.shape = reader.shape
+                update = reader.read_whole(await response.read())
+            ask.shape = update.shape
             return update
 
         yield ask
@@ -43,7 +43,7 @@ async def ask(provider):
 @every_api
 async def test_a_turn_adds_a_constant_and_the_rest_is_cached(ask, api):
     added = set()
-    for text in (LONG, LONG * 2):
+    for text in (LONG, f"Twice: {LONG * 2}"):
         original, followed = await ask(text, api=api), await ask(text, CHALLENGE.prompt, api=api)
         added.add(followed.usage.input_tokens - original.usage.input_tokens)
 

@@ -2,10 +2,11 @@ import asyncio
 
 from sqlalchemy import insert, select
 
-from servedby.store import journal, leases, outbox, record, retention, spending, tables, targets, traffic
+from servedby.store import journal, leases, outbox, retention, spans, spending, tables, targets, traffic
 from servedby.store.journal import SEGMENT_LENGTH, Point
 from servedby.store.spending import DaySpend, Spend
-from servedby.store.traffic import Slice, TrafficTotal
+from servedby.store.traffic import Slice
+from servedby.totals import Totals
 
 NOW = 1_800_000_000.0
 HOUR = 3600
@@ -44,12 +45,18 @@ async def test_spending_counts_for_24_hours_and_estimates_can_be_corrected(datab
     assert (await database.read(spending.last_day, NOW + DAY + 60, ["a"]))["a"].total.probes == 3
 
 
-async def test_traffic_totals_add_up(database):
-    for start, end in ((NOW - DAY, NOW - DAY + 1), (NOW, NOW + 9), (NOW, NOW + 1), (NOW + 20, NOW + 21)):
-        await database.write(traffic.add, {Slice("main", "m'; --", start): (end, TrafficTotal(1, 10, 2**33))})
+async def test_traffic_totals_add_up_and_a_slice_that_is_written_again_counts_once(database):
+    for start, end in (
+        (NOW - DAY, NOW - DAY + 1),
+        (NOW, NOW + 9),
+        (NOW, NOW + 9),
+        (NOW + 6, NOW + 7),
+        (NOW + 20, NOW + 21),
+    ):
+        await database.write(traffic.add, [Slice("main", "m'; --", start, end, "", Totals(1, 10, 2**33))])
 
     total = await database.read(traffic.total, "main", "m'; --", NOW + 5, NOW + 20)
-    assert total == TrafficTotal(2, 20, 2**34)
+    assert total == Totals(2, 20, 2**34)
 
 
 async def test_only_changed_statuses_are_read_again(database):
@@ -99,7 +106,7 @@ async def test_starts_on_a_clock_a_year_ahead_prune_nothing_that_a_right_clock_k
     now = NOW + 5 * SEGMENT_LENGTH * HOUR
     await database.write(spending.charge, "a", now - HOUR, Spend(1, 100, 0), extra=False)
     await database.write(outbox.enqueue, "slack", now - HOUR, "opened")
-    await database.write(traffic.add, {Slice("main", "m", now - HOUR): (now, TrafficTotal(1))})
+    await database.write(traffic.add, [Slice("main", "m", now - HOUR, now, "", Totals(1))])
 
     for start in (now + 365 * DAY, now + 365 * DAY + HOUR):
         await database.write(spending.charge, "a", start, Spend(1, 100, 0), extra=False)
@@ -130,11 +137,27 @@ async def test_a_clock_that_goes_back_shortens_no_verdicts_time(database):
     for position, (at, is_verified) in enumerate(
         [(100, True), (120, True), (130, False), (140, True), (160, True)]
     ):
-        await database.write(record.note_verdict, "a", position, at, at + 30, is_verified)
-    await database.write(record.note_verdict, "a", 5, 150, 180, False)
+        await database.write(
+            spans.note_verdict, "a", position, spans.VerdictSpan(at, at + 30, is_verified, 0)
+        )
+    await database.write(spans.note_verdict, "a", 5, spans.VerdictSpan(150, 180, False, 0))
 
-    spans = await database.read(record.read_spans, 0, "a")
-    assert (sorted(spans["a", True]), sorted(spans["a", False])) == (
-        [(100, 130), (140, 190)],
-        [(130, 140), (150, 180)],
-    )
+    found = sorted(each[:3] for each in (await database.read(spans.read_spans, 0, "a"))["a"])
+    assert found == [(100, 130, True), (130, 140, False), (140, 190, True), (150, 180, False)]
+
+
+async def test_joined_slices_keep_their_sum_and_never_reach_across_a_cut_an_hour_or_a_price(database):
+    hour = NOW - NOW % HOUR
+    seconds = [*range(-3, 10), 700]
+    slices = [Slice("main", "m", hour + at, hour + at + 1, "a" * (at == 9), Totals(1)) for at in seconds]
+    await database.write(traffic.add, slices)
+
+    ((*product, since),) = await database.read(traffic.to_join, hour + 100)
+    await database.write(traffic.join, *product, since, hour + 100, {hour + 2, hour + 5.5})
+
+    def read(connection):
+        rows = connection.execute(tables.traffic.select().order_by("started_at"))
+        return [(row.started_at - hour, row.requests) for row in rows]
+
+    assert await database.read(read) == [(-3, 3), (0, 2), (2, 3), (5, 1), (6, 3), (9, 1), (700, 1)]
+    assert await database.read(traffic.to_join, hour + 100) == []

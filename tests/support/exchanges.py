@@ -11,20 +11,23 @@ from multidict import CIMultiDict
 from servedby.dialects.table import route_of
 from servedby.traffic.memory import Memory
 from servedby.traffic.observer import observer_for
-from servedby.traffic.sampling.measure import measure
 
 
 @functools.cache
-def exchanges(corpus):
-    """Those that succeeded. Each gains the `model` that it asked for."""
-    file = corpus.parent / "exchanges" / "exchanges.jsonl.zst"
+def recorded(corpus, name):
+    """The lines of one file of recordings."""
+    file = corpus.parent / "exchanges" / name
     if not file.is_file():
         pytest.skip("no recorded exchanges beside the corpus")
-    with zstandard.open(file) as stream:
-        recorded = [json.loads(line) for line in io.TextIOWrapper(stream, encoding="utf-8")]
+    with (zstandard.open if name.endswith(".zst") else open)(file, "rb") as stream:
+        return [json.loads(line) for line in io.TextIOWrapper(stream, encoding="utf-8")]
 
+
+@functools.cache
+def exchanges(corpus, name="exchanges.jsonl.zst"):
+    """Those that succeeded. Each gains the `model` that it asked for."""
     found = []
-    for exchange in recorded:
+    for exchange in recorded(corpus, name):
         route = route_of(exchange["path"])
         if route and exchange["status"] == 200 and exchange["body"].lstrip()[:1] in "{[de:":
             model = route[0].model_in_path(exchange["path"]) or exchange["request"]["model"]
@@ -34,7 +37,7 @@ def exchanges(corpus):
 
 def documents(exchange):
     """The reply, or each event of a stream."""
-    if "event-stream" not in exchange["headers"]["content-type"]:
+    if "event-stream" not in exchange["headers"].get("content-type", "event-stream"):
         return [json.loads(exchange["body"])]
     return [json.loads(line[5:]) for line in exchange["body"].split("\n") if line.startswith("data: {")]
 
@@ -47,11 +50,3 @@ def observe(exchange):
         observer.feed(body[offset : offset + 4096])
     observer.close()
     return observer
-
-
-def sample(exchange):
-    """Its labels and measurements, as the proxy would take them."""
-    request, reply = json.dumps(exchange["request"]).encode(), observe(exchange)
-    return measure(
-        route_of(exchange["path"])[0], exchange["model"], request, len(request), reply, reply.model or ""
-    )

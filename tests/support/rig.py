@@ -85,11 +85,15 @@ class Rig(Client):
             await self.app.scheduler.tick()
             return not self.app.scheduler.busy_targets
 
+        async def is_measured():
+            return not self.app.plane.measuring.waiting
+
         async def is_announced():
             return not await self.app.dispatcher.tick()
 
         await self.app.keeper.settled.wait()
         self.app.scheduler.start_probing()
+        await eventually(is_measured)
         await self.app.windows.tick()
         await eventually(is_quiet)
         await eventually(is_announced)

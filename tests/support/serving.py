@@ -66,8 +66,15 @@ class Metrics:
 class Client:
     """Calls a proxy whose ``url`` (traffic) and ``admin`` origins are set."""
 
+    @property
+    def operator(self):
+        """The headers of an operator's call, with the token that the proxy generated, if it did."""
+        file = self.config_file.parent / self.config.get("data_dir", "") / "admin-token"
+        return {"Authorization": f"Bearer {file.read_text().strip()}"} if file.is_file() else {}
+
     async def call(self, method, path, **options):
         """The status and the body, decoded if it is JSON, of a call to the admin port."""
+        options.setdefault("headers", self.operator)
         async with aiohttp.request(method, self.admin + path, **options) as reply:
             is_json = reply.content_type == "application/json"
             return reply.status, await (reply.json() if is_json else reply.text())

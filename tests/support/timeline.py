@@ -1,5 +1,6 @@
 """One target's monitor, fed with simulated rounds an hour apart."""
 
+import dataclasses
 import functools
 
 import msgspec
@@ -19,7 +20,13 @@ TWIN, OTHER_TWIN = TWINS
 # Models of families that no test bank holds.
 STRANGERS = {model.id: model for model in make_models(12, seed=7)[::4]}
 STRANGER, OTHER_STRANGER, _ = STRANGERS
-EVERY_MODEL = MODELS | STRANGERS
+
+# One answer often mistakes the first of these for `PRO`. The second has its habits under a release's name.
+NEAR_TWIN, RELEASE = "sim-aurora-plus", f"{PRO}-0915"
+_NUDGED = MODELS[PRO].traits + 0.36 * np.random.default_rng(0).standard_normal(len(MODELS[PRO].traits))
+KIN = {name: dataclasses.replace(MODELS[PRO], id=name, traits=_NUDGED) for name in (NEAR_TWIN, RELEASE)}
+
+EVERY_MODEL = MODELS | STRANGERS | KIN
 
 RATE = 1 / 8760  # For one answer.
 HOUR = 3600
@@ -53,6 +60,8 @@ def written_by(model, count, seed=0):
 
 
 class Timeline:
+    allows_faults = False
+
     def __init__(self, expect=PRO, *, has_bank=True, seed=0, **policy):
         self.policy = Policy(expect, **{"false_alarm_rate": RATE, "setup": "first", **policy})
         self.scorer = bank() if has_bank else None
@@ -64,7 +73,7 @@ class Timeline:
 
     @property
     def verdict(self):
-        return monitor.verdict_of(self.state)
+        return self.state.verdict
 
     @property
     def alerts(self):
@@ -76,7 +85,7 @@ class Timeline:
 
     @property
     def ever_paged(self):
-        return any(monitor.verdict_of(step.state).severity == "page" for step in self.steps)
+        return any(step.state.verdict.severity == "page" for step in self.steps)
 
     def events(self, kind):
         return [event for step in self.steps for event in step.events if event.kind == kind]
@@ -90,6 +99,13 @@ class Timeline:
             self.observe(self._answers(writers, challenges, claims), trusted)
         return self
 
+    def recover(self, model):
+        """Two rounds on the schedule, and then those that the monitor asks for."""
+        self.serve(model, 2)
+        while self.wants_round:
+            self.serve(model)
+        return self
+
     def observe(self, answers, reference=()):
         self.now += HOUR
         return self._take(monitor.observe_round(self.state, answers, self.context, reference))
@@ -101,8 +117,9 @@ class Timeline:
     def context(self):
         return Context(self.now, 100 * len(self.steps), self.policy, self.scorer, self.entries)
 
-    def accept(self, reason="planned"):
-        return self._take(monitor.accept(self.state, self.context, reason))
+    def accept(self, reason="planned", kind=None):
+        kinds = monitor.covered_by_acceptance(self.verdict, kind)
+        return self._take(monitor.accept(self.state, self.context, reason, kinds))
 
     def change_bank(self, scorer, **policy):
         self.scorer = scorer
@@ -117,6 +134,7 @@ class Timeline:
         # Through JSON at every step, as in the proxy.
         self.state = msgspec.json.decode(msgspec.json.encode(step.state), type=MonitorState)
         assert self.state == step.state
+        assert self.allows_faults or not step.errors
         self.steps.append(step)
         return self
 

@@ -27,6 +27,7 @@ class Rig:
         self.plane = None
         self.objections = {}
         self.mismatches = set()
+        self.trials = 0
         self._servers = []
         self._apps = []
 
@@ -68,6 +69,10 @@ class Rig:
 
     def has_mismatch(self, target):
         return target in self.mismatches
+
+    def takes_trial(self, target):
+        self.trials -= 1
+        return self.trials >= 0
 
     def is_probe_key(self, upstream, key):
         return key == PROBE_KEY

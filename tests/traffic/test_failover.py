@@ -1,16 +1,20 @@
 import gzip
 import json
+import re
+from pathlib import Path
 
 import pytest
 
+from servedby.config.loading import load_config
 from servedby.config.schema import Keyed, OnMismatch, Target
 from servedby.dialects.base import Api
-from servedby.dialects.stored_state import stored_state
+from servedby.dialects.server_state import stored_state
 from servedby.files import MIB
 from servedby.secret import Secret
 from servedby.traffic import body
+from tests.traffic import samples
 from tests.traffic.rig import MODEL, PROBE_KEY, upstream_at
-from tests.traffic.sockets import LAST_CHUNK, STREAM_HEAD, chunk, request
+from tests.traffic.sockets import LAST_CHUNK, STREAM_HEAD, chunk, reply, request
 
 CHAT = "/v1/chat/completions"
 SPARE_KEY = "sk-spare-key"
@@ -125,6 +129,27 @@ async def test_the_spares_key_is_not_lent_to_any_other_key(rig, start, lines):
     assert "key that may fail over" in await refused(rig, request(CHAT, ASKED, *lines))
 
 
+async def test_the_manuals_example_serves_an_app_with_its_own_key_and_no_stranger(rig, tmp_path, monkeypatch):
+    rig.upstream, rig.spare = await rig.server(), await rig.server()
+    manual = (Path(__file__).parents[2] / "docs" / "guard.md").read_text()
+    example = re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1]
+    for host, server in (("reseller.example", rig.upstream), ("api.vendor.example", rig.spare)):
+        example = example.replace(f"https://{host}", server.url)
+    for name in re.findall(r"api_key_env: (\w+)", example):
+        monkeypatch.setenv(name, f"sk-{name}")
+    (tmp_path / "servedby.yaml").write_text(example)
+    config = load_config(tmp_path / "servedby.yaml")
+    await rig.serve(config.upstreams, config.targets)
+    rig.objections["flagship"] = "It answers like another model."
+
+    def asking(key):
+        return request(CHAT, b'{"model": "gpt-6-sol"}', b"Authorization: Bearer " + key)
+
+    assert "`failover_keys`" in await refused(rig, asking(b"sk-a-guess"))
+    forwarded, answer = await rig.exchange(asking(b"sk-APP_API_KEY"), server=rig.spare)
+    assert (forwarded.header("Authorization"), answer.status) == ("Bearer sk-VENDOR_API_KEY", 200)
+
+
 async def test_named_keys_replace_the_probe_key(rig, start):
     await start(failover_keys=(Keyed(api_key_env="APP_KEY"),))
 
@@ -190,6 +215,82 @@ STAYING = {
 async def test_a_request_that_cannot_move_is_refused_with_the_cause(rig, start, cause):
     await start()
     assert cause in await refused(rig, STAYING[cause])
+    [counted] = rig.plane.results.failovers("flagship")
+    assert (counted.requests, counted.result != "served", bool(counted.remedy)) == (1, True, True)
+
+
+async def test_a_repeated_model_is_changed_in_every_place(rig, start):
+    await start()
+    sends = request(CHAT, b'{"model": "other",' + ASKED[1:], AUTHORIZED)
+
+    forwarded, _ = await rig.exchange(sends, server=rig.spare)
+
+    assert forwarded.body == b'{"model": "spare-model",' + READDRESSED[1:]
+
+
+async def test_what_became_of_each_request_is_counted(rig, start):
+    await start()
+    statuses = ["200 OK", "401 No", "401 No", "400 Bad", "529 Busy"]
+    for status in statuses:
+        answer = reply(
+            b'{"choices": [{"message": {"content": "a"}, "finish_reason": "stop"}]}', status=status
+        )
+        await rig.exchange(request(CHAT, ASKED, AUTHORIZED), answer, rig.spare)
+    await rig.refusal(request(CHAT, ASKED))
+    await rig.refusal(request("/v1/responses", ASKED, AUTHORIZED))
+    await rig.outcomes()
+
+    counts = rig.plane.results.failovers("flagship")
+    assert "spare target's key" in counts[0].remedy
+    assert {each.result.value: each.requests for each in counts} == {
+        "spare_refused_key": 2,
+        **dict.fromkeys(
+            ["served", "spare_refused_request", "spare_failed", "key_not_allowed", "other_api"], 1
+        ),
+    }
+
+
+@pytest.mark.parametrize("encoding", ["identity", *samples.COMPRESSORS])
+async def test_a_key_that_the_spare_quotes_does_not_reach_the_app(rig, start, encoding):
+    gateway = "0123456789abcdefXYZ"
+    await start(spare={"headers": {"X-Gateway": Secret(gateway), "X-Version": Secret("2023-06-01")}})
+    quote = f"{SPARE_KEY} and {gateway} of 2023-06-01".encode()
+    content = samples.COMPRESSORS.get(encoding, bytes)(quote)
+    lines = (b"X-Echo: " + quote, b"Content-Encoding: " + encoding.encode())
+    answer = reply(content, *lines, status=f"401 {SPARE_KEY}")
+
+    _, answer = await rig.exchange(request(CHAT, ASKED, AUTHORIZED), answer, rig.spare)
+
+    hidden = f"{'*' * len(SPARE_KEY)} and {'*' * len(gateway)} of 2023-06-01"
+    assert (answer.status, answer.header("X-Echo"), answer.body.decode()) == (401, hidden, hidden)
+    assert SPARE_KEY.encode() not in answer.head
+
+
+async def test_a_key_that_is_split_between_a_streams_chunks_is_hidden_and_no_event_waits(rig, start):
+    await start()
+    app = await rig.app(request(CHAT, ASKED, AUTHORIZED))
+    spare = await rig.spare.accept()
+    await spare.read_message()
+    spare.send(b"HTTP/1.1 103 Early Hints\r\nLink: %b\r\n\r\n" % SPARE_KEY.encode() + STREAM_HEAD)
+    assert (await app.read_head()).header("Link") == "*" * len(SPARE_KEY)
+    await app.read_head()
+
+    for event in [b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'] * 3:
+        spare.send(chunk(event))
+        assert await app.read_chunk() == event
+    spare.send(chunk(b"data: " + SPARE_KEY[:5].encode()))
+    assert await app.read_chunk() == b"data: "
+    spare.send(chunk(SPARE_KEY[5:].encode() + b"\n\n"))
+    assert await app.read_chunk() == b"*" * len(SPARE_KEY) + b"\n\n"
+
+
+async def test_a_reply_that_cannot_be_checked_for_the_key_is_not_passed_on(rig, start):
+    await start()
+    answer = reply(SPARE_KEY.encode(), b"Content-Encoding: compress")
+
+    _, answer = await rig.exchange(request(CHAT, ASKED, AUTHORIZED), answer, rig.spare)
+
+    assert (answer.status, SPARE_KEY.encode() in answer.body) == (502, False)
 
 
 async def test_a_spare_with_a_mismatch_of_its_own_gets_nothing_even_if_it_only_observes(rig, start):
@@ -198,7 +299,7 @@ async def test_a_spare_with_a_mismatch_of_its_own_gets_nothing_even_if_it_only_o
     assert "mismatch or a block of its own" in await refused(rig, request(CHAT, ASKED, AUTHORIZED))
 
 
-async def test_a_request_that_had_to_be_let_go_for_want_of_memory_is_not_sent_again(rig, start, monkeypatch):
+async def test_a_request_that_gets_no_memory_in_time_is_told_to_try_again(rig, start, monkeypatch):
     monkeypatch.setattr(body, "PATIENCE_SECONDS", 0)
     await start()
     rig.plane.memory.most_bytes = 0

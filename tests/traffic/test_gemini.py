@@ -10,11 +10,11 @@ from google.genai import errors, types
 from servedby.config.loading import complete
 from servedby.config.schema import Blind, Config, Target
 from servedby.dialects.base import Api, Finish, RequestSettings
+from servedby.dialects.reader import read_reply
 from servedby.dialects.request import check_extra_body, key_headers, request_body
 from servedby.dialects.table import DIALECTS
 from servedby.dialects.usage import Usage
 from servedby.errors import UserError
-from servedby.traffic.tally import Totals
 from tests.support.exchanges import documents, exchanges
 from tests.traffic import samples
 from tests.traffic.rig import MODEL, upstream_at
@@ -55,7 +55,8 @@ async def test_the_sdks_request_is_counted_and_a_probe_is_addressed_and_built_li
 
     assert await call == ("Hi" if stream else "i")
     assert await rig.outcomes() == {("gemini", MODEL, "ok"): 1}
-    assert rig.ledger.take_totals() == {("main", MODEL): Totals(1, 11, 7)}
+    totals = rig.ledger.take_totals()["main", MODEL]
+    assert (totals.requests, totals.input_tokens, totals.output_tokens) == (1, 11, 7)
     assert rig.ledger.foreign_key_upstreams() == ["main"]
 
     settings = RequestSettings(
@@ -94,13 +95,13 @@ def test_real_replies_have_the_text_that_the_sdk_finds(corpus):
 
     for document in (document for exchange in recorded for document in documents(exchange)):
         response = types.GenerateContentResponse._from_response(response=document, kwargs={})
-        assert GEMINI.read_event(json.dumps(document).encode()).text == (response.text or "")
+        assert read_reply(GEMINI, json.dumps(document).encode()).text == (response.text or "")
 
 
 def test_a_stream_that_comes_as_an_array_is_read_whole():
-    update = GEMINI.read_reply(json.dumps([FIRST, LAST]).encode())
+    reply = read_reply(GEMINI, json.dumps([FIRST, LAST]).encode())
 
-    assert (update.text, update.other_output, update.usage) == ("Hi", 4, Usage(11, 7, 5))
+    assert (reply.text, reply.other_size, reply.usage) == ("Hi", 4, Usage(11, 7, 5))
 
 
 def test_a_target_may_name_its_model_as_googles_list_does():
@@ -112,9 +113,9 @@ def test_a_target_may_name_its_model_as_googles_list_does():
 
 
 def test_a_blocked_prompt_is_a_refusal():
-    update = GEMINI.read_reply(b'{"promptFeedback": {"blockReason": "SAFETY"}}')
+    reply = read_reply(GEMINI, b'{"promptFeedback": {"blockReason": "SAFETY"}}')
 
-    assert (update.finish, update.no_answer) == (Finish.REFUSAL, False)
+    assert (reply.finish, reply.lacks_answer) == (Finish.REFUSAL, False)
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,11 @@ from servedby.traffic import body
 from servedby.traffic.body import MOST_SEARCHED_BYTES
 from tests.traffic import samples
 from tests.traffic.rig import MODEL
-from tests.traffic.sockets import OK, reply, request, until
+from tests.traffic.sockets import OK, chunk, reply, request, until
 
 CHAT = samples.PATHS["chat"]
 MISMATCH = "it answers like another model"
+MULTIPART, GZIP = b"Content-Type: multipart/form-data; boundary=b", b"Content-Encoding: gzip"
 
 
 @pytest.fixture
@@ -23,6 +24,15 @@ async def blocking(rig):
 
 def naming(model=MODEL, *, after=0, before=0):
     return json.dumps({"input": "x" * after, "model": model, "tools": "x" * before}).encode()
+
+
+def form(model):
+    part = b'--b\r\nContent-Disposition: form-data; name="%b"\r\nContent-Type: a/b\r\n\r\n%b\r\n'
+    return part % (b"image", b"x" * MIB) + part % (b"model", model.encode()) + b"--b--\r\n"
+
+
+def websocket(target):
+    return request(target, b"", b"Connection: upgrade", b"Upgrade: websocket", method="GET")
 
 
 @pytest.mark.parametrize("api", samples.PATHS)
@@ -63,56 +73,88 @@ async def test_header_marks_the_replies_of_that_model_alone_and_observe_marks_no
 
 FOUND = {
     "after 32 MB": lambda: request(CHAT, naming(after=32 * MIB)),
-    "before more than the bound": lambda: request(CHAT, naming(before=MOST_SEARCHED_BYTES)),
     "escaped": lambda: request(CHAT, b' \n{"mod\\u0065l": "audited\\u002dmodel"}'),
     "after a byte order mark": lambda: request(CHAT, b"\xef\xbb\xbf" + naming()),
+    "repeated, last": lambda: request(CHAT, b'{"model": "other", ' + naming(after=MIB)[1:]),
+    "repeated, first": lambda: request(CHAT, naming()[:-1] + b', "model": "other"}'),
+    "in capitals": lambda: request(CHAT, b'{"model": "other", "Model": "%b"}' % MODEL.encode()),
+    "after a file in a form": lambda: request("/v1/images/edits", form(MODEL), MULTIPART),
+    "in a compressed form": lambda: request("/v1/audio/x", gzip.compress(form(MODEL)), MULTIPART, GZIP),
+    "in a plain form": lambda: request("/v1/audio/speech", b"input=a&model=audited%2Dmodel"),
+    "in a Bedrock path": lambda: request(f"/model/{MODEL}/converse-stream", b"{}"),
+    "in a Vertex path": lambda: request(f"/v1/publishers/a/models/{MODEL}:streamRawPredict", b"{}"),
+    "in an escaped Gemini path": lambda: request("/v1beta/models/audited%2Dmodel:generateContent", b"{}"),
+    "in a query": lambda: request(f"{CHAT}?model={MODEL}", naming("other")),
+    "second in a WebSocket's query": lambda: websocket(f"/v1/realtime?model=other&model={MODEL}"),
+    "in an Azure WebSocket's query": lambda: websocket(f"/openai/realtime?deployment={MODEL}"),
     "in an Azure path": lambda: request(f"/openai/deployments/{MODEL}/chat/completions?api-version=1", b"{}"),
-    "in a WebSocket's query": lambda: request(
-        f"/v1/realtime?model={MODEL}", b"", b"Connection: upgrade", b"Upgrade: websocket", method="GET"
-    ),
+    "in a WebSocket's query": lambda: websocket(f"/v1/realtime?model={MODEL}"),
 }
 
 
 @pytest.mark.parametrize("case", FOUND)
 async def test_the_model_is_found(blocking, case):
-    assert (await blocking.refusal(FOUND[case]())).status == 403
+    answer = await blocking.refusal(FOUND[case]())
+
+    assert (answer.status, MISMATCH.encode() in answer.body, blocking.upstream.peers) == (403, True, [])
 
 
 @pytest.mark.parametrize("encoding", samples.COMPRESSORS)
-async def test_a_compressed_request_is_searched_up_to_the_bound_and_passes_beyond_it(blocking, encoding):
+async def test_a_compressed_request_is_searched_up_to_the_bound_and_refused_beyond_it(blocking, encoding):
     declared = b"Content-Encoding: " + encoding.encode()
     near, far = (samples.COMPRESSORS[encoding](naming(after=size)) for size in (32 * MIB, 44 * MIB))
 
     assert (await blocking.refusal(request(CHAT, near, declared))).status == 403
-    assert (await blocking.exchange(request(CHAT, far, declared)))[0].body == far
+    assert (await blocking.refusal(request(CHAT, far, declared))).status == 413
+    assert blocking.upstream.peers == []
+
+
+UNKNOWN = {
+    "not a string": (403, lambda: request(CHAT, naming([MODEL]))),
+    "cut off": (403, lambda: request(CHAT, naming()[:30])),
+    "not UTF-8": (403, lambda: request(CHAT, naming().decode().encode("utf-16"))),
+    "nested too deeply": (403, lambda: request(CHAT, b'{"a": ' + b"[" * 100_000)),
+    "no body": (403, lambda: request(CHAT)),
+    "an unknown encoding": (403, lambda: request(CHAT, naming(), b"Content-Encoding: compress")),
+    "two encodings": (403, lambda: request("/x", gzip.compress(gzip.compress(naming())), GZIP, GZIP)),
+    "falsely declared gzip": (403, lambda: request(CHAT, naming(), GZIP)),
+    "a WebSocket": (426, lambda: websocket("/v1/responses?model=other")),
+    "too large, before it is sent": (413, lambda: request(CHAT, b"", b"Content-Length: 99999999")),
+    "too large, in chunks": (
+        413,
+        lambda: request(CHAT, b"", b"Transfer-Encoding: chunked") + chunk(naming(after=MOST_SEARCHED_BYTES)),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNKNOWN)
+async def test_a_request_whose_model_cannot_be_told_goes_nowhere(blocking, case):
+    status, sends = UNKNOWN[case]
+
+    assert ((await blocking.refusal(sends())).status, blocking.upstream.peers) == (status, [])
 
 
 PASSING = {
     "another model": (CHAT, naming("other")),
     "only in a prompt": (
         CHAT,
-        json.dumps({"input": [{"model": MODEL}], "user": f'"model": "{MODEL}"'}).encode(),
+        json.dumps({"input": [{"model": MODEL}], "user": f'"model": "{MODEL}"', "model": "other"}).encode(),
     ),
-    "not a string": (CHAT, naming([MODEL])),
-    "not JSON": (CHAT, b"model=" + MODEL.encode()),
-    "cut off": (CHAT, naming()[:30]),
-    "not UTF-8": (CHAT, b'{"model": "\xff"}'),
-    "nested too deeply": (CHAT, b'{"a": ' + b"[" * 100_000),
-    "no body": (CHAT, b""),
+    "another in a form": ("/v1/images/edits", form("other"), MULTIPART),
+    "another that starts the same": (f"/model/{MODEL}-mini/converse", b"{}"),
+    "no call of a model": ("/v1/responses/resp_1/cancel", b""),
     "another Azure deployment": ("/openai/deployments/other/chat/completions", naming()),
-    "an unknown encoding": (CHAT, naming(), b"Content-Encoding: compress"),
-    "falsely declared gzip": (CHAT, naming(), b"Content-Encoding: gzip"),
 }
 
 
 @pytest.mark.parametrize("case", PASSING)
-async def test_a_request_passes_unchanged_unless_it_surely_names_the_model(blocking, case):
+async def test_a_request_that_is_not_for_the_model_passes_unchanged(blocking, case):
     forwarded, answer = await blocking.exchange(request(*PASSING[case]))
 
     assert (forwarded.body, answer.status) == (PASSING[case][1], 200)
 
 
-async def test_an_upload_that_is_not_json_is_not_held_back(blocking):
+async def test_the_upload_of_a_file_is_not_held_back(blocking):
     await blocking.app(request("/v1/files", b"", b"Content-Length: 1000") + b"--boundary")
 
     upstream = await blocking.upstream.accept()
@@ -173,6 +215,7 @@ async def test_nothing_is_held_back_while_nothing_is_blocked(rig):
 async def test_a_small_request_that_inflates_to_a_huge_model_is_searched_in_short_steps(
     blocking, monkeypatch
 ):
+    blocking.objections.clear()
     turns, turn_of_each_step, feed = [0], [], body.ModelFinder.feed
 
     def count_turn():
@@ -192,50 +235,62 @@ async def test_a_small_request_that_inflates_to_a_huge_model_is_searched_in_shor
     assert len(set(turn_of_each_step)) == len(turn_of_each_step) == 3 * MIB // body.PIECE_BYTES
 
 
-async def test_slow_uploads_make_room_so_that_a_blocked_request_still_goes_nowhere(blocking, monkeypatch):
-    monkeypatch.setattr(body, "PATIENCE_SECONDS", 1)
+async def test_large_requests_wait_for_memory_and_only_those_for_other_models_go_on(blocking):
     memory = blocking.plane.memory
     memory.most_bytes = 8 * MIB
-    slow = request(CHAT, naming("other", after=3 * MIB))
-    apps = [await blocking.app(slow[:-100]) for _ in range(8)]
-    await until(lambda: memory.is_full)
-    assert memory.used < 2 * memory.most_bytes
+    sends = [request(CHAT, naming(model, after=3 * MIB)) for model in (MODEL, "other") * 4]
+    apps = [await blocking.app(each[:-100]) for each in sends]
+    await until(lambda: blocking.ledger.in_flight == len(apps) and memory.used > 3 * MIB)
+    assert (await blocking.refusal(request(CHAT, naming()))).status == 403
+    assert blocking.upstream.peers == []
 
-    async def answer():
+    for app, each in zip(apps, sends, strict=True):
+        app.send(each[-100:])
+    for _ in range(4):
         upstream = await blocking.upstream.accept()
-        assert (await upstream.read_message()).body == naming("other", after=3 * MIB)
+        assert memory.used < 2 * memory.most_bytes
+        assert ((await upstream.read_message()).body == naming("other", after=3 * MIB)) is True
         upstream.send(reply(b"", b"Connection: close"))
 
-    answers = asyncio.gather(*(answer() for _ in apps))
-    await until(lambda: not memory.is_short)
-    assert (await blocking.refusal(request(CHAT, naming(after=MIB)))).status == 403
-
-    for app in apps:
-        app.send(slow[-100:])
-    await answers
-    assert [(await app.read_message()).status for app in apps] == [200] * len(apps)
-    assert len(blocking.upstream.peers) == len(apps)
+    assert [(await app.read_message()).status for app in apps] == [403, 200] * 4
+    assert len(blocking.upstream.peers) == 4
     await until(lambda: memory.used == 0)
 
 
-@pytest.fixture
-def no_memory(blocking, monkeypatch):
-    monkeypatch.setattr(body, "PATIENCE_SECONDS", 0)
-    blocking.plane.memory.most_bytes = 0
+@pytest.mark.parametrize(("room", "status"), [(0, 503), (8 * MIB, 408)])
+async def test_a_request_waits_neither_for_memory_nor_for_its_app_for_ever(
+    blocking, monkeypatch, room, status
+):
+    monkeypatch.setattr(body, "PATIENCE_SECONDS", 0.1)
+    blocking.plane.memory.most_bytes = room
+
+    answer = await blocking.refusal(request(CHAT, naming(after=2 * MIB))[:-100])
+
+    assert (answer.status, blocking.upstream.peers) == (status, [])
 
 
-async def test_with_no_memory_a_blocked_request_is_stopped_before_it_is_whole(blocking, no_memory):
-    app = await blocking.app(request(CHAT, naming(after=2 * MIB)))
+async def test_a_trial_is_one_marked_request_that_calls_the_model(blocking):
+    blocking.trials = 1
 
-    upstream = await blocking.upstream.accept()
-    with pytest.raises((asyncio.IncompleteReadError, ConnectionError)):
-        await upstream.read_message()
-    assert (await app.read_message()).status == 403
-    assert await blocking.outcomes() == {("chat", MODEL, "blocked"): 1}
+    assert (await blocking.refusal(request("/v1/messages/count_tokens", naming()))).status == 403
+    _, answer = await blocking.exchange(request(CHAT, naming()))
+    assert (answer.status, answer.header("X-Servedby-Verdict")) == (200, "mismatch")
+    assert (await blocking.refusal(request(CHAT, naming()))).status == 403
 
 
-async def test_with_no_memory_to_inflate_a_request_the_app_is_told_to_try_again(blocking, no_memory):
-    compressed = samples.COMPRESSORS["zstd"](naming(after=8 * MIB))
+@pytest.mark.parametrize(("target", "goes_on"), [("/v1/responses", b""), ("/v1/realtime?model=a", b"next")])
+async def test_an_open_websocket_ends_when_the_guard_acts_if_its_messages_name_the_model(
+    rig, target, goes_on
+):
+    await rig.start(on_mismatch="block")
+    app, upstream = await rig.open(websocket(target))
+    upstream.send(b"HTTP/1.1 101 Switching Protocols\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n")
+    await app.read_head()
+    app.send(b"first")
+    assert await upstream.read(5) == b"first"
 
-    assert (await blocking.refusal(request(CHAT, compressed, b"Content-Encoding: zstd"))).status == 503
-    assert blocking.upstream.peers == []
+    rig.objections["flagship"] = MISMATCH
+    app.send(b"next")
+    app.close()
+
+    assert await upstream.read_to_end() == goes_on

@@ -1,9 +1,8 @@
 import pytest
 import yaml
-from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from servedby.admin.traffic_metrics import TrafficCollector
+from servedby.admin.traffic_metrics import traffic_metrics
 from servedby.config.loading import load_config
 from servedby.config.schema import Target
 from servedby.traffic.ledger import MOST_MODELS, Ledger
@@ -16,9 +15,7 @@ UPSTREAMS = {"main": upstream_at("http://127.0.0.1")}
 
 
 def scrape(ledger):
-    registry = CollectorRegistry()
-    registry.register(TrafficCollector(ledger))
-    families = text_string_to_metric_families(generate_latest(registry).decode())
+    families = text_string_to_metric_families("".join(traffic_metrics(ledger)))
     return {
         (sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value
         for family in families

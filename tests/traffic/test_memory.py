@@ -30,16 +30,14 @@ def test_a_hold_that_is_released_or_dropped_gives_its_bytes_back():
 
 
 @pytest.mark.parametrize(("room", "is_kept"), [(10**6, True), (10, False)])
-async def test_a_copy_of_a_request_is_whole_and_inflated_if_there_is_room_and_ends_with_it(
-    rig, room, is_kept
-):
-    copies, plain = [], b'{"input": "%b"}' % (b"x" * 1000)
+async def test_a_copy_of_a_request_is_as_it_was_sent_if_there_is_room_and_ends_with_it(rig, room, is_kept):
+    copies, sent = [], gzip.compress(b'{"input": "%b"}' % (b"x" * 1000))
 
     def wrap(forward):
         def handle(request):
             body = RequestBody.of(request)
             body.keep_copy()
-            rig.is_probe_key = lambda *_: copies.append(body.copy())  # Called as the request ends.
+            rig.is_probe_key = lambda *_: copies.append(body.sent_copy())  # Called as the request ends.
             return forward(request)
 
         return handle
@@ -48,6 +46,6 @@ async def test_a_copy_of_a_request_is_whole_and_inflated_if_there_is_room_and_en
     await rig.serve({"main": upstream_at(server.url)}, wrap=wrap)
     rig.plane.memory.most_bytes = room
     lines = (b"Content-Encoding: gzip", b"Authorization: Bearer key")
-    await rig.exchange(request("/", gzip.compress(plain), *lines), server=server)
+    await rig.exchange(request("/", sent, *lines), server=server)
 
-    assert (copies, rig.plane.memory.used) == ([plain if is_kept else None], 0)
+    assert (copies, rig.plane.memory.used) == ([sent if is_kept else None], 0)

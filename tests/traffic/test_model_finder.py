@@ -36,7 +36,7 @@ def test_the_model_is_the_one_that_a_json_parser_finds_however_the_request_is_cu
             finder.feed(piece, last=False)
         finder.feed(b"", last=True)
 
-    assert (finder.model, json.loads(data[slice(*scanner.span)])) == (name, name)
+    assert (finder.model, [json.loads(data[slice(*span)]) for span in scanner.spans]) == (name, [name])
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from multidict import CIMultiDict
 
+from servedby.dialects.base import Api
 from servedby.dialects.chat import Chat
-from servedby.dialects.table import route_of
+from servedby.dialects.table import DIALECTS, route_of
 from servedby.dialects.usage import Usage
 from servedby.files import KIB, MIB
 from servedby.traffic import observer as observer_module
@@ -12,10 +13,9 @@ from servedby.traffic.inflate import inflater
 from servedby.traffic.memory import Memory
 from servedby.traffic.observer import observer_for
 from servedby.traffic.outcomes import RequestOutcome
-from servedby.traffic.tally import Totals
 from tests.traffic import samples
 from tests.traffic.rig import MODEL
-from tests.traffic.samples import COMPRESSORS, PATHS, ending, failure, opening, token
+from tests.traffic.samples import COMPRESSORS, PATHS, ending, events, failure, opening, token
 from tests.traffic.sockets import STREAM_HEAD, chunk, reply, request
 
 
@@ -40,7 +40,8 @@ async def test_tokens_and_times_are_counted_in_every_dialect_streamed_or_compres
 
     assert samples.ask(api).endswith(b"\r\n\r\n" + forwarded.body)
     assert await rig.outcomes() == {(api, MODEL, "ok"): 2}
-    assert rig.ledger.take_totals() == {("main", MODEL): Totals(2, 22, 14)}
+    totals = rig.ledger.take_totals()["main", MODEL]
+    assert (totals.requests, totals.input_tokens, totals.output_tokens) == (2, 22, 14)
 
     tally = rig.ledger.tallies()["main", MODEL]
     assert (sum(tally.duration.counts), sum(tally.first_token.counts)) == (2, 1)
@@ -59,7 +60,7 @@ def test_a_stream_reads_the_same_however_it_is_cut(api, encoding, tokens, newlin
 
     observer = observe(api, (body[start : start + step] for start in range(0, len(body), step)), encoding)
 
-    assert (observer.usage, observer.model, observer.judge(RequestOutcome.OK)) == (
+    assert (observer.reply.usage, observer.reply.model, observer.judge(RequestOutcome.OK)) == (
         Usage(11, 7),
         "v1",
         RequestOutcome.OK,
@@ -126,7 +127,8 @@ async def test_embeddings_count_their_tokens(rig):
     await rig.exchange(request("/v1/embeddings", b'{"model": "small"}'), answer)
 
     assert await rig.outcomes() == {("embeddings", "small", "ok"): 1}
-    assert rig.ledger.take_totals() == {("main", "small"): Totals(1, 5, 0)}
+    totals = rig.ledger.take_totals()["main", "small"]
+    assert (totals.requests, totals.input_tokens, totals.output_tokens) == (1, 5, 0)
 
 
 @pytest.mark.parametrize("encoding", ["gzip", "br", "zstd"])
@@ -150,6 +152,28 @@ def test_a_stream_with_no_end_to_its_line_is_given_up_on(piece):
     assert observe("chat", [token("chat"), *[piece] * 20]).gave_up
 
 
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+@pytest.mark.parametrize("cut", [1, 100_000])
+@pytest.mark.parametrize("headers", [{}, {"Content-Type": "application/json"}])
+def test_a_stream_is_known_by_its_bytes_under_any_content_type(api, cut, headers):
+    stream, dialect = b"\n" + events(api), DIALECTS[Api(api)]
+    observer = observer_for(dialect, api, 200, CIMultiDict(headers), Memory())
+    observer.keeps_copy = True
+    for offset in range(0, len(stream), cut):
+        observer.feed(stream[offset : offset + cut])
+    observer.close()
+
+    assert (observer.reply.usage, observer.body) == (Usage(11, 7), stream)
+    assert observer.first_token_at and observer.judge(RequestOutcome.OK) is RequestOutcome.OK
+
+
+@pytest.mark.parametrize("count", [1, 10, 3000])
+def test_the_output_of_a_stream_without_usage_is_estimated(count):
+    event = b'data: {"id": "chatcmpl-1", "choices": [{"delta": {"content": "twelve chars"}}]}\n\n'
+
+    assert observe("chat", [event] * count).estimated_output_tokens == pytest.approx(3 * count, rel=0.1)
+
+
 def test_an_endless_stream_is_given_up_on(monkeypatch):
     monkeypatch.setattr(observer_module, "MOST_STREAM_BYTES", MIB)
 
@@ -159,11 +183,11 @@ def test_an_endless_stream_is_given_up_on(monkeypatch):
 @pytest.mark.parametrize("first", [token("chat"), b""])
 def test_the_number_of_events_parsed_does_not_grow_with_the_stream(monkeypatch, first):
     parsed, read_event = [], Chat.read_event
-    monkeypatch.setattr(Chat, "read_event", lambda self, data: parsed.append(data) or read_event(self, data))
+    monkeypatch.setattr(Chat, "read_event", lambda *given: parsed.append(given) or read_event(*given))
 
     observer = observe("chat", [first, *[b"data: {}\n\n" * 1000] * 100, ending("chat")])
 
-    assert observer.usage == Usage(11, 7)
+    assert observer.reply.usage == Usage(11, 7)
     assert len(parsed) < observer_module.MOST_LINES_AT_START
 
 

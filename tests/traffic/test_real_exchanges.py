@@ -37,7 +37,7 @@ def test_usage_agrees_with_the_oracle_and_adds_the_thinking_that_it_misses(corpu
         oracle = get_snapshot().find_provider(None, provider, None).extract_usage(reply, api_flavor=flavor)[1]
         output = max(oracle.output_tokens or 0, reported.get("total_tokens", 0) - oracle.input_tokens)
 
-        usage = observe(exchange).usage
+        usage = observe(exchange).reply.usage
         assert (usage.input_tokens, usage.output_tokens or 0) == (oracle.input_tokens, output)
         if oracle.cache_read_tokens:
             assert usage.cached_tokens == oracle.cache_read_tokens

@@ -7,7 +7,7 @@ from servedby.traffic.ledger import Ledger
 from servedby.traffic.sampling.sampler import Sampler
 from tests.traffic import samples
 from tests.traffic.rig import MODEL, PROBE_KEY, Rig
-from tests.traffic.sockets import reply
+from tests.traffic.sockets import reply, until
 
 
 @pytest.mark.parametrize(
@@ -39,9 +39,9 @@ async def test_another_key_than_the_probes_is_warned_of_once_and_not_kept(rig, h
         (Sampler, "add"),
         (Rig, "is_probe_key"),
         (Chat, "read_event"),
-        (Chat, "read_reply"),
+        (Chat, "read_whole"),
         (Ledger, "tally"),
-        (body.ModelFinder, "feed"),
+        (body, "model_of"),
     ],
 )
 async def test_a_fault_in_anything_that_watches_never_touches_a_request(
@@ -59,7 +59,7 @@ async def test_a_fault_in_anything_that_watches_never_touches_a_request(
 
     assert ask.endswith(b"\r\n\r\n" + forwarded.body)
     assert (streamed.body, whole.body) == (samples.events("chat"), samples.document(model="v2"))
-    assert logged_faults
+    await until(lambda: logged_faults and not rig.plane.measuring.waiting)
     assert "sk-marked-key" not in str(logged_faults)
     logged_faults.clear()
 

@@ -47,7 +47,7 @@ spec:
             preStop:  # Keep taking requests until the Service has stopped sending them.
               exec: {command: [sleep, "5"]}
           resources:
-            requests: {cpu: 250m, memory: 256Mi}
+            requests: {cpu: 250m, memory: 384Mi}
             # One core forwards. The other is for the process that fits a new bank.
             limits: {cpu: "2", memory: 1Gi}
           securityContext:

@@ -22,6 +22,25 @@ tests:
               runbook_url: http://admin/runbooks#servedbyprobesfailing
       - {eval_time: 40m, alertname: ServedbyProbesFailing}
 
+  - name: Follow-ups of flagship are failing
+    interval: 1m
+    input_series:
+      - *proxy
+      - *target
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyFollowUpsFailing", severity="ticket", kind="follow_ups_failing", target="flagship", upstream="main"}', values: 1x39 stale}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: ServedbyFollowUpsFailing}
+      - eval_time: 10m
+        alertname: ServedbyFollowUpsFailing
+        exp_alerts:
+          - exp_labels: {job: servedby, upstream: main, target: flagship, problem: follow_ups_failing, severity: ticket}
+            exp_annotations:
+              summary: Follow-ups can't test the traffic of flagship
+              description: None can be sent, or they keep failing, so a swap of apps' requests alone would go unseen.
+              status_url: http://admin/targets/flagship
+              runbook_url: http://admin/runbooks#servedbyfollowupsfailing
+      - {eval_time: 40m, alertname: ServedbyFollowUpsFailing}
+
   - name: The probe budget of flagship is spent
     interval: 1m
     input_series:
@@ -59,3 +78,22 @@ tests:
               status_url: http://admin/targets/flagship
               runbook_url: http://admin/runbooks#servedbynorecentround
       - {eval_time: 40m, alertname: ServedbyNoRecentRound}
+
+  - name: A check's first fault is a ticket for six hours, and so is a later one
+    interval: 5m
+    input_series:
+      - {series: 'servedby_build_info{job="servedby", instance="a", url="http://admin"}', values: 1x100}
+      - {series: 'servedby_target_info{job="servedby", instance="a", target="flagship", url="http://admin/targets/flagship"}', values: 1x100}
+      - {series: 'servedby_detector_faults_total{job="servedby", instance="a", target="flagship", kind="padded_bill"}', values: _ 1x88 2x10}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: ServedbyDetectorFailed
+        exp_alerts: &failed
+          - exp_labels: {job: servedby, target: flagship, kind: padded_bill, severity: ticket}
+            exp_annotations:
+              summary: The padded bill check of flagship has failed
+              description: That is a bug in servedby, and its log has the details. The other checks go on.
+              status_url: http://admin/targets/flagship
+              runbook_url: http://admin/runbooks#servedbydetectorfailed
+      - {eval_time: 7h, alertname: ServedbyDetectorFailed}
+      - {eval_time: 8h, alertname: ServedbyDetectorFailed, exp_alerts: *failed}

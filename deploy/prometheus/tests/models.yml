@@ -66,7 +66,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: servedby, target: flagship, severity: page}
             exp_annotations:
-              summary: Apps' traffic to flagship gets another model than the probes do
+              summary: Apps' traffic to flagship is served by another model
               description: &traffic |
                 follow up: pro → small
                 Traffic state: diverges.
@@ -104,7 +104,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: servedby, target: flagship, severity: ticket}
             exp_annotations:
-              summary: flagship has changed, but not clearly to an unrelated model
+              summary: flagship has changed, but not clearly to another model
               description: &both |
                 attribution changed: pro → pro-2 (75% sure)
                 brand new
@@ -128,6 +128,37 @@ tests:
               description: *both
               status_url: http://admin/targets/flagship
               runbook_url: http://admin/runbooks#servedbyblockedbyhand
+
+  - name: Each finding about apps' bills and replies is a ticket of its own, and a signature of another model pages
+    interval: 1m
+    input_series:
+      - *proxy
+      - *target
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyLesserSignal", severity="ticket", kind="broken_tool_calls", topic="traffic", target="flagship"}', values: 1x4 stale}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyLesserSignal", severity="ticket", kind="cache_misses", topic="traffic", target="flagship"}', values: 1x4 stale}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyLesserSignal", severity="ticket", kind="signature", topic="traffic", target="flagship"}', values: 1x4 stale}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyLesserSignal", severity="ticket", kind="unusable_replies", topic="traffic", target="flagship"}', values: 1x4 stale}
+      - {series: 'servedby_alarm{job="servedby", instance="a", target="flagship", kind="signature", severity="page", from="opus", to="haiku"}', values: _x10 1x5}
+      - {series: 'servedby_alert{job="servedby", instance="a", rule="ServedbyModelChanged", severity="page", topic="traffic", target="flagship"}', values: _x10 1x5}
+    promql_expr_test:
+      - expr: count by (alertname, kind) (ALERTS{alertstate="firing"})
+        eval_time: 1m
+        exp_samples:
+          - {labels: '{alertname="ServedbyLesserSignal", kind="broken_tool_calls"}', value: 1}
+          - {labels: '{alertname="ServedbyLesserSignal", kind="cache_misses"}', value: 1}
+          - {labels: '{alertname="ServedbyLesserSignal", kind="signature"}', value: 1}
+          - {labels: '{alertname="ServedbyLesserSignal", kind="unusable_replies"}', value: 1}
+      - {expr: ALERTS, eval_time: 8m}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: ServedbyModelChanged
+        exp_alerts:
+          - exp_labels: *page
+            exp_annotations:
+              summary: Apps' traffic to flagship is served by another model
+              description: "signature: opus → haiku\n"
+              status_url: http://admin/targets/flagship
+              runbook_url: http://admin/runbooks#servedbymodelchanged
 
   - name: Names stay text, and another namespace's alarms stay out
     interval: 1m

@@ -7,30 +7,49 @@ from aiohttp import hdrs, web
 from yarl import URL
 
 from servedby.admin.context import PROXY
+from servedby.admin.documents import TokenHint
+from servedby.admin.token import CHALLENGE_HEADER, TOKEN_FILE, generated_token, token_hint
+from servedby.config.schema import Config
 from servedby.config.values import Address
 from servedby.errors import UserError
+from servedby.secret import Secret
 
 # A browser asks for a password when it sees this, and the token is that password.
-_CHALLENGE = {"WWW-Authenticate": 'Basic realm="servedby: any user name, and the admin token as password"'}
+_ASK_FOR_PASSWORD = {
+    "WWW-Authenticate": 'Basic realm="servedby: any user name, and the admin token as password"'
+}
+
+
+class NoToken(web.HTTPUnauthorized):
+    def __init__(self, hint: TokenHint | None) -> None:
+        where = f", which is in the file {TOKEN_FILE} in the proxy's data folder" if hint else ""
+        super().__init__(text=f"this call needs the admin token{where}", headers=_ASK_FOR_PASSWORD)
+        self.hint = hint
+
+
+def admin_token(config: Config) -> Secret:
+    return config.admin.token.read() or generated_token(config.data_dir)
 
 
 def require_operator(request: web.Request) -> None:
     """Raise the HTTP error that explains why this request is not the operator's."""
-    admin = request.app[PROXY].config.admin
+    proxy = request.app[PROXY]
     if _is_from_another_site(request):
         raise web.HTTPForbidden(text="another site's page may not make this call")
 
     try:
-        token = admin.token.read()
+        token = admin_token(proxy.config)
     except UserError as error:
-        raise web.HTTPServiceUnavailable(text=f"the admin token can't be read: {error}") from None
+        raise web.HTTPServiceUnavailable(text=f"there is no admin token: {error}") from None
 
-    if token is not None:
-        if not token.matches(_offered_token(request)):
-            raise web.HTTPUnauthorized(text="this call needs the admin token", headers=_CHALLENGE)
-    # The Host header gives away a page whose own name was pointed at loopback (DNS rebinding).
-    elif not (admin.listen.is_loopback and Address(_origin(f"//{request.host}")[0], 0).is_loopback):
-        raise web.HTTPForbidden(text="away from loopback this call needs a token; set admin.token_env")
+    if token.matches(_offered_token(request)):
+        return
+
+    reached_at = request.get_extra_info("sockname")  # None once the client has hung up.
+    if proxy.config.admin.token_env or proxy.config.admin.token_file or reached_at is None:
+        raise NoToken(None)
+    challenge = request.headers.get(CHALLENGE_HEADER, "")
+    raise NoToken(token_hint(proxy.config.data_dir, token, Address(*reached_at[:2]), challenge))
 
 
 def is_operator(request: web.Request) -> bool:

@@ -1,14 +1,16 @@
 """The JSON API."""
 
 from aiohttp import web
+from msgspec.structs import asdict
 
-from servedby.admin import queries
+from servedby.admin import gate, queries, report_api, sentences
 from servedby.admin.access import require_operator
 from servedby.admin.context import PROXY, TARGET, admin_url, target_of
 from servedby.admin.documents import AcceptRequest, GuardOrder, RoundRequested
-from servedby.admin.exchange import body_of, paging, period, reply
+from servedby.admin.exchange import body_of, duration, paging, period, reply
 from servedby.audit.operator import OverBudget
-from servedby.config.values import Duration
+from servedby.config.values import suggestion
+from servedby.detectors.table import DETECTORS
 from servedby.errors import UserError
 
 TARGET_PATH = f"/api/v1/targets/{TARGET}"
@@ -54,6 +56,17 @@ async def fingerprint(request: web.Request) -> web.StreamResponse:
     return reply(await queries.fingerprint(request.app[PROXY], target_of(request)))
 
 
+@routes.get(f"{TARGET_PATH}/gate")
+async def gate_result(request: web.Request) -> web.StreamResponse:
+    view = target_of(request)
+    max_age = duration("max_age", request.query["max_age"]) if "max_age" in request.query else None
+    result = gate.judge(queries.target(request.app[PROXY], admin_url(request), view), max_age)
+    if "since" in request.query:
+        views = await report_api.recorded_targets(request, view.target.name)
+        result = gate.judge_period(await report_api.period_report(request, views), result)
+    return reply(result)
+
+
 @routes.post(f"{TARGET_PATH}/probe")
 async def probe(request: web.Request) -> web.StreamResponse:
     require_operator(request)
@@ -68,8 +81,13 @@ async def probe(request: web.Request) -> web.StreamResponse:
 async def accept(request: web.Request) -> web.StreamResponse:
     require_operator(request)
     wish = await body_of(request, AcceptRequest)
-    await request.app[PROXY].operator.accept(target_of(request).target, wish.reason.strip())
-    return await target(request)
+    if wish.kind is not None and wish.kind not in DETECTORS:
+        raise UserError(f"no kind of alarm is called {wish.kind!r}; {suggestion(wish.kind, DETECTORS)}")
+
+    proxy, before = request.app[PROXY], target_of(request)
+    reached = await proxy.operator.accept(before.target, wish.reason.strip(), wish.kind)
+    document = queries.target(proxy, admin_url(request), target_of(request))
+    return reply(asdict(document) | {"outcome": sentences.accepted(before.status.verdict, reached)})
 
 
 @routes.post(f"{TARGET_PATH}/suspension")
@@ -101,10 +119,7 @@ async def end_block(request: web.Request) -> web.StreamResponse:
 
 
 async def _seconds(request: web.Request) -> float:
-    try:
-        return float(Duration.parse((await body_of(request, GuardOrder)).duration))
-    except ValueError as error:
-        raise UserError(f"duration: {error}") from None
+    return float(duration("duration", (await body_of(request, GuardOrder)).duration))
 
 
 # Last, because its pattern would also match the paths above.

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Protocol
 from aiohttp import web
 
 from servedby.alerts.health import Health
-from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.audit.operator import Operator
-from servedby.audit.record import Recorder
 from servedby.audit.status import TargetView
+from servedby.audit.status_cache import StatusCache
 from servedby.bank.keeper import BankKeeper
 from servedby.config.schema import Config
 from servedby.config.values import suggestion
+from servedby.report.recorder import Recorder
 from servedby.store.database import Database
 from servedby.traffic.plane import DataPlane
 
@@ -26,7 +26,7 @@ class Proxy(Protocol):
     keeper: BankKeeper
     database: Database
     clock: Clock
-    board: Board
+    statuses: StatusCache
     recorder: Recorder
     health: Health
     operator: Operator
@@ -51,7 +51,7 @@ def admin_url(request: web.Request) -> str:
 
 def target_of(request: web.Request) -> TargetView:
     proxy, name = request.app[PROXY], request.match_info["target"]
-    view = proxy.board.view(name)
+    view = proxy.statuses.view(name)
     if view is None:
         names = [target.name for target in proxy.config.targets]
         raise web.HTTPNotFound(text=f"no target {name[:200]!r}; {suggestion(name[:200], names)}")

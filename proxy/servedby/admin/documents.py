@@ -1,15 +1,15 @@
-"""The shapes that the JSON API serves. The status page and the command line present the same ones."""
+"""The shapes that the JSON API serves. The status page and the command line present the same ones.
 
-from typing import Annotated, Generic, TypeVar
+`status` and `gate` read these, and must start quickly. So this module imports nothing that needs numpy or
+SQLAlchemy, and a target's whole document is in ``target_document``.
+"""
+
+from enum import StrEnum
+from typing import Annotated, Generic, Literal, TypeVar
 
 import msgspec
 
-from servedby.admin.triage import Advice, AlertDocument, Condition
-from servedby.audit.incidents import Spell
-from servedby.audit.status import AcceptedChange, Counters, Difference
-from servedby.config.schema import OnMismatch
-from servedby.detectors.verdict import Verdict
-from servedby.fingerprint.scoring import Analysis
+from servedby.detectors.alert import Proof, Severity
 
 T = TypeVar("T")
 
@@ -28,61 +28,60 @@ class Allowance(msgspec.Struct, frozen=True):
     left: float | None
 
 
-class GuardDocument(msgspec.Struct, frozen=True):
-    on_mismatch: OnMismatch
-    acting: bool
-    suspended_until: float | None
-    action: OnMismatch  # What it does now. A block by hand can differ from `on_mismatch`.
-    blocked_until: float | None  # By hand.
-    failover: str | None  # The spare target.
-    summary: str | None
+class Condition(StrEnum):
+    """A target's verdicts in one word, most urgent first."""
+
+    PAGE = "page"
+    TICKET = "ticket"  # Or else a round, a check or traffic fails, or there is a block by hand.
+    UNSURE = "unsure"
+    ACCEPTED = "accepted"  # Not the expected model, and an operator has said that this is in order.
+    UNCHANGED = "unchanged"  # No bank knows the expected model, but the answers are as they were.
+    MATCH = "match"
+
+    @property
+    def needs_attention(self) -> bool:
+        return self in (Condition.PAGE, Condition.TICKET)
 
 
-class FollowUpDocument(msgspec.Struct, frozen=True):
-    interval_seconds: float
-    due_at: float  # From then on, the next waits for an app's request.
-    failure: str | None  # Why the latest brought no answer.
+class AlertDocument(msgspec.Struct, frozen=True):
+    kind: str
+    severity: Severity | None  # None for a failure that is shown at once, long before it is worth a ticket.
+    since: float
+    summary: str
+    advice: str
+    runbook: str  # Relative to the status page.
+    topic: str | None  # None unless a detector raised it.
+    proof: Proof | None = None
 
 
-class ContextCheckDocument(msgspec.Struct, frozen=True):
-    tokens: int
-    checked_at: float | None
-    failure: str | None  # Why the latest brought no answer.
+class Advice(msgspec.Struct, frozen=True):
+    text: str
+    command: str | None = None
 
 
-class TargetDocument(msgspec.Struct, frozen=True):
+class Remark(msgspec.Struct, frozen=True):
+    """A sentence below a target's headline."""
+
+    text: str
+    tone: Literal["plain", "warn", "bad"] = "plain"
+    link: str | None = None  # Where to read more, relative to the status page.
+
+
+class TargetSummary(msgspec.Struct, frozen=True):
+    """The part of a target's document that is written for people."""
+
     name: str
-    upstream: str
-    model: str
-    reference: str | None
-    interval_seconds: float
-
     condition: Condition
     summary: str
+    remarks: list[Remark]
+    limits: list[str]  # What can't be checked at this target, and why.
+    details: list[str]  # Its states, its age and its budget, as the terminal prints them.
     alerts: list[AlertDocument]  # The verdict's, and why the target is not being audited.
     advice: list[Advice]
-    verdict: Verdict
-    acceptance: AcceptedChange | None  # While it is in force.
-    open_spell: Spell | None
-    recent_spell: Spell | None  # Of an incident that is over.
-    difference: Difference | None  # The verdict is then another replica's.
-    analysis: Analysis | None
-    fresh: bool  # A bank judged it lately.
-    stale: bool  # There is a verdict, and it is out of date. Without a bank, both can be false.
-    age_seconds: float | None  # Of the identity verdict.
-    last_round_at: float | None
-    next_round_at: float
-    round_requested: bool  # Ahead of the schedule, by an operator, and not yet finished.
 
-    last_failure: str | None
-    problem: str | None
-    problem_summary: str | None
-    follow_up: FollowUpDocument | None  # These two are None where the setting is off.
-    context_check: ContextCheckDocument | None
-    guard: GuardDocument
-    budget: list[Allowance]
-    counters: Counters
-    journal_length: int
+
+class AcceptReply(TargetSummary, frozen=True):
+    outcome: str  # What the acceptance has changed.
 
 
 class BankDocument(msgspec.Struct, frozen=True):
@@ -107,9 +106,21 @@ class StatusDocument(msgspec.Struct, frozen=True):
     bank_is_loading: bool
     faults: list[AlertDocument]
     conditions: dict[Condition, int]  # How many targets are in each.
-    budget: list[Allowance]  # Of all targets together.
+    budget: list[Allowance]  # The one that all targets share.
+    currency: str | None
     unaudited: list[UnauditedModel]
     upstreams_with_other_keys: list[str]
+
+
+class Gate(StrEnum):
+    MATCH = "match"
+    MISMATCH = "mismatch"
+    CANNOT_TELL = "cannot_tell"
+
+
+class GateDocument(msgspec.Struct, frozen=True):
+    result: Gate
+    reason: str
 
 
 class RoundRequested(msgspec.Struct, frozen=True):
@@ -118,11 +129,21 @@ class RoundRequested(msgspec.Struct, frozen=True):
 
 class AcceptRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     reason: Annotated[str, msgspec.Meta(max_length=1000, pattern=r"\S")]
+    kind: Annotated[str, msgspec.Meta(max_length=200)] | None = None  # None accepts all that stands.
 
 
 class GuardOrder(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     duration: str
 
 
-class ErrorDocument(msgspec.Struct, frozen=True):
+class TokenHint(msgspec.Struct, frozen=True):
+    """Where a command on the proxy's own machine finds the generated token. See ``admin.token``."""
+
+    folder: str
+    host: str  # The proxy's own IP address, at which this call reached it.
+    proof: str
+
+
+class ErrorDocument(msgspec.Struct, frozen=True, omit_defaults=True):
     error: str
+    token_hint: TokenHint | None = None

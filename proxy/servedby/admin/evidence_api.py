@@ -54,7 +54,9 @@ async def _archive(request: web.Request) -> web.Response:
 
     with contextlib.ExitStack() as on_failure:
         file = on_failure.enter_context(await asyncio.to_thread(_scratch_file, proxy.config.data_dir))
-        await proxy.database.read(export, file, view, proxy.keeper.bank, since, until)
+        await proxy.database.read_at_length(
+            export, file, view, proxy.keeper.bank, proxy.config.currency, since, until
+        )
         on_failure.pop_all()
 
     # aiohttp sends the file piece by piece, and closes it.

@@ -31,10 +31,14 @@ def paging(request: web.Request, default_limit: int = 50) -> tuple[int, int | No
 
 
 def period(request: web.Request, default: str = "7d") -> Duration:
+    return duration("since", request.query.get("since", default))
+
+
+def duration(name: str, text: str) -> Duration:
     try:
-        return Duration.parse(request.query.get("since", default))
+        return Duration.parse(text)
     except ValueError as error:
-        raise UserError(f"since: {error}") from None
+        raise UserError(f"{name}: {error}") from None
 
 
 def time_of(request: web.Request, name: str, now: float, default: str = "") -> float:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import StrEnum
 
 import msgspec
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from servedby import __version__
 from servedby.admin.context import Proxy
+from servedby.admin.exposition import Sample, family
 from servedby.admin.queries import allowances
 from servedby.alerts import kinds
 from servedby.alerts.groups import AlertGroup, target_groups, target_url
@@ -25,8 +25,7 @@ from servedby.fingerprint.identity import IdentityState
 from servedby.logs import STDERR
 from servedby.probes.result import Outcome
 
-# Each sample is its label values after `target`, then its value. None leaves the sample out.
-Samples = Iterable[tuple[Sequence[str], float | None]]
+Samples = Iterable[Sample]  # Without the label `target`.
 
 
 class _TargetMetric(msgspec.Struct, frozen=True):
@@ -37,7 +36,7 @@ class _TargetMetric(msgspec.Struct, frozen=True):
 
 
 def _one_of(states: Iterable[StrEnum], current: StrEnum | None) -> Samples:
-    return [((state.value,), state is current) for state in states]
+    return [((state,), state is current) for state in states]
 
 
 def _candidates(view: TargetView) -> Samples:
@@ -47,7 +46,7 @@ def _candidates(view: TargetView) -> Samples:
 
 def _families(view: TargetView) -> Samples:
     families = view.status.analysis.families if view.status.analysis else {}
-    return [((family,), probability) for family, probability in families.items()]
+    return [((name,), probability) for name, probability in families.items()]
 
 
 def _attribution(view: TargetView) -> Samples:
@@ -60,7 +59,7 @@ def _alarms(view: TargetView) -> Samples:
 
 
 def _open_spell(view: TargetView) -> Samples:
-    spell = view.status.record.spell
+    spell = view.status.incidents.spell
     return [((), spell.number if spell and spell.ended_at is None else 0)]
 
 
@@ -114,6 +113,12 @@ _TARGET_METRICS = (
         lambda view: _one_of(TrafficState, view.status.verdict.traffic),
     ),
     _TargetMetric(
+        "traffic_checked_share",
+        "The share of recent input tokens that follow-ups speak for; 0 where they are off.",
+        (),
+        lambda view: [((), view.checked_share or 0)],
+    ),
+    _TargetMetric(
         "incident_spell", "Which spell of its incident is open: 1 for the first, 0 for none.", (), _open_spell
     ),
     _TargetMetric("alarm", "1 for each standing alarm.", ("kind", "severity", "from", "to"), _alarms),
@@ -124,10 +129,16 @@ _TARGET_METRICS = (
         lambda view: [((each.kind,), each.confidence) for each in view.status.verdict.alerts],
     ),
     _TargetMetric(
+        "detector_faults_total",
+        "Exceptions in a detector, each of which is a bug in servedby.",
+        ("kind",),
+        lambda view: [((kind,), fault.count) for kind, fault in view.status.verdict.faults.items()],
+    ),
+    _TargetMetric(
         "target_problem",
         "Why the target is not being audited: 1 for the main cause.",
         ("problem",),
-        lambda view: _one_of(Gap, Gap(view.gap.kind) if view.gap else None),
+        lambda view: _one_of(Gap, Gap(gap.kind) if (gap := view.gap or view.follow_up_gap) else None),
     ),
     _TargetMetric(
         "guard_acting",
@@ -145,7 +156,7 @@ _TARGET_METRICS = (
         "probes_total",
         "Probes by outcome.",
         ("outcome",),
-        lambda view: [((each.value,), view.status.counters.probes.get(each.value, 0)) for each in Outcome],
+        lambda view: [((each,), view.status.counters.probes.get(each, 0)) for each in Outcome],
     ),
     _TargetMetric(
         "probe_tokens_total", "Tokens spent on probes; estimated if unreported.", ("kind",), _tokens
@@ -173,49 +184,55 @@ _TARGET_METRICS = (
 )
 
 
-def target_metrics(config: Config, views: Sequence[TargetView], bank: BankIndex | None) -> Iterator[Metric]:
-    info = GaugeMetricFamily(
-        "servedby_target_info",
-        "What a target audits, and the address of its status page.",
-        labels=("target", "upstream", "model", "expected", "url"),
-    )
-    for view in views:
+def target_metrics(config: Config, views: Sequence[TargetView], bank: BankIndex | None) -> Iterator[str]:
+    def info(view: TargetView) -> Sample:
         target, expected = view.target, view.status.verdict.expected
         if bank and view.status.verdict.answered_at is None:  # A verdict names it only from its first answer.
             expected = bank.expectation(target).model
         url = target_url(config.admin.url, target.name)
-        info.add_metric((target.name, target.upstream, target.model, expected or "", url), 1)
-    yield info
+        return (target.name, target.upstream, target.model, expected or "", url), 1
 
-    for metric in _TARGET_METRICS:
-        kind = CounterMetricFamily if metric.name.endswith("_total") else GaugeMetricFamily
-        family = kind(f"servedby_{metric.name}", metric.help, labels=("target", *metric.labels))
-        for view in views:
-            for labels, value in metric.samples(view):
-                if value is not None:
-                    family.add_metric((view.target.name, *labels), value)
-        yield family
-
-
-def alert_metrics(faults: Iterable[AlertGroup], views: Sequence[TargetView]) -> Iterator[Metric]:
-    family = GaugeMetricFamily(
-        "servedby_alert",
-        "What people should hear of, by Prometheus rule. 0 while it waits, or another alert covers it.",
-        labels=("rule", "severity", "kind", "topic", "target", "upstream"),
+    yield family(
+        "target_info",
+        "What a target audits, and the address of its status page.",
+        ("target", "upstream", "model", "expected", "url"),
+        map(info, views),
     )
-    about = [(group, "", "") for group in faults]
-    about += [
-        (group, view.target.name, view.target.upstream) for view in views for group in target_groups(view)
-    ]
-    for group, target, upstream in about:
+    for metric in _TARGET_METRICS:
+        samples = (
+            ((view.target.name, *labels), value) for view in views for labels, value in metric.samples(view)
+        )
+        yield family(metric.name, metric.help, ("target", *metric.labels), samples)
+
+
+def alert_metrics(faults: Iterable[AlertGroup], views: Sequence[TargetView]) -> Iterator[str]:
+    def sample(group: AlertGroup, target: str = "", upstream: str = "") -> Sample:
         first = group.alerts[0]
-        labels = (kinds.rule(first), first.severity, group.kind, group.topic or "", target, upstream)
-        family.add_metric(labels, group.is_due)
-    yield family
+        return (
+            kinds.rule(first),
+            first.severity,
+            group.kind,
+            group.topic or "",
+            target,
+            upstream,
+        ), group.is_due
+
+    of_targets = (
+        sample(group, view.target.name, view.target.upstream)
+        for view in views
+        for group in target_groups(view)
+    )
+    yield family(
+        "alert",
+        "What people should hear of, by Prometheus rule. 0 while it waits, or another alert covers it.",
+        ("rule", "severity", "kind", "topic", "target", "upstream"),
+        [*map(sample, faults), *of_targets],
+    )
 
 
-def proxy_metrics(proxy: Proxy) -> Iterator[Metric]:
+def proxy_metrics(proxy: Proxy) -> Iterator[str]:
     config, health, bank = proxy.config, proxy.health, proxy.keeper.bank
+    measuring = proxy.plane.measuring
     for name, help_text, value in (
         ("bank_loaded", "1 when a reference bank is in use.", bank is not None),
         ("database_up", "0 while the database fails and nothing is audited.", proxy.database.error is None),
@@ -223,24 +240,30 @@ def proxy_metrics(proxy: Proxy) -> Iterator[Metric]:
         ("notices_undelivered", "Notices that wait for a notifier.", health.undelivered_notices),
         ("targets", "Targets in the configuration.", len(config.targets)),
         ("false_alarms_per_year", "False pages allowed, for all targets.", config.false_alarms_per_year),
+        ("exchanges_measured_total", "Exchanges that the traffic checks have read.", measuring.measured),
+        ("exchanges_dropped_total", "Exchanges that they had no room or time for.", measuring.dropped),
         ("tasks", "Tasks on the event loop.", len(asyncio.all_tasks())),
+        (
+            "log_lines_dropped_total",
+            "Log lines lost to a stalled reader or a full disk.",
+            STDERR.dropped_lines,
+        ),
     ):
-        yield GaugeMetricFamily(f"servedby_{name}", help_text, value=value)
+        yield family(name, help_text, (), [((), value)])
 
-    help_text = "Log lines that were lost, because their reader stalled or their disk was full."
-    yield CounterMetricFamily("servedby_log_lines_dropped", help_text, value=STDERR.dropped_lines)
+    build = [((__version__, config.admin.url), 1)]
+    yield family("build_info", "This proxy and its page.", ("version", "url"), build)
 
-    build = GaugeMetricFamily("servedby_build_info", "This proxy and its page.", labels=("version", "url"))
-    build.add_metric((__version__, config.admin.url), 1)
-    yield build
+    banks = [((bank.digest, bank.scorer.name, str(len(bank.entries))), 1)] if bank else []
+    yield family("bank_info", "The bank in use.", ("digest", "scorer", "models"), banks)
 
-    info = GaugeMetricFamily("servedby_bank_info", "The bank in use.", labels=("digest", "scorer", "models"))
-    if bank is not None:
-        info.add_metric((bank.digest, bank.scorer.name, str(len(bank.entries))), 1)
-    yield info
+    yield family(
+        "failover_requests_total",
+        "Requests that were to go to a target's spare, by what became of them.",
+        ("target", "result"),
+        proxy.plane.results.failover_totals.items(),
+    )
 
-    faults = GaugeMetricFamily("servedby_fault", "1 for each fault of the proxy itself.", labels=("fault",))
     standing = {alert.kind for alert in health.alerts()}
-    for kind in ProxyKind:
-        faults.add_metric((kind.value,), kind in standing)
-    yield faults
+    faults = [((kind,), kind in standing) for kind in ProxyKind]
+    yield family("fault", "1 for each fault of the proxy itself.", ("fault",), faults)

@@ -15,11 +15,11 @@ from servedby.admin.exchange import paging, period
 from servedby.audit.histogram import Fingerprint
 from servedby.audit.journal import Entry, RecordedEvent
 from servedby.audit.status import TargetView
-from servedby.record import sentences
 from servedby.store.database import StoreError
 from servedby.web.habits import HabitPlot, habits
 from servedby.web.markup import render, stylesheet
 from servedby.web.timeline import Timeline, timeline
+from servedby.web.twins import Twins
 
 PERIODS = ("24h", "7d", "30d", "1y")
 DEFAULT_PERIOD = "7d"
@@ -57,7 +57,7 @@ async def overview(request: web.Request) -> web.StreamResponse:
         "overview.html",
         reload=_reload(request),
         status=queries.status(proxy),
-        targets=targets if proxy.board.loaded.is_set() else None,
+        targets=targets if proxy.statuses.loaded.is_set() else None,
         start=cursor or 0,
         limit=limit,
         has_blind_tests=proxy.blind is not None,
@@ -68,9 +68,11 @@ async def overview(request: web.Request) -> web.StreamResponse:
 @routes.get(f"/targets/{TARGET}")
 async def target(request: web.Request) -> web.StreamResponse:
     proxy, view = request.app[PROXY], target_of(request)
+    bank, analysis = proxy.keeper.bank, view.status.analysis
+    twins = Twins(bank.scorer.twins if bank else lambda _: (), view.status.verdict.expected)
     past, failure = None, None
     try:
-        past = await _past(request, view)
+        past = await _past(request, view, twins)
     except StoreError as error:
         failure = str(error)  # The verdict is in memory, and is still worth showing.
 
@@ -80,6 +82,7 @@ async def target(request: web.Request) -> web.StreamResponse:
         reload=None if "older" in request.query else _reload(request),  # A reload closes an open round.
         status=queries.status(proxy),
         target=queries.target(proxy, admin_url(request), view),
+        ranking=twins.ranking(analysis.results if analysis else ()),
         past=past,
         failure=failure,
         periods=PERIODS,
@@ -90,7 +93,7 @@ async def target(request: web.Request) -> web.StreamResponse:
 
 @routes.get("/sign-in")
 async def sign_in(request: web.Request) -> web.StreamResponse:
-    """At the top of the site, so that a browser goes on to send the token with every page."""
+    """This path is at the top of the site, so that the browser then sends the token with every page."""
     require_operator(request)
     name = request.query.get("target")
     raise web.HTTPSeeOther(f"{target_path(name)}#rounds" if name else "./")
@@ -120,7 +123,7 @@ async def error_page(request: web.Request, status: int, message: str) -> web.Res
     return response
 
 
-async def _past(request: web.Request, view: TargetView) -> _Past:
+async def _past(request: web.Request, view: TargetView, twins: Twins) -> _Past:
     """The cursor belongs to the list that ``older`` names. The other list shows its newest page."""
     proxy = request.app[PROXY]
     cursors = {request.query.get("older"): paging(request)[1]}
@@ -132,20 +135,24 @@ async def _past(request: web.Request, view: TargetView) -> _Past:
     if is_operator(request):
         rounds = await queries.rounds(proxy, view, ROUNDS_A_PAGE, cursors.get("rounds"))
 
-    plot = await asyncio.to_thread(timeline, points, view.now, view.fresh_for, view.status.verdict.expected)
+    def draw() -> Timeline | None:
+        expected = twins.expected and twins.name(twins.expected)
+        return timeline([*map(twins.point, points)], view.now, view.fresh_for, expected)
+
+    plot = await asyncio.to_thread(draw)
     return _Past(plot, fingerprint, habits(fingerprint.observed, fingerprint.expected), events, rounds)
 
 
 async def page(request: web.Request, template: str, **values: object) -> web.Response:
     # Links are relative, so that the page also works below a path of an ingress.
     root = "../" * (request.rel_url.raw_path.count("/") - 1) or "./"
-    shared = {"root": root, "path_of": target_path, "say": sentences}
+    shared = {"root": root, "path_of": target_path}
     text = await asyncio.to_thread(render, __package__, template, **shared, **values)
     return web.Response(text=text, content_type="text/html")
 
 
 def _reload(request: web.Request) -> str:
-    """With the page's address, since a browser that is at an anchor would otherwise only scroll to it."""
+    """The refresh names the page's address. Without it, a browser at an anchor would only scroll."""
     here = "./" + request.rel_url.raw_path_qs.removeprefix(request.rel_url.raw_path.rpartition("/")[0] + "/")
     return f"{RELOAD_SECONDS}; url={here}"
 

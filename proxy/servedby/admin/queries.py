@@ -3,27 +3,25 @@
 import asyncio
 from collections import Counter
 
+from msgspec.structs import replace
+
 from servedby import __version__
-from servedby.admin import sentences, triage
+from servedby.admin import remarks, sentences, triage
 from servedby.admin.context import Proxy
-from servedby.admin.documents import (
-    Allowance,
-    BankDocument,
+from servedby.admin.documents import Allowance, BankDocument, Page, StatusDocument, UnauditedModel
+from servedby.admin.target_document import (
     ContextCheckDocument,
     FollowUpDocument,
     GuardDocument,
-    Page,
-    StatusDocument,
     TargetDocument,
-    UnauditedModel,
 )
 from servedby.alerts.kinds import ProxyKind
 from servedby.audit import histogram
-from servedby.audit.follow_up import follow_up_due
 from servedby.audit.histogram import Fingerprint
 from servedby.audit.journal import Entry, RecordedEvent, latest_events, latest_rounds
-from servedby.audit.status import TargetView
+from servedby.audit.status import FOLLOW_UP, TargetView
 from servedby.config.schema import Budget, OnMismatch
+from servedby.http.failing import Failing
 from servedby.store import journal
 from servedby.store.journal import Point
 from servedby.store.spending import Spend
@@ -31,7 +29,7 @@ from servedby.store.spending import Spend
 
 def status(proxy: Proxy) -> StatusDocument:
     bank, checked_at, ledger = proxy.keeper.bank, proxy.keeper.checked_at, proxy.plane.ledger
-    views = proxy.board.views() if proxy.board.loaded.is_set() else []
+    views = proxy.statuses.views() if proxy.statuses.loaded.is_set() else []
     spent = sum((view.spent.total - view.spent.excess for view in views), Spend())
     # The first load takes a while, and is no fault until it fails.
     is_loading = not proxy.keeper.settled.is_set()
@@ -45,8 +43,9 @@ def status(proxy: Proxy) -> StatusDocument:
         bank=BankDocument(bank.digest, bank.scorer.name, len(bank.entries), checked_at) if bank else None,
         faults=[triage.described(alert) for alert in faults],
         bank_is_loading=is_loading,
-        conditions=dict(Counter(map(triage.condition, views))),
+        conditions=dict(Counter(triage.condition(view, _failing(proxy, view)) for view in views)),
         budget=allowances(proxy.config.budget, spent),
+        currency=proxy.config.currency,
         unaudited=[
             UnauditedModel(each.upstream, each.model, each.requests, each.configuration)
             for each in ledger.unaudited()
@@ -58,9 +57,9 @@ def status(proxy: Proxy) -> StatusDocument:
 def targets(
     proxy: Proxy, admin_url: str, limit: int, cursor: int | None, *, urgent_first: bool = False
 ) -> Page[TargetDocument]:
-    views, start = proxy.board.views(), cursor or 0
+    views, start = proxy.statuses.views(), cursor or 0
     if urgent_first:
-        views.sort(key=triage.urgency)
+        views.sort(key=lambda view: triage.urgency(view, _failing(proxy, view)))
 
     end = start + limit
     return Page(
@@ -73,51 +72,70 @@ def target(proxy: Proxy, admin_url: str, view: TargetView) -> TargetDocument:
     has_traffic = proxy.config.listen is not None
     follow_up = context_check = None
     if settings.follow_up:
-        due_at = follow_up_due(settings, stored, view.now)
-        follow_up = FollowUpDocument(float(settings.follow_up.interval), due_at, stored.follow_up_failure)
+        is_wanted = stored.verdict.checked and stored.verdict.checked.wanted
+        due_at = view.now if is_wanted else view.due_at(FOLLOW_UP, settings.follow_up.interval)
+        follow_up = FollowUpDocument(
+            float(settings.follow_up.interval), due_at, stored.job(FOLLOW_UP).failure
+        )
     if check := settings.context_check:
-        context_check = ContextCheckDocument(check.tokens, stored.context_checked_at, stored.context_failure)
+        job = stored.job("context_check")
+        context_check = ContextCheckDocument(check.tokens, job.started_at, job.failure)
 
+    failing = _failing(proxy, view)
+    summary = sentences.summary(view, proxy.keeper.bank, failing, offers_follow_up=has_traffic)
+    alerts = triage.alerts(view, failing)
+    guard, budget = _guard(proxy, view), allowances(settings.budget, view.spent.total)
     return TargetDocument(
         name=settings.name,
         upstream=settings.upstream,
         model=settings.model,
         reference=settings.reference,
         interval_seconds=float(settings.interval),
-        condition=triage.condition(view),
-        summary=sentences.summary(view, proxy.keeper.bank, offers_follow_up=has_traffic),
-        alerts=triage.alerts(view),
-        advice=triage.advice(view, admin_url, has_traffic=has_traffic),
+        condition=triage.condition(view, failing),
+        summary=summary,
+        remarks=list(remarks.remarks(view, guard)),
+        limits=remarks.limits(view, summary),
+        details=remarks.details(view, budget, proxy.config.currency),
+        alerts=alerts,
+        advice=triage.advice(view, alerts, admin_url, has_traffic=has_traffic),
         verdict=stored.verdict,
-        open_spell=stored.record.open_spell,
-        recent_spell=stored.record.recent_spell(view.now),
-        acceptance=stored.acceptance
-        if stored.verdict.accepted or triage.is_divergence_accepted(view)
-        else None,
+        open_spell=stored.incidents.open_spell,
+        recent_spell=stored.incidents.recent_spell(view.now),
+        acceptance=triage.acceptance_in_force(view),
         difference=view.difference,
         analysis=stored.analysis,
         fresh=view.is_fresh,
         stale=triage.is_stale(view),
         age_seconds=view.identity_age,
         last_round_at=stored.verdict.answered_at,
-        next_round_at=max(view.next_turn.at, view.now),
+        next_round_at=view.next_round_at,
+        wait=view.wait.cause if view.wait else None,
         round_requested=stored.schedule.operator_waits,
         last_failure=stored.last_failure,
         problem=gap.kind if gap else None,
         problem_summary=gap.summary if gap else None,
+        checked_share=view.checked_share,
         follow_up=follow_up,
         context_check=context_check,
-        guard=_guard(proxy, view),
-        budget=allowances(settings.budget, view.spent.total),
+        guard=guard,
+        budget=budget,
         counters=stored.counters,
         journal_length=stored.entries,
     )
 
 
+def _failing(proxy: Proxy, view: TargetView) -> Failing | None:
+    return proxy.plane.results.failing(view.target.name)
+
+
 def _guard(proxy: Proxy, view: TargetView) -> GuardDocument:
     settings, stored = view.target, view.status
-    spare = proxy.board.view(settings.failover or "") if settings.on_mismatch is OnMismatch.FAILOVER else None
+    spare = (
+        proxy.statuses.view(settings.failover or "") if settings.on_mismatch is OnMismatch.FAILOVER else None
+    )
     spare_is_fit = spare is not None and not (spare.guard_acts or proxy.has_mismatch(spare.target.name))
+    is_failing_over = view.guard_action is OnMismatch.FAILOVER
+    failovers = proxy.plane.results.failovers(settings.name) if is_failing_over else []
     return GuardDocument(
         on_mismatch=settings.on_mismatch,
         acting=view.guard_action is not OnMismatch.OBSERVE,
@@ -125,7 +143,8 @@ def _guard(proxy: Proxy, view: TargetView) -> GuardDocument:
         action=view.guard_action,
         blocked_until=stored.blocked_until if view.is_blocked_by_hand else None,
         failover=spare.target.name if spare else None,
-        summary=sentences.guard(view, spare_is_fit=spare_is_fit),
+        summary=sentences.guard(view, failovers, spare_is_fit=spare_is_fit),
+        failovers=failovers,
     )
 
 
@@ -141,7 +160,15 @@ def allowances(budget: Budget, spent: Spend) -> list[Allowance]:
 
 
 async def timeline(proxy: Proxy, view: TargetView, period: float) -> list[Point]:
-    return await proxy.database.read(journal.timeline, view.target.name, view.now - period)
+    """A `verified` that has run out has no entry in the journal, so that point is added here."""
+    points = await proxy.database.read(journal.timeline, view.target.name, view.now - period)
+    verdict = view.status.verdict
+    if points and verdict.checked and points[-1].traffic != verdict.traffic:
+        at = min(max(verdict.checked.until, points[-1].at), view.now)
+        points.append(
+            replace(points[-1], position=view.status.entries, at=at, kind="expiry", traffic=verdict.traffic)
+        )
+    return points
 
 
 async def events(proxy: Proxy, view: TargetView, limit: int, cursor: int | None) -> Page[RecordedEvent]:
@@ -156,7 +183,7 @@ async def rounds(proxy: Proxy, view: TargetView, limit: int, cursor: int | None)
 
 
 async def fingerprint(proxy: Proxy, view: TargetView) -> Fingerprint:
-    """Of the model that answers now. With one probe a round, a day's answers could hide a swap."""
+    """Only answers since the last change of attribution count, because older ones would hide a swap."""
     bank, verdict, since = proxy.keeper.bank, view.status.verdict, view.status.since or 0
     latest = await proxy.database.read(latest_rounds, view.target.name, histogram.FINGERPRINT_ANSWERS, None)
     own = [

@@ -1,52 +1,63 @@
 """A target's headline, and what its guard does, in plain sentences."""
 
-from servedby.admin.triage import Condition, condition, is_divergence_accepted, is_stale, needs_attention
+from collections.abc import Collection, Sequence
+
+from servedby.admin.documents import Condition
+from servedby.admin.triage import condition, is_divergence_accepted, is_stale
 from servedby.alerts import kinds
 from servedby.alerts.groups import target_alerts
 from servedby.audit.status import TargetView
 from servedby.bank.bank import Bank
 from servedby.config.schema import OnMismatch
+from servedby.detectors import drift
 from servedby.detectors.base import Topic
+from servedby.detectors.traffic.follow_up import OTHER_TOKENIZER
 from servedby.detectors.verdict import TrafficState, Verdict
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.reading import UNKNOWN, in_words
-from servedby.record.sentences import MOSTLY
-from servedby.web.markup import moment, roughly, words
+from servedby.http.failing import Failing
+from servedby.incidents.sentences import MOSTLY
+from servedby.traffic.results import FailoverCount, FailoverResult
+from servedby.web.markup import counted, moment, or_twins, part, roughly, words
 
-_TRAFFIC = {
-    TrafficState.UNCHECKED: "Traffic is unchecked",
-    TrafficState.CONSISTENT: "Apps' replies show nothing against that",
-    TrafficState.VERIFIED: "Follow-ups show that traffic gets the same model",
-}
+WORTH_A_HEADLINE = 0.05  # A smaller untested share of the traffic is listed below it.
 
 
-def summary(view: TargetView, bank: Bank | None, *, offers_follow_up: bool = False) -> str:
-    """Probes and traffic are told apart. While the target needs attention, no sentence reassures."""
+def summary(
+    view: TargetView, bank: Bank | None, failing: Failing | None = None, *, offers_follow_up: bool = False
+) -> str:
+    """The headline. It keeps probes and traffic apart, and never reassures while something is wrong."""
+    state = condition(view, failing)
     diverges = view.status.verdict.traffic is TrafficState.DIVERGES
     standing = [words(alert.kind) for alert in target_alerts(view)]
     parts = (
-        diverges and "Traffic diverges: apps may get another model than the probes do.",
+        failing is not None and "Apps' requests are failing.",
+        diverges and _divergence(view.status.verdict),
         is_divergence_accepted(view) and "That was accepted.",
         is_stale(view) and "Out of date.",
-        _probes(view, bank),
-        _drift(view),
-        _traffic(view, offers_follow_up and view.target.follow_up is None),
+        _probes(view, state, bank),
+        _drift(view, state),
+        _traffic(view, state, offers_follow_up and view.target.follow_up is None),
         bool(standing) and f"Standing alert{'s' * (len(standing) > 1)}: {', '.join(standing)}.",
     )
-    return " ".join(part for part in parts if part)
+    return " ".join(each for each in parts if each)
 
 
-def guard(view: TargetView, *, spare_is_fit: bool) -> str | None:
-    """None while the guard has neither a cause nor an order."""
+def _divergence(verdict: Verdict) -> str:
+    """A page about traffic names the model that apps get, unless only their token counts show it."""
+    for alert in verdict.alerts:
+        if alert.kind in verdict.guarded_by and alert.after != OTHER_TOKENIZER:
+            return f"Traffic diverges: apps get {alert.after} in place of {alert.before}."
+    return "Traffic diverges: apps may get another model than the probes do."
+
+
+def guard(view: TargetView, failovers: Sequence[FailoverCount], *, spare_is_fit: bool) -> str | None:
+    """Return None if the guard is neither acting nor suspended."""
     status, spare = view.status, view.target.failover
-    is_guarded = view.target.on_mismatch is not OnMismatch.OBSERVE
     match view.guard_action:
         case OnMismatch.OBSERVE if view.guard_is_suspended:
             return f"The guard is suspended for another {roughly(status.guard_suspended_until - view.now)}."
-        case OnMismatch.OBSERVE if status.verdict.calls_for_guard and is_guarded:
-            awaited = "a fresh verdict" if status.verdict.enforceable else "a new follow-up"
-            return f"The guard lets requests pass until there is {awaited}."
         case OnMismatch.OBSERVE:
             return None
         case OnMismatch.HEADER:
@@ -54,17 +65,42 @@ def guard(view: TargetView, *, spare_is_fit: bool) -> str | None:
         case OnMismatch.BLOCK:
             action = "refusing this model's requests"
         case OnMismatch.FAILOVER if spare_is_fit:
-            action = f"sending this model's requests to the spare, {spare}"
+            action = _failover(spare, failovers)
         case OnMismatch.FAILOVER:
             action = f"refusing this model's requests, since the spare, {spare}, is wrong or blocked too"
 
     if view.is_blocked_by_hand:
         until = moment(status.blocked_until, "%Y-%m-%d %H:%M")
         return f"Blocked by hand until {until} UTC. The guard is {action}."
+    if view.guard_action is not OnMismatch.HEADER and not status.verdict.enforceable:
+        return f"The guard is {action}. Now and then it lets one through, to test the upstream again."
     return f"The guard is {action}."
 
 
-def _probes(view: TargetView, bank: Bank | None) -> str:
+def _failover(spare: str | None, failovers: Sequence[FailoverCount]) -> str:
+    """Say what became of the latest requests, which may not be what the configuration intends."""
+    total = sum(each.requests for each in failovers)
+    served = sum(each.requests for each in failovers if each.result is FailoverResult.SERVED)
+    if not total:
+        return f"set to send this model's requests to the spare, {spare}, but none has come lately"
+    latest = f"the last {counted(total, 'request')}"
+    if served == total:
+        return f"sending this model's requests to the spare, {spare}, which answered {latest}"
+    outcome = f"the spare, {spare}, answered {served or 'none'} of {latest}"
+    return f"keeping requests from this upstream, but {outcome}"
+
+
+def accepted(before: Verdict, reached: Collection[str]) -> str:
+    """``reached`` are the detectors that were told of the acceptance."""
+    if not reached:
+        return "No alarm stood, so nothing has changed."
+    cleared = ", ".join(words(alert.kind) for alert in before.alerts if alert.kind in reached)
+    has_new_baseline = drift.DETECTOR.kind in reached
+    baseline = "A new baseline starts with the next round." if has_new_baseline else "The baseline is kept."
+    return f"Accepted: {cleared or 'the mismatch'}. {baseline}"
+
+
+def _probes(view: TargetView, state: Condition, bank: Bank | None) -> str:
     verdict = view.status.verdict
     if verdict.answered_at is None:
         return "Probes have had no usable answer yet."
@@ -73,7 +109,7 @@ def _probes(view: TargetView, bank: Bank | None) -> str:
             return f"{_mismatch(verdict)}, which was accepted."
         return f"{_mismatch(verdict)}." + ("" if verdict.alerts else " No alert stands yet.")
 
-    # Another test can be ahead of identity. Its own words can't contradict it.
+    # Drift or the attribution can notice a swap before identity does. The headline must not then say "match".
     if change := next((each for each in target_alerts(view) if kinds.topic(each) is Topic.MODEL), None):
         return change.summary
     if verdict.judged_at is None:
@@ -82,11 +118,7 @@ def _probes(view: TargetView, bank: Bank | None) -> str:
     if verdict.identity is IdentityState.UNLISTED:
         return _unlisted(view, bank)
     if verdict.identity is IdentityState.MATCH:
-        if is_stale(view) or view.status.failed_rounds:
-            return f"Earlier probes matched {verdict.expected}."
-        if condition(view) is not Condition.MATCH:
-            return f"Probes match {verdict.expected}."
-        return f"Probes are served by {verdict.expected}, as expected."
+        return _match(view, state)
 
     if verdict.unusual:
         return (
@@ -96,8 +128,24 @@ def _probes(view: TargetView, bank: Bank | None) -> str:
     return f"Probes can't tell yet whether this is {verdict.expected}.{_resemblance(verdict)}"
 
 
+def _match(view: TargetView, state: Condition) -> str:
+    verdict = view.status.verdict
+    twins = verdict.twins if verdict.attribution == verdict.expected else ()
+    if is_stale(view) or view.status.failed_rounds:
+        return f"Earlier probes matched {_with_twins(verdict.expected, twins)}."
+    if state is not Condition.MATCH:
+        return f"Probes match {_with_twins(verdict.expected, twins)}."
+    caveat = f", {or_twins(twins)}: no probe can tell which" if twins else ""
+    return f"Probes are served by {verdict.expected}, as expected{caveat}."
+
+
+def _with_twins(model: str | None, twins: Sequence[str]) -> str:
+    name = in_words(model or UNKNOWN)
+    return f"{name} {or_twins(twins)}" if twins else name
+
+
 def _mismatch(verdict: Verdict) -> str:
-    other = in_words(verdict.suspected or UNKNOWN)
+    other = _with_twins(verdict.suspected, verdict.twins if verdict.suspected == verdict.attribution else ())
     if verdict.foreign_share is None or verdict.foreign_interval is None or verdict.foreign_share >= MOSTLY:
         return f"Probes are not served by {verdict.expected}: the answers look like {other}"
 
@@ -114,13 +162,13 @@ def _unlisted(view: TargetView, bank: Bank | None) -> str:
 
 
 def _resemblance(verdict: Verdict) -> str:
-    if verdict.attribution is None or verdict.attribution == verdict.expected:
-        return ""
-    return f" The probes' answers look like {in_words(verdict.attribution)}."
+    if verdict.attribution in (None, verdict.expected):
+        return f" Some answers look more like {in_words(verdict.suspected)}." if verdict.suspected else ""
+    return f" The probes' answers look like {_with_twins(verdict.attribution, verdict.twins)}."
 
 
-def _drift(view: TargetView) -> str:
-    """A change has its alert. No change is worth a sentence only where identity can say nothing."""
+def _drift(view: TargetView, state: Condition) -> str:
+    """A change is told by its alert. That nothing changed is said only where identity can't be judged."""
     verdict, reference = view.status.verdict, view.target.reference
     if (
         verdict.drift is DriftState.SUSPECT
@@ -130,7 +178,7 @@ def _drift(view: TargetView) -> str:
         return f"The answers may differ from {reference}'s." if reference else "The answers may be changing."
 
     has_identity = verdict.judged_at is not None and verdict.identity is not IdentityState.UNLISTED
-    if has_identity or verdict.answered_at is None or needs_attention(view):
+    if has_identity or verdict.answered_at is None or state.needs_attention:
         return ""
     if verdict.drift is DriftState.STABLE and verdict.accepted:
         return "It has not changed since the acceptance."
@@ -139,17 +187,36 @@ def _drift(view: TargetView) -> str:
     return "Its baseline is still being learned." if verdict.drift is DriftState.LEARNING else ""
 
 
-def _traffic(view: TargetView, offers_follow_up: bool) -> str:
+def _traffic(view: TargetView, state: Condition, offers_follow_up: bool) -> str:
     verdict = view.status.verdict
     if verdict.answered_at is None or (verdict.identity is IdentityState.MISMATCH and not verdict.accepted):
-        return ""  # There is nothing to hold traffic to, or nothing left to find in it.
+        return ""  # Traffic is compared with the probes, which have not shown the right model.
     if view.status.failed_rounds:
-        return ""  # The failure comes first.
-    if verdict.traffic is TrafficState.DIVERGES or needs_attention(view):
+        return ""  # The reader should deal with the failing probes first.
+    if view.checked_share is not None and verdict.traffic is not TrafficState.DIVERGES:
+        reasons = [
+            untested(reason, share) for reason, share in view.untested[:1] if share >= WORTH_A_HEADLINE
+        ]
+        return " ".join([_follow_ups(view.checked_share, verdict.traffic, state), *reasons])
+    if verdict.traffic is TrafficState.DIVERGES:
         return "Set follow_up to test which model traffic gets." if offers_follow_up else ""
-    if verdict.lacks_recount and verdict.traffic is TrafficState.CONSISTENT:
-        return (
-            f"{_TRAFFIC[verdict.traffic]}, but follow-ups had no comparable token counts to verify it by. "
-            "A Chat Completions stream has counts only if the app sets stream_options.include_usage."
-        )
-    return _TRAFFIC[verdict.traffic] + ("; set follow_up to test it." if offers_follow_up else ".")
+    if state.needs_attention:
+        return ""
+
+    finding = "Traffic is unchecked"
+    if verdict.traffic is not TrafficState.UNCHECKED:
+        finding = "Apps' replies give the right name, but which model writes them is untested"
+    return finding + ("; set follow_up to test it." if offers_follow_up else ".")
+
+
+def _follow_ups(share: float, traffic: TrafficState, state: Condition) -> str:
+    tested = f"{part(share)} of apps' recent input tokens"
+    if traffic is not TrafficState.VERIFIED:
+        return f"Traffic is not verified: follow-ups speak for {tested}."
+    if state.needs_attention:
+        return f"Follow-ups speak for {tested}."
+    return f"Follow-ups show the same model for {tested}."
+
+
+def untested(reason: str, share: float) -> str:
+    return f"Requests with {part(share)} of the input are untested, because {reason}."

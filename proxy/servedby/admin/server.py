@@ -8,20 +8,24 @@ from collections.abc import Awaitable, Callable, Iterable
 from itertools import chain
 
 import msgspec
+import structlog
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, PROCESS_COLLECTOR, Metric, generate_latest
 
 from servedby.admin import api, blind_api, evidence_api, pages, report_api, runbooks
+from servedby.admin.access import NoToken, admin_token
 from servedby.admin.context import PROXY, Proxy
 from servedby.admin.documents import ErrorDocument
 from servedby.admin.exchange import reply
 from servedby.admin.metrics import alert_metrics, proxy_metrics, target_metrics
-from servedby.admin.traffic_metrics import TrafficCollector
+from servedby.admin.traffic_metrics import traffic_metrics
 from servedby.errors import UserError
 from servedby.files import KIB
 from servedby.http.client import MALFORMED
 from servedby.store.database import StoreError
 from servedby.traffic.faults import log_fault
+
+log = structlog.get_logger()
 
 MAX_REQUEST_BYTES = 64 * KIB
 LONGEST_HEADER = 64 * KIB  # A browser sends the cookies of every other service on the same host.
@@ -39,6 +43,7 @@ _SAFETY_HEADERS = {
 
 class AdminPort:
     def __init__(self, proxy: Proxy) -> None:
+        self._proxy = proxy
         errors = logging.Logger(__name__)
         errors.addFilter(_log_without_quoting)
         self._runner = web.AppRunner(
@@ -50,6 +55,11 @@ class AdminPort:
         )
 
     async def start(self, sock: socket.socket) -> None:
+        try:
+            admin_token(self._proxy.config)  # It is generated now, so that a script finds its file.
+        except UserError as error:
+            log.warning("operator calls will be refused until there is an admin token", cause=str(error))
+
         await self._runner.setup()
         await web.SockSite(self._runner, sock).start()
 
@@ -98,40 +108,41 @@ class _Snapshot(msgspec.Struct):
 
 async def _scrape(request: web.Request) -> web.Response:
     proxy = request.app[PROXY]
-    views = proxy.board.views() if await _has_verdicts(proxy) else []
+    views = proxy.statuses.views() if await _has_verdicts(proxy) else []
 
-    # What changes on this loop is copied here. The rest is immutable, and is built lazily.
-    metrics = chain(
+    # What changes on this loop is read here. The rest is generated on the thread, as it is joined.
+    blind = proxy.blind.spending.metrics() if proxy.blind else ()
+    families = chain(
         list(proxy_metrics(proxy)),
         target_metrics(proxy.config, views, proxy.keeper.bank),
         alert_metrics(proxy.health.groups(), views),
-        list(TrafficCollector(proxy.plane.ledger).collect()),
-        list(proxy.blind.spending.metrics()) if proxy.blind else (),
-        PROCESS_COLLECTOR.collect(),
+        traffic_metrics(proxy.plane.ledger),
+        [generate_latest(_Snapshot([*blind, *PROCESS_COLLECTOR.collect()])).decode()],
     )
-    text = await asyncio.to_thread(generate_latest, _Snapshot(metrics))
-    return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+    body = await asyncio.to_thread(lambda: "".join(families).encode(errors="replace"))
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
 async def _has_verdicts(proxy: Proxy) -> bool:
     """Until the stored verdicts are read, blank ones would look like alarms that had cleared."""
-    if not proxy.board.loaded.is_set() and proxy.database.error is None:
+    if not proxy.statuses.loaded.is_set() and proxy.database.error is None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(proxy.board.loaded.wait(), FIRST_READ_SECONDS)
-    return proxy.board.loaded.is_set()
+            await asyncio.wait_for(proxy.statuses.loaded.wait(), FIRST_READ_SECONDS)
+    return proxy.statuses.loaded.is_set()
 
 
 @web.middleware
 async def _explain_errors(
     request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
 ) -> web.StreamResponse:
-    headers = {}
+    headers, hint = {}, None
     try:
         if "/targets" in request.path and not await _has_verdicts(request.app[PROXY]):
             raise StoreError(request.app[PROXY].database.error or "the database has not answered yet")
         return await handler(request)
     except web.HTTPError as error:
         status, message = error.status, error.text or error.reason
+        hint = error.hint if isinstance(error, NoToken) else None
         headers = {
             name: error.headers[name] for name in ("WWW-Authenticate", "Allow") if name in error.headers
         }
@@ -141,7 +152,7 @@ async def _explain_errors(
         status, message = 400, str(error)
 
     if request.path.startswith("/api/"):
-        response = reply(ErrorDocument(message), status)
+        response = reply(ErrorDocument(message, hint), status)
     else:
         response = await pages.error_page(request, status, message)
     response.headers.update(headers)

@@ -6,14 +6,18 @@ that one notice.
 
 Processes that share a database may have different targets and notifiers. So every one also announces its own
 faults and the targets that it audits, and each notifier's queue has a lease of its own.
+
+Processes with the same addresses are one deployment. An alert is resolved only by a process that has its
+target, or whose deployment had the alert. Any other can't tell a solved problem from a stopped proxy.
 """
 
 import asyncio
 import contextlib
 import functools
+import hashlib
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 from msgspec.structs import replace
@@ -23,17 +27,19 @@ from servedby.alerts.delivery import Delivery, Waiting
 from servedby.alerts.groups import AlertGroup, page_covers, target_groups
 from servedby.alerts.health import Health
 from servedby.alerts.kinds import ProxyKind
-from servedby.alerts.notices import Notice, notice_of
+from servedby.alerts.notices import EVERY_NOTIFIER, Notice, notice_of
 from servedby.alerts.notify import identify
-from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.audit.status import TargetView
+from servedby.audit.status_cache import StatusCache
 from servedby.config.schema import Notifier
 from servedby.store import leases, outbox
 from servedby.store.database import Database, StoreError
 from servedby.store.statements import serialise
 
 TICK_SECONDS = 1.0
+ABANDONED_SECONDS = 7 * 86400.0  # The alerts of a deployment that has not come back by then are resolved.
+_CLAIM_SECONDS = 3600.0
 
 _LEASE = "dispatcher"
 _ABOUT_THE_DATABASE = (ProxyKind.DATABASE_DOWN, ProxyKind.DATABASE_CORRUPT)
@@ -45,9 +51,9 @@ Addressed = Iterator[tuple[str, Notice]]  # Each with its notifier's name.
 
 
 class Dispatcher:
-    def __init__(self, database: Database, board: Board, health: Health, clock: Clock) -> None:
+    def __init__(self, database: Database, statuses: StatusCache, health: Health, clock: Clock) -> None:
         self._database = database
-        self._board = board
+        self._statuses = statuses
         self._health = health
         self._clock = clock
 
@@ -67,23 +73,23 @@ class Dispatcher:
         finally:
             for delivery in self._deliveries.values():
                 delivery.cancel()
-            if self._board.config.notify:
+            if self._statuses.config.notify:
                 await leases.hand_back(self._database, self._holder)
 
     async def tick(self) -> bool:
         """Queue the notices that are due, and start their delivery. Returns whether any was under way."""
         async with self._ticking:
-            notifiers = {identify(notifier): notifier for notifier in self._board.config.notify}
+            notifiers = {identify(notifier): notifier for notifier in self._statuses.config.notify}
             for name in notifiers.keys() - self._deliveries.keys():
                 self._deliveries[name] = Delivery(functools.partial(self._remove, name))
 
-            # Before the outbox is read, or a delivery that ends meanwhile would get its notice again.
+            # Check this before the outbox is read, or a delivery that ends meanwhile would be repeated.
             idle = [name for name in notifiers if not self._deliveries[name].is_busy]
             faults = self._health.groups()
             stored = Queues(list)
             if notifiers:
                 with contextlib.suppress(StoreError):
-                    await self._board.refresh()
+                    await self._statuses.refresh()
                     stored = await self._database.write(self._reconcile, self._standing(faults), notifiers)
             for notice in self._outage_news(faults):
                 for name in _audience(notice, notifiers):
@@ -98,9 +104,9 @@ class Dispatcher:
 
     def _standing(self, faults: list[AlertGroup]) -> Standing:
         found: Standing = {each.key: (each, None) for each in faults if each.key not in _ABOUT_THE_DATABASE}
-        for view in self._board.views():
+        for view in self._statuses.views():
             if view.difference:  # This replica may have another URL for it, and so show no verdict.
-                view = replace(view, status=self._board.status(view.target.name))
+                view = replace(view, status=self._statuses.status(view.target.name))
             found.update((group.key, (group, view)) for group in target_groups(view))
         return found
 
@@ -110,14 +116,21 @@ class Dispatcher:
         own: Standing = {
             key: (group, view)
             for key, (group, view) in standing.items()
-            if view is None or view.status.owner == self._board.replica
+            if view is None or view.status.owner == self._statuses.replica
         }
-        anyones = _share(connection, self._holder, own, now) | standing.keys()
         is_in_charge = leases.acquire(connection, _LEASE, self._holder, now)
+        ours_to_tell, deployment = standing if is_in_charge else own, self._deployment()
+        anyones = _share(connection, self._holder, ours_to_tell, now) | standing.keys()
 
-        news = list(_resolve(connection, anyones, notifiers)) if is_in_charge else []
-        admin_url = self._board.config.admin.url
-        news += _announce(connection, standing if is_in_charge else own, notifiers, admin_url)
+        def may_resolve(key: str, notice: Notice) -> bool:
+            has_target = self._statuses.config.target(key.partition(":")[2]) is not None
+            is_abandoned = now - notice.stood_at > ABANDONED_SECONDS
+            return deployment in notice.stood_in or (is_in_charge and (has_target or is_abandoned))
+
+        news = list(_resolve(connection, anyones, notifiers, may_resolve))
+        admin_url = self._statuses.config.admin.url
+        news += _announce(connection, ours_to_tell, notifiers, admin_url)
+        _claim(connection, ours_to_tell, deployment, now)
         for name, notice in news:
             outbox.enqueue(connection, name, now, notice)
 
@@ -128,10 +141,18 @@ class Dispatcher:
                 queues[name].append(Waiting(msgspec.json.decode(document, type=Notice), row))
         return queues
 
+    def _deployment(self) -> str:
+        """A name that replicas share and that outlasts a restart. Port 0 gives a new address each time."""
+        config = self._statuses.config
+        addresses = f"{config.admin.url} {config.admin.listen} {config.listen}"
+        return (
+            hashlib.sha256(addresses.encode()).hexdigest()[:16] if config.admin.listen.port else self._holder
+        )
+
     def _outage_news(self, faults: list[AlertGroup]) -> Iterator[Notice]:
         group = next((each for each in faults if each.key in _ABOUT_THE_DATABASE), None)
         if self._outage is None and group and group.is_due:
-            self._outage = notice_of(group, self._board.config.admin.url)
+            self._outage = notice_of(group, self._statuses.config.admin.url)
             yield self._outage
         elif self._outage and group is None:
             yield self._outage.resolved()
@@ -148,21 +169,37 @@ class Dispatcher:
 
 
 def _share(connection: Connection, replica: str, own: Iterable[str], now: float) -> set[str]:
-    """The keys that stand at any replica. Each is a lease, so that it ends with the replica that has it."""
+    """Return the keys that stand at any replica. Each is a lease, so that it ends with its replica."""
     leases.release(connection, f"stands:{replica}")
     for key in own:
         leases.acquire(connection, f"stands:{replica}:{key}", f"stands:{replica}", now)
     return {name.split(":", 2)[2] for name in leases.held(connection, now) if name.startswith("stands:")}
 
 
-def _resolve(connection: Connection, standing: set[str], notifiers: Notifiers) -> Addressed:
+def _claim(connection: Connection, standing: Standing, deployment: str, now: float) -> None:
+    """Note that this deployment has these alerts, which lets it resolve them later."""
     for key, notice in _announced(connection).items():
-        if key in standing and not notice.is_taken_over:
+        if key in standing and (
+            deployment not in notice.stood_in or abs(now - notice.stood_at) > _CLAIM_SECONDS
+        ):
+            outbox.remember(
+                connection, key, replace(notice, stood_in=notice.stood_in | {deployment}, stood_at=now)
+            )
+
+
+def _resolve(
+    connection: Connection,
+    standing: set[str],
+    notifiers: Notifiers,
+    may_resolve: Callable[[str, Notice], bool],
+) -> Addressed:
+    for key, notice in _announced(connection).items():
+        if (key in standing and not notice.is_taken_over) or not may_resolve(key, notice):
             continue
 
         if not page_covers(key, standing):
             outbox.forget(connection, key)
-            told = _audience(notice, notifiers) if notice.told is None else notice.told
+            told = _audience(notice, notifiers) if EVERY_NOTIFIER in notice.told else notice.told
             yield from ((name, notice.resolved()) for name in told)
         elif not notice.is_taken_over:
             outbox.remember(connection, key, replace(notice, is_taken_over=True))
@@ -176,8 +213,8 @@ def _announce(connection: Connection, standing: Standing, notifiers: Notifiers, 
             continue
 
         notice = notice_of(group, admin_url, view)
-        first = announced.get(key) or replace(notice, told=frozenset())
-        if first.told is not None and (untold := _audience(notice, notifiers) - first.told):
+        first = announced.get(key) or notice
+        if EVERY_NOTIFIER not in first.told and (untold := _audience(notice, notifiers) - first.told):
             outbox.remember(connection, key, replace(first, told=first.told | untold))
             yield from ((name, replace(notice, key=first.key)) for name in untold)
 

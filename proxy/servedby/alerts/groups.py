@@ -53,7 +53,7 @@ def page_covers(key: str, standing: Container[str]) -> bool:
 def target_alerts(view: TargetView) -> list[Alert]:
     """All that stands for a target: its detectors' pages, their tickets, and why it is not being audited."""
     found = sorted(view.status.verdict.alerts, key=lambda alert: alert.severity is not Severity.PAGE)
-    return [*found, gap] if (gap := view.gap) else found
+    return [*found, *filter(None, (view.gap, view.follow_up_gap))]
 
 
 def target_groups(view: TargetView) -> Iterator[AlertGroup]:
@@ -72,6 +72,8 @@ def target_groups(view: TargetView) -> Iterator[AlertGroup]:
 
     if gap := view.gap:
         yield AlertGroup(f"gap:{name}", (gap,))
+    if gap := view.follow_up_gap:
+        yield AlertGroup(f"{gap.kind}:{name}", (gap,))
     if view.is_blocked_by_hand:
         block = Alert(kinds.BLOCKED_BY_HAND, Severity.TICKET, view.now, summary="An operator set a block.")
         yield AlertGroup(f"{block.kind}:{name}", (block,))

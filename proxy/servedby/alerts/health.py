@@ -6,9 +6,9 @@ import structlog
 
 from servedby.alerts.groups import AlertGroup
 from servedby.alerts.kinds import ProxyKind
-from servedby.audit.board import Board
 from servedby.audit.clock import Clock
 from servedby.audit.status import Difference
+from servedby.audit.status_cache import StatusCache
 from servedby.bank.keeper import BankKeeper
 from servedby.config.values import Duration
 from servedby.detectors.alert import Alert, Severity
@@ -28,9 +28,9 @@ _DIFFERENCES = {Difference.SETTINGS: ProxyKind.SETTINGS_DIFFER, Difference.BANK:
 
 
 class Health:
-    def __init__(self, database: Database, board: Board, keeper: BankKeeper, clock: Clock) -> None:
+    def __init__(self, database: Database, statuses: StatusCache, keeper: BankKeeper, clock: Clock) -> None:
         self._database = database
-        self._board = board
+        self._statuses = statuses
         self._keeper = keeper
         self._clock = clock
         self._since: dict[ProxyKind, float] = {}
@@ -64,7 +64,7 @@ class Health:
             ProxyKind.BANK_MISSING: BANK_GRACE_SECONDS,
             ProxyKind.SETTINGS_DIFFER: ROLLOUT_GRACE_SECONDS,
             # Each replica fetches a new bank at its own time.
-            ProxyKind.BANK_DIFFERS: self._board.config.bank.refresh + BANK_GRACE_SECONDS,
+            ProxyKind.BANK_DIFFERS: self._statuses.config.bank.refresh + BANK_GRACE_SECONDS,
             ProxyKind.NOTICES_UNDELIVERED: DELIVERY_GRACE_SECONDS,
         }.get(ProxyKind(alert.kind))
         return grace is None or self._clock.now() - alert.since > grace
@@ -75,7 +75,7 @@ class Health:
             yield kind, f"Traffic flows, but nothing is audited: {error}"
 
         keeper, now = self._keeper, self._clock.now()
-        stale_after = max(STALE_AFTER_REFRESHES * self._board.config.bank.refresh, BANK_GRACE_SECONDS)
+        stale_after = max(STALE_AFTER_REFRESHES * self._statuses.config.bank.refresh, BANK_GRACE_SECONDS)
         if keeper.bank is None:
             cause = keeper.error or "still loading"
             yield ProxyKind.BANK_MISSING, f"Drift is watched, but identity can't be judged: {cause}"
@@ -90,7 +90,7 @@ class Health:
         yield from self._differences()
 
     def _differences(self) -> Iterator[tuple[ProxyKind, str]]:
-        views = self._board.views()
+        views = self._statuses.views()
         for difference, kind in _DIFFERENCES.items():
             names = [view.target.name for view in views if view.difference is difference]
             if names and (self._keeper.bank or difference is not Difference.BANK):

@@ -15,6 +15,8 @@ from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import Topic
 from servedby.probes.remedies import remedy
 
+EVERY_NOTIFIER = "*"
+
 _GUARD_DOES = {
     OnMismatch.HEADER: "marks the replies to this model's requests (header)",
     OnMismatch.BLOCK: "refuses this model's requests (block)",
@@ -41,7 +43,9 @@ class Notice(msgspec.Struct, frozen=True):
     severity: Severity = Severity.TICKET
     is_taken_over: bool = False  # This ticket grew into a page, and the page's resolution speaks for both.
     finding: str = ""  # The body without what to do about it, for the resolution to repeat.
-    told: frozenset[str] | None = None  # The notifiers that it was queued for. None stands for all.
+    told: frozenset[str] = frozenset()  # The notifiers that it was queued for, or EVERY_NOTIFIER.
+    stood_in: frozenset[str] = frozenset()  # The deployments that have had this alert.
+    stood_at: float = 0.0  # When one of them last had it, to the hour.
 
     def is_for(self, notifier: Notifier) -> bool:
         return self.severity is Severity.PAGE or notifier.min_severity == "ticket"
@@ -71,7 +75,7 @@ def notice_of(group: AlertGroup, admin_url: str, view: TargetView | None = None)
     lines += [_advice(first, view), link, f"Runbook: {admin_url}/{kinds.runbook(first)}"]
     tone = Tone.PAGE if first.severity is Severity.PAGE else Tone.TICKET
 
-    # With the address, since two deployments may have the same targets and the same pager.
+    # The address is part of the key, because two deployments may share their targets' names and a pager.
     key = "servedby-" + hashlib.sha256(f"{admin_url} {group.key}".encode()).hexdigest()[:24]
     title, body = f"[servedby {first.severity}] {subject}", "\n".join(filter(None, lines))
     return Notice(title, body, tone, key, first.severity, finding="\n".join([*summaries, link]))
@@ -83,7 +87,7 @@ def _advice(alert: Alert, view: TargetView | None) -> str:
 
 
 def _spell(view: TargetView) -> str:
-    spell = view.status.record.open_spell
+    spell = view.status.incidents.open_spell
     if spell is None or spell.number == 1:
         return ""
     which = f"spell {spell.number} of incident {spell.incident}"

@@ -30,9 +30,11 @@ _PAGER_KEYS = {
     "Squadcast": "dedup",
 }
 
+_TOP_PRIORITY = 1  # P1 at Opsgenie and Jira. apprise calls this one "low", and P5 "emergency".
+
 
 def identify(notifier: Notifier) -> str:
-    """A name that gives nothing away, and that lasts through a reordering or a rotated file."""
+    """Return a name that hides the URL, and stays the same if notifiers are reordered or a file rotates."""
     source = notifier.url.reveal() if notifier.url else notifier.url_env or str(notifier.url_file)
     return hashlib.sha256(source.encode()).hexdigest()[:16]
 
@@ -56,7 +58,7 @@ async def deliver(notifier: Notifier, notice: Notice) -> bool:
 
 
 def _service(notifier: Notifier) -> Any:
-    import apprise  # Large, and only those who configure a notifier need it.
+    import apprise  # It is slow to import, and only those who configure a notifier need it.
 
     url = notifier.read_url()
     if url is None:
@@ -85,6 +87,8 @@ def _send(notifier: Notifier, notice: Notice) -> bool:
         if notice.tone is Tone.RESOLVED:
             return _close_by_alias(service, notice)
         service.action, service.alias = "new", notice.key
+        if notice.tone is Tone.PAGE and not _sets_priority(notifier):
+            service.priority = _TOP_PRIORITY
     elif notice.is_taken_over:
         return True
 
@@ -93,6 +97,11 @@ def _send(notifier: Notifier, notice: Notice) -> bool:
     )
     tone, plain = apprise.NotifyType(notice.tone.value), apprise.NotifyFormat.TEXT
     return bool(apprise.Apprise(service).notify(body=body, title=title, notify_type=tone, body_format=plain))
+
+
+def _sets_priority(notifier: Notifier) -> bool:
+    url = notifier.read_url()
+    return url is not None and re.search(r"[?&;]priority=[^&;]", url.reveal(), re.IGNORECASE) is not None
 
 
 def _close_by_alias(service: Any, notice: Notice) -> bool:

@@ -1,8 +1,8 @@
-"""The audit plane: when each target is probed, what that may cost, and the record of what came of it.
+"""The audit plane: when each target is probed, what that may cost, and the journal of what came of it.
 
-    scheduler -> round -> probes -> detectors -> journal, state -> board
+    scheduler -> runner -> a job's probes -> detectors -> journal, status_writer -> status_cache
 
-``schedule``, ``pacing`` and ``budget`` decide whether a round may go. The database is the only truth:
-``state`` makes every change to a target in it, and ``board`` is this replica's copy of each ``status``,
-which metrics, pages and the guard read without I/O.
+Each kind of probing is one of the ``jobs``. The database is the only truth: ``status_writer`` makes every
+change to a target in it. ``status_cache`` is this replica's copy of each ``status``, which the metrics, the
+pages and the guard read without I/O.
 """

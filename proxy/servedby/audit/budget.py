@@ -9,16 +9,16 @@ from sqlalchemy import Connection
 
 from servedby.audit.schedule import Trigger
 from servedby.config.schema import Budget, Config, Target
-from servedby.probes.result import Outcome, ProbeResult
 from servedby.store import spending
 from servedby.store.spending import DaySpend, Spend
 from servedby.store.statements import serialise
 
 DAY = 86_400
 
-# Beyond the schedule. This bounds the looks at a target's data even where its budget is generous.
+# The most that may be sent beyond the schedule. Each answer is a chance of a false alarm, so these limits
+# hold even where the budget is generous.
 EXTRA_PROBES_A_DAY = 72
-EXTRA_FOLLOW_UPS_A_DAY = 24
+EXTRA_RUNS_A_DAY = 24  # Of the jobs that are not rounds, together.
 
 # Rounds that can wait get this much of the extra probes, and of what the schedule leaves of a budget.
 # Confirmations keep the rest.
@@ -28,9 +28,11 @@ _CANNOT_WAIT = (Trigger.CONFIRMATION, Trigger.CONFIGURATION)
 # A schedule that exceeds its budget pauses every day anyway, so rounds that can wait still get this much.
 OVERDRAWN_SHARE = 1 / 4
 
-_LONG = (Trigger.FOLLOW_UP, Trigger.CONTEXT_CHECK)
+# What a cached token counts for, unless the target's price says. Most providers charge this share.
+CACHED_WEIGHT = 0.1
 
-# Several times what the most thoughtful model spends. A larger bill is paid, but by its own target alone.
+# This is several times what any model spends on a probe. A larger bill counts against its own target's
+# budget, but not against the others' share of a common one.
 LARGEST_PLAUSIBLE_TOKENS = 50_000
 
 NEWEST_PROBE_WEIGHT = 0.2
@@ -38,14 +40,14 @@ HIGHEST_FALSE_ALARM_RATE = 0.05
 
 
 class ProbeSize(msgspec.Struct, frozen=True):
-    """A running mean of one target's probes. It starts at the size of a prompt and a list, unreasoned."""
+    """A running mean of one target's probes. It starts at the size of a probe with no reasoning."""
 
     input_tokens: float = 250
     output_tokens: float = 1250
     measured: int = 0
 
     def including(self, input_tokens: int, output_tokens: int) -> Self:
-        """An estimate that no budget fits would stop the very probes that correct it."""
+        """An implausible size is left out, or the estimate would stop the probes that could correct it."""
         if input_tokens + output_tokens > LARGEST_PLAUSIBLE_TOKENS:
             return self
 
@@ -57,9 +59,21 @@ class ProbeSize(msgspec.Struct, frozen=True):
         )
 
 
-def probe_cost(target: Target, input_tokens: float, output_tokens: float, cached_tokens: float = 0) -> Spend:
-    money = target.price.of(input_tokens, output_tokens, cached_tokens) if target.price else 0
-    return Spend(1, round(input_tokens + output_tokens), money)
+def probe_cost(
+    target: Target,
+    input_tokens: float,
+    output_tokens: float,
+    cached_tokens: float = 0,
+    written_tokens: float = 0,
+) -> Spend:
+    """Cached tokens are a part of the input. The budget counts them by what they cost beside the rest."""
+    price, weight = target.price, CACHED_WEIGHT
+    if price and price.input and price.cached_input is not None:
+        weight = price.cached_input / price.input
+
+    tokens = input_tokens + output_tokens - (1 - weight) * min(cached_tokens, input_tokens)
+    money = price.of(input_tokens, output_tokens, cached_tokens, written_tokens) if price else 0
+    return Spend(1, round(tokens), money)
 
 
 def expected_cost(target: Target, size: ProbeSize) -> Spend:
@@ -68,12 +82,6 @@ def expected_cost(target: Target, size: ProbeSize) -> Spend:
 
 def scheduled_per_day(target: Target, size: ProbeSize) -> Spend:
     return expected_cost(target, size) * (DAY / target.interval)
-
-
-def context_check_cost(target: Target, size: ProbeSize) -> Spend:
-    """Its answer is about as long as a number list."""
-    check = target.context_check
-    return probe_cost(target, check.tokens + size.input_tokens, size.output_tokens) if check else Spend()
 
 
 def extra_probes_a_day(target: Target) -> float:
@@ -86,23 +94,10 @@ def false_alarm_rate(config: Config, target: Target) -> float:
     Each target gets an equal share, spread over the most answers that it can get. So the bound holds
     however many of them a doubt asks for.
     """
-    return _rate_a_look(config, target, DAY / target.interval + extra_probes_a_day(target))
+    return rate_a_look(config, target, DAY / target.interval + extra_probes_a_day(target))
 
 
-def long_probes_a_day(target: Target) -> float:
-    """The most follow-ups and context checks."""
-    return (
-        sum(DAY / each.interval for each in (target.follow_up, target.context_check) if each)
-        + EXTRA_FOLLOW_UPS_A_DAY
-    )
-
-
-def follow_up_false_alarm_rate(config: Config, target: Target) -> float:
-    """Like ``false_alarm_rate``, for one follow-up."""
-    return _rate_a_look(config, target, long_probes_a_day(target))
-
-
-def _rate_a_look(config: Config, target: Target, looks_a_day: float) -> float:
+def rate_a_look(config: Config, target: Target, looks_a_day: float) -> float:
     most = min([looks_a_day, *filter(None, (target.budget.probes_per_day, config.budget.probes_per_day))])
     return min(config.false_alarms_per_year / len(config.targets) / (365 * most), HIGHEST_FALSE_ALARM_RATE)
 
@@ -126,13 +121,17 @@ def refusal(
     trigger: Trigger,
     spent: Mapping[str, DaySpend],
     sizes: Mapping[str, ProbeSize],
+    runs_a_day: float = 0,
 ) -> str | None:
-    """Why ``amount`` may not be spent on this target now, or None if it may."""
+    """Why ``amount`` may not be spent on this target now, or None if it may.
+
+    ``runs_a_day`` is the most that the jobs which are not rounds may send.
+    """
     own = spent.get(target.name, DaySpend())
     is_automatic = trigger not in (Trigger.SCHEDULE, Trigger.OPERATOR)
     can_wait = is_automatic and trigger not in _CANNOT_WAIT
-    if trigger in _LONG:
-        sent, most = own.long_probes, long_probes_a_day(target)
+    if trigger is Trigger.INTERVAL:
+        sent, most = own.long_probes, runs_a_day
     else:
         sent = own.extra.probes - own.long_probes
         most = extra_probes_a_day(target) * (SPARE_SHARE if can_wait else 1)
@@ -160,14 +159,6 @@ def cap_without_room(budget: Budget, schedule: Spend, extra: Spend) -> str | Non
     return exceeded_cap(budget, schedule + extra * (1 / SPARE_SHARE))
 
 
-def bill(probe: ProbeResult, usual: ProbeSize) -> tuple[int, int]:
-    """A reply with no usage may hide its reasoning, so it is taken to cost no less than the usual one."""
-    input_tokens, output_tokens = probe.billed_tokens
-    if probe.usage.output_tokens is None and (probe.accepted or probe.outcome is Outcome.TIMEOUT):
-        return input_tokens, max(output_tokens, round(usual.output_tokens))
-    return input_tokens, output_tokens
-
-
 class Reservation(msgspec.Struct, frozen=True):
     """Probes are charged an estimate before they are sent, and the difference once their usage is known."""
 
@@ -176,8 +167,17 @@ class Reservation(msgspec.Struct, frozen=True):
     trigger: Trigger
     at: float  # On the steady clock.
     sizes: Mapping[str, ProbeSize]  # Of every target that shares a budget with this one, itself included.
-    estimate: Spend  # Of one probe.
+    runs_a_day: float = 0  # As for ``refusal``.
+    input_tokens: int = 0  # What each probe sends beyond a number list's prompt.
+    cached_tokens: int = 0  # The part of that which should be read from a cache.
     probes: int = 0  # How many have been charged.
+
+    @property
+    def estimate(self) -> Spend:
+        """The cost of one probe."""
+        size = self.sizes[self.target.name]
+        input_tokens = size.input_tokens + self.input_tokens
+        return probe_cost(self.target, input_tokens, size.output_tokens, self.cached_tokens)
 
     def room(self, connection: Connection, most: int) -> tuple[int, str | None]:
         """How many of ``most`` probes the budgets allow, and if none, why not."""
@@ -187,8 +187,9 @@ class Reservation(msgspec.Struct, frozen=True):
 
         reason = None
         for probes in range(most, 0, -1):
+            amount = self.estimate * probes
             reason = refusal(
-                self.config, self.target, self.estimate * probes, self.trigger, spent, self.sizes
+                self.config, self.target, amount, self.trigger, spent, self.sizes, self.runs_a_day
             )
             if reason is None:
                 return probes, None
@@ -203,9 +204,9 @@ class Reservation(msgspec.Struct, frozen=True):
         return replace(self, probes=probes)
 
     def settle(self, connection: Connection, bills: Iterable[tuple[int, ...]]) -> Spend:
-        """Replace the estimate by each sent probe's input, output and cached tokens. Returns their cost."""
+        """Replace the estimate by each probe's tokens, as ``probe_cost`` takes them. Returns their cost."""
         costs = [probe_cost(self.target, *each) for each in bills]
-        largest = LARGEST_PLAUSIBLE_TOKENS + 2 * self.estimate.tokens
+        largest = LARGEST_PLAUSIBLE_TOKENS + 2 * (self.estimate.tokens + self.cached_tokens)
         excess = sum((cost - self.estimate for cost in costs if cost.tokens > largest), Spend())
 
         actual = sum(costs, Spend())
@@ -220,6 +221,6 @@ class Reservation(msgspec.Struct, frozen=True):
             self.at,
             amount,
             extra=is_extra,
-            long=self.trigger in _LONG,
+            long=self.trigger is Trigger.INTERVAL,
             excess=excess,
         )

@@ -12,8 +12,9 @@ from sqlalchemy import Connection
 
 from servedby.audit.schedule import Trigger
 from servedby.bank.bank import Bank
+from servedby.conversations.kind import RequestKind
 from servedby.detectors import monitor
-from servedby.detectors.base import Answer, Context, Policy
+from servedby.detectors.base import Answer, Context, Policy, ProbeReplies, ProbeReply
 from servedby.detectors.lost_context import Recall
 from servedby.detectors.monitor import MonitorState, Step
 from servedby.detectors.table import DETECTORS
@@ -27,6 +28,7 @@ from servedby.fingerprint.discriminant import FIT_VERSION
 from servedby.fingerprint.numbers import read_answer
 from servedby.fingerprint.scoring import Analysis
 from servedby.probes.result import ProbeResult
+from servedby.replies.result import ReplyCheck
 from servedby.store import journal
 from servedby.store.journal import NO_EVIDENCE, RESTART, ROUND, Point
 
@@ -65,6 +67,17 @@ class _Cause(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
         return self
 
 
+class Probed(_Cause, frozen=True, kw_only=True, tag="job"):
+    """The run of any job that has no entry of its own. Its replies get the checks that any reply gets."""
+
+    job: str
+    probes: tuple[ProbeResult, ...]
+
+    def step(self, state: MonitorState, context: Context) -> Step:
+        replies = _replies(self.probes)
+        return monitor.observe(state, replies, context) if replies else Step(state)
+
+
 class Round(_Cause, frozen=True, kw_only=True, tag=ROUND):
     trigger: Trigger
     settings: RequestSettings
@@ -74,7 +87,7 @@ class Round(_Cause, frozen=True, kw_only=True, tag=ROUND):
 
     def step(self, state: MonitorState, context: Context) -> Step:
         own, trusted = answers(self.probes), answers(self.reference_probes)
-        return monitor.observe_round(state, own, context, trusted, self.wordings)
+        return monitor.observe_round(state, own, context, trusted, self.wordings, _replies(self.probes))
 
     def stored(self) -> Self:
         """Without the numbers, so that the text is all that a verdict rests on."""
@@ -98,13 +111,14 @@ class TrafficWindow(_Cause, frozen=True, kw_only=True, tag="traffic"):
 
 
 class FollowUpSent(_Cause, frozen=True, kw_only=True, tag="follow_up"):
-    """Of the app's request, it holds only what its reply reported and a few words on its kind."""
+    """Of the app's request, it holds only what its reply reported and its kind."""
 
-    probes: tuple[ProbeResult]
+    probes: tuple[ProbeResult, ...]
     original: ReplyFacts
     raw_input_tokens: int | None
-    request_kind: str
-    shares_cache: bool
+    request: RequestKind = RequestKind()
+    place: str = ""  # Of the challenge.
+    adds_turn: bool = True
     is_control: bool
 
     def step(self, state: MonitorState, context: Context) -> Step:
@@ -114,11 +128,15 @@ class FollowUpSent(_Cause, frozen=True, kw_only=True, tag="follow_up"):
             ReplyFacts(probe.usage, probe.shape, probe.reported_model),
             self.original,
             self.raw_input_tokens,
-            self.request_kind,
-            self.shares_cache,
+            self.request,
+            self.place,
+            self.adds_turn,
             self.is_control,
+            probe.request_id,
         )
-        return monitor.observe(state, seen, context)
+        return monitor.observe(
+            state, seen, context, _replies(self.probes, are_follow_ups=not self.is_control)
+        )
 
     def stored(self) -> Self:
         return replace(self, probes=(replace(self.probes[0], numbers=()),))
@@ -129,7 +147,7 @@ class FollowUpSent(_Cause, frozen=True, kw_only=True, tag="follow_up"):
 
 class ContextCheck(_Cause, frozen=True, kw_only=True, tag="context_check"):
     tokens: int
-    probes: tuple[ProbeResult]
+    probes: tuple[ProbeResult, ...]
 
     def step(self, state: MonitorState, context: Context) -> Step:
         [probe] = self.probes
@@ -140,9 +158,10 @@ class ContextCheck(_Cause, frozen=True, kw_only=True, tag="context_check"):
 
 class Acceptance(_Cause, frozen=True, kw_only=True, tag="acceptance"):
     reason: str
+    kinds: tuple[str, ...] = tuple(DETECTORS)  # The detectors that it reaches.
 
     def step(self, state: MonitorState, context: Context) -> Step:
-        return monitor.accept(state, context, self.reason)
+        return monitor.accept(state, context, self.reason, self.kinds)
 
 
 class BankChange(_Cause, frozen=True, kw_only=True, tag="bank_change"):
@@ -160,7 +179,8 @@ class Restart(_Cause, frozen=True, kw_only=True, tag=RESTART):
         return Step(MonitorState(), (Event(EventKind.BASELINE_STARTED, context.at, summary=summary),))
 
 
-Cause = Round | TrafficWindow | FollowUpSent | ContextCheck | Acceptance | BankChange | Restart
+JobRun = Probed | Round | FollowUpSent | ContextCheck
+Cause = JobRun | TrafficWindow | Acceptance | BankChange | Restart
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -200,9 +220,11 @@ class RecordedEvent(msgspec.Struct, frozen=True):
     event: Event
 
 
-def apply(state: MonitorState, cause: Cause, at: float, bank: Bank | None) -> Step:
+def apply(
+    state: MonitorState, cause: Cause, at: float, bank: Bank | None, only: frozenset[str] | None = None
+) -> Step:
     scorer, entries = (bank.scorer, bank.entries) if bank else (None, {})
-    return cause.step(state, Context(at, cause.seed, cause.policy, scorer, entries))
+    return cause.step(state, Context(at, cause.seed, cause.policy, scorer, entries, only))
 
 
 def entry_of(step: Step, position: int, at: float, cause: Cause, bank: Bank | None) -> Entry:
@@ -212,7 +234,7 @@ def entry_of(step: Step, position: int, at: float, cause: Cause, bank: Bank | No
         families = {each.family: analysis.families.get(each.family, 0.0) for each in leaders}
         analysis = replace(analysis, results=leaders, families=families)
 
-    digest, verdict = bank.digest if bank else None, monitor.verdict_of(step.state)
+    digest, verdict = bank.digest if bank else None, step.state.verdict
     return Entry(position, at, cause.stored(), digest, analysis, verdict, step.events, METHODS, step.evidence)
 
 
@@ -232,8 +254,8 @@ def latest_events(connection: Connection, target: str, limit: int, before: int |
 
 
 def probes_of(entry: Entry) -> tuple[ProbeResult, ...]:
-    """Of whatever kind: a round's, a follow-up or a context check."""
-    return entry.cause.probes if isinstance(entry.cause, Round | FollowUpSent | ContextCheck) else ()
+    """Those of whatever job."""
+    return entry.cause.probes if isinstance(entry.cause, JobRun) else ()
 
 
 def answers(probes: Iterable[ProbeResult]) -> list[Answer]:
@@ -247,10 +269,20 @@ def answers(probes: Iterable[ProbeResult]) -> list[Answer]:
             reported_model=probe.reported_model,
             output_tokens=probe.usage.output_tokens,
             shape=probe.shape,
+            stopped_early=probe.stopped_early,
         )
         for probe in probes
         if probe.numbers
     ]
+
+
+def _replies(probes: Iterable[ProbeResult], *, are_follow_ups: bool = False) -> ProbeReplies | None:
+    """None if no reply came, or if an earlier version journaled them."""
+    checked = (each for each in probes if each.check != ReplyCheck())
+    replies = tuple(
+        ProbeReply(each.request_id or "", each.reported_model or "", each.check) for each in checked
+    )
+    return ProbeReplies(replies, are_follow_ups) if replies else None
 
 
 def _parsed(probes: Iterable[ProbeResult]) -> tuple[ProbeResult, ...]:

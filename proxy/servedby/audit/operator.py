@@ -6,9 +6,10 @@ from typing import TypeVar
 import structlog
 
 from servedby.audit.journal import Acceptance
-from servedby.audit.schedule import Trigger, Turn
-from servedby.audit.state import States, TargetState
+from servedby.audit.schedule import NextRun, Trigger
+from servedby.audit.status_writer import LockedTarget, StatusWriter
 from servedby.config.schema import Target
+from servedby.detectors.monitor import covered_by_acceptance
 from servedby.errors import UserError
 
 log = structlog.get_logger()
@@ -21,24 +22,32 @@ class OverBudget(UserError):
 
 
 class Operator:
-    def __init__(self, states: States) -> None:
-        self._states = states
+    def __init__(self, writer: StatusWriter) -> None:
+        self._writer = writer
 
     async def request_round(self, target: Target) -> int:
         """Ask for a round now, from whichever replica is first. Returns the journal's length so far."""
 
-        def request(state: TargetState) -> int:
-            _, reason = self._states.reservation(state.settings, Trigger.OPERATOR).room(state.connection, 1)
+        def request(state: LockedTarget) -> int:
+            _, reason = self._writer.reservation(state.settings, Trigger.OPERATOR).room(state.connection, 1)
             if reason is not None:
                 raise OverBudget(f"no round was sent: {reason}")
-            state.ask(Turn(Trigger.OPERATOR, state.now))
+            state.ask(NextRun(Trigger.OPERATOR, state.now))
             return state.status.entries
 
         return await self._edit(target, request)
 
-    async def accept(self, target: Target, reason: str) -> None:
-        settings = await self._edit(target, lambda state: state.settings)
-        await self._states.record(settings, Acceptance(reason=reason, policy=self._states.policy(settings)))
+    async def accept(self, target: Target, reason: str, kind: str | None = None) -> tuple[str, ...]:
+        """Accept one kind of alert, or all that stand. Returns the detectors that this reached."""
+        settings, verdict = await self._edit(target, lambda state: (state.settings, state.status.verdict))
+        kinds = covered_by_acceptance(verdict, kind)
+        if kind is not None and kind not in kinds:
+            standing = ", ".join(each.kind for each in verdict.alerts) or "none"
+            raise UserError(f"{target.name} has no {kind} alarm to accept; its alarms are: {standing}")
+
+        cause = Acceptance(reason=reason, kinds=kinds, policy=self._writer.policy(settings))
+        await self._writer.record(settings, cause)
+        return kinds
 
     async def suspend_guard(self, target: Target, seconds: float) -> None:
         """Zero ends a suspension. The operator's last word stands, so a suspension also ends a block."""
@@ -54,15 +63,15 @@ class Operator:
         await self._edit(target, lambda state: state.update(blocked_until=state.now + seconds, **ended))
         log.warning("blocked by hand" if seconds else "block ended", target=target.name, seconds=seconds)
 
-    async def _edit(self, target: Target, change: Callable[[TargetState], T]) -> T:
+    async def _edit(self, target: Target, change: Callable[[LockedTarget], T]) -> T:
         """The scheduler may not have seen this target yet, and would start it over and undo the change."""
 
-        def caught_up(state: TargetState) -> T:
-            self._states.adopt_settings(state)
+        def caught_up(state: LockedTarget) -> T:
+            self._writer.adopt_settings(state)
             return change(state)
 
         # As it is now: a reload may have come while the operator's request was being read.
-        settings = self._states.board.settings.get(target.name)
+        settings = self._writer.statuses.settings.get(target.name)
         if settings is None:
             raise UserError(f"{target.name} is no longer a target")
-        return await self._states.edit(settings, caught_up)
+        return await self._writer.edit(settings, caught_up)

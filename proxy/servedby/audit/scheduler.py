@@ -1,24 +1,25 @@
-"""Starts each target's rounds, follow-ups and context checks when they are due."""
+"""Starts each target's jobs when they are due, at a pace that leaves an upstream's rate limit to the apps."""
 
 import asyncio
 import contextlib
 import itertools
 import random
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from typing import Protocol
 
 import msgspec
 import structlog
 
-from servedby.audit.context_check import ContextCheckRunner, context_check_due
-from servedby.audit.follow_up import FollowUpRunner, HeldRequests, follow_up_ready_at, models_to_hold
-from servedby.audit.pacing import MOST_PROBES_AT_ONCE, Pace
-from servedby.audit.round import RoundRunner
-from servedby.audit.schedule import Trigger, Turn
+from servedby.audit.jobs.base import HeldRequests, Job, Tools
+from servedby.audit.jobs.follow_up import Trials, kinds_not_to_hold
+from servedby.audit.jobs.table import JOBS
+from servedby.audit.runner import Runner
+from servedby.audit.schedule import NextRun, Trigger
 from servedby.audit.settings import TargetSettings
-from servedby.audit.state import States
-from servedby.audit.status import TargetView
+from servedby.audit.status import ROUND, TargetView, Wait, WaitCause
+from servedby.audit.status_writer import StatusWriter
+from servedby.backoff import backoff
 from servedby.bank.bank import Bank
 from servedby.config.schema import Config
 from servedby.store import leases
@@ -31,8 +32,19 @@ REST_PER_TARGET = 0.0002  # Each tick looks at every target, so a large fleet ti
 REST_AFTER_FAULT = 30.0
 CATCH_UPS_AT_ONCE = 8  # A new bank concerns every target, and must not fill the database's queue.
 
-# What has one job at a time: a target by its name, or an upstream's long probes of one kind.
-_Slot = str | tuple[str, Trigger]
+MOST_PROBES_AT_ONCE = 6  # At one upstream, for each replica.
+
+# The gap between two runs grows with the upstream's targets, which spreads a fleet's first rounds.
+GAP_A_TARGET = 0.02
+LONGEST_GAP = 2.0
+GAPS_SHARE = 0.5  # Of the shortest interval, so that the gaps always leave room for every scheduled round.
+
+YIELD_SECONDS = 30.0  # Probes wait this long after an app has seen a 429, unless it was told to wait longer.
+LONGEST_YIELD = 600.0  # Otherwise an upstream could stop its own audit by refusing an app now and then.
+
+FIRST_PROBE_GAP = 60.0  # While traffic fails, it asks for probes. The gap doubles up to the interval.
+
+_Slot = tuple[str, str]  # A target and a job, by name. A slot has one task at a time.
 
 
 class Traffic(Protocol):
@@ -43,150 +55,195 @@ class Traffic(Protocol):
 
     def take_rate_limit(self, upstream: str) -> float | None: ...
 
+    def wants_probe(self, target: str) -> bool: ...
 
-class _Job(msgspec.Struct, frozen=True):
+
+class _Task(msgspec.Struct, frozen=True):
     settings: TargetSettings
     task: asyncio.Task[None]
     probes: int  # The most that it has in flight.
     holder: str | None  # Of a lease.
 
 
+class _Pace:
+    """When one upstream may get its next probe from this replica."""
+
+    def __init__(self) -> None:
+        self.last_start = 0.0
+        self._gap = 0.0
+        self._yields_until = 0.0
+
+    def look(self, views: Sequence[TargetView], apps_wait: float | None) -> None:
+        """``views`` are all of its targets. ``apps_wait`` is None unless an app has just got a 429."""
+        now = views[0].now
+        if apps_wait is not None:
+            self._yields_until = max(self._yields_until, now + max(apps_wait, YIELD_SECONDS))
+
+        # A time that lies ahead was noted before the clock was set back.
+        self.last_start = min(self.last_start, now)
+        self._yields_until = min(self._yields_until, now + LONGEST_YIELD)
+
+        shortest = min(view.target.interval for view in views)
+        self._gap = min(GAP_A_TARGET * (len(views) - 1), LONGEST_GAP, GAPS_SHARE * shortest / len(views))
+
+    def yields_until(self, turn: NextRun) -> float:
+        return min(self._yields_until, turn.at + LONGEST_YIELD)
+
+    def earliest(self, turn: NextRun, view: TargetView) -> float:
+        """An operator's round waits for nothing, and a confirmation waits for no gap."""
+        if turn.trigger is Trigger.OPERATOR:
+            return turn.at
+        gap_ends = 0 if turn.trigger is Trigger.CONFIRMATION else self.last_start + self._gap
+        return max(turn.at, view.key_paused_until, self.yields_until(turn), gap_ends)
+
+
 class Scheduler:
-    def __init__(self, states: States, traffic: Traffic, rng: random.Random) -> None:
-        self._states = states
-        self._board = states.board
+    def __init__(self, writer: StatusWriter, traffic: Traffic, rng: random.Random) -> None:
+        self._writer = writer
+        self._statuses = writer.statuses
         self._traffic = traffic
-        self._rng = rng
+        self._tools = Tools(writer.statuses, traffic.recent_requests, rng)
+        self.trials = Trials(self._tools)
 
         self._may_probe = False
-        self._jobs: dict[_Slot, _Job] = {}
-        self._paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self._tasks: dict[_Slot, _Task] = {}
+        self._tried_at: dict[_Slot, float] = {}
+        self._asked: dict[str, tuple[int, float]] = {}  # Probes for failing traffic: how many, and when.
+        self._paces: defaultdict[str, _Pace] = defaultdict(_Pace)
 
     @property
     def busy_targets(self) -> set[str]:
-        return {job.settings.target.name for job in self._jobs.values()}
+        return {name for name, _ in self._tasks}
 
     def reconfigure(self, config: Config) -> None:
-        self._board.reconfigure(config)
-        for job in self._jobs.values():
-            if self._board.settings.get(job.settings.target.name) != job.settings:
-                job.task.cancel()
-        self._states.news.set()
+        self._statuses.reconfigure(config)
+        self._tried_at.clear()
+        for (name, _), each in self._tasks.items():
+            if self._statuses.settings.get(name) != each.settings:
+                each.task.cancel()
+        self._writer.news.set()
 
     def use_bank(self, bank: Bank) -> None:
-        self._board.bank = bank
-        self._states.news.set()
+        self._statuses.bank = bank
+        self._writer.news.set()
 
     def start_probing(self) -> None:
         self._may_probe = True
-        self._states.news.set()
+        self._writer.news.set()
 
     async def run(self) -> None:
         """Tick until cancelled. Probes in flight are then dropped, with no retry and no late result."""
         renewing = asyncio.create_task(self._renew_leases())
         try:
             while True:
-                self._states.news.clear()
+                self._writer.news.clear()
                 delay = POLL_SECONDS
                 with contextlib.suppress(StoreError):
                     delay = await self.tick()
 
-                await asyncio.sleep(REST_PER_TARGET * len(self._board.settings))
+                await asyncio.sleep(REST_PER_TARGET * len(self._statuses.settings))
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(delay):
-                        await self._states.news.wait()
+                        await self._writer.news.wait()
         finally:
-            tasks = [renewing, *(job.task for job in self._jobs.values())]
+            tasks = [renewing, *(each.task for each in self._tasks.values())]
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-            await leases.hand_back(self._states.database, self._board.replica)
+            await leases.hand_back(self._writer.database, self._statuses.replica)
 
     async def tick(self) -> float:
         """Start all the work that is due. Returns how many seconds may pass before the next tick."""
-        await self._board.refresh()
-        views = self._board.views()
-        following = {
-            job.settings.target.name
-            for slot, job in self._jobs.items()
-            if slot == (job.settings.target.upstream, Trigger.FOLLOW_UP)
-        }
-        self._traffic.recent_requests.hold_for(models_to_hold(views, following))
+        await self._statuses.refresh()
+        await self._probe_failing_traffic()
+        views = self._statuses.views()
+        self._tools.requests.hold_for(kinds_not_to_hold(views, self._statuses))
         self._start_catch_ups(views)
 
         by_upstream = defaultdict(list)
         for view in views if self._may_probe else ():
             by_upstream[view.target.upstream].append(view)
-        return min([POLL_SECONDS, *(self._start_probes(*each) for each in by_upstream.items())])
+        self._statuses.waits = {}
+        return min([POLL_SECONDS, *(self._start_jobs(*each) for each in by_upstream.items())])
 
-    def _is_idle(self, view: TargetView) -> bool:
+    async def _probe_failing_traffic(self) -> None:
+        """A probe shows whether the upstream fails for everyone. Failed probes retry by themselves."""
+        now, statuses = self._writer.clock.steady(), self._statuses
+        self._asked = {
+            name: self._asked.get(name, (0, 0.0))
+            for name in statuses.settings
+            if self._traffic.wants_probe(name) and not statuses.status(name).failed_rounds
+        }
+        for name, (count, asked_at) in list(self._asked.items()):
+            settings = statuses.settings.get(name)
+            if settings and now - asked_at >= backoff(count, FIRST_PROBE_GAP, settings.target.interval):
+                self._asked[name] = (count + 1, now)
+                await self._writer.edit(settings, lambda state: state.ask(NextRun(Trigger.RETRY, state.now)))
+
+    def _is_free(self, view: TargetView, job: str) -> bool:
         name = view.target.name
-        return not (view.difference or name in self._jobs or self._board.is_being_probed(name))
+        return not (view.difference or (name, job) in self._tasks or self._statuses.is_running(name, job))
 
     def _start_catch_ups(self, views: Sequence[TargetView]) -> None:
-        room = CATCH_UPS_AT_ONCE - sum(not job.probes for job in self._jobs.values())
-        behind = (each for each in views if self._is_idle(each) and self._states.is_behind(each.target.name))
-        for view in itertools.islice(behind, room):
-            settings = self._board.settings[view.target.name]
-            self._start(view.target.name, settings, self._states.catch_up(settings, self._board.bank))
-
-    def _start_probes(self, upstream: str, views: Sequence[TargetView]) -> float:
-        """The most urgent first. Each upstream has its own limit, so a silent one holds up no other."""
-        now, pace, wait = views[0].now, self._paces[upstream], POLL_SECONDS
-        pace.look(views, self._traffic.take_rate_limit(upstream))
-        in_flight = sum(job.probes for job in self._jobs.values() if job.settings.target.upstream == upstream)
-
-        ready = (
-            each for each in views if self._is_idle(each) and not self._states.is_behind(each.target.name)
+        room = CATCH_UPS_AT_ONCE - sum(not each.probes for each in self._tasks.values())
+        behind = (
+            each for each in views if self._is_free(each, ROUND) and self._writer.is_behind(each.target.name)
         )
-        turns = [(view.next_turn, view.target) for view in ready]
-        for turn, target in sorted(turns, key=lambda each: (each[0].trigger.rank, each[0].at)):
-            probes = min(turn.trigger.probes, target.parallel)
-            if (earliest := pace.earliest(turn)) > now:
-                wait = min(wait, earliest - now)
-            elif in_flight + probes > MOST_PROBES_AT_ONCE and turn.trigger is not Trigger.OPERATOR:
-                return wait  # The end of a round brings the next tick.
+        for view in itertools.islice(behind, room):
+            settings = self._statuses.settings[view.target.name]
+            self._start(ROUND, settings, self._writer.catch_up(settings, self._statuses.bank))
+
+    def _turns(self, views: Sequence[TargetView]) -> Iterator[tuple[NextRun, Job, TargetView]]:
+        for view in views:
+            settings = self._statuses.settings[view.target.name]
+            for kind in () if self._writer.is_behind(view.target.name) else JOBS:
+                if (plan := kind.plan(view.target)) and self._is_free(view, kind.name):
+                    job = kind(settings, plan, self._tools)
+                    if turn := job.next_turn(view):
+                        yield turn, job, view
+
+    def _place_in_line(self, entry: tuple[NextRun, Job, TargetView]) -> tuple[int, float]:
+        """The most urgent goes first, and then the one that has waited longest since it last had a try."""
+        turn, job, view = entry
+        tried_at = min(self._tried_at.get((view.target.name, job.name), 0.0), view.now)
+        return turn.trigger.rank, max(turn.at, tried_at)
+
+    def _start_jobs(self, upstream: str, views: Sequence[TargetView]) -> float:
+        """Each upstream has its own limits, so a silent one holds up no other."""
+        now, pace, delay = views[0].now, self._paces[upstream], POLL_SECONDS
+        pace.look(views, self._traffic.take_rate_limit(upstream))
+        running = {
+            slot: each for slot, each in self._tasks.items() if each.settings.target.upstream == upstream
+        }
+        in_flight, busy_jobs = sum(each.probes for each in running.values()), {job for _, job in running}
+
+        is_full = False  # Then nothing overtakes the job that found no room.
+        for turn, job, view in sorted(self._turns(views), key=self._place_in_line):
+            probes, wait = min(turn.trigger.probes, view.target.parallel), None
+            if (earliest := pace.earliest(turn, view)) > now:
+                delay = min(delay, earliest - now)
+                if pace.yields_until(turn) == earliest > turn.at:
+                    wait = Wait(WaitCause.APPS_RATE_LIMITED, earliest)
+            elif turn.trigger is Trigger.INTERVAL and job.name in busy_jobs:
+                continue  # These may be long, so an upstream gets one of a kind at a time.
+            elif turn.trigger is not Trigger.OPERATOR and (
+                is_full or in_flight + probes > MOST_PROBES_AT_ONCE
+            ):
+                is_full, wait = True, Wait(WaitCause.QUEUED, now)
             else:
-                settings = self._board.settings[target.name]
-                runner = RoundRunner(self._states, settings, self._rng)
-                self._start(target.name, settings, _run_round(runner), probes, runner.holder)
-                in_flight, pace.last_start = in_flight + probes, now
+                runner = Runner(self._writer, job)
+                self._start(job.name, job.settings, _run(runner), probes, runner.holder)
+                self._tried_at[view.target.name, job.name] = pace.last_start = now
+                in_flight += probes
+                busy_jobs.add(job.name)
 
-        if in_flight < MOST_PROBES_AT_ONCE:
-            requests = self._traffic.recent_requests
-            self._start_long_probe(
-                Trigger.FOLLOW_UP,
-                views,
-                lambda view: follow_up_ready_at(view, requests),
-                lambda settings: FollowUpRunner(self._states, settings, requests, self._rng).run(),
-            )
-            self._start_long_probe(
-                Trigger.CONTEXT_CHECK,
-                views,
-                lambda view: context_check_due(view.target, view.status, view.now),
-                lambda settings: ContextCheckRunner(self._states, settings, self._rng).run(),
-            )
-        return wait
-
-    def _start_long_probe(
-        self,
-        trigger: Trigger,
-        views: Sequence[TargetView],
-        due: Callable[[TargetView], float],
-        run: Callable[[TargetSettings], Awaitable[None]],
-    ) -> None:
-        """The most overdue. It runs beside the target's rounds, so that it delays none of them."""
-        view = min((each for each in views if not each.difference), key=due, default=None)
-        if view is None or (slot := (view.target.upstream, trigger)) in self._jobs:
-            return
-
-        if self._paces[view.target.upstream].earliest(Turn(trigger, due(view))) <= view.now:
-            settings = self._board.settings[view.target.name]
-            self._start(slot, settings, run(settings), probes=1)
+            if wait and job.name == ROUND:
+                self._statuses.waits[view.target.name] = wait
+        return delay
 
     def _start(
         self,
-        slot: _Slot,
+        job: str,
         settings: TargetSettings,
         work: Awaitable[None],
         probes: int = 0,
@@ -202,17 +259,18 @@ class Scheduler:
                 await asyncio.sleep(REST_AFTER_FAULT)
 
         def done(_: object) -> None:
-            del self._jobs[slot]
-            self._states.news.set()
+            del self._tasks[slot]
+            self._writer.news.set()
 
-        self._jobs[slot] = _Job(settings, asyncio.create_task(guarded()), probes, holder)
-        self._jobs[slot].task.add_done_callback(done)
+        slot = (settings.target.name, job)
+        self._tasks[slot] = _Task(settings, asyncio.create_task(guarded()), probes, holder)
+        self._tasks[slot].task.add_done_callback(done)
 
     async def _renew_leases(self) -> None:
-        database, clock, overdue = self._states.database, self._states.clock, set[str]()
+        database, clock, overdue = self._writer.database, self._writer.clock, set[str]()
         for renewal in itertools.count():
             await asyncio.sleep(leases.RENEW_SECONDS)
-            holders = [self._board.replica, *(job.holder for job in self._jobs.values() if job.holder)]
+            holders = [self._statuses.replica, *(each.holder for each in self._tasks.values() if each.holder)]
             try:
                 await database.write(leases.renew, holders, clock.now())
                 if renewal % leases.RENEWALS_A_SWEEP == 0:
@@ -221,13 +279,6 @@ class Scheduler:
                 overdue = set()
 
 
-async def _run_round(runner: RoundRunner) -> None:
-    try:
-        if not await runner.run():
-            await asyncio.sleep(POLL_SECONDS / 2)  # Another replica has it, or the budget said no.
-    except StoreError:
-        raise
-    except Exception as error:
-        # Left due, the round would be paid for again and again.
-        await runner.skip(f"unexpected {type(error).__name__}; see the log")
-        raise
+async def _run(runner: Runner) -> None:
+    if not await runner.run():
+        await asyncio.sleep(POLL_SECONDS / 2)  # Another replica has it, or the budget said no.

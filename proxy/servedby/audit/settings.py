@@ -7,16 +7,15 @@ from collections.abc import Iterable
 import msgspec
 
 from servedby.audit.budget import false_alarm_rate
-from servedby.bank.bank import Bank
-from servedby.bank.names import Resolution
+from servedby.bank.bank import REASONING_FIELDS, sets_reasoning
 from servedby.config.schema import Config, Target
 from servedby.detectors.base import Policy
 from servedby.dialects.model_names import ModelName
 from servedby.fingerprint.challenges import ChallengePool
+from servedby.secret import SecretSource
 
-# Parts of the names of fields by which a target's `body` can add to the prompt, or set the reasoning.
+# Parts of the names of fields by which a target's `body` can add to the prompt.
 _INPUT_FIELDS = re.compile("system|instruction|tool|template|format|schema", re.IGNORECASE)
-_REASONING_FIELDS = re.compile("reason|think|effort", re.IGNORECASE)
 
 
 class Subject(msgspec.Struct, frozen=True):
@@ -34,23 +33,28 @@ class TargetSettings(msgspec.Struct, frozen=True):
     digest: str  # Of all that replicas must agree on. Paths and secrets may rightly differ.
     false_alarm_rate: float
     is_asked_like_reference: bool
+    key: tuple[str, SecretSource]  # The upstream, and where the probes' key is kept.
+    currency: str | None = None
 
-    def policy(self, expect: str | None, setup: str = "") -> Policy:
+    def policy(self, expect: str | None, effort: str | None = None) -> Policy:
+        """``effort`` is the one that probes ask for, if the target sets none."""
         target, body = self.target, str(self.target.body)
         return Policy(
             expect=expect,
             false_alarm_rate=self.false_alarm_rate,
-            setup=setup,
             has_reference=target.reference is not None,
             model=target.model,
             api=str(target.api),
             aliases=target.aliases,
-            reasoning_effort=target.reasoning_effort,
+            reasoning_effort=target.reasoning_effort or effort,
             adds_input=bool(target.system_prompt_file or _INPUT_FIELDS.search(body)),
-            sets_reasoning=bool(ModelName.parse(target.model).mode or _REASONING_FIELDS.search(body)),
+            sets_reasoning=sets_reasoning(target),
             is_asked_like_reference=self.is_asked_like_reference,
             follow_up_interval=float(target.follow_up.interval) if target.follow_up else None,
             checks_context=target.context_check is not None,
+            follows_up_with_probe_key=bool(target.follow_up and target.follow_up.key == "probe"),
+            price=target.price,
+            currency=self.currency,
         )
 
 
@@ -62,15 +66,9 @@ def settings_of(config: Config) -> dict[str, TargetSettings]:
         digest = _digest(_encode((target, subject, config.false_alarms_per_year)))
         reference = config.target(target.reference or "")
         is_alike = reference is not None and _asking(reference) == _asking(target)
-        settings[target.name] = TargetSettings(
-            target, subject, digest, false_alarm_rate(config, target), is_alike
-        )
+        rate, key = false_alarm_rate(config, target), (target.upstream, config.probe_key(target))
+        settings[target.name] = TargetSettings(target, subject, digest, rate, is_alike, key, config.currency)
     return settings
-
-
-def expectation(target: Target, bank: Bank) -> Resolution:
-    """The bank's model that should be serving this target."""
-    return bank.resolve_expected(target.expect) if target.expect else bank.resolve(target.model)
 
 
 def setup_digest(config: Config, target: Target, pool: ChallengePool, system_prompt: str | None) -> str:
@@ -90,7 +88,7 @@ def _asking(target: Target) -> tuple[object, ...]:
     fields = {
         name: value
         for name, value in target.body.items()
-        if _INPUT_FIELDS.search(text := f"{name} {value}") or _REASONING_FIELDS.search(text)
+        if _INPUT_FIELDS.search(text := f"{name} {value}") or REASONING_FIELDS.search(text)
     }
     return target.reasoning_effort, ModelName.parse(target.model).mode, target.system_prompt_file, fields
 

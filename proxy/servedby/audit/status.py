@@ -1,5 +1,6 @@
 """A target's present state: the stored part, and the view of it that metrics, pages and the guard read."""
 
+import math
 from enum import StrEnum
 from typing import Self
 
@@ -7,22 +8,27 @@ import msgspec
 from msgspec.structs import replace
 
 from servedby.audit.budget import ProbeSize
-from servedby.audit.incidents import Record
 from servedby.audit.journal import Methods
-from servedby.audit.schedule import JITTER, Schedule, Turn
+from servedby.audit.schedule import CLOCK_TOLERANCE, JITTER, NextRun, Schedule, Trigger
 from servedby.audit.settings import Subject
 from servedby.config.schema import OnMismatch, Target
 from servedby.config.values import Duration
 from servedby.detectors.alert import Alert, Severity
-from servedby.detectors.verdict import Verdict
+from servedby.detectors.verdict import TrafficState, Verdict
 from servedby.fingerprint.scoring import Analysis
+from servedby.incidents.tracker import Tracker
+from servedby.store import leases
 from servedby.store.spending import DaySpend
+
+# The names of the jobs that other parts ask about.
+ROUND = "round"
+FOLLOW_UP = "follow_up"
 
 # A verdict is stale once this many intervals have brought no evidence.
 FRESH_INTERVALS = 3
 FRESH_AT_LEAST = 10.0
 
-FAILING_AFTER_ROUNDS = 4  # Retries come sooner than the schedule, and fewer are an upstream's bad minutes.
+FAILING_AFTER_ROUNDS = 4  # Retries come quickly, so fewer failures may be just a few bad minutes.
 
 
 class Gap(StrEnum):
@@ -31,6 +37,7 @@ class Gap(StrEnum):
     PROBES_FAILING = "probes_failing"
     BUDGET_SPENT = "budget_spent"
     NO_RECENT_ROUND = "no_recent_round"
+    FOLLOW_UPS_FAILING = "follow_ups_failing"
 
 
 class Difference(StrEnum):
@@ -38,6 +45,50 @@ class Difference(StrEnum):
 
     SETTINGS = "settings"
     BANK = "bank"
+
+
+class WaitCause(StrEnum):
+    RATE_LIMITED = "rate_limited"
+    APPS_RATE_LIMITED = "apps_rate_limited"
+    QUEUED = "queued"
+    PROBE_RUNNING = "probe_running"
+
+
+class Wait(msgspec.Struct, frozen=True):
+    """Why a target's round has brought no answer yet."""
+
+    cause: WaitCause
+    until: float  # When it may go. For a probe that is running, when it times out.
+    target: str = ""  # The one that got the 429.
+
+    @property
+    def summary(self) -> str:
+        match self.cause:
+            case WaitCause.RATE_LIMITED:
+                return f"The upstream told {self.target} to wait, which pauses all probes with the same key."
+            case WaitCause.APPS_RATE_LIMITED:
+                return "The upstream has told apps to wait, and probes leave its rate limit to them."
+            case WaitCause.QUEUED:
+                return "The round is waiting for other targets' probes at this upstream to end."
+            case WaitCause.PROBE_RUNNING:
+                return "A probe has been sent, and the upstream has not finished answering it."
+
+
+class JobStatus(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a job's latest runs went. A round's next time is in the ``Schedule``, and not here."""
+
+    started_at: float | None = None
+    answered_at: float | None = None
+    failure: str | None = None  # Why a probe of the latest run brought no answer.
+    failures: int = 0  # Runs in a row that brought no answer at all.
+    was_sent: bool = True  # False if the latest run was stopped before it sent anything.
+
+    stretch: float = 1.0  # The gap before the next run, in intervals.
+    due_at: float | None = None  # Ahead of the interval.
+    paused_until: float = 0.0  # After a 429 for a key that only this job uses.
+
+
+_NEVER_RUN = JobStatus()
 
 
 class Counters(msgspec.Struct, frozen=True):
@@ -55,7 +106,7 @@ class AcceptedChange(msgspec.Struct, frozen=True):
     at: float
 
 
-class TargetStatus(msgspec.Struct, frozen=True):
+class StoredStatus(msgspec.Struct, frozen=True):
     subject: Subject | None = None
     since: float | None = None  # When the audit of this subject began.
     verdict: Verdict = Verdict()
@@ -66,18 +117,14 @@ class TargetStatus(msgspec.Struct, frozen=True):
     bank: str | None = None
     owner: str | None = None
 
+    jobs: dict[str, JobStatus] = {}
     round_seconds: float = 0.0
-    failed_rounds: int = 0  # In a row.
-    last_failure: str | None = None  # Of a probe in the latest round.
     budget_refusal: str | None = None
     rejected_fields: frozenset[str] = frozenset()  # Optional ones, which probes therefore leave out.
+    writes_drafts: bool = False  # Then no probe is stopped early, since that could keep only a draft.
 
-    followed_up_at: float | None = None
-    follow_up_wanted_at: float | None = None  # Ahead of its interval.
-    follow_up_failure: str | None = None  # Why the latest follow-up brought no answer.
-
-    context_checked_at: float | None = None
-    context_failure: str | None = None  # Why the latest context check brought no answer.
+    effort: str | None = None  # The bank's when the baseline began. Probes use it if the target sets none.
+    effort_is_refused: bool = False
 
     acceptance: AcceptedChange | None = None  # The latest.
     guard_suspended_until: float = 0.0
@@ -86,44 +133,88 @@ class TargetStatus(msgspec.Struct, frozen=True):
     schedule: Schedule = Schedule()
     probe_size: ProbeSize = ProbeSize()
     counters: Counters = Counters()
-    record: Record = msgspec.field(default_factory=Record)
+    incidents: Tracker = msgspec.field(default_factory=Tracker)
 
     methods: Methods | None = None  # Those of the journal's latest entry.
     entries: int = 0  # The length of the journal, and so the next entry's position.
-    latest_round: int | None = None  # Positions: of this target's latest round with an answer,
-    reference_round: int | None = None  # and of the latest of its reference's that it was compared with.
+    latest_round: int | None = None  # The position of this target's latest round with an answer.
+    reference_round: int | None = None  # That of the reference's round that it was last compared with.
+
+    @property
+    def failed_rounds(self) -> int:
+        return self.job(ROUND).failures
+
+    @property
+    def last_failure(self) -> str | None:
+        return self.job(ROUND).failure
+
+    def job(self, name: str) -> JobStatus:
+        return self.jobs.get(name, _NEVER_RUN)
 
     def started_over(self) -> Self:
         """This status, less all that it says about its subject."""
-        return type(self)(counters=self.counters, record=self.record, entries=self.entries)
+        return type(self)(counters=self.counters, incidents=self.incidents, entries=self.entries)
 
-    def is_ahead_of(self, reference: "TargetStatus | None") -> bool:
+    def aged(self, now: float) -> Self:
+        """Nothing is written when follow-ups simply stop, so their part of the verdict ends as it is read."""
+        verdict, checked = self.verdict, self.verdict.checked
+        if checked is None or not checked.share or now <= checked.until:
+            return self
+
+        untested = (("no follow-up has tested any request lately", 1.0),)
+        traffic = TrafficState.CONSISTENT if verdict.traffic is TrafficState.VERIFIED else verdict.traffic
+        checked = replace(checked, share=0.0, untested=untested)
+        return replace(self, verdict=replace(verdict, traffic=traffic, checked=checked))
+
+    def is_ahead_of(self, reference: "StoredStatus | None") -> bool:
         """Whether there is a reference, and it has no answer that this target has not been compared with."""
         return reference is not None and reference.latest_round in (None, self.reference_round)
 
-    def next_turn(self, interval: float, now: float, *, reference_is_behind: bool) -> Turn:
+    def next_turn(self, interval: float, now: float, *, reference_is_behind: bool) -> NextRun:
         schedule = replace(self.schedule, anchor=self.schedule.anchor or self.since or now)
         return schedule.next_turn(interval, now, reference_is_behind=reference_is_behind)
 
 
-def decode_status(text: str | None) -> TargetStatus:
-    return TargetStatus() if text is None else msgspec.json.decode(text, type=TargetStatus)
+def lease_of(target: str, job: str) -> str:
+    """The name of the lease that is held while a job runs."""
+    return leases.of_target(f"{target}/{job}")
+
+
+def decode_status(text: str | None) -> StoredStatus:
+    return StoredStatus() if text is None else msgspec.json.decode(text, type=StoredStatus)
 
 
 class TargetView(msgspec.Struct, frozen=True):
     target: Target
-    status: TargetStatus
+    status: StoredStatus
     spent: DaySpend
     now: float
     reference_is_behind: bool = False
     difference: Difference | None = None  # Another replica then audits the target, and this one follows.
     is_removed: bool = False  # From the configuration. Only the record and evidence see such a target.
+    key_paused_until: float = 0.0
+    wait: Wait | None = None
 
     @property
-    def next_turn(self) -> Turn:
+    def next_turn(self) -> NextRun:
         return self.status.next_turn(
             self.target.interval, self.now, reference_is_behind=self.reference_is_behind
         )
+
+    @property
+    def next_round_at(self) -> float:
+        """When the next round can really go. It is now for as long as a round is under way."""
+        turn, wait = self.next_turn, self.wait
+        is_held = wait and wait.cause is not WaitCause.PROBE_RUNNING and turn.trigger is not Trigger.OPERATOR
+        return max(turn.at, self.now, wait.until if wait and is_held else 0)
+
+    def due_at(self, job: str, interval: float) -> float:
+        """When a job that is not a round is due. A start that lies ahead means a clock that was set back."""
+        status = self.status.job(job)
+        if status.started_at is None or status.started_at > self.now + CLOCK_TOLERANCE:
+            return self.status.since or self.now
+        due_at = min(status.started_at + status.stretch * interval, status.due_at or math.inf)
+        return max(due_at, status.paused_until)
 
     @property
     def fresh_for(self) -> float:
@@ -148,9 +239,13 @@ class TargetView(msgspec.Struct, frozen=True):
 
     @property
     def guard_acts(self) -> bool:
-        """Whether there is cause. What the guard then does is up to `on_mismatch`, or to a block by hand."""
-        has_cause = (self.status.verdict.enforceable and self.is_fresh) or self._traffic_diverges
-        return self.is_blocked_by_hand or (has_cause and not self.guard_is_suspended)
+        """Whether there is cause. What the guard then does is up to `on_mismatch`, or to a block by hand.
+
+        The verdict's age does not matter, or an upstream could lift the guard by not answering probes.
+        """
+        return self.is_blocked_by_hand or (
+            self.status.verdict.calls_for_guard and not self.guard_is_suspended
+        )
 
     @property
     def guard_action(self) -> OnMismatch:
@@ -160,12 +255,39 @@ class TargetView(msgspec.Struct, frozen=True):
         return self.target.on_mismatch if self.guard_acts else OnMismatch.OBSERVE
 
     @property
-    def _traffic_diverges(self) -> bool:
-        """Until the next follow-up is due. It needs a request that went through, so the guard then opens."""
-        at, follow_up = self.status.verdict.diverged_at, self.target.follow_up
-        if at is None or follow_up is None:
-            return False
-        return abs(self.now - at) <= max((1 + JITTER) * follow_up.interval, FRESH_AT_LEAST)
+    def checked_share(self) -> float | None:
+        """The share of recent input tokens that follow-ups speak for. None if they are off."""
+        checked = self.status.verdict.checked
+        return None if self.target.follow_up is None else checked.share if checked else 0.0
+
+    @property
+    def untested(self) -> tuple[tuple[str, float], ...]:
+        """The main reasons for the rest, each with its share."""
+        checked = self.status.verdict.checked
+        return checked.untested if checked and self.target.follow_up else ()
+
+    @property
+    def follow_up_gap(self) -> Alert | None:
+        """Why follow-ups are not doing their work. While probes fail, none is sent, and ``gap`` says why."""
+        job, checked, settings = (
+            self.status.job(FOLLOW_UP),
+            self.status.verdict.checked,
+            self.target.follow_up,
+        )
+        if settings is None:
+            return None
+
+        # A budget that now and then delays a follow-up is no trouble for as long as the verdict stays fresh.
+        intervals = 1 + JITTER if job.was_sent else FRESH_INTERVALS
+        is_overdue = abs(self.now - (job.answered_at or 0)) > intervals * settings.interval
+        summary = checked.trouble if checked else ""
+        if job.failure and (summary or (job.failures >= FAILING_AFTER_ROUNDS and is_overdue)):
+            summary = f"{summary or 'Follow-ups keep failing.'} The latest: {job.failure}."
+
+        since = job.answered_at or self.status.since or self.now
+        return (
+            Alert(Gap.FOLLOW_UPS_FAILING.value, Severity.TICKET, since, summary=summary) if summary else None
+        )
 
     @property
     def gap(self) -> Alert | None:
@@ -179,6 +301,7 @@ class TargetView(msgspec.Struct, frozen=True):
             kind, summary = Gap.PROBES_FAILING, f"Probes bring no usable answer ({status.last_failure})."
         elif self.now - since > self.fresh_for + (0 if answered_at else self.target.timeout):
             kind, summary = Gap.NO_RECENT_ROUND, f"No usable answer for over {Duration(self.fresh_for)}."
+            summary += f" {self.wait.summary}" if self.wait else ""
         else:
             return None
         return Alert(kind.value, Severity.TICKET, since, summary=summary)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from servedby.bank.reference import Batch, BatchSample
+from servedby.bank.reference import Batch, BatchSample, sent_effort
 from servedby.dialects.usage import read_usage
 from servedby.fingerprint.challenges import COUNTS, Wording, wording_of
 
@@ -14,6 +14,12 @@ LONGEST_CLEAN_PROMPT = 2000
 
 # One wording can mislead at some providers, so probes use every one that has asked for lists this long.
 SHORTEST_LIST = 200
+
+# From the cheapest to the dearest. None is the provider's default, which is usually near `medium`.
+EFFORTS = ("none", "minimal", "low", None, "medium", "high", "xhigh", "max")
+
+# Half a run through the published suite. With this many answers, the bank knows a model at that effort.
+ENOUGH_AT_AN_EFFORT = 18
 
 
 class EffortCounts(msgspec.Struct):
@@ -35,14 +41,23 @@ class BankEntry(msgspec.Struct, frozen=True):
     answers: int
     api_names: tuple[str, ...]
     enrolled: bool
-    counts: tuple[EffortCounts, ...]  # The effort with most answers comes first.
+    counts: tuple[EffortCounts, ...]  # The cheapest effort that has enough answers comes first.
 
     @property
     def efforts(self) -> tuple[str | None, ...]:
         return tuple(counts.effort for counts in self.counts)
 
+    @property
+    def probe_effort(self) -> str | None:
+        """The effort at which to probe this model. None is the provider's default."""
+        return self.counts[0].effort if self.counts else None
+
+    def has_effort(self, effort: str | None) -> bool:
+        """Whether the bank has answers at this effort. A bank of statistics alone has none to go by."""
+        return not self.counts or self.counts_at(effort) is not None
+
     def counts_at(self, effort: str | None) -> EffortCounts | None:
-        return next((counts for counts in self.counts if counts.effort == effort), None)
+        return next((counts for counts in self.counts if counts.effort == sent_effort(effort)), None)
 
     def input_tokens(self, wording_id: str) -> list[int]:
         """The input counts for one wording, at any effort."""
@@ -74,7 +89,7 @@ class Catalogue:
             yield batch
 
     def entry(self, model: str, answers: int) -> BankEntry:
-        counts = sorted(self._counts[model].values(), key=lambda each: -each.answers)
+        counts = sorted(self._counts[model].values(), key=_preference)
         names = tuple(sorted(self._api_names[model]))
         return BankEntry(answers, names, model in self._enrolled, tuple(counts))
 
@@ -99,6 +114,12 @@ class Catalogue:
         is_long_enough = (sample.expected_count or 0) >= SHORTEST_LIST
         if usage.output_tokens and usage.reasoning_tokens is not None and is_long_enough:
             counts.reasoning_tokens.append(usage.reasoning_tokens)
+
+
+def _preference(counts: EffortCounts) -> tuple[int, int]:
+    """A run that lost a few answers ranks with a whole one, so that the cheaper effort still wins."""
+    cost = EFFORTS.index(counts.effort) if counts.effort in EFFORTS else len(EFFORTS)
+    return -min(counts.answers, ENOUGH_AT_AN_EFFORT), cost
 
 
 def _clean_wording(sample: BatchSample) -> Wording | None:

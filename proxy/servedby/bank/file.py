@@ -24,7 +24,7 @@ class FileKind(StrEnum):
     TOKENIZERS = "tokenizer_bank.json"
 
 
-# What each file may inflate to. The published ones are about 16 MB, 2 MB and well under 1 MB.
+# What each file may inflate to. The published ones are about 16 MB, 23 MB and well under 1 MB.
 SIZE_LIMITS = {FileKind.REFERENCE: 512 * MIB, FileKind.STATISTICS: 64 * MIB, FileKind.TOKENIZERS: 16 * MIB}
 
 

@@ -16,7 +16,7 @@ from servedby.fingerprint.challenges import Wording
 from servedby.fingerprint.modeltrace import SCHEMA, ModelTraceBank, ModelTraceScorer
 from servedby.fingerprint.scoring import Scorer
 
-# The published bank has about 70 models and 2,500 answers.
+# The published bank has about 90 models and 4,400 answers.
 MAX_MODELS = 2_000
 MAX_ANSWERS = 100_000
 

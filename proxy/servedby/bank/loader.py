@@ -9,18 +9,19 @@ from pathlib import Path
 from servedby.bank.bank import Bank, BankIndex
 from servedby.bank.cache import Cache, Cached
 from servedby.bank.enrolled import Enrolled
-from servedby.bank.file import SIZE_LIMITS, FileKind, Revision, read_document
+from servedby.bank.file import SIZE_LIMITS, BankFile, FileKind, Revision, read_document
 from servedby.bank.fit import check_format, read_entries
-from servedby.bank.local import read_local
-from servedby.bank.site import OnProgress, SiteUnavailable, fetch_site, is_site, site_name
+from servedby.bank.site import MANIFEST, OnProgress, SiteUnavailable, fetch_site, is_site, site_name
 from servedby.bank.snapshot import Snapshot, take_snapshot
 from servedby.bank.worker import fit_in_child
 from servedby.config.schema import BankSettings
 from servedby.errors import UserError
-from servedby.files import read_bytes
+from servedby.files import KIB, os_errors, read_bytes
 from servedby.fingerprint.tokenizer import TokenizerBank
 
 TOKENIZER_SCHEMA = "tokenizer-bank-v1"
+
+HEAD_BYTES = 64 * KIB  # A batch names its `samples` well within this.
 
 # Called with what went wrong without stopping the load, such as a cache that can't be written.
 OnWarning = Callable[[str], None]
@@ -149,6 +150,27 @@ class Loader:
         except UserError as error:
             self.warn(f"the bank will be fitted again next time: {error}")
         return await to_thread(Bank, snapshot, fit)
+
+
+def read_local(source: str) -> Revision:
+    """Read a bank from a file or a folder."""
+    path = Path(source)
+    with os_errors(f"cannot read the bank {path}"):
+        files = (
+            {kind: path / kind for kind in FileKind if (path / kind).exists()}
+            if path.is_dir()
+            else {_kind_of(path): path}
+        )
+
+    if not files and (path / MANIFEST).exists():
+        raise UserError(f"{path}: this is a copy of a site, so serve it over HTTP and give its URL")
+    return Revision(source, time.time(), tuple(BankFile.from_path(*each) for each in files.items()))
+
+
+def _kind_of(path: Path) -> FileKind:
+    with path.open("rb") as file:
+        head = file.read(HEAD_BYTES)
+    return FileKind.REFERENCE if path.suffix == ".jsonl" or b'"samples"' in head else FileKind.STATISTICS
 
 
 def _revision_at_hand(settings: BankSettings, data_dir: Path) -> Revision | None:

@@ -82,6 +82,12 @@ class ModelNames:
         return tuple(min(self._by_id[each]) for each in nearest)
 
 
+def are_releases(one: str, other: str) -> bool:
+    """Whether two bank ids name one model, and differ only in the date of its release."""
+    first, second = ModelName.parse(one), ModelName.parse(other)
+    return replace(first, date="") == replace(second, date="")
+
+
 def _only(models: set[str]) -> Resolution:
     candidates = tuple(sorted(models))
     return Resolution(candidates[0] if len(candidates) == 1 else None, candidates)

@@ -1,6 +1,7 @@
 """The published format of reference answers, ``unified_reference.jsonl``: one batch a line."""
 
 import io
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import IO, Annotated, Any
@@ -8,15 +9,21 @@ from typing import IO, Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from servedby.dialects.base import is_chosen
 from servedby.errors import UserError
 from servedby.files import MIB, decode_json, decode_text
 from servedby.fingerprint.discriminant import ReferenceAnswer
-from servedby.fingerprint.numbers import read_answer
+from servedby.fingerprint.numbers import LARGEST, read_answer
 from servedby.fingerprint.scoring import Model
 
 SCHEMA_VERSION = 1
 REFERENCE_PURPOSE = "reference"
 BATCH_LIMIT = 32 * MIB  # A published batch is about a quarter of a MiB.
+
+_NUMBERED_ENVIRONMENT = re.compile(r"environment-[0-9]+")
+
+# Python makes a new object for each number above 256. A large bank's answers share these instead.
+_SHARED_NUMBERS = tuple(range(LARGEST + 1))
 
 Label = Annotated[str, Meta(max_length=200)]
 ExpectedCount = Annotated[int, Meta(gt=0, le=100_000)]
@@ -81,6 +88,12 @@ class BatchSample(msgspec.Struct, frozen=True, kw_only=True):
     reasoning_effort: Any = None
     usage: dict[str, Any] | None = None
 
+    @property
+    def environment(self) -> str:
+        """The publisher marks a variant of an environment with a suffix, which is left out here."""
+        numbered = _NUMBERED_ENVIRONMENT.match(self.condition or "")
+        return numbered[0] if numbered else self.condition or ""
+
 
 class Batch(msgspec.Struct, frozen=True, kw_only=True):
     """One model's answers, collected in one run."""
@@ -101,14 +114,18 @@ class Batch(msgspec.Struct, frozen=True, kw_only=True):
 
     def effort_of(self, sample: BatchSample) -> str | None:
         """The reasoning effort that was sent for a sample. None is the provider's default."""
-        effort = sample.reasoning_effort or (self.request or BatchRequest()).reasoning_effort
-        return effort if isinstance(effort, str) and effort not in ("", "default") else None
+        return sent_effort(sample.reasoning_effort or (self.request or BatchRequest()).reasoning_effort)
 
     @property
     def api_names(self) -> set[str]:
         """The names under which this model was asked, and under which it answered."""
         request = self.request or BatchRequest()
         return {name for name in (request.model, *(request.response_models or ())) if name}
+
+
+def sent_effort(stated: object) -> str | None:
+    """The reasoning effort that a file or a setting stands for. None is the provider's default."""
+    return stated if isinstance(stated, str) and is_chosen(stated) else None
 
 
 class _BatchHeader(msgspec.Struct):
@@ -163,7 +180,8 @@ def reference_answers(batches: Iterable[Batch]) -> list[ReferenceAnswer]:
             if not (sample.text and sample.expected_count):
                 continue
             if numbers := read_answer(sample.text, sample.expected_count):
-                answer = ReferenceAnswer(model=model, environment=sample.condition or "", numbers=numbers)
+                numbers = tuple(map(_SHARED_NUMBERS.__getitem__, numbers))
+                answer = ReferenceAnswer(model, sample.environment, numbers, batch.id or "")
                 answers.setdefault((model.id, numbers), answer)
 
     return list(answers.values())

@@ -8,8 +8,8 @@ import structlog
 from aiohttp import hdrs, web
 from sqlalchemy import Connection
 
-from servedby.audit.board import Board
 from servedby.audit.clock import Clock
+from servedby.audit.status_cache import StatusCache
 from servedby.blind import budget, sessions
 from servedby.blind.documents import (
     MODEL,
@@ -45,10 +45,10 @@ T = TypeVar("T")
 
 
 class BlindTests:
-    def __init__(self, config: Config, database: Database, board: Board, clock: Clock) -> None:
+    def __init__(self, config: Config, database: Database, statuses: StatusCache, clock: Clock) -> None:
         self._database = database
         self._clock = clock
-        self._book = RatingBook(database, board, clock)
+        self._book = RatingBook(database, statuses, clock)
         self.spending = budget.BlindSpending(database)
         self._token: Secret | None = None
         self._is_closed = False  # The last token is then still recognised, to keep it from an upstream.

@@ -11,7 +11,7 @@ from servedby.files import MIB
 from servedby.traffic.inflate import CORRUPT, inflater
 from servedby.traffic.outcomes import Failure
 from servedby.traffic.routing import VERSION_PATH, Router
-from servedby.traffic.wire.downstream import Reply
+from servedby.traffic.wire.downstream import DownstreamReply
 from servedby.traffic.wire.upstream import ReplyHead
 
 MOST_LIST_BYTES = 8 * MIB
@@ -58,7 +58,7 @@ class ModelList:
         return True
 
 
-class ListReply(Reply):
+class ListReply(DownstreamReply):
     """Holds an upstream's reply back until it is whole. One that is not a list goes on as it came."""
 
     _held: bytearray | None = None

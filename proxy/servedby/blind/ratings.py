@@ -4,8 +4,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from servedby.audit.board import Board
 from servedby.audit.clock import Clock
+from servedby.audit.status_cache import StatusCache
 from servedby.blind import sessions
 from servedby.blind.documents import (
     HIGHEST_SCORE,
@@ -31,9 +31,9 @@ _NOT_AUDITED = RatedVerdict(attribution=None, identity="unaudited", drift="unaud
 class RatingBook:
     """Every method raises StoreError while the database is unavailable."""
 
-    def __init__(self, database: Database, board: Board, clock: Clock) -> None:
+    def __init__(self, database: Database, statuses: StatusCache, clock: Clock) -> None:
         self._database = database
-        self._board = board
+        self._statuses = statuses
         self._clock = clock
 
     async def add(self, rating: RatingRequest) -> RatingReceipt:
@@ -45,7 +45,7 @@ class RatingBook:
         if not session.requests:
             raise Refusal(409, "nothing_to_rate", "ask the model something before you rate it")
 
-        await self._board.refresh()
+        await self._statuses.refresh()
         verdict = self._verdict(session.hidden)
         return RatingReceipt(
             await self._database.write(store.rate, session, rating.score, note, verdict, self._clock.now())
@@ -65,7 +65,7 @@ class RatingBook:
         return Ratings(models, _of_counts(counts), sum(each.is_withheld for each in counts))
 
     def _verdict(self, hidden: Hidden) -> RatedVerdict:
-        view = self._board.view(hidden.target)
+        view = self._statuses.view(hidden.target)
         if view is None or sessions.hidden_as(view.target) != hidden:
             return _NOT_AUDITED
 

@@ -21,8 +21,10 @@ from servedby.blind.masks.responses import ResponsesMask
 from servedby.blind.refusal import Refusal
 from servedby.blind.request import BlindRequest
 from servedby.config.schema import Config, Target
-from servedby.dialects.base import UNREADABLE, Api, Json, Update
+from servedby.dialects.base import UNREADABLE, Api, Json
 from servedby.dialects.decoding import is_crowded
+from servedby.dialects.reader import ReplyReader
+from servedby.dialects.reply import Reply
 from servedby.dialects.sse import SseParser
 from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
@@ -41,7 +43,7 @@ MOST_STREAM_BYTES = 64 * MIB
 KEEP_ALIVE_SECONDS = 15.0
 _KEEP_ALIVE = b": waiting\n\n"
 
-_MASKS: dict[Api, Callable[[Json], Mask]] = {
+_MASKS: dict[Api, Callable[[Json, Reply], Mask]] = {
     Api.CHAT: ChatMask,
     Api.RESPONSES: ResponsesMask,
     Api.MESSAGES: MessagesMask,
@@ -73,21 +75,21 @@ class Relay:
         self._request = request
         self._question = question
         self._dialect = DIALECTS[question.api]
-        self._mask = _MASKS[question.api](question.fields)
+        self._reader = ReplyReader(self._dialect)
+        self._reply = self._reader.reply
+        self._mask = _MASKS[question.api](question.fields, self._reply)
         self._headers = {SESSION_HEADER: session, "Server": "servedby"}
         self._stream = web.StreamResponse(headers=self._headers | _STREAM_HEADERS)
-        self._has_ended = False
         self._was_refused = False  # The upstream did no work, and so bills nothing.
-        self._output_size = 0
 
     @property
     def billed_tokens(self) -> tuple[int, int]:
         """As reported, or else estimated. A reply that was not read to its end may be billed to its end."""
         if self._was_refused:
             return 0, 0
-        usage, estimate = self._mask.usage, self._output_size // CHARACTERS_PER_OUTPUT_TOKEN
+        usage, estimate = self._reply.usage, self._reply.output_size // CHARACTERS_PER_OUTPUT_TOKEN
         output_tokens = usage.output_tokens or estimate
-        if not (self._has_ended or self._mask.is_whole):
+        if not (self._reply.has_ended or self._mask.is_whole):
             output_tokens = max(output_tokens, estimate, RESERVED_TOKENS)
         return usage.input_tokens or self._question.likely_tokens, output_tokens
 
@@ -143,8 +145,8 @@ class Relay:
             raise _Unanswered("the reply is too large")
 
         data = data.removeprefix(codecs.BOM_UTF8)
-        self._take(self._dialect.read_reply(data))
-        self._has_ended = True
+        self._reader.read_whole(data)
+        self._raise_failure()
         body = msgspec.json.encode(self._mask.reply(data))
         return web.Response(body=body, headers=self._headers, content_type="application/json")
 
@@ -155,7 +157,7 @@ class Relay:
                 await self._send(event)
                 sent_at = time.monotonic()
 
-            if self._has_ended:
+            if self._reply.has_ended:
                 break
             if time.monotonic() - sent_at >= KEEP_ALIVE_SECONDS:
                 await self._send(_KEEP_ALIVE)
@@ -171,19 +173,18 @@ class Relay:
             if is_crowded(data):
                 raise _Unanswered("an event is too large")
 
-            update = self._dialect.read_event(data)
-            self._take(update)
-            if not data.startswith(b"[DONE]"):
+            is_read = self._reader.read_event(data)
+            self._raise_failure()
+            if is_read and not data.startswith(b"[DONE]"):
                 yield from self._mask.events(data)
-            if update.end:
-                self._has_ended = True
+            if self._reply.has_ended:
                 return
 
-    def _take(self, update: Update) -> None:
-        if update.error is not None or update.malformed:
-            raise _Unanswered("the reply is malformed" if update.malformed else "the reply holds an error")
-        self._mask.usage = self._mask.usage.merge(update.usage)
-        self._output_size += len(update.text) + update.other_output
+    def _raise_failure(self) -> None:
+        if self._reply.error is not None:
+            raise _Unanswered("the reply holds an error")
+        if self._reply.is_malformed or self._reply.is_foreign:
+            raise _Unanswered("the reply is malformed")
 
     async def _send(self, data: bytes) -> None:
         """The head waits for the first event, so that an early failure still gets its HTTP status."""

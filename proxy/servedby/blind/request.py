@@ -8,8 +8,9 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from servedby.blind.refusal import Refusal
-from servedby.dialects.base import Api, Json, RequestSettings
+from servedby.dialects.base import Api, Json, RequestSettings, without
 from servedby.dialects.request import request_body
+from servedby.dialects.server_state import Task, asked_of_server
 from servedby.dialects.table import DIALECTS
 from servedby.files import KIB, MIB, decode_json
 from servedby.probes.result import BYTES_PER_INPUT_TOKEN
@@ -19,8 +20,6 @@ from servedby.traffic.inflate import CORRUPT, inflater
 MOST_QUESTION_BYTES = 16 * MIB  # Room for a few images.
 MOST_LIKELY_TOKENS = 200_000  # A larger request is mostly images, which take few tokens for their size.
 
-# These point at what a provider has stored, under ids that a blind client never learns.
-_STATEFUL_FIELDS = ("previous_response_id", "conversation", "background")
 _INSTRUCTION_ROLES = ("system", "developer")
 
 
@@ -65,10 +64,10 @@ class BlindRequest:
             raise Refusal(400, "invalid_request", f"`{self._turns_field}` must be a list of messages")
         self._turns: list[Json] = turns
 
-        for field in _STATEFUL_FIELDS:
-            if self.fields.get(field):
-                advice = "send the whole conversation with each request"
-                raise Refusal(400, "invalid_request", f"the blind model has no `{field}`; {advice}")
+        # What a provider has stored goes by ids that a blind client never learns.
+        if field := asked_of_server(self.fields, Task.STORES):
+            advice = "send the whole conversation with each request"
+            raise Refusal(400, "invalid_request", f"the blind model has no `{field}`; {advice}")
 
     def opening(self) -> Opening:
         """Instructions are left out, because apps put the time in them."""
@@ -90,18 +89,14 @@ class BlindRequest:
         defaults.pop("stream_options", None)
 
         # The provider has never seen the ids that we gave its items, and would fail to find them.
-        turns = [_without(turn, "id") for turn in self._turns]
+        turns = [without(turn, "id") for turn in self._turns]
         fixed = {"model": settings.model, "stream": self.is_stream, self._turns_field: turns}
-        return msgspec.json.encode(defaults | _without(self.fields, "store") | fixed)
+        return msgspec.json.encode(defaults | without(self.fields, "store") | fixed)
 
 
 def _parts(content: Any) -> list[object]:
     """The same however a client spells text, and wherever it has moved its cache marker to."""
     return [
-        part.get("text") or _without(part, "cache_control") if isinstance(part, dict) else part
+        part.get("text") or without(part, "cache_control") if isinstance(part, dict) else part
         for part in (content if isinstance(content, list) else [content])
     ]
-
-
-def _without(fields: Json, name: str) -> Json:
-    return {key: value for key, value in fields.items() if key != name}

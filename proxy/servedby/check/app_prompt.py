@@ -25,8 +25,9 @@ def compare(raw: CheckRound, app: CheckRound, scorer: Scorer) -> ModeComparison:
     are_twins = first is not None and second in scorer.twins(first)
     # If the raw answers clearly fit a model and the app's fit none, that is not chance.
     is_clear = _is_clear(raw.analysis) and (second is None or _is_clear(app.analysis))
-    other_family = _is_other_family(raw.analysis, app.analysis)
-    ambiguous = (are_twins or not is_clear) and not other_family
+    is_whole = not (raw.may_hold_drafts or app.may_hold_drafts)
+    other_family = is_whole and _is_other_family(raw.analysis, app.analysis)
+    ambiguous = (are_twins or not (is_clear and is_whole)) and not other_family
     return ModeComparison(first == second and app.is_ranked, ambiguous, prompt_tokens, other_family)
 
 

@@ -13,6 +13,7 @@ from servedby.check.app_prompt import compare
 from servedby.check.monitor import OneOffMonitor
 from servedby.check.report import (
     BankInfo,
+    CheckRequest,
     CheckRound,
     ContextReport,
     ContextSample,
@@ -20,13 +21,15 @@ from servedby.check.report import (
     IdentityVerdict,
     Report,
     ReportAnalysis,
-    Request,
 )
 from servedby.check.saved import LMFPD_ROUND, REPORT_SCHEMA
 from servedby.detectors import lost_context
 from servedby.detectors.lost_context import Recall
-from servedby.fingerprint.identity import Identity
+from servedby.dialects.base import PROVIDER_DEFAULT
+from servedby.dialects.model_names import ModelName
+from servedby.fingerprint.identity import Identity, IdentityState
 from servedby.fingerprint.numbers import Numbers
+from servedby.fingerprint.reading import in_words
 from servedby.fingerprint.scoring import Analysis, Decision
 from servedby.fingerprint.tokenizer import TokenizerRecord, TokenizerResult
 
@@ -36,18 +39,36 @@ class Answered(NamedTuple):
 
     round: CheckRound
     answers: list[Numbers]
+    effort: str | None = None  # If saved answers state their own.
+
+    @property
+    def drafts(self) -> list[Numbers]:
+        """The lists that we stopped early. They may be drafts, so they can't confirm a mismatch."""
+        pairs = zip(self.round.outputs, self.round.samples, strict=False)
+        return [numbers for each, sample in pairs if sample.stopped_early and (numbers := each.numbers())]
+
+
+class Conclusion(NamedTuple):
+    """The one verdict on a model. Nothing else that a check shows may contradict it."""
+
+    state: IdentityState
+    sentence: str
 
 
 class Judge:
     """Takes rounds in order, and keeps the verdict on all of them."""
 
-    def __init__(self, bank: Bank, request: Request, requested_rounds: int) -> None:
+    def __init__(self, bank: Bank, request: CheckRequest, requested_rounds: int) -> None:
         self.bank = bank
         self.request = request
         self.requested_rounds = requested_rounds
         self.rounds: list[CheckRound] = []
         self.resolution = _resolve(bank, request)
-        self._monitor = OneOffMonitor(bank.scorer, self.resolution.model if self.resolution else None)
+        self._monitor = OneOffMonitor(
+            bank,
+            self.resolution.model if self.resolution else None,
+            sets_reasoning=bool(ModelName.parse(request.model or "").mode),
+        )
         self._context: ContextReport | None = None
         self.tokenizer: TokenizerRecord | None = None  # For the report alone. No verdict depends on it.
         self.tokenizer_result: TokenizerResult | None = None
@@ -58,16 +79,38 @@ class Judge:
     def identity(self) -> Identity:
         return self._monitor.identity
 
+    @property
+    def raw_conclusion(self) -> Conclusion:
+        return conclude(self._monitor, self.bank)
+
+    @property
+    def conclusion(self) -> Conclusion:
+        """The identity of the raw answers, unless most rounds under an app's prompt got another family."""
+        routed = [each.app for each in self.rounds if each.comparison and each.comparison.other_family]
+        identity, last = self.identity, routed[-1] if routed else None
+        is_routed = 2 * len(routed) > sum(
+            not (each.may_hold_drafts or each.app.may_hold_drafts) for each in self.rounds if each.app
+        )
+        if is_routed and last and last.analysis and identity.state is not IdentityState.MISMATCH:
+            return Conclusion(
+                IdentityState.MISMATCH,
+                f"With the app's prompt, the answers read as {last.analysis.prediction}, which is of another "
+                "family than the raw answers. The provider may choose the model by the request.",
+            )
+        return self.raw_conclusion
+
     def add(self, answered: Answered, with_app_prompt: Answered | None = None) -> CheckRound:
-        judged = self._score(*answered)
+        judged = self._score(answered.round, answered.answers)
         if with_app_prompt is not None:
-            app = self._score(*with_app_prompt)
+            app = self._score(with_app_prompt.round, with_app_prompt.answers)
             comparison = compare(judged, app, self.bank.scorer)
             judged = replace(
                 judged, app=app, comparison=comparison, cancelled=judged.cancelled or app.cancelled
             )
 
-        self._monitor.add_round(answered.answers if judged.analysis else [])
+        # A live check that sends no effort gets the provider's default. Bare saved answers name no model.
+        effort = answered.effort or self.request.effort or (PROVIDER_DEFAULT if self.request.model else None)
+        self._monitor.add_round(answered.answers if judged.analysis else [], effort, answered.drafts)
         self.rounds.append(judged)
         return judged
 
@@ -103,7 +146,10 @@ class Judge:
                 answered, error=f"strict mode needs {LMFPD_ROUND} complete answers, and got {len(answers)}"
             )
         if not answers:
-            return replace(answered, error="no usable answer")
+            damage = next((each.damage.words for each in answered.outputs if each.damage), None)
+            return replace(
+                answered, error=f"no usable answer: a reply {damage}" if damage else "no usable answer"
+            )
 
         analysis = self.bank.scorer.analyse(answers)
         errors = {
@@ -124,7 +170,52 @@ class Judge:
         )
 
 
-def _resolve(bank: Bank, request: Request) -> Resolution | None:
+def conclude(monitor: OneOffMonitor, bank: Bank) -> Conclusion:
+    """Put a monitor's identity into words. ``score`` uses this too."""
+    identity = monitor.identity
+    if identity.state is IdentityState.UNLISTED:
+        reading = monitor.reading
+        seen = f" The answers read as {in_words(reading.label, reading.twins)}." if reading else ""
+        lacks = f"The bank lacks {identity.expected or 'the expected model'}, so it can't be checked."
+        return Conclusion(identity.state, f"{lacks}{seen} `servedby bank enroll` can add it.")
+
+    expected = identity.expected or ""
+    sentence = _sentence(identity, expected, sorted(bank.scorer.twins(expected)))
+    if monitor.is_shifted:
+        usual = bank.entries[expected].probe_effort or PROVIDER_DEFAULT
+        sentence += (
+            f" The bank knows {expected} at the effort `{usual}`, and these answers had another, "
+            "so near relatives may pass for it."
+        )
+    return Conclusion(identity.state, sentence)
+
+
+def _sentence(identity: Identity, expected: str, twins: Sequence[str]) -> str:
+    if identity.state is IdentityState.MATCH:
+        inseparable = " No number of answers can tell twins apart." if twins else ""
+        return f"The answers fit {in_words(expected, twins)}.{inseparable}"
+    if identity.is_unusual:
+        return (
+            f"The answers are unusual for {expected}, but are not like another model's either. "
+            "A reseller's own prompt or sampling settings can cause this."
+        )
+    if identity.state is IdentityState.UNDECIDED:
+        lean = f" Some lean towards {identity.suspect}." if identity.suspect else ""
+        return f"These answers neither confirm {expected} nor rule it out.{lean} More rounds may settle it."
+
+    is_mix = identity.foreign_share is not None and identity.foreign_share.estimate < 1
+    sentences = [f"These are not {'all ' * is_mix}{expected}'s answers."]
+    if share := identity.foreign_share:
+        sentences.append(
+            f"About {share.estimate:.0%} look foreign (95% interval: {share.low:.0%} to {share.high:.0%})."
+        )
+    if identity.suspect:
+        release = "" if identity.is_clear else ", another release of it, so this may be only an update"
+        sentences.append(f"They most resemble {identity.suspect}{release}.")
+    return " ".join(sentences)
+
+
+def _resolve(bank: Bank, request: CheckRequest) -> Resolution | None:
     """The bank's name for the model that should have answered. None if saved answers name no model."""
     if request.expect:
         return bank.resolve_expected(request.expect)

@@ -1,14 +1,21 @@
 """Saved answers as rounds to judge again, with all that a report or a batch says about them."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from servedby.check.judge import Answered, Judge
-from servedby.check.report import CheckRound, ContextReport, Request, Sample, SampleState, SentChallenge
-from servedby.check.saved import SavedAnswer, load_saved
+from servedby.check.report import (
+    CheckRequest,
+    CheckRound,
+    ContextReport,
+    ReportSample,
+    SampleState,
+    Scorecard,
+    SentChallenge,
+)
+from servedby.check.saved import Saved, SavedAnswer
 from servedby.files import decode_json
 from servedby.fingerprint.tokenizer import TokenizerBank, TokenizerRecord, identify
 
@@ -16,7 +23,7 @@ from servedby.fingerprint.tokenizer import TokenizerBank, TokenizerRecord, ident
 class _SavedRound(msgspec.Struct, rename="camel"):
     challenges: tuple[SentChallenge, ...] = ()
     outputs: tuple[SavedAnswer, ...] | None = None
-    samples: tuple[Sample, ...] = ()
+    samples: tuple[ReportSample, ...] = ()
     started_at: float | None = None
     finished_at: float | None = None
     cancelled: bool = False
@@ -31,22 +38,23 @@ class _BatchSample(msgspec.Struct):
 class _Notes(msgspec.Struct):
     """What a report, or a reference batch, holds beside its answers."""
 
-    request: Request | None = None
+    request: CheckRequest | None = None
     rounds: list[_SavedRound | list[SavedAnswer]] = []
     samples: list[_BatchSample] = []
     cancelled: bool = False
     requested_rounds: int | None = None
     tokenizer: TokenizerRecord | None = None
     context: ContextReport | None = None
+    scorecard: Scorecard | None = None
 
 
 class SavedCheck:
-    def __init__(self, path: Path, *, strict: bool) -> None:
+    def __init__(self, saved: Saved, name: str, *, strict: bool) -> None:
         """A report that was made in strict mode stays strict."""
-        self._saved = load_saved(path)
+        self._saved = saved
         self._strict = strict or self._saved.strict
-        self.notes = decode_json(self._saved.document, _Notes, str(path), strict=False)
-        self.request = replace(self.notes.request or Request(), strict=self._strict)
+        self.notes = decode_json(self._saved.document, _Notes, name, strict=False)
+        self.request = replace(self.notes.request or CheckRequest(), strict=self._strict)
         self.requested_rounds = self.notes.requested_rounds or len(self._saved.rounds)
 
     def replay(
@@ -65,7 +73,8 @@ class SavedCheck:
                 )
 
             app = _round(index, note.app.outputs or (), note.app, self._strict) if note.app else None
-            on_round(judge.add(_round(index, outputs, note, self._strict), app))
+            raw = _round(index, outputs, note, self._strict)._replace(effort=self._saved.efforts[index - 1])
+            on_round(judge.add(raw, app))
 
         judge.cancelled = notes.cancelled
         if notes.context is not None:

@@ -4,12 +4,11 @@ Fields that lmfpd lacks are additions. Every later release must read these shape
 """
 
 from enum import StrEnum
-from pathlib import Path
 
 import msgspec
 
 from servedby.check.saved import SavedAnswer
-from servedby.files import write_atomically
+from servedby.detectors.alert import Proof
 from servedby.fingerprint.identity import Identity, IdentityState, Share
 from servedby.fingerprint.scoring import Analysis
 from servedby.fingerprint.tokenizer import TokenizerRecord, TokenizerResult
@@ -21,7 +20,7 @@ class Mode(StrEnum):
     BOTH = "both"
 
 
-class Request(msgspec.Struct, frozen=True, kw_only=True):
+class CheckRequest(msgspec.Struct, frozen=True, kw_only=True):
     """The settings. Never the key, a header, a URL's query or an app's prompt."""
 
     base_url: str | None = None
@@ -33,6 +32,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     timeout: float | None = None
     count: int | None = None
     parallel: int | None = None
+    retries: int | None = None
     strict: bool | None = None
     mode: Mode = Mode.RAW
     expect: str | None = None
@@ -57,7 +57,7 @@ class SampleState(StrEnum):
     CANCELLED = "cancelled"
 
 
-class Sample(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+class ReportSample(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     state: str  # A SampleState. A report that lmfpd saved may have others.
     text: str = ""
     raw_text: str = ""
@@ -70,6 +70,8 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     request_id: str | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
+    stopped_early: bool = False  # We hung up once the list was long enough, so it may be a draft.
+    previous_attempts: "tuple[ReportSample, ...]" = ()
 
 
 class ReportAnalysis(Analysis, frozen=True, kw_only=True):
@@ -105,7 +107,7 @@ class CheckRound(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit
     index: int
     challenges: tuple[SentChallenge, ...]
     outputs: tuple[SavedAnswer, ...]
-    samples: tuple[Sample, ...]
+    samples: tuple[ReportSample, ...]
     started_at: int | None = None  # Epoch milliseconds.
     finished_at: int | None = None
     cancelled: bool = False
@@ -120,6 +122,10 @@ class CheckRound(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit
     @property
     def is_ranked(self) -> bool:
         return self.error is None and self.analysis is not None
+
+    @property
+    def may_hold_drafts(self) -> bool:
+        return any(sample.stopped_early for sample in self.samples)
 
 
 class IdentityVerdict(msgspec.Struct, frozen=True):
@@ -139,10 +145,44 @@ class Frequent(msgspec.Struct, frozen=True):
     rounds: int
 
 
+class Result(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    NOT_TESTABLE = "not_testable"
+
+
+class RowTopic(StrEnum):
+    """The rows of a scorecard, in their order."""
+
+    IDENTITY = "identity"
+    ROUTING = "routing"
+    HIDDEN_INPUT = "hidden_input"
+    BILL = "bill"
+    CACHE = "cache"
+    TOOL_CALLS = "tool_calls"
+    SIGNATURE = "signature"
+    SPEED = "speed"
+
+
+class Row(msgspec.Struct, frozen=True, omit_defaults=True):
+    result: Result
+    reason: str
+    proof: Proof | None = None
+    is_recomputed: bool = False  # It rests on the report's answers alone, so `--input` judges it again.
+
+
+class Scorecard(msgspec.Struct, frozen=True):
+    result: Result
+    verdict: str
+    checks: dict[RowTopic, Row]
+    requests: int = 0  # It and the tokens are 0 for answers that were saved without a scorecard.
+    tokens: int = 0
+
+
 class Report(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     schema: str
     created_at: str
-    request: Request
+    request: CheckRequest
     bank: BankInfo
     cancelled: bool
     requested_rounds: int
@@ -155,11 +195,16 @@ class Report(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     context: ContextReport | None = None
     tokenizer: TokenizerRecord | None = None
     tokenizer_result: TokenizerResult | None = None
+    scorecard: Scorecard | None = None
 
     @property
     def is_fully_ranked(self) -> bool:
         app_rounds = [entry.app for entry in self.rounds if entry.app]
         return all(entry.is_ranked for entry in (*self.rounds, *app_rounds))
 
-    def save(self, path: Path) -> None:
-        write_atomically(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+class BatchReport(msgspec.Struct, frozen=True):
+    """The report on several models."""
+
+    schema: str
+    results: tuple[Report, ...]

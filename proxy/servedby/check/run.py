@@ -1,173 +1,172 @@
-"""Sends a check, from its first request to its last. If cancelled, it gives the judge what had arrived."""
+"""Sends one model's check, from its first request to its last. If cancelled, it keeps what had arrived."""
 
 import asyncio
-import math
 import random
-import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, AsyncExitStack, suppress
 from functools import partial
+from http import HTTPStatus
 
-import msgspec
 from msgspec.structs import replace
 
-from servedby.check.judge import Answered, Judge
-from servedby.check.report import CheckRound, ContextSample, Mode, Request, Sample, SampleState, SentChallenge
-from servedby.check.saved import SavedAnswer
+from servedby.bank.bank import Bank
+from servedby.check import agent
+from servedby.check.agent import AgentTest
+from servedby.check.audit import Audit
+from servedby.check.discovery import find_api, lacks_route, may_be_wrong_api
+from servedby.check.judge import Judge
+from servedby.check.plan import CheckPlan
+from servedby.check.report import CheckRound, ContextSample, Mode, Report
+from servedby.check.rounds import LiveRound
+from servedby.check.saved import LMFPD_ROUND
+from servedby.check.scorecard import scorecard
 from servedby.check.tokenizer import TokenizerProbe, count_input_tokens
+from servedby.config.values import suggestion
 from servedby.detectors.lost_context import lost_region
-from servedby.dialects.base import RequestSettings
-from servedby.fingerprint.challenges import Challenge, ChallengePool
-from servedby.fingerprint.numbers import Numbers, read_list
-from servedby.probes.endpoint import Endpoint
+from servedby.dialects.base import Api
+from servedby.dialects.table import DIALECTS
+from servedby.errors import UserError
+from servedby.fingerprint.identity import IdentityState
 from servedby.probes.kinds.context import ContextProbe
-from servedby.probes.kinds.numbers import NumberProbe
-from servedby.probes.result import Limits, Progress, Stage
+from servedby.probes.result import OUTPUT_LIMIT, Outcome, ProbeResult
 from servedby.probes.sender import Sender
 
-# After its first byte lmfpd waits for ever. We allow as long as the official SDKs do for a whole reply.
-STREAM_SECONDS = 600
+MOST_EXTRA_ROUNDS = 2  # To settle a doubt.
+
+Work = LiveRound | TokenizerProbe | AgentTest
+# The context that it returns is entered for as long as the work is under way.
+Watch = Callable[[Work], AbstractContextManager[object]]
 
 
-class CheckPlan(msgspec.Struct, frozen=True, kw_only=True):
-    """What a check will send, settled before its first request."""
+class CheckRun:
+    def __init__(self, plan: CheckPlan, bank: Bank, tokenizer: TokenizerProbe | None) -> None:
+        self.plan = plan
+        self.judge = Judge(bank, plan.describe(), plan.rounds)
+        self.tokenizer = tokenizer
+        self.hint = ""  # What to try, if the first round brought nothing.
 
-    endpoint: Endpoint
-    settings: RequestSettings
-    challenges: ChallengePool | tuple[Challenge, ...]  # A tuple is sent as it is, in every round.
+        self._audit: Audit | None = None
+        self._senders: dict[Mode, Sender] = {}
+        self._stack = AsyncExitStack()
+        self._refused: list[ProbeResult] = []  # The requests that were refused while we looked for the API.
 
-    count: int
-    parallel: int
-    timeout: float  # Seconds to the first byte. 0 is no limit.
-    strict: bool
-    early_stop: bool
+    def report(self) -> Report:
+        card = scorecard(self.judge, self._audit) if self._audit else None
+        return replace(self.judge.report(), scorecard=card)
 
-    mode: Mode
-    system_prompt: str | None
-    expect: str | None
-    context_tokens: int | None
+    async def run(self, watch: Watch, on_round: Callable[[CheckRound], None]) -> None:
+        """A failed round does not stop the next."""
+        judge = self.judge
+        try:
+            async with self._stack:
+                while len(judge.rounds) < judge.requested_rounds:
+                    await self._send_round(watch, on_round)
+                    self._ask_for_more_if_in_doubt()
+            await self._run_other_tests(watch)
+        except asyncio.CancelledError:
+            judge.cancelled = True
+            raise
 
-    def sender(self, mode: Mode) -> Sender:
-        limits = Limits(
-            first_byte=self.timeout or None,
-            deadline=(self.timeout or math.inf) + STREAM_SECONDS,
-            parallel=self.parallel,
-            early_stop=self.early_stop and not self.strict,
-        )
-        prompt = self.settings.system_prompt if mode is Mode.RAW else self.system_prompt
-        return Sender(self.endpoint, replace(self.settings, system_prompt=prompt), limits)
+    async def _send_round(self, watch: Watch, on_round: Callable[[CheckRound], None]) -> None:
+        live = LiveRound(len(self.judge.rounds) + 1, self.plan.draw(), self.plan.modes)
+        try:
+            with watch(live):
+                await (live.send(self._senders, self.plan.retries) if self._senders else self._find_api(live))
+        finally:
+            plan, judge = self.plan, self.judge
+            judge.request = plan.describe()
+            if plan.has_scorecard:
+                expect = judge.resolution.model if judge.resolution else None
+                settings = plan.settings_for(plan.modes[0])
+                self._audit = self._audit or Audit(judge.bank, settings, expect, plan.price, plan.currency)
+                self._audit.others += self._refused if live.index == 1 else []
+                self._audit.add_round(live.results(plan.modes[0]))
+                self._audit.others += [each for mode in plan.modes[1:] for each in live.results(mode)]
 
-    def draw(self) -> tuple[Challenge, ...]:
-        if isinstance(self.challenges, tuple):
-            return self.challenges
-        return self.challenges.draw(random.Random(), self.count)
+            sides = [live.answered(mode, strict=plan.strict) for mode in plan.modes]
+            on_round(judge.add(*sides))
 
-    def describe(self) -> Request:
-        return Request(
-            base_url=self.endpoint.address,
-            model=self.settings.model,
-            api=self.settings.api,
-            effort=self.settings.reasoning_effort,
-            service_tier=self.settings.service_tier,
-            stream=self.settings.stream,
-            timeout=self.timeout,
-            count=self.count,
-            parallel=self.parallel,
-            strict=self.strict,
-            mode=self.mode,
-            expect=self.expect,
-        )
+    async def _find_api(self, live: LiveRound) -> None:
+        """The first round is the trial, so finding the API costs only requests that are refused."""
+        given, tried = self.plan, {}
 
+        async def send(api: Api, effort: str | None) -> ProbeResult:
+            self._refused += [each for mode in given.modes for each in live.results(mode)]
+            settings = replace(
+                given.settings, api=api, reasoning_effort=effort or given.settings.reasoning_effort
+            )
+            self.plan = replace(given, settings=settings)
+            self._senders = {
+                mode: await self._stack.enter_async_context(self.plan.sender(mode)) for mode in given.modes
+            }
+            await live.send(self._senders, given.retries, is_api_known=len(given.apis) == 1)
+            tried[api, effort] = self.plan, self._senders, live.tries
 
-class _UncutProbe(NumberProbe):
-    is_cut = False  # A report says whether a list ran on, and strict mode scores all of it.
+            # Some relays refuse a request that has no system prompt, so either side may show the API.
+            results = (each for mode in given.modes for each in live.results(mode))
+            return min(results, key=lambda each: (not each.accepted, may_be_wrong_api(each)))
 
+        found = await find_api(send, given.apis, given.banks_effort)
+        self.plan, self._senders, live.tries = tried[found.api, found.effort]
+        self.hint = await self._hint(found.result)
 
-class LiveRound:
-    """The same challenges through each sender, all at once. What has arrived can be read at any moment."""
+    async def _hint(self, result: ProbeResult) -> str:
+        plan, model = self.plan, self.plan.settings.model
+        if result.outcome is Outcome.UNAUTHORIZED:
+            return "Check that the key is valid here and may use this model. Give it with no `Bearer`."
+        if lacks_route(result):
+            tried = ", ".join(DIALECTS[api].title for api in plan.apis)
+            others = "Leave out --api to try the other APIs. " if len(plan.apis) == 1 else ""
+            return (
+                f"Nothing answers at {plan.endpoint.address} in {tried}. {others}"
+                "Check the base URL: it is the part before /chat/completions, and often ends in /v1."
+            )
+        if result.status == HTTPStatus.NOT_FOUND:
+            with suppress(UserError):
+                listed = await self._senders[plan.modes[0]].list_models()
+                if listed and model not in listed:
+                    return f"The upstream lists no {model}; {suggestion(model, listed)}"
+            return "Check the model's name against those that the provider lists for this key."
+        return ""
 
-    def __init__(self, index: int, challenges: Sequence[Challenge], senders: Mapping[Mode, Sender]) -> None:
-        self.index = index
-        self.challenges = challenges
-        self.started_at = time.time()
-        self.progress: dict[Mode, list[Progress | None]] = {
-            mode: [None] * len(challenges) for mode in senders
-        }
-        self._senders = senders
+    def _ask_for_more_if_in_doubt(self) -> None:
+        """Add a round that is read to its end, since an answer that we stopped early may be a draft."""
+        judge, plan = self.judge, self.plan
+        if not judge.requested_rounds == len(judge.rounds) < plan.rounds + MOST_EXTRA_ROUNDS:
+            return
 
-    async def send(self) -> None:
-        probes = list(map(_UncutProbe, self.challenges))
-        async with asyncio.TaskGroup() as group:
-            for mode, sender in self._senders.items():
-                group.create_task(sender.send(probes, on_progress=self.progress[mode].__setitem__))
+        state, last = judge.identity.state, judge.rounds[-1]
+        fits = last.is_ranked and state in (IdentityState.MATCH, IdentityState.UNLISTED)
+        agrees = last.comparison is None or last.comparison.agree
+        may_hold_drafts = last.may_hold_drafts or bool(last.app and last.app.may_hold_drafts)
+        is_open = state is IdentityState.UNDECIDED or bool(self._audit and self._audit.wants_probes)
+        if (may_hold_drafts and not (fits and agrees)) or (plan.tests_agents and is_open and last.analysis):
+            judge.requested_rounds += 1
+            for sender in self._senders.values():
+                sender.limits = replace(sender.limits, early_stop=False)
+                # Nothing else would end a list that never ends.
+                sender.settings = replace(sender.settings, output_limit=OUTPUT_LIMIT)
 
-    def answered(self, mode: Mode, *, strict: bool) -> Answered:
-        samples, answers = [], []
-        for challenge, progress in zip(self.challenges, self.progress[mode], strict=True):
-            sample, numbers = _sample(challenge.expected_count, progress, strict)
-            samples.append(sample)
-            if sample.state == SampleState.COMPLETE or (sample.error is None and not strict):
-                answers.append(numbers)
+    async def _run_other_tests(self, watch: Watch) -> None:
+        plan, audit = self.plan, self._audit
+        if plan.tests_agents and audit and not all(map(may_be_wrong_api, audit.probes)):
+            asked_for = plan.rounds * plan.count * len(plan.modes)
+            most = agent.MOST_REQUESTS + max(asked_for - LMFPD_ROUND, 0)
+            async with replace(plan, early_stop=False).sender(plan.modes[0]) as sender:
+                test = AgentTest(sender, audit, most)
+                with watch(test):
+                    await test.run()
 
-        sent = CheckRound(
-            index=self.index,
-            challenges=tuple(SentChallenge(c.id, c.prompt, c.expected_count) for c in self.challenges),
-            outputs=tuple(SavedAnswer(s.text if s.error is None else "", s.expected_count) for s in samples),
-            samples=tuple(samples),
-            started_at=round(self.started_at * 1000),
-            finished_at=round(time.time() * 1000),
-            cancelled=any(sample.state == SampleState.CANCELLED for sample in samples),
-        )
-        return Answered(sent, answers)
-
-
-# Entered for as long as a round, or the tokenizer probe, is under way.
-Watch = Callable[[LiveRound | TokenizerProbe], AbstractContextManager[object]]
-
-
-async def run_check(
-    plan: CheckPlan,
-    judge: Judge,
-    *,
-    tokenizer: TokenizerProbe | None,
-    max_probes: int,
-    watch: Watch,
-    on_round: Callable[[CheckRound], None],
-) -> None:
-    try:
-        await _send_rounds(plan, judge, watch, on_round)
         if plan.context_tokens:
-            await _check_context(plan, judge, plan.context_tokens)
-        if tokenizer is not None:
+            await _check_context(plan, self.judge, plan.context_tokens)
+
+        if probe := self.tokenizer:
             async with plan.sender(Mode.RAW) as sender:
                 try:
-                    with watch(tokenizer):
-                        await tokenizer.run(partial(count_input_tokens, sender), max_probes)
+                    with watch(probe):
+                        await probe.run(partial(count_input_tokens, sender), plan.max_probes)
                 finally:
-                    judge.tokenizer, judge.tokenizer_result = tokenizer.record, tokenizer.result
-    except asyncio.CancelledError:
-        judge.cancelled = True
-        raise
-
-
-async def _send_rounds(
-    plan: CheckPlan, judge: Judge, watch: Watch, on_round: Callable[[CheckRound], None]
-) -> None:
-    """No probe is retried, and a failed round does not stop the next."""
-    async with AsyncExitStack() as stack:
-        senders = {
-            mode: await stack.enter_async_context(plan.sender(mode))
-            for mode in (Mode.RAW, Mode.APP)
-            if plan.mode in (mode, Mode.BOTH)
-        }
-
-        for index in range(1, judge.requested_rounds + 1):
-            live = LiveRound(index, plan.draw(), senders)
-            try:
-                with watch(live):
-                    await live.send()
-            finally:
-                on_round(judge.add(*(live.answered(mode, strict=plan.strict) for mode in senders)))
+                    self.judge.tokenizer, self.judge.tokenizer_result = probe.record, probe.result
 
 
 async def _check_context(plan: CheckPlan, judge: Judge, tokens: int) -> None:
@@ -179,33 +178,3 @@ async def _check_context(plan: CheckPlan, judge: Judge, tokens: int) -> None:
             judge.add_context_check(tokens, ContextSample(result.recalled, result.usage.input_tokens, error))
             if not lost_region(result.recalled):
                 return
-
-
-def _sample(expected: int, progress: Progress | None, strict: bool) -> tuple[Sample, Numbers]:
-    if progress is None or (result := progress.result) is None:
-        return Sample(state=SampleState.CANCELLED, expected_count=expected, error="cancelled"), ()
-
-    # A failed probe's result has no numbers, but the report counts those that came.
-    listed = result.numbers if result.accepted else read_list(result.text, expected).numbers
-    kept = listed if strict else listed[:expected]
-
-    cancelled = progress.stage is Stage.CANCELLED
-    if not result.accepted:
-        state = SampleState.CANCELLED if cancelled else SampleState.FAILED
-    else:
-        state = SampleState.TRUNCATED if result.stopped_early or kept != listed else SampleState.COMPLETE
-
-    sample = Sample(
-        state=state,
-        text=result.text if kept == listed else ", ".join(map(str, kept)),
-        raw_text=result.text,
-        count=len(kept),
-        expected_count=expected,
-        response_model=result.reported_model,
-        error=None if result.accepted else result.detail,
-        outcome=None if cancelled else result.outcome,
-        request_id=result.request_id,
-        input_tokens=result.usage.input_tokens,
-        output_tokens=result.usage.output_tokens,
-    )
-    return sample, kept

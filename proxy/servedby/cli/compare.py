@@ -8,7 +8,7 @@ import typer
 from servedby.check.monitor import FALSE_ALARM_RATE
 from servedby.check.saved import load_saved
 from servedby.cli.shared.options import JsonOption
-from servedby.cli.shared.ranking import answers, duplicates_note
+from servedby.cli.shared.ranking import answers, damage_notes, duplicates_note
 from servedby.cli.shared.terminal import print_json, print_result, warn
 from servedby.fingerprint.drift import SHORTEST, Comparison, DriftState, baseline_needed, compare_answers
 from servedby.fingerprint.numbers import Numbers
@@ -41,7 +41,10 @@ def compare(
 def _valid_answers(path: Path) -> list[Numbers]:
     saved = load_saved(path)
     valid = [answer for one_round in saved.valid_answers() for answer in one_round]
-    if short := sum(map(len, saved.rounds)) - len(valid):
+    damage = saved.damage()
+    for note in damage_notes(damage):
+        warn(f"{path}: {note}")
+    if short := sum(map(len, saved.rounds)) - len(valid) - damage.total():
         warn(f"{path}: {answers(short)} had too few numbers to use")
     return valid
 

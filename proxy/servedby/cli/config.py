@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from servedby import preflight
-from servedby.audit.forecast import forecast
+from servedby.audit.forecast import forecast, measured_sizes
 from servedby.bank.loader import index_at_hand
 from servedby.cli.shared.terminal import print_result, warn
 from servedby.config.failover import failover_warnings
@@ -35,7 +35,7 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
             advice = f" ({resolution.hint}; set `expect` if it is the same model)" if resolution.hint else ""
             print_result(f"    Not in the bank, so only drift is watched{advice}.")
 
-    expected = forecast(settings, bank)
+    expected = forecast(settings, bank, measured_sizes(settings))
     print_result(expected.summary)
     for note in expected.notes:
         print_result(f"  {note}")

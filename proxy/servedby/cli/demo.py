@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import signal
 import socket
@@ -14,6 +15,7 @@ from typing import Annotated
 import typer
 
 from servedby.admin import queries
+from servedby.admin.token import TOKEN_FILE
 from servedby.app import App
 from servedby.cli.shared.options import parsed
 from servedby.cli.shared.runtime import run_proxy
@@ -33,11 +35,13 @@ from servedby.config.schema import (
 from servedby.config.values import Address, Duration, HttpUrl
 from servedby.detectors.alert import Severity
 from servedby.detectors.verdict import TrafficState, Verdict
+from servedby.dialects.base import Api
 from servedby.errors import UserError
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
 from servedby.http.client import BROKEN, open_session
 from servedby.logs import configure_logging
+from servedby.simulator.agent import Agent
 from servedby.simulator.bank import reference_file
 from servedby.simulator.models import MODELS
 from servedby.simulator.provider import Provider
@@ -52,12 +56,7 @@ INTERVAL = Duration(2)
 STEP_SECONDS = 90  # A step takes a few. This only ends a demo that is stuck.
 POLL_SECONDS = 0.1
 
-APP_REQUEST = {
-    "messages": [{"role": "user", "content": "What is the weather in Oslo?"}],
-    "tools": [{"type": "function", "function": {"name": "weather"}}],
-    "stream": True,
-    "stream_options": {"include_usage": True},
-}
+STEPS_A_CONVERSATION = 10  # Then a new one starts, so that requests stay small however long the demo runs.
 
 app = typer.Typer()
 
@@ -99,8 +98,8 @@ async def _demo(folder: Path, listen: Address, admin_listen: Address, *, stay: b
     async with Provider() as provider:
         config = _configuration(folder, provider.url, listen, admin_listen)
         async with App(config, lambda: config) as proxy:
-            traffic = asyncio.create_task(_act_as_apps(f"http://{proxy.address}/v1/chat/completions"))
-            story = asyncio.create_task(_story(proxy, provider, stay=stay))
+            traffic = asyncio.create_task(_act_as_apps(f"http://{proxy.address}/v1"))
+            story = asyncio.create_task(_story(proxy, provider, folder, stay=stay))
             for stop in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(stop, story.cancel)
 
@@ -143,7 +142,7 @@ def _configuration(folder: Path, upstream: str, listen: Address, admin_listen: A
     return complete(config)
 
 
-async def _story(proxy: App, provider: Provider, *, stay: bool) -> None:
+async def _story(proxy: App, provider: Provider, folder: Path, *, stay: bool) -> None:
     out.print(f"Apps' base URL  http://{proxy.address}/v1")
     out.print(f"Status page     http://{proxy.admin_address}/")
     out.print(f"Metrics         http://{proxy.admin_address}/metrics")
@@ -157,18 +156,19 @@ async def _story(proxy: App, provider: Provider, *, stay: bool) -> None:
     await _show_when(proxy, SWAPPED, lambda verdict: _pages(verdict) and verdict.attribution_changes > 0)
 
     model = TARGETS[ROUTED]
-    _tell(f"3. You also pay for {model}. Follow-ups add the challenge to a copy of an app's request.")
+    _tell(f"3. A coding agent uses {model}. Follow-ups add the challenge to a copy of one of its requests.")
     await _show_when(proxy, ROUTED, lambda verdict: verdict.traffic is TrafficState.VERIFIED)
 
-    _tell(f"4. The reseller stays honest to probes, but sends requests with tools to {IMPOSTOR}.")
-    provider.switch(model, applies_to=Requests.WITH_TOOLS, pool={IMPOSTOR: 1})
+    _tell(f"4. The reseller stays honest to probes, but inside the agent's tool loop {IMPOSTOR} answers.")
+    provider.switch(model, applies_to=Requests.TOOL_RESULTS, pool={IMPOSTOR: 1})
     await _show_when(
         proxy, ROUTED, lambda verdict: _pages(verdict) and verdict.traffic is TrafficState.DIVERGES
     )
 
-    _tell("Probes caught the swap. Follow-ups caught the reseller, whose probes still match.")
+    _tell("Probes caught the swap. Follow-ups caught the trick inside the tool loop, which no probe sees.")
     if stay:
         out.print("Have a look at the status page. Ctrl-C ends the demo.")
+        print_result(f"If it asks for a password, that is the admin token in {folder / TOKEN_FILE}")
         await asyncio.Event().wait()
 
 
@@ -187,7 +187,7 @@ def _pages(verdict: Verdict) -> bool:
 
 async def _show_when(proxy: App, name: str, is_reached: Callable[[Verdict], bool]) -> None:
     for _ in range(round(STEP_SECONDS / POLL_SECONDS)):
-        view = proxy.board.view(name)
+        view = proxy.statuses.view(name)
         if view is not None and is_reached(view.status.verdict):
             print_target(queries.target(proxy, f"http://{proxy.admin_address}", view), with_advice=False)
             return
@@ -196,10 +196,14 @@ async def _show_when(proxy: App, name: str, is_reached: Callable[[Verdict], bool
 
 
 async def _act_as_apps(url: str) -> None:
+    """One simulated agent for each model. Nine of its requests in ten end in a tool result."""
     async with await open_session() as session:
-        while True:
-            for model in (*TARGETS.values(), UNAUDITED):
+        for seed in itertools.count():
+            agents = [
+                Agent(Api.CHAT, model, seed=seed, effort=None, system_tokens=1200, result_tokens=100)
+                for model in (*TARGETS.values(), UNAUDITED)
+            ]
+            for agent in agents * STEPS_A_CONVERSATION:
                 with contextlib.suppress(*BROKEN):
-                    async with session.post(url, json={"model": model, **APP_REQUEST}) as reply:
-                        await reply.read()
-                await asyncio.sleep(POLL_SECONDS)
+                    await agent.step(session, url)
+                await asyncio.sleep(POLL_SECONDS / 2)

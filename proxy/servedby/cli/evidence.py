@@ -15,15 +15,17 @@ from servedby.cli.shared.admin_client import AdminClient, target_path
 from servedby.cli.shared.options import TIME_HELP, AdminOption, ProxyConfigOption, time_parameter
 from servedby.cli.shared.terminal import err, print_result, printable
 from servedby.errors import UserError
-from servedby.evidence.archive import Archive, file_name
+from servedby.evidence.archive import Archive, Manifest, file_name
 from servedby.evidence.contents import SUMMARY, ArchiveSummary, earlier_evidence
+from servedby.evidence.replay import Replay
 from servedby.evidence.report import CANNOT_SHOW
-from servedby.evidence.verify import Replay, Verification, verify
+from servedby.evidence.verify import Verification, verify
 from servedby.files import MIB, write_atomically
 from servedby.web.markup import counted, moment
 
 EXPORT_SECONDS = 600
 LONGEST_LINE = 600
+MOST_LISTED = 10
 NOT_RECOMPUTED = 4  # As `gate` says that it can't tell.
 
 app = typer.Typer()
@@ -53,7 +55,7 @@ def evidence(
 ) -> None:
     """Export a target's evidence from a running proxy, or check an archive offline with `verify FILE`.
 
-    `verify` exits 0 if every verdict recomputes, 1 if not, and 4 if another method made the verdicts.
+    `verify` exits 0 if every verdict recomputes, 1 if not, and 4 if some detectors have changed since.
     """
     times = {"since": since, "until": until}
     query = {key: time_parameter(f"--{key}", text) for key, text in times.items() if text is not None}
@@ -106,11 +108,8 @@ def _verify(path: Path) -> None:
     if result.replay is None:
         _explain_other_method(result)
         raise typer.Exit(NOT_RECOMPUTED)
-    if skipped := result.replay.skipped:
-        records = counted(skipped, "journal record")
-        print_result(
-            f"The digests match, but {records} from before an upgrade could not be recomputed.", "yellow"
-        )
+    if result.replay.skipped or result.replay.changed:
+        _explain_changes(result.replay, result.manifest)
         _describe(result.replay)
         raise typer.Exit(NOT_RECOMPUTED)
 
@@ -121,7 +120,7 @@ def _verify(path: Path) -> None:
     print_result("\nThis does not prove:")
     for limit in (
         *CANNOT_SHOW,
-        "The report, its incidents and the token totals, beyond their digests.",
+        "The report, its incidents, the token totals and the lists in requests/, beyond their digests.",
     ):
         print_result(f"- {limit}")
 
@@ -132,10 +131,6 @@ def _say_subject(summary: ArchiveSummary) -> None:
         _one_line(f"{subject.target}: {subject.model} at {subject.host or 'an unrecorded host'}"), "bold"
     )
     print_result(f"From {moment(summary.since)} to {moment(summary.until)} UTC.")
-    if count := summary.probes_without_endpoint:
-        print_result(
-            f"Version 0.1 sent {counted(count, 'probe')} here, and did not record to which host.", "yellow"
-        )
 
 
 def _explain_other_method(result: Verification) -> None:
@@ -148,10 +143,26 @@ def _explain_other_method(result: Verification) -> None:
     )
 
 
+def _explain_changes(replay: Replay, manifest: Manifest) -> None:
+    print_result(
+        f"All {len(manifest.sha256):,} digests match, but some verdicts are from before an upgrade.", "yellow"
+    )
+    if same := sorted(replay.recomputed - replay.changed.keys()):
+        print_result(f"These detectors recompute, and agree: {', '.join(same)}.")
+    if replay.changed:
+        records = counted(max(replay.changed.values()), "journal record")
+        kinds = _one_line(", ".join(sorted(replay.changed)))
+        print_result(f"These have changed since, and were not recomputed for {records}: {kinds}.")
+    if replay.skipped:
+        print_result(f"No detector could be recomputed for {counted(replay.skipped, 'journal record')}.")
+    if manifest.methods != METHODS:
+        print_result(f"To recompute the others, verify with servedby {_one_line(manifest.servedby)}.")
+
+
 def _describe(replay: Replay) -> None:
     verdict = replay.last.verdict
     print_result(
-        f"Replayed {counted(replay.entries, 'journal record')} with {counted(replay.banks, 'bank')}."
+        f"Replayed {counted(replay.entries, 'journal record')} with {counted(len(replay.banks), 'bank')}."
     )
     print_result(
         f"The last verdict, of {moment(replay.last.at)} UTC: identity {verdict.identity}, "
@@ -160,7 +171,8 @@ def _describe(replay: Replay) -> None:
         f"expected {verdict.expected or 'none'}."
     )
     if replay.trusted_states:
-        positions = ", ".join(map(str, replay.trusted_states))
+        positions = ", ".join(map(str, replay.trusted_states[:MOST_LISTED]))
+        positions += " and more" * (len(replay.trusted_states) > MOST_LISTED)
         print_result(
             f"The state at position {positions} is taken on trust: what came before was not replayed."
         )

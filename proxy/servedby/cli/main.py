@@ -1,6 +1,7 @@
 """The entry point. A command's module is imported only when it runs, which keeps ``--help`` quick."""
 
 import errno
+import gc
 import importlib
 import io
 import os
@@ -24,10 +25,10 @@ COMMANDS = {
     "bank": "Fetch, inspect, evaluate and extend the reference bank.",
     "status": "Show what a running proxy knows about its targets.",
     "probe": "Have a running proxy probe a target now.",
-    "accept": "Record that a target's change was legitimate.",
+    "accept": "Accept a target's alarms, or one kind of them.",
     "block": "Apply a target's guard by hand for a while.",
     "suspend": "Suspend a target's guard for a while.",
-    "gate": "Exit 0 only if a target is a fresh match.",
+    "gate": "Exit 0 only if a target is a fresh match with no page.",
     "report": "Show each target's incidents and shares of time over a period.",
     "evidence": "Export a target's evidence, or verify an archive.",
     "blind": "Chat with a hidden model, and rate it.",
@@ -51,7 +52,11 @@ class LazyGroup(TyperGroup):
 
 
 def load_command(name: str) -> Any:
-    module_app: typer.Typer = importlib.import_module(f"servedby.cli.{name}").app
+    gc.disable()  # Imports make hardly any garbage, and looking for it takes a fifth of their time.
+    try:
+        module_app: typer.Typer = importlib.import_module(f"servedby.cli.{name}").app
+    finally:
+        gc.enable()
     module_app._add_completion = False
     return typer.main.get_command(module_app)
 

@@ -4,7 +4,8 @@ import time
 
 import typer
 
-from servedby.admin.documents import Page, RoundRequested, StatusDocument, TargetDocument
+from servedby.admin.documents import Page, RoundRequested, StatusDocument
+from servedby.admin.target_document import TargetDocument
 from servedby.alerts.kinds import ProxyKind
 from servedby.audit.journal import Entry, probes_of
 from servedby.audit.schedule import Trigger
@@ -58,7 +59,7 @@ def probe(
 
 
 def _wait_for_round(client: AdminClient, target: str) -> TargetDocument:
-    while (state := client.target(target)).round_requested:
+    while (state := client.target(target, TargetDocument)).round_requested:
         for fault in client.call("GET", "/status", StatusDocument).faults:
             if fault.kind in (ProxyKind.DATABASE_DOWN, ProxyKind.DATABASE_CORRUPT):
                 raise UserError(f"the round can't end until the database is back. {printable(fault.summary)}")

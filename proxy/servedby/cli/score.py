@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from servedby.check.judge import conclude
 from servedby.check.monitor import OneOffMonitor
 from servedby.check.report import IdentityVerdict
 from servedby.check.saved import load_saved
@@ -18,7 +19,7 @@ from servedby.cli.shared.bank import (
     open_bank,
 )
 from servedby.cli.shared.options import JsonOption
-from servedby.cli.shared.ranking import analysis_view, duplicates_note, identity_view
+from servedby.cli.shared.ranking import analysis_view, damage_notes, duplicates_note, identity_view
 from servedby.cli.shared.terminal import out, print_json
 from servedby.fingerprint.sifting import distinct
 
@@ -40,16 +41,17 @@ def score(
     as_json: JsonOption = False,
 ) -> None:
     """Attribute saved answers to a model."""
-    rounds = load_saved(file).valid_answers()
+    saved = load_saved(file)
+    rounds, damage = saved.valid_answers(), saved.damage()
     bank = open_bank(*choose_bank(config, source, data_dir, scorer))
 
     fresh = distinct([answer for answers in rounds for answer in answers])
-    identity = None
+    monitor = None
     if expect is not None:
-        monitor = OneOffMonitor(bank.scorer, expected_model(bank, expect))
-        for answers in rounds:
-            monitor.add_round(answers)
-        identity = monitor.identity
+        monitor = OneOffMonitor(bank, expected_model(bank, expect))
+        drafts = saved.drafts()
+        for answers, effort in zip(rounds, saved.efforts, strict=True):
+            monitor.add_round(answers, effort, drafts)
     analyses = [bank.scorer.analyse(answers) for answers in rounds]
     duplicates = sum(map(len, rounds)) - len(fresh)
 
@@ -57,14 +59,17 @@ def score(
         document = {
             "rounds": [{"index": index, "analysis": each} for index, each in enumerate(analyses, start=1)],
             "duplicates": duplicates,
+            "damaged": damage.total(),
             "bank": {"reference_sha256": bank.reference_sha256, "models": len(bank.entries)},
         }
-        print_json(document | ({"identity": IdentityVerdict.of(identity)} if identity else {}))
+        print_json(document | ({"identity": IdentityVerdict.of(monitor.identity)} if monitor else {}))
         return
 
     for index, analysis in enumerate(analyses, start=1):
         out.print(analysis_view(analysis, f"Round {index}"), "")
     if duplicates > sum(analysis.duplicates for analysis in analyses):
         out.print(duplicates_note(duplicates))
-    if identity:
-        out.print(identity_view(identity), soft_wrap=not out.is_terminal)
+    for note in damage_notes(damage):
+        out.print(note)
+    if monitor:
+        out.print(identity_view(conclude(monitor, bank)), soft_wrap=not out.is_terminal)

@@ -17,13 +17,25 @@ def check_failover(config: Config) -> None:
 
 
 def failover_warnings(config: Config) -> list[str]:
-    """Not errors, because apps may speak another dialect than a target's probes do."""
-    return [
-        f"{target.name} is probed with `api: {target.api}`, but only {spare.api} requests can fail over to "
-        f"{spare.name}; the others will be refused"
-        for target in config.targets
-        if (spare := config.spare_of(target)) and spare.api is not target.api
-    ]
+    """These are not errors, because we don't know which API and which keys apps use."""
+    warnings = []
+    for target in config.targets:
+        spare = config.spare_of(target)
+        if spare and spare.api is not target.api:
+            warnings.append(
+                f"{target.name} is probed with `api: {target.api}`, but only {spare.api} requests can fail "
+                f"over to {spare.name}; the others will be refused"
+            )
+        if spare and _has_key(config, spare) and not target.failover_keys:
+            warnings.append(
+                f"only apps that use the probe key of {target.name} can fail over to {spare.name}; if they "
+                "have keys of their own, name those in `failover_keys`"
+            )
+    return warnings
+
+
+def _has_key(config: Config, target: Target) -> bool:
+    return config.probe_key(target) != SecretSource() or bool(target.headers)
 
 
 def _check_spare(config: Config, target: Target, key: str) -> None:
@@ -54,8 +66,7 @@ def _check_keys(config: Config, target: Target, key: str) -> None:
         if not named.has_key:
             raise UserError(f"{key}.failover_keys[{place}]: give api_key_env or api_key_file")
 
-    spare, no_key = config.spare_of(target), SecretSource()
-    spare_has_key = spare and (config.probe_key(spare) != no_key or spare.headers)
-    if spare_has_key and config.failover_keys(target) == [no_key]:
+    spare = config.spare_of(target)
+    if spare and _has_key(config, spare) and config.failover_keys(target) == [SecretSource()]:
         cause = "this target has no probe key, so no request could borrow the spare's"
         raise UserError(f"{key}.failover_keys: required, because {cause}")

@@ -135,17 +135,23 @@ class TargetBudget(Budget, frozen=True, kw_only=True):
 
 
 class Price(Section, frozen=True, kw_only=True):
-    """Money for a million tokens, in whichever currency the budgets use."""
+    """Money for a million tokens, in the configuration's ``currency``."""
 
     input: NotNegative
     output: NotNegative
     cached_input: NotNegative | None = None  # None: as other input.
+    cache_write: NotNegative | None = None  # None: as other input.
 
-    def of(self, input_tokens: float, output_tokens: float, cached_tokens: float = 0) -> float:
-        """Cached tokens are a part of the input."""
-        discount = 0 if self.cached_input is None else self.input - self.cached_input
-        saving = min(cached_tokens, input_tokens) * discount
-        return (input_tokens * self.input - saving + output_tokens * self.output) / 1e6
+    def of(
+        self, input_tokens: float, output_tokens: float, cached_tokens: float = 0, written_tokens: float = 0
+    ) -> float:
+        """Tokens that were read from a cache, or written to one, are parts of the input."""
+        cost, rest = output_tokens * self.output, input_tokens
+        for tokens, price in ((cached_tokens, self.cached_input), (written_tokens, self.cache_write)):
+            if price is not None:
+                cost += min(tokens, rest) * price
+                rest -= min(tokens, rest)
+        return (cost + rest * self.input) / 1e6
 
 
 class OnMismatch(StrEnum):
@@ -158,7 +164,7 @@ class OnMismatch(StrEnum):
 class FollowUpSettings(Section, frozen=True, kw_only=True):
     key: Literal["app", "probe"]  # Whose key pays: the request's own, or the probes'.
     interval: Duration = Duration.parse("6h")
-    max_input_tokens: Count = 100_000
+    max_input_tokens: Count | None = None  # None: only the budget limits the size.
 
 
 class ContextCheckSettings(Section, frozen=True, kw_only=True):
@@ -182,6 +188,7 @@ class Target(Keyed, frozen=True, kw_only=True):
     interval: Duration = Duration.parse("1h")
     budget: TargetBudget = TargetBudget()
     price: Price | None = None
+    tokenizer: Path | None = None  # A Hugging Face file. None: chosen by the model's name.
 
     api: Api = Api.CHAT
     stream: bool = True
@@ -229,6 +236,7 @@ class Config(Section, frozen=True, kw_only=True):
 
     bank: BankSettings = BankSettings()
     budget: Budget = Budget()
+    currency: Annotated[str, Meta(min_length=1, max_length=20)] | None = None  # Only a label for prices.
     false_alarms_per_year: Positive = 1.0
 
     notify: tuple[Notifier, ...] = ()

@@ -10,6 +10,23 @@ class Severity(StrEnum):
     TICKET = "ticket"
 
 
+class Proof(Struct, frozen=True):
+    """A small table that bears an alert out. It holds counts, names and ids, and never an app's text."""
+
+    columns: tuple[str, ...]
+    rows: tuple[tuple[str | int | float | None, ...], ...]
+
+    def as_text(self) -> list[list[str]]:
+        """The rows as people read them."""
+        return [[_cell(value) for value in row] for row in self.rows]
+
+
+def _cell(value: str | float | None) -> str:
+    if isinstance(value, int | float):
+        return f"{round(value, 4):,}"
+    return "-" if value is None else value
+
+
 class Alert(Struct, frozen=True):
     """A condition that stands until it is resolved or accepted. A target has at most one of a kind.
 
@@ -23,3 +40,4 @@ class Alert(Struct, frozen=True):
     after: str = ""
     confidence: float | None = None
     summary: str = ""
+    proof: Proof | None = None

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from servedby.detectors.alert import Alert
 from servedby.detectors.base import (
+    SCORER,
     Accepted,
     Answer,
     Context,
@@ -22,12 +23,14 @@ from servedby.detectors.base import (
     NewBank,
     NewSettings,
     Observation,
+    OtherModel,
+    Reread,
     Topic,
     Want,
 )
 from servedby.fingerprint.change import SETTLED_ANSWERS, ChangeTests, Departure
 from servedby.fingerprint.packing import Packed, pack
-from servedby.fingerprint.reading import Reading, in_words, read, same_model
+from servedby.fingerprint.reading import Reading, are_alike, in_words, is_listed, read, with_twins
 from servedby.fingerprint.scoring import POOL_SIZE, Scorer
 
 RECENT_ANSWERS = 12
@@ -55,7 +58,7 @@ class AttributionMemory(Struct, frozen=True, omit_defaults=True):
 
     @property
     def answers(self) -> tuple[Packed, ...]:
-        return self.settled + answers_of(self.recent)
+        return self.settled + _answers_of(self.recent)
 
     @property
     def disagreeing(self) -> tuple[Group, ...]:
@@ -67,19 +70,23 @@ def step(memory: AttributionMemory, seen: Observation, context: Context) -> Find
     match seen:
         case Answer(is_evidence=True) if context.scorer:
             tests = ChangeTests(context.scorer, context.rate, context.seed)
-            memory, group = _gather(memory, seen)
+            earlier, (memory, group) = memory, _gather(memory, seen)
             if group:
                 memory = _update(memory, Group(group, read(group, tests.scorer).label), tests)
+
             wants = Want.PROBE if _is_in_doubt(memory, tests) else Want.NOTHING
-            return Finding(memory, _alert(memory, tests.scorer, context), wants)
+            alert = _alert(memory, tests.scorer, context)
+            return Finding(memory, alert, wants, part=_part(memory, context), tells=_news(earlier, memory))
 
         case Answer(is_evidence=True) if not memory.settled:  # Kept for the first bank to read.
             memory, group = _gather(memory, seen)
             return Finding(_remember(memory, Group(group)) if group else memory, context.standing)
 
         case NewBank() if context.scorer:
+            reread = Reread(seen.is_first, memory.settled, _answers_of(memory.recent) + memory.ungrouped)
             memory = _read_again(memory, context.scorer)
-            return Finding(memory, context.standing, Want.NOTHING if memory.settled else Want.PROBE)
+            wants = Want.NOTHING if memory.settled else Want.PROBE
+            return Finding(memory, context.standing, wants, part=_part(memory, context), tells=(reread,))
 
         case NewSettings():
             return Finding(replace(memory, settled=(), recent=(), ungrouped=()), context.standing)
@@ -92,21 +99,46 @@ def step(memory: AttributionMemory, seen: Observation, context: Context) -> Find
     return None
 
 
-def answers_of(groups: Iterable[Group]) -> tuple[Packed, ...]:
+def _shown(memory: AttributionMemory, context: Context) -> Reading | None:
+    """The attribution with its twins. No answer can choose among them, so the expected one is named first."""
+    reading, scorer = memory.attribution, context.scorer
+    return with_twins(reading, scorer, context.policy.expect) if reading and scorer else reading
+
+
+def _part(memory: AttributionMemory, context: Context) -> dict[str, object]:
+    reading = _shown(memory, context)
+    return {
+        "attribution": reading and reading.label,
+        "family": reading and reading.family,
+        "probability": reading and reading.probability,
+        "twins": reading.twins if reading else (),
+        "attribution_changes": memory.changes,
+    }
+
+
+def _news(earlier: AttributionMemory, memory: AttributionMemory) -> tuple[OtherModel, ...]:
+    if memory.changes == earlier.changes:
+        return ()
+    is_back = earlier.departure is not None and memory.departure is None
+    return (OtherModel(memory.answers[-FEWEST_TO_DECIDE:], is_attributed=True, is_back=is_back),)
+
+
+def _answers_of(groups: Iterable[Group]) -> tuple[Packed, ...]:
     return tuple(answer for each in groups for answer in each.answers)
 
 
 def _alert(memory: AttributionMemory, scorer: Scorer, context: Context) -> Alert | None:
-    departure, now = memory.departure, memory.attribution
+    departure, now = memory.departure, _shown(memory, context)
     if departure is None or now is None:
         return None
 
-    before = departure.before.label
-    summary = f"The answers now come from {in_words(now.label)}, no longer from {in_words(before)}."
+    left = with_twins(departure.before, scorer, context.policy.expect)
+    before, names = left.label, [in_words(each.label, each.twins) for each in (now, left)]
+    summary = f"The answers now come from {names[0]}, no longer from {names[1]}."
     if now.probability is not None:
         summary += f" By the bank, that is {min(now.probability, 0.99):.0%} likely."
 
-    pages = departure.pages and not same_model(context.policy.expect, now.label, scorer)
+    pages = departure.pages and not are_alike(context.policy.expect, now.label, scorer)
     return context.alert(summary, before, now.label, pages=pages, confidence=now.probability)
 
 
@@ -118,11 +150,14 @@ def _is_in_doubt(memory: AttributionMemory, tests: ChangeTests) -> bool:
         return len(memory.answers) < RECENT_ANSWERS
 
     run = memory.disagreeing
-    return 0 < len(run) <= GROUPS_TO_DECIDE and not tests.seem_alike(memory.settled, answers_of(run))
+    return 0 < len(run) <= GROUPS_TO_DECIDE and not tests.seem_alike(memory.settled, _answers_of(run))
 
 
 def _gather(memory: AttributionMemory, answer: Answer) -> tuple[AttributionMemory, tuple[Packed, ...]]:
     """Add an answer, and return the group that it completes, if any."""
+    if answer.stopped_early:  # It may have been a draft. If it is odd, identity or drift will ask for more.
+        return memory, ()
+
     answers = (*memory.ungrouped, pack(answer.numbers))
     if len(answers) < POOL_SIZE:
         return replace(memory, ungrouped=answers), ()
@@ -132,7 +167,7 @@ def _gather(memory: AttributionMemory, answer: Answer) -> tuple[AttributionMemor
 def _remember(memory: AttributionMemory, latest: Group) -> AttributionMemory:
     """Add a group, and drop those that it makes old."""
     recent = (*memory.recent, latest)
-    while len(answers_of(recent[1:])) >= RECENT_ANSWERS:
+    while len(_answers_of(recent[1:])) >= RECENT_ANSWERS:
         recent = recent[1:]
     return replace(memory, recent=recent)
 
@@ -146,19 +181,40 @@ def _update(memory: AttributionMemory, latest: Group, tests: ChangeTests) -> Att
     if changed := _find_change(memory, tests):
         return _weigh_page(changed, tests)
 
+    if reread := _read_anew(memory, tests):
+        return reread
+
     memory = _weigh_page(memory, tests)
-    dropped = answers_of(older[: len(older) + 1 - len(memory.recent)])
+    dropped = _answers_of(older[: len(older) + 1 - len(memory.recent)])
     if not dropped or len(memory.settled) >= SETTLED_ANSWERS:
         return memory
 
     # The answers of a change that is not proved yet must not become settled, or it never would be.
     if memory.disagreeing == memory.recent and not tests.seem_alike(
-        memory.settled, answers_of(memory.recent)
+        memory.settled, _answers_of(memory.recent)
     ):
         return memory
 
     memory = replace(memory, settled=(memory.settled + dropped)[:SETTLED_ANSWERS])
     return _correct(memory, scorer) if len(memory.settled) == SETTLED_ANSWERS else memory
+
+
+def _read_anew(memory: AttributionMemory, tests: ChangeTests) -> AttributionMemory | None:
+    """Follow a whole window of groups that read as other bank models, although no change could be proved.
+
+    The settled answers may be a mix, from which the return of one of its models never stands out. Or they
+    were misread, and then they are like the recent ones.
+    """
+    answers, scorer, departure = _answers_of(memory.recent), tests.scorer, memory.departure
+    are_others = all(each.disagrees and is_listed(each.label, scorer) for each in memory.recent)
+    if len(answers) < RECENT_ANSWERS or not are_others:
+        return None
+
+    if departure and all(are_alike(departure.before.label, each.label, scorer) for each in memory.recent):
+        return AttributionMemory(read(answers, scorer), memory.changes + 1, settled=answers)
+    if tests.seem_alike(memory.settled, answers) and (reading := read(answers, scorer)).family:
+        return _mark_disagreement(_relabel(memory, reading, scorer), scorer)
+    return None
 
 
 def _read_again(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
@@ -170,7 +226,7 @@ def _read_again(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
 
 def _mark_disagreement(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
     held = memory.attribution.label if memory.attribution else None
-    recent = (replace(each, disagrees=not same_model(held, each.label, scorer)) for each in memory.recent)
+    recent = (replace(each, disagrees=not are_alike(held, each.label, scorer)) for each in memory.recent)
     return replace(memory, recent=tuple(recent))
 
 
@@ -179,17 +235,17 @@ def _establish(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
     for start in reversed(range(len(memory.recent) - 1)):
         groups = memory.recent[start:]
         if reading := _agreed(groups, scorer):
-            return _relabel(replace(memory, settled=answers_of(groups), recent=()), reading, scorer)
+            return _relabel(replace(memory, settled=_answers_of(groups), recent=()), reading, scorer)
     return memory
 
 
 def _agreed(groups: Sequence[Group], scorer: Scorer) -> Reading | None:
-    pooled = read(answers_of(groups), scorer)
+    pooled = read(_answers_of(groups), scorer)
     if len(groups) >= GROUPS_TO_DECIDE:
         return pooled
 
     sure = pooled.probability is None or pooled.probability >= SURE
-    return pooled if sure and all(same_model(pooled.label, each.label, scorer) for each in groups) else None
+    return pooled if sure and all(are_alike(pooled.label, each.label, scorer) for each in groups) else None
 
 
 def _correct(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
@@ -199,7 +255,7 @@ def _correct(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
 
 def _relabel(memory: AttributionMemory, reading: Reading, scorer: Scorer) -> AttributionMemory:
     held = memory.attribution
-    if held and same_model(held.label, reading.label, scorer):
+    if held and are_alike(held.label, reading.label, scorer):
         return replace(memory, attribution=replace(reading, label=held.label))
 
     is_back = memory.departure and reading.family and memory.departure.before.label == reading.label
@@ -210,17 +266,17 @@ def _find_change(memory: AttributionMemory, tests: ChangeTests) -> AttributionMe
     old, run = memory.attribution, memory.disagreeing
 
     # The group before the run is left out, because the swap may have come in the middle of it.
-    earlier = memory.settled + answers_of(memory.recent[: -len(run) - 1])
+    earlier = memory.settled + _answers_of(memory.recent[: -len(run) - 1])
 
     # The run may begin with a misread group of the old model, so its later parts are tried first.
-    starts = [start for start in range(len(run) - 1) if len(answers_of(run[start:])) >= FEWEST_TO_DECIDE]
+    starts = [start for start in range(len(run) - 1) if len(_answers_of(run[start:])) >= FEWEST_TO_DECIDE]
     for start in reversed(starts[-GROUPS_TO_DECIDE:]):
-        later = answers_of(run[start:])
+        later = _answers_of(run[start:])
         if not tests.has_changed(earlier, later):
             continue
 
         new = _agreed(run[start:], tests.scorer)
-        if old and new and not same_model(old.label, new.label, tests.scorer):
+        if old and new and not are_alike(old.label, new.label, tests.scorer):
             departure = memory.departure or Departure(old, earlier[:SETTLED_ANSWERS])
             is_back = memory.departure and tests.is_back(memory.departure, new, later)
             return AttributionMemory(new, memory.changes + 1, None if is_back else departure, settled=later)
@@ -245,10 +301,11 @@ def _weigh_page(memory: AttributionMemory, tests: ChangeTests) -> AttributionMem
 
 DETECTOR = Detector(
     kind="attribution_changed",
-    version=1,
+    version=3,
     topic=Topic.MODEL,
     memory=AttributionMemory,
     step=step,
     advice="Save the evidence, and ask the provider what served those requests.",
     share=0.1,
+    reads=(SCORER,),
 )

@@ -3,7 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from servedby.detectors.base import Answer, Context, Detector, Finding, NewBank, Observation, Topic
+from servedby.detectors import attribution, identity
+from servedby.detectors.base import Answer, Context, Detector, Finding, Observation, Reread, Topic
 from servedby.detectors.verdict import Suppression
 from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.reading import in_words
@@ -18,12 +19,12 @@ class RenamingMemory(Struct, frozen=True, omit_defaults=True):
 
 
 def step(memory: RenamingMemory, seen: Observation, context: Context) -> Finding[RenamingMemory] | None:
-    if not isinstance(seen, Answer | NewBank):
+    if not isinstance(seen, Answer | Reread):
         return None
 
     verdict, now = context.verdict, context.verdict.attribution
     if now != memory.attribution:
-        is_renamed = isinstance(seen, NewBank) and now != memory.renamed_from
+        is_renamed = isinstance(seen, Reread) and now != memory.renamed_from
         memory = RenamingMemory(now, memory.attribution if is_renamed else None, context.at)
     if context.at - memory.renamed_at >= RENAMING_STANDS_FOR:
         memory = replace(memory, renamed_from=None)
@@ -48,4 +49,5 @@ DETECTOR = Detector(
     memory=RenamingMemory,
     step=step,
     advice="Only the bank changed. Check that the expected model is still right.",
+    reads=(attribution.DETECTOR.kind, identity.DETECTOR.kind),
 )

@@ -1,23 +1,33 @@
 """Does the target still answer as it did, or as its reference does? `fingerprint.drift` has the test."""
 
+import dataclasses
+
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from servedby.detectors.alert import Alert
+from servedby.detectors import attribution, identity
+from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import (
+    SCORER,
     Accepted,
     Answer,
     Context,
     Detector,
     Finding,
-    NewBaseline,
     NewSettings,
     Observation,
+    OtherModel,
     Topic,
     Want,
 )
-from servedby.fingerprint.drift import Drift, DriftState, update_drift, update_paired_drift
-from servedby.fingerprint.identity import IdentityState
+from servedby.detectors.verdict import Event, EventKind
+from servedby.fingerprint.drift import LONGEST, SHORTEST, Drift, DriftState, update_drift, update_paired_drift
+from servedby.fingerprint.identity import IdentityState, identity_of
+from servedby.fingerprint.packing import unpack
+from servedby.fingerprint.reading import Reading, are_alike, read
+from servedby.fingerprint.scoring import POOL_SIZE
+
+_ATTRIBUTION, _IDENTITY = attribution.DETECTOR.kind, identity.DETECTOR.kind
 
 
 class DriftMemory(Struct, frozen=True, omit_defaults=True):
@@ -41,19 +51,78 @@ class DriftMemory(Struct, frozen=True, omit_defaults=True):
 def step(memory: DriftMemory, seen: Observation, context: Context) -> Finding[DriftMemory] | None:
     match seen:
         case Answer(is_evidence=True):
-            memory = _update(memory, seen, context)
+            updated = _update(memory, seen, context)
+            if seen.stopped_early and not _is_ordinary(updated.drift):
+                # The list may have been a draft. It raises a doubt, which only whole replies can settle.
+                wants = Want.NOTHING if memory.drift.state is DriftState.CHANGED else Want.PROBE
+                return dataclasses.replace(_conclude(memory, context, was_clear=True), wants=wants)
+            return _conclude(updated, context, was_clear=memory.drift.clear)
+
         case NewSettings():
             memory = DriftMemory(paired=Drift() if context.policy.has_reference else None)
-        case NewBaseline():
-            memory = replace(memory, own=Drift(), of_substitute=seen.of_substitute)
-        case Accepted() if memory.paired is not None and (seen.in_question or memory.apart):
-            # A difference can be accepted before this test has proved it. If there is none, it will say so.
-            memory = DriftMemory(paired=replace(memory.paired, state=DriftState.CHANGED), apart=True)
+            reason = "this is the first answer" if seen.is_first else "the probes' settings changed"
+        case OtherModel(is_attributed=True) if _is_spoiled(memory, seen, context):
+            reason = "another model answers than the one it was learned from"
         case Accepted():
-            memory = DriftMemory(paired=None if memory.paired is None else Drift())
+            memory, reason = _accepted(memory, seen), "the change was accepted"
         case _:
             return None
-    return Finding(memory, _alert(memory, context), _wants(memory, context))
+
+    memory = replace(memory, own=Drift(), of_substitute=context.verdict.alert(_ATTRIBUTION) is not None)
+    started = Event(
+        EventKind.BASELINE_STARTED, context.at, summary=f"A new baseline started, because {reason}."
+    )
+    return Finding(
+        memory, _alert(memory, context), _wants(memory, context), part=_part(memory.drift), events=(started,)
+    )
+
+
+def _is_ordinary(drift: Drift) -> bool:
+    return drift.state is DriftState.STABLE and not drift.odd_run
+
+
+def _accepted(memory: DriftMemory, seen: Accepted) -> DriftMemory:
+    if memory.paired is not None and (seen.in_question or memory.apart):
+        # A difference can be accepted before this test has proved it. If there is none, the test will say so.
+        return DriftMemory(paired=replace(memory.paired, state=DriftState.CHANGED), apart=True)
+    return DriftMemory(paired=None if memory.paired is None else Drift())
+
+
+def _is_spoiled(memory: DriftMemory, seen: OtherModel, context: Context) -> bool:
+    """Whether the baseline was learned from a substitute that has left, or the change came in its middle."""
+    substitute_left = memory.of_substitute and context.verdict.alert(_ATTRIBUTION) is None
+    was_learning = not memory.own.recent and not seen.is_back
+    return not memory.follows_reference and (substitute_left or was_learning)
+
+
+def _conclude(memory: DriftMemory, context: Context, *, was_clear: bool) -> Finding[DriftMemory]:
+    drift, verdict = memory.drift, context.verdict
+    is_mismatch = verdict.identity is IdentityState.MISMATCH
+    changed_too = is_mismatch and _reference_left(memory, verdict.expected, context)
+
+    part = _part(drift)
+    if context.scorer:
+        part |= {"reference_changed_too": changed_too, "enforceable": verdict.enforceable and not changed_too}
+
+    # A change that the reference made too can wait for the morning.
+    pages = (each for each in verdict.alerts if each.severity is Severity.PAGE)
+    about_model = (each for each in pages if each.kind in (_ATTRIBUTION, _IDENTITY))
+    explains = tuple(each.kind for each in about_model if _reference_left(memory, each.before, context))
+
+    is_news = drift.clear and not was_clear
+    tells = (OtherModel(drift.recent[-SHORTEST:], is_attributed=False),) if is_news else ()
+    return Finding(
+        memory, _alert(memory, context), _wants(memory, context), part=part, tells=tells, explains=explains
+    )
+
+
+def _part(drift: Drift) -> dict[str, object]:
+    return {
+        "drift": drift.state,
+        "drift_score": drift.score,
+        "baseline_size": len(drift.baseline),
+        "baseline_needed": drift.needed,
+    }
 
 
 def _update(memory: DriftMemory, answer: Answer, context: Context) -> DriftMemory:
@@ -74,7 +143,54 @@ def _alert(memory: DriftMemory, context: Context) -> Alert | None:
     before = "reference" if memory.follows_reference else "baseline"
     after = "clearly different" if memory.drift.clear else "slightly different"
     summary = f"The answers are {after} from those of the target's {before}."
-    return context.alert(summary, before, after, pages=memory.drift.clear)
+    pages = memory.drift.clear and not _is_explained(memory, context)
+    return context.alert(summary, before, after, pages=pages)
+
+
+def _is_explained(memory: DriftMemory, context: Context) -> bool:
+    """Whether the bank shows the drift to be inside a family, or towards the expected model.
+
+    Another reasoning effort drifts like that too. If it is a relative instead, identity will page.
+    """
+    scorer, verdict = context.scorer, context.verdict
+    if scorer is None:
+        # A bank that is briefly missing must not turn the ticket that it explained into a page.
+        return context.standing is not None and verdict.judged_at is not None
+
+    # One misreading in a month of standing as a ticket must not page, so a confirmed change counts too.
+    readings = [read(memory.drift.recent[-SHORTEST:], scorer)]
+    if verdict.attribution and (verdict.alert(_ATTRIBUTION) or memory.follows_reference):
+        readings.append(Reading(verdict.attribution, verdict.family))
+
+    before = read(memory.drift.baseline[-LONGEST:], scorer)
+    was_wrong = not memory.follows_reference and not are_alike(verdict.expected, before.label, scorer)
+    return any(
+        now.shares_family(before) or (was_wrong and are_alike(verdict.expected, now.label, scorer))
+        for now in readings
+    )
+
+
+def _reference_left(memory: DriftMemory, model: str | None, context: Context) -> bool:
+    """Whether the reference no longer serves this model either, and the target answers as it does."""
+    paired, scorer = memory.drift, context.scorer
+    if not (scorer and memory.follows_reference and paired.baseline) or paired.state is DriftState.CHANGED:
+        return False
+
+    # One round can't tell near relatives apart, so its reading counts only if it leaves the family.
+    trusted = paired.baseline[-LONGEST:]
+    latest = read(trusted[-POOL_SIZE:], scorer)
+    family = next((each.family for each in scorer.models if each.id == model), None)
+    if family is None:
+        return latest.label != model
+    if latest.family not in (None, family):
+        return True
+
+    rate, is_shifted = (
+        context.policy.false_alarm_rate * identity.DETECTOR.share,
+        identity.is_shifted(context, model),
+    )
+    judged = identity_of(map(unpack, trusted), scorer, model, rate, is_shifted=is_shifted)
+    return judged.state is not IdentityState.MATCH
 
 
 def _wants(memory: DriftMemory, context: Context) -> Want:
@@ -91,10 +207,11 @@ def _wants(memory: DriftMemory, context: Context) -> Want:
 
 DETECTOR = Detector(
     kind="drift",
-    version=1,
+    version=3,
     topic=Topic.MODEL,
     memory=DriftMemory,
     step=step,
     advice="Save the evidence, and ask the provider what served those requests.",
     share=0.3,
+    reads=(SCORER, _ATTRIBUTION, _IDENTITY),
 )

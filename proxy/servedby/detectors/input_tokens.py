@@ -32,6 +32,11 @@ class InputMemory(Struct, frozen=True, omit_defaults=True):
     own_past_only: bool = False  # Its difference from the bank or the reference is accepted or explained.
 
 
+class InputDetail(Struct, frozen=True):
+    has_odd: bool = False  # A recent probe's count was not as it should be.
+    extra: int = 0  # The tokens that are added to every prompt, if that is the cause.
+
+
 def step(memory: InputMemory, seen: Observation, context: Context) -> Finding[InputMemory] | None:
     match seen:
         case Accepted():
@@ -47,8 +52,13 @@ def step(memory: InputMemory, seen: Observation, context: Context) -> Finding[In
             streak = memory.streak
             alert = context.alert(_summary(memory, context), streak.before, streak.after)
             more = Want.PAIR if memory.source == BY_REFERENCE else Want.PROBE
+            suspicion = f"A probe counted as {streak.after} tokens and not {streak.before}."
             return Finding(
-                memory, alert if streak.raised else None, more if streak.is_in_doubt else Want.NOTHING
+                memory,
+                alert if streak.raised else None,
+                more if streak.is_in_doubt else Want.NOTHING,
+                suspicion=suspicion if streak.is_in_doubt else "",
+                detail=InputDetail(bool(streak.odd), _extra_input(memory)),
             )
     return None
 

@@ -1,14 +1,15 @@
-"""One target's verdicts: a pure step that runs every detector over what has happened.
+"""One target's verdict: a pure step that runs every detector over what has happened.
 
-There is no clock, I/O or chance here but the time and the seed in the context, so a journal replays to the
-same verdicts.
+The only clock and chance here are the time and the seed in the context, so a journal replays to the same
+verdicts. The monitor reads detectors' findings, and never their memories.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
-from msgspec import Struct, field
+import msgspec
+from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from servedby.detectors.alert import Alert, Severity
@@ -17,58 +18,73 @@ from servedby.detectors.base import (
     Answer,
     Context,
     Detector,
+    Disputed,
     Finding,
-    NewBaseline,
+    Grade,
+    NewBank,
     NewSettings,
     Observation,
+    ProbeReplies,
     Topic,
     Want,
 )
-from servedby.detectors.rules import Models
 from servedby.detectors.table import DETECTORS, Memories
-from servedby.detectors.traffic import follow_up
-from servedby.detectors.verdict import Event, EventKind, Suppression, TrafficState, Verdict, events_between
+from servedby.detectors.verdict import DetectorFault, Event, EventKind, TrafficState, Verdict, events_between
 from servedby.fingerprint.challenges import Wording
+from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.packing import Packed, pack, unpack
 from servedby.fingerprint.scoring import POOL_SIZE, Analysis
 from servedby.fingerprint.sifting import sift
 
-VERSION = 2  # Raise this whenever this file or the rules would make something else of the same journal.
+T = TypeVar("T")
 
-# Rounds for a doubt are drawn from a credit that each round tops up a little. A full one lasts to prove a
-# thin mixture, while an endpoint that is always in doubt gets one extra round in eight.
+VERSION = 2  # Raise this whenever this file would make something else of the same findings.
+
+# Rounds for a doubt are drawn from a credit that each round tops up a little. A full credit lasts long enough
+# to prove a thin mixture, while an endpoint that is always in doubt gets one extra round in eight.
 DOUBT_COST = 8
 FULL_CREDIT = 36 * DOUBT_COST
 
 _ABOUT_THE_MODEL = frozenset(kind for kind, each in DETECTORS.items() if each.topic is Topic.MODEL)
+_TRAFFIC_ORDER = list(TrafficState)
 
 
 class MonitorState(Struct, frozen=True, omit_defaults=True):
     """`MonitorState()` is a target that has never answered. Its size does not grow with the target's age."""
 
     memories: Memories = field(default_factory=Memories)
-    alerts: dict[str, Alert] = {}  # By kind, as is
-    traffic: dict[str, TrafficState] = {}  # what each detector says of the traffic.
+    verdict: Verdict = field(default_factory=Verdict)
+    traffic: dict[str, TrafficState] = {}  # What each detector says of the traffic.
 
-    setup: str | None = None  # As in the policy under which the baseline began,
-    wordings: tuple[Wording, ...] = ()  # and the bank's wordings at that time, if it had any.
+    setup: str | None = None  # The policy's, when the baseline began.
+    wordings: tuple[Wording, ...] = ()  # The bank's at that time, if it had any.
 
     seen: bytes = b""  # Digests of earlier answers.
-    latest: tuple[Packed, ...] = ()  # The last few that were evidence.
-    answered_at: float | None = None
-    judged_at: float | None = None
-    answers_since_page: int | None = None
-
+    latest: tuple[Packed, ...] = ()  # The last few answers that were evidence.
     credit: int = FULL_CREDIT
-    reference_changed_too: bool = False  # So a mismatch is the vendor's doing, and the guard does not act.
 
 
 class Step(Struct, frozen=True):
+    """The dictionaries are keyed by the detector's kind, and speak of this step alone."""
+
     state: MonitorState
     events: tuple[Event, ...] = ()
     wants: Want = Want.NOTHING
-    evidence: int = 0  # How many of a round's answers were evidence,
-    analysis: Analysis | None = None  # and what the bank makes of the latest few.
+    evidence: int = 0  # How many of a round's answers were evidence.
+    analysis: Analysis | None = None  # What the bank makes of the latest few answers.
+    grades: dict[str, Grade] = {}
+    disputed: dict[str, Disputed] = {}
+    errors: dict[str, Exception] = {}  # The monitor does no I/O, so its caller logs these.
+    findings: dict[str, Finding[Any]] = {}  # The last of each detector that had one.
+    fields: frozenset[str] = frozenset()  # Those of the verdict to which a finding gave a value.
+
+
+def decode_state(text: str | bytes, kinds: Collection[str] = DETECTORS.keys()) -> MonitorState:
+    """Read a stored state. A detector that is not among ``kinds`` gets an empty memory."""
+    fields = msgspec.json.decode(text, type=dict[str, Raw])
+    stored = msgspec.json.decode(fields.get("memories", b"{}"), type=dict[str, Raw])
+    memories = {kind: memory for kind, memory in stored.items() if kind in kinds}
+    return msgspec.json.decode(msgspec.json.encode(fields | {"memories": memories}), type=MonitorState)
 
 
 def observe_round(
@@ -77,101 +93,81 @@ def observe_round(
     context: Context,
     reference: Sequence[Answer] = (),
     wordings: tuple[Wording, ...] = (),
+    replies: ProbeReplies | None = None,
 ) -> Step:
     """Take a round's answers, the reference's to the same challenges, and the wordings in use."""
     run = _Run(state, context)
     if answers and context.policy.setup != state.setup:
-        reason = "this is the first answer" if state.setup is None else "the probes' settings changed"
         run.update(setup=context.policy.setup, wordings=wordings, credit=FULL_CREDIT)
-        run.feed(NewSettings())
-        run.feed(run.models.new_baseline(reason))
+        run.feed(NewSettings(is_first=state.setup is None))
+    if replies:
+        run.feed(replies)
 
     evidence = 0
     for answer in run.sift(answers, reference):
-        before = run.models
         run.feed(answer)
         if answer.is_evidence:
             evidence += 1
             run.note_evidence(answer)
-            for consequence in run.models.consequences(before):
-                run.feed(consequence)
 
     run.update(credit=min(run.state.credit + bool(answers), FULL_CREDIT))
     return run.finish(evidence, has_reading=evidence > 0)
 
 
-def observe(state: MonitorState, observation: Observation, context: Context) -> Step:
+def observe(
+    state: MonitorState, observation: Observation, context: Context, replies: ProbeReplies | None = None
+) -> Step:
     """Take anything else that a detector may match on, such as a window of traffic."""
     run = _Run(state, context)
+    if replies:
+        run.feed(replies)
     run.feed(observation)
     return run.finish()
 
 
 def change_bank(state: MonitorState, context: Context) -> Step:
     """Only a first bank judges the answers that had none. An older verdict gets no fresher."""
-    run = _Run(state, context)
-    run.feed(run.models.new_bank(is_first=state.judged_at is None))
-    run.update(judged_at=state.judged_at or state.answered_at)
+    run, before = _Run(state, context), state.verdict
+    run.feed(NewBank(is_first=before.judged_at is None))
+    run.verdict = replace(run.verdict, judged_at=before.judged_at or before.answered_at)
     return run.finish(has_reading=bool(state.latest))
 
 
-def accept(state: MonitorState, context: Context, reason: str) -> Step:
-    """Take the model now answering as legitimate. No other model is covered."""
-    run = _Run(replace(state, credit=FULL_CREDIT), context)
-    run.feed(Accepted(run.models.identity.is_mismatch or not _ABOUT_THE_MODEL.isdisjoint(state.alerts)))
-    run.feed(run.models.new_baseline("the change was accepted"))
+def covered_by_acceptance(verdict: Verdict, kind: str | None = None) -> tuple[str, ...]:
+    """The detectors that must hear of it when the operator accepts one kind of alert, or all that stand.
 
-    attribution = run.models.attribution
-    label = attribution.attribution.label if attribution.attribution and attribution.settled else ""
+    Several detectors notice one change of model, and some are slower than others. So accepting a finding
+    about the model also reaches those that have not raised their alert yet.
+    """
+    standing = {alert.kind for alert in verdict.alerts}
+    chosen = standing if kind is None else standing & {kind}
+
+    # A mismatch has no alert of its own until it is confirmed, or if only a new bank brought it about.
+    is_mismatch = verdict.identity is IdentityState.MISMATCH and not verdict.accepted
+    if chosen & _ABOUT_THE_MODEL or (is_mismatch and kind in (None, EventKind.BANK_CHANGED_VERDICT)):
+        followers = {each.kind for each in DETECTORS.values() if each.follows_model}
+        chosen = chosen | ((_ABOUT_THE_MODEL | followers) - standing)
+    return tuple(each for each in DETECTORS if each in chosen)
+
+
+def accept(state: MonitorState, context: Context, reason: str, kinds: Collection[str]) -> Step:
+    """Have these detectors take what they now see as legitimate. A later change is not covered."""
+    before = state.verdict
+    has_alert = any(alert.kind in _ABOUT_THE_MODEL for alert in before.alerts)
+    is_about_model = not _ABOUT_THE_MODEL.isdisjoint(kinds)
+
+    run = _Run(replace(state, credit=FULL_CREDIT) if is_about_model else state, context)
+    run.feed(Accepted(in_question=has_alert or before.identity is IdentityState.MISMATCH), kinds)
+    step = run.finish()
+
+    label = (before.attribution or "") if is_about_model else ""
     accepted = Event(EventKind.ACCEPTED, context.at, after=label, summary=f"Accepted: {reason}")
-    return Step(run.state, (accepted, *run.events), run.finish().wants)
+    return replace(step, events=(accepted, *run.events))
 
 
 def frozen_wordings(state: MonitorState) -> tuple[Wording, ...] | None:
     """The wordings that a baseline holds later probes to, whatever the bank offers. None if there is none."""
-    return state.wordings if Models(state.memories).drift.drift.baseline else None
-
-
-def verdict_of(state: MonitorState) -> Verdict:
-    models = Models(state.memories)
-    reading, judged, drift = models.attribution.attribution, models.identity, models.drift.drift
-    share = judged.identity.foreign_share
-
-    return Verdict(
-        attribution=reading.label if reading else None,
-        family=reading.family if reading else None,
-        probability=reading.probability if reading else None,
-        attribution_changes=models.attribution.changes,
-        identity=judged.identity.state,
-        expected=judged.expect,
-        suspected=judged.identity.suspect,
-        foreign_share=share.estimate if share else None,
-        foreign_interval=(share.low, share.high) if share else None,
-        unusual=judged.identity.is_unusual,
-        enforceable=judged.counts and not state.reference_changed_too and models.names_the_substitute,
-        accepted=judged.suppressed_by is Suppression.ACCEPTED,
-        suppressed_by=judged.suppressed_by,
-        drift=drift.state,
-        drift_score=drift.score,
-        baseline_size=len(drift.baseline),
-        baseline_needed=drift.needed,
-        traffic=max(state.traffic.values(), key=list(TrafficState).index, default=TrafficState.UNCHECKED),
-        diverged_at=_diverged_at(state),
-        lacks_recount=follow_up.DETECTOR.memory_in(state.memories).lacks_recount,
-        answered_at=state.answered_at,
-        judged_at=state.judged_at,
-        answers_since_page=state.answers_since_page,
-        alerts=tuple(state.alerts[kind] for kind in DETECTORS if kind in state.alerts),
-    )
-
-
-def _diverged_at(state: MonitorState) -> float | None:
-    """When a follow-up last confirmed a standing page. A recount that awaits its control confirms nothing."""
-    alert = state.alerts.get(follow_up.DETECTOR.kind)
-    if alert is None or alert.severity is not Severity.PAGE:
-        return None
-    checks = follow_up.DETECTOR.memory_in(state.memories).checks
-    return max((each.at for each in checks if each.is_foreign or each.is_off), default=None)
+    return state.wordings if state.verdict.baseline_size else None
 
 
 class _Run:
@@ -179,14 +175,15 @@ class _Run:
 
     def __init__(self, state: MonitorState, context: Context) -> None:
         self.state = state
+        self.verdict = state.verdict
         self.events: list[Event] = []
         self._context = context
-        self._start = verdict_of(state)
-        self._wants: dict[str, Want] = {}  # Each detector's last word.
 
-    @property
-    def models(self) -> Models:
-        return Models(self.state.memories)
+        self._findings: dict[str, Finding[Any]] = {}
+        self._grades: dict[str, Grade] = {}
+        self._disputed: dict[str, Disputed] = {}
+        self._errors: dict[str, Exception] = {}
+        self._fields: set[str] = set()
 
     def update(self, **changes: Any) -> None:
         self.state = replace(self.state, **changes)
@@ -204,42 +201,44 @@ class _Run:
             pair = pairs.pop((answer.wording, answer.expected_count), None)
             yield replace(answer, is_repeated=at in own.repeated, is_skewed=at in own.skewed, reference=pair)
 
-    def feed(self, seen: Observation) -> None:
+    def feed(self, seen: Observation, kinds: Collection[str] = DETECTORS.keys()) -> None:
+        """Give an observation to these detectors, and then pass on what they tell the others."""
         # Each observation has a seed of its own.
         self._context = dataclasses.replace(self._context, seed=self._context.seed + 1)
-        standing, verdict = self.state.alerts, verdict_of(self.state)
+        earlier, only = self.verdict, self._context.only
+        findings = [
+            finding
+            for kind, detector in DETECTORS.items()
+            if kind in kinds and (only is None or kind in only) and (finding := self._find(detector, seen))
+        ]
 
-        for kind, detector in DETECTORS.items():
-            rate = min(self._context.policy.false_alarm_rate, 1.0) * detector.share
-            context = dataclasses.replace(self._context, kind=kind, rate=rate, verdict=verdict)
-            if finding := _find(detector, detector.memory_in(self.state.memories), seen, context):
-                self._keep(kind, finding)
-                verdict = verdict_of(self.state)
+        explained = {kind for finding in findings for kind in finding.explains}
+        alerts = tuple(_settle(each, earlier.alert(each.kind), explained) for each in self.verdict.alerts)
+        self.verdict = replace(self.verdict, alerts=alerts)
+        if self.verdict.severity is Severity.PAGE:
+            self.verdict = replace(self.verdict, answers_since_page=0)
 
-        alerts = self.state.alerts.items()
-        self.update(alerts={kind: self._settle(alert, standing.get(kind)) for kind, alert in alerts})
-        if any(alert.severity is Severity.PAGE for alert in self.state.alerts.values()):
-            self.update(answers_since_page=0)
-
-        if isinstance(seen, NewBaseline):
-            summary = f"A new baseline started, because {seen.reason}."
-            self.events.append(Event(EventKind.BASELINE_STARTED, self._context.at, summary=summary))
+        for finding in findings:
+            for told in finding.tells:
+                self.feed(told)
 
     def note_evidence(self, answer: Answer) -> None:
-        state, context = self.state, self._context
-        self.update(latest=(*state.latest, pack(answer.numbers))[-POOL_SIZE:], answered_at=context.at)
-        if state.answers_since_page is not None and verdict_of(state).severity is not Severity.PAGE:
-            self.update(answers_since_page=state.answers_since_page + 1)
+        verdict, at = self.verdict, self._context.at
+        self.update(latest=(*self.state.latest, pack(answer.numbers))[-POOL_SIZE:])
 
-        if scorer := context.scorer:
-            judged = self.models.identity
-            has_left = judged.is_mismatch and self.models.reference_left(judged.expect, scorer, context)
-            self.update(judged_at=context.at, reference_changed_too=has_left)
+        since_page = verdict.answers_since_page
+        if since_page is not None and verdict.severity is not Severity.PAGE:
+            since_page += 1
+
+        # A verdict that a failed detector left behind must go stale.
+        was_judged = self._context.scorer is not None and _ABOUT_THE_MODEL.isdisjoint(self._errors)
+        judged_at = at if was_judged else verdict.judged_at
+        self.verdict = replace(verdict, answered_at=at, judged_at=judged_at, answers_since_page=since_page)
 
     def finish(self, evidence: int = 0, *, has_reading: bool = False) -> Step:
         wants = Want(0)
-        for each in self._wants.values():
-            wants |= each
+        for each in self._findings.values():
+            wants |= each.wants
         if Want.PROBE in wants and self.state.credit < DOUBT_COST:
             wants &= ~Want.PROBE
         elif Want.PROBE in wants:
@@ -247,34 +246,81 @@ class _Run:
 
         scorer, at = self._context.scorer, self._context.at
         analysis = scorer.analyse(list(map(unpack, self.state.latest))) if scorer and has_reading else None
-        events = events_between(self._start, verdict_of(self.state), at, unannounced=_ABOUT_THE_MODEL)
-        return Step(self.state, (*self.events, *events), wants, evidence, analysis)
+        events = (*self.events, *events_between(self.state.verdict, self.verdict, at, _ABOUT_THE_MODEL))
+        state = replace(self.state, verdict=self.verdict)
+        found = self._grades, self._disputed, self._errors, self._findings, frozenset(self._fields)
+        return Step(state, events, wants, evidence, analysis, *found)
+
+    def _find(self, detector: Detector[Any], seen: Observation) -> Finding[Any] | None:
+        """Run one detector, and keep its finding. If it fails, it keeps its memory and its alert."""
+        kind = detector.kind
+        rate = min(self._context.policy.false_alarm_rate, 1.0) * detector.share
+        context = self._context.for_detector(kind, rate, self.verdict)
+        try:
+            finding = detector.step(getattr(self.state.memories, kind), seen, context)
+            if finding is None and detector.starts_over_at(seen):
+                finding = Finding(detector.memory())
+            if finding is not None:
+                self._keep(kind, finding)
+        except Exception as error:
+            self._note_fault(kind, error)
+            return None
+        return finding
 
     def _keep(self, kind: str, finding: Finding[Any]) -> None:
-        alerts = {**self.state.alerts, kind: finding.alert}
-        traffic = {**self.state.traffic, kind: finding.traffic}
-        self._wants[kind] = finding.wants
-        self.update(
-            memories=replace(self.state.memories, **{kind: finding.memory}),
-            alerts={kind: alert for kind, alert in alerts.items() if alert},
-            traffic={kind: each for kind, each in traffic.items() if each is not TrafficState.UNCHECKED},
-        )
+        verdict = replace(self.verdict, **finding.part) if finding.part else self.verdict
+        if finding.alert != verdict.alert(kind):
+            alerts = _with({each.kind: each for each in verdict.alerts}, kind, finding.alert)
+            verdict = replace(verdict, alerts=tuple(alerts[each] for each in DETECTORS if each in alerts))
 
-    def _settle(self, alert: Alert, earlier: Alert | None) -> Alert:
-        """An alert keeps its start, a page never softens, and the rules may make a new page a ticket."""
-        if earlier and earlier.severity is Severity.PAGE:
-            return replace(alert, since=earlier.since, severity=Severity.PAGE)
+        for name, value in (
+            ("guarded_by", finding.guards),
+            ("doubts", finding.doubts),
+            ("limits", finding.limit),
+        ):
+            if (value or None) != (by_kind := getattr(verdict, name)).get(kind):
+                verdict = replace(verdict, **{name: _with(by_kind, kind, value or None)})
 
-        if alert.severity is Severity.PAGE:
-            is_repeat = earlier is not None and self.state.judged_at is not None
-            if not self.models.may_page(alert, self._context, was_explained=is_repeat):
-                alert = replace(alert, severity=Severity.TICKET)
-        return replace(alert, since=earlier.since) if earlier else alert
+        self.verdict = verdict
+        self.update(memories=replace(self.state.memories, **{kind: finding.memory}))
+        self._set_traffic(kind, finding.traffic)
+
+        self._findings[kind] = finding
+        self._fields.update(finding.part)
+        self.events += finding.events
+        if finding.grade:
+            earlier = self._grades.get(kind)
+            self._grades[kind] = earlier.then(finding.grade) if earlier else finding.grade
+        if finding.disputed:
+            self._disputed[kind] = finding.disputed
+
+    def _note_fault(self, kind: str, error: Exception) -> None:
+        self._errors[kind] = error
+        earlier = self.verdict.faults.get(kind)
+        fault = DetectorFault((earlier.count if earlier else 0) + 1, self._context.at, type(error).__name__)
+        self.verdict = replace(self.verdict, faults=_with(self.verdict.faults, kind, fault))
+
+        if self.state.traffic.get(kind) is not TrafficState.DIVERGES:  # It no longer vouches for anything.
+            self._set_traffic(kind, TrafficState.UNCHECKED)
+
+    def _set_traffic(self, kind: str, traffic: TrafficState) -> None:
+        if traffic is not self.state.traffic.get(kind, TrafficState.UNCHECKED):
+            said = _with(self.state.traffic, kind, None if traffic is TrafficState.UNCHECKED else traffic)
+            overall = max(said.values(), key=_TRAFFIC_ORDER.index, default=TrafficState.UNCHECKED)
+            self.update(traffic=said)
+            self.verdict = replace(self.verdict, traffic=overall)
 
 
-def _find(detector: Detector[Any], memory: Any, seen: Observation, context: Context) -> Finding[Any] | None:
-    finding = detector.step(memory, seen, context)
-    starts_over = isinstance(seen, Accepted) or (
-        isinstance(seen, NewSettings) and detector.topic is Topic.PROBES
-    )
-    return Finding(detector.memory()) if finding is None and starts_over else finding
+def _with(by_kind: Mapping[str, T], kind: str, value: T | None) -> dict[str, T]:
+    """A copy in which ``kind`` has this value. None removes it."""
+    others = {key: each for key, each in by_kind.items() if key != kind}
+    return others if value is None else others | {kind: value}
+
+
+def _settle(alert: Alert, earlier: Alert | None, explained: Collection[str]) -> Alert:
+    """An alert keeps its start, and a page never softens. A new page that is explained becomes a ticket."""
+    if earlier and earlier.severity is Severity.PAGE:
+        return replace(alert, since=earlier.since, severity=Severity.PAGE)
+    if alert.kind in explained:
+        alert = replace(alert, severity=Severity.TICKET)
+    return replace(alert, since=earlier.since) if earlier else alert

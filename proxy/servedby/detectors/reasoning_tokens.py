@@ -6,7 +6,7 @@ rank (Mann-Whitney): nearly all must lie on one side of the others, and the medi
 """
 
 from collections.abc import Sequence
-from statistics import fmean, median_low
+from statistics import median_low
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from servedby.detectors.alert import Alert
 from servedby.detectors.base import Accepted, Answer, Context, Detector, Finding, Observation, Topic
 from servedby.detectors.streak import Streak
+from servedby.fingerprint.statistics import share_above
 
 SENTENCE = "An answer now takes about {after} reasoning tokens, not {before}."
 
@@ -104,7 +105,7 @@ def _are_far(some: Sequence[int], others: Sequence[int], ratio: float) -> bool:
 def _differ(some: Sequence[int], others: Sequence[int], ratio: float) -> bool:
     if not _are_far(some, others, ratio):
         return False
-    above = fmean((one > other) + (one == other) / 2 for one in some for other in others)
+    above = share_above(some, others)
     return max(above, 1 - above) >= RANK_SHARE
 
 

@@ -19,8 +19,8 @@ from servedby.detectors.streak import Streak
 from servedby.detectors.traffic.names import can_answer_for
 from servedby.detectors.traffic.shares import ENOUGH, OddShare, OddShares, groups_of
 from servedby.detectors.verdict import TrafficState
-from servedby.detectors.window import LONGEST_LABEL, Window
-from servedby.dialects.model_names import same_model
+from servedby.detectors.window import Window, as_label
+from servedby.dialects.model_names import names_agree
 
 USUAL_NAMES = 6  # A pool may report several names from the start.
 MOST_ACCEPTED = 16
@@ -52,13 +52,13 @@ def step(memory: NameMemory, seen: Observation, context: Context) -> Finding[Nam
     odd = {
         group: each for group, each in memory.shares.items() if not _is_allowed(each.subject, memory, context)
     }
-    shares = OddShares(odd, context.at, TOLERATED)
+    shares = OddShares(odd, context, TOLERATED)
 
     wants = Want.NOTHING
     if isinstance(seen, Window):
         memory = _note_window(memory, seen, shares, context)
     elif isinstance(seen, Answer) and seen.reported_model and not seen.is_repeated:
-        memory = _note_probe(memory, seen.reported_model[:LONGEST_LABEL], context)
+        memory = _note_probe(memory, as_label(seen.reported_model), context)
         wants = Want.PROBE if memory.streak.is_in_doubt else wants
 
     memory = replace(memory, shares=shares.shares)
@@ -68,19 +68,20 @@ def step(memory: NameMemory, seen: Observation, context: Context) -> Finding[Nam
         return Finding(memory, context.alert(summary, asked, share.subject), wants, TrafficState.DIVERGES)
 
     state = TrafficState.CONSISTENT if memory.replies >= ENOUGH else TrafficState.UNCHECKED
-    return Finding(memory, _probes_ticket(memory.streak, context), wants, state)
+    suspicion = f"A probe's reply named {memory.streak.after}." if memory.streak.is_in_doubt else ""
+    return Finding(memory, _probes_ticket(memory.streak, context), wants, state, suspicion=suspicion)
 
 
 def _note_window(memory: NameMemory, window: Window, shares: OddShares, context: Context) -> NameMemory:
     replies = 0
-    for labels, measured in window.samples():
+    for labels, _ in window.samples():
         if not labels.model or labels.is_fallback:
             continue
         if _is_allowed(labels.model, memory, context):
-            shares.note_ordinary(groups_of(labels, measured))
+            shares.note_ordinary(groups_of(labels))
             replies += 1
         else:
-            shares.note_odd(groups_of(labels, measured), labels.model)
+            shares.note_odd(groups_of(labels), labels.model)
     return (
         replace(memory, replies=min(memory.replies + replies, ENOUGH), replied_at=context.at)
         if replies
@@ -95,7 +96,7 @@ def _note_probe(memory: NameMemory, name: str, context: Context) -> NameMemory:
     if len(memory.usual) < USUAL_NAMES:
         return replace(memory, usual=(*memory.usual, name), streak=memory.streak.note(False))
 
-    is_usual = _is_alias(name, memory, context) or any(same_model(name, each) for each in memory.usual)
+    is_usual = _is_alias(name, memory, context) or any(names_agree(name, each) for each in memory.usual)
     return replace(memory, streak=memory.streak.note(not is_usual, memory.usual[-1], name))
 
 
@@ -106,7 +107,7 @@ def _probes_ticket(streak: Streak, context: Context) -> Alert | None:
 
 def _is_alias(name: str, memory: NameMemory, context: Context) -> bool:
     return bool(name) and any(
-        same_model(name, alias) for alias in (*context.policy.aliases, *memory.accepted)
+        names_agree(name, as_label(alias)) for alias in (*context.policy.aliases, *memory.accepted)
     )
 
 
@@ -121,7 +122,7 @@ def _is_allowed(name: str, memory: NameMemory, context: Context) -> bool:
 
 DETECTOR = Detector(
     kind="reported_model",
-    version=2,
+    version=3,
     topic=Topic.TRAFFIC,
     memory=NameMemory,
     step=step,

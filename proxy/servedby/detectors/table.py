@@ -1,5 +1,6 @@
 """The detectors, in the order in which they run. Each sees the verdict as those above it have left it."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -16,8 +17,10 @@ from servedby.detectors import (
     reported_model,
     skewed_answers,
 )
-from servedby.detectors.base import Detector
+from servedby.detectors.base import SCORER, Detector
 from servedby.detectors.traffic import (
+    broken_tool_calls,
+    cache_misses,
     cut_context,
     cut_reasoning,
     follow_up,
@@ -25,6 +28,8 @@ from servedby.detectors.traffic import (
     new_backend,
     other_route,
     padded_bill,
+    signature,
+    unusable_replies,
 )
 
 _ROWS: tuple[Detector[Any], ...] = (
@@ -37,17 +42,31 @@ _ROWS: tuple[Detector[Any], ...] = (
     input_tokens.DETECTOR,
     reasoning_tokens.DETECTOR,
     reported_model.DETECTOR,
+    signature.DETECTOR,
     other_route.DETECTOR,
     new_backend.DETECTOR,
     padded_bill.DETECTOR,
+    cache_misses.DETECTOR,
     cut_context.DETECTOR,
     cut_reasoning.DETECTOR,
     lesser_tier.DETECTOR,
+    broken_tool_calls.DETECTOR,
+    unusable_replies.DETECTOR,
     lost_context.DETECTOR,
     follow_up.DETECTOR,
 )
 
 DETECTORS = {detector.kind: detector for detector in _ROWS}
+
+
+def recomputable(versions: Mapping[str, int], *, has_same_scorer: bool) -> frozenset[str]:
+    """The detectors that are still as these versions had them, as is everything that they read."""
+    same = {kind for kind, each in DETECTORS.items() if versions.get(kind) == each.version}
+    same |= {SCORER} if has_same_scorer else set()
+    while lost := {each.kind for each in _ROWS if each.kind in same and not same.issuperset(each.reads)}:
+        same -= lost
+    return frozenset(same - {SCORER})
+
 
 # A struct with a field for each detector's memory. One that a stored state lacks starts from its defaults.
 if TYPE_CHECKING:

@@ -6,9 +6,12 @@ from enum import StrEnum
 from msgspec import Struct, field
 
 from servedby.detectors.alert import Alert, Severity
+from servedby.detectors.traffic.checked_share import Checked
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.reading import in_words
+
+FAULT_SHOWN_FOR = 24 * 3600
 
 
 class TrafficState(StrEnum):
@@ -27,6 +30,14 @@ class Suppression(StrEnum):
     NEW_BANK = "new_bank"
 
 
+class DetectorFault(Struct, frozen=True):
+    """A detector has raised an exception, which is a bug in servedby. The log has the details."""
+
+    count: int  # Since the target's audit began.
+    at: float  # Of the latest.
+    error: str  # The exception's class.
+
+
 class Verdict(Struct, frozen=True):
     """`Verdict()` is a target that has never answered."""
 
@@ -34,6 +45,7 @@ class Verdict(Struct, frozen=True):
     attribution: str | None = None
     family: str | None = None
     probability: float | None = None
+    twins: tuple[str, ...] = ()  # No number of answers can tell these from it. The probability covers them.
     attribution_changes: int = 0
 
     identity: IdentityState = IdentityState.UNDECIDED
@@ -41,10 +53,14 @@ class Verdict(Struct, frozen=True):
     suspected: str | None = None
     foreign_share: float | None = None
     foreign_interval: tuple[float, float] | None = None
+    clear_mismatch: bool = False  # It is worth a page, once it is confirmed.
     unusual: bool = False  # Undecided for long: the answers fit neither the expected model nor another.
     enforceable: bool = False  # A confirmed mismatch on which the guard may act.
     accepted: bool = False
     suppressed_by: Suppression | None = None
+
+    # The reference has left the expected model too. So the mismatch is the vendor's doing.
+    reference_changed_too: bool = False
 
     drift: DriftState = DriftState.LEARNING
     drift_score: float = 0.0
@@ -52,14 +68,22 @@ class Verdict(Struct, frozen=True):
     baseline_needed: int = 0
 
     traffic: TrafficState = TrafficState.UNCHECKED
-    diverged_at: float | None = None  # While follow-ups page: the latest that bore the page out.
-    lacks_recount: bool = False  # The latest follow-ups had no counts to compare, so they can't verify.
+    checked: Checked | None = None  # None while follow-ups are off.
+
+    # Calls and mistakes for each tool, against which other upstreams with this model are held.
+    call_rates: dict[str, tuple[int, int]] = {}
 
     answered_at: float | None = None  # The latest answer that was evidence: neither repeated nor skewed,
     judged_at: float | None = None  # and the latest that also had a bank to judge it by.
     answers_since_page: int | None = None  # None if no page ever stood.
 
     alerts: tuple[Alert, ...] = field(default=(), name="alarms")
+
+    # These are keyed by the detector's kind. `Finding` says what the first three mean.
+    guarded_by: dict[str, bool] = {}
+    doubts: dict[str, tuple[str, ...]] = {}
+    limits: dict[str, str] = {}
+    faults: dict[str, DetectorFault] = {}
 
     @property
     def severity(self) -> Severity | None:
@@ -69,8 +93,10 @@ class Verdict(Struct, frozen=True):
 
     @property
     def calls_for_guard(self) -> bool:
-        """For as long as it is fresh."""
-        return self.enforceable or self.diverged_at is not None
+        return self.enforceable or bool(self.guarded_by)
+
+    def recent_faults(self, now: float) -> dict[str, DetectorFault]:
+        return {kind: each for kind, each in self.faults.items() if now - each.at < FAULT_SHOWN_FOR}
 
     def alert(self, kind: str) -> Alert | None:
         return next((alert for alert in self.alerts if alert.kind == kind), None)
@@ -86,6 +112,10 @@ class EventKind(StrEnum):
     BASELINE_LEARNED = "baseline_learned"
     ACCEPTED = "accepted"
     BANK_CHANGED_VERDICT = "bank_changed_verdict"
+    GUARD_CHANGED = "guard_changed"
+    GUARD_SUSPENDED = "guard_suspended"
+    PROBES_FAILING = "probes_failing"
+    PROBES_RECOVERED = "probes_recovered"
     SIGNAL = "signal"
     RESOLVED = "resolved"
 
@@ -134,11 +164,12 @@ def events_between(old: Verdict, new: Verdict, at: float, unannounced: frozenset
 
 def _attribution_event(old: Verdict, new: Verdict, at: float) -> Event:
     before, after = old.attribution or "", new.attribution or ""
+    earlier, now = in_words(before, old.twins), in_words(after, new.twins)
     if new.attribution_changes > old.attribution_changes:
-        summary = f"The attribution changed from {in_words(before)} to {in_words(after)}."
+        summary = f"The attribution changed from {earlier} to {now}."
         return Event(EventKind.ATTRIBUTION_CHANGED, at, before, after, summary)
 
-    summary = f"Attributed to {in_words(after)}."
+    summary = f"Attributed to {now}."
     if before:
-        summary = f"The answers now read as {in_words(after)}, not {in_words(before)}. That is no change."
+        summary = f"The answers now read as {now}, not {earlier}. That is no change."
     return Event(EventKind.ATTRIBUTED, at, before, after, summary)

@@ -1,8 +1,11 @@
-"""The model APIs: how to address and build a request, and how to read a reply. No I/O.
+"""The model APIs: how to build a request, and how to read an app's request or any reply. There is no I/O.
 
-A dialect is one file with a subclass of ``base.Dialect``, and one row in ``table``. ``sse`` cuts a stream
-into events, and a dialect reads one event, or one whole JSON reply, into an ``Update``. Readers decode only
-the fields that they need and never raise, because they also watch traffic that is not ours: see ``decoding``.
+A dialect is one file with a subclass of ``base.Dialect``, and one row in ``table``.
 
-This package imports no other part.
+- ``prompt.read_prompt`` reads an app's request into turns, tools and settings.
+- ``reader`` reads a reply into a ``reply.Reply``, event by event or all at once.
+- ``follow_up`` turns an app's request into a follow-up, with ``places`` and ``effects``.
+
+Readers decode only the fields that they need and never raise, because they also watch traffic that is not
+ours: see ``decoding``. This package imports no other part.
 """

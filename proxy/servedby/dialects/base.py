@@ -1,23 +1,44 @@
 """What all dialects have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
-from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec import Raw
 
-from servedby.dialects.content import Prompt
-from servedby.dialects.usage import Usage
+if TYPE_CHECKING:  # These modules import this one.
+    from servedby.dialects.reply import Reply
+    from servedby.dialects.settings import Settings
+    from servedby.dialects.tools import Tool
+    from servedby.dialects.turn import Turn
 
 Json = dict[str, Any]
 
 # lmfpd's word for "leave it to the provider", as a reasoning effort or a service tier.
 PROVIDER_DEFAULT = "default"
 
+HIGH_EFFORTS = ("high", "xhigh", "max")
+
+# The fields that change how a model samples, and so its fingerprint, and those that force an answer's form.
+SAMPLING_FIELDS = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
+FORM_FIELDS = ("n", "stop", "stop_sequences", "response_format")
+# A follow-up leaves these out, and the names that single servers have for the same things.
+DISTORTING_FIELDS = (
+    *(*SAMPLING_FIELDS, "top_a", "typical_p", "random_seed", "repeat_penalty"),
+    *(*FORM_FIELDS, "stop_token_ids", "output_format", "grammar", "json_schema", "structured_outputs"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "prediction"),
+    *("dry_multiplier", "xtc_probability", "mirostat", "dynatemp_range"),
+)
+_PASSED_ON = ("extra_body", "options")  # Gateways hand the fields in these to the server behind them.
+
 MODELS_PATH = "/models"
+AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
 
 # What decoding someone else's bytes can raise. msgspec's own errors and Unicode errors are ValueErrors.
 UNREADABLE = (ValueError, RecursionError)
@@ -64,41 +85,12 @@ _FINISH_WORDS = {
 _FINISHES = {word: finish for finish, words in _FINISH_WORDS.items() for word in words.split()}
 
 
-class Update(msgspec.Struct, frozen=True, kw_only=True, gc=False):
-    """What one stream event, or one whole reply, says. A default means that it says nothing of that."""
-
-    text: str = ""  # More of the answer.
-    repeated_text: str = ""  # The answer once more, whole. It matters only if no `text` came.
-    other_output: int = 0  # Characters of output that are not the answer: reasoning, tool calls, refusals.
-    aside: bool | None = None  # Whether the text from here on is the model's commentary, and not its answer.
-    usage: Usage | None = None  # Combine with `Usage.merge`.
-    usage_fields: tuple[str, ...] = ()  # Their names, as the upstream spells them.
-    service_tier: str | None = None
-    model: str | None = None
-    system_fingerprint: str | None = None
-    reply_id: str | None = None
-    finish: Finish | None = None
-    end: bool = False  # The reply is over: nothing follows, not even usage.
-    error: str | None = None
-    malformed: bool = False  # Not JSON, or not this dialect's.
-    no_answer: bool = False  # A whole reply that lacks the field in which this dialect puts its answer.
-
-    @property
-    def has_output(self) -> bool:
-        return bool(self.text or self.other_output)
-
-
-NOTHING = Update()
-MALFORMED = Update(malformed=True)
-DONE = Update(end=True)
-
-
 class _ListedModel(msgspec.Struct):
-    id: str
+    id: Any = None
 
 
 class _ModelList(msgspec.Struct):
-    data: list[_ListedModel]
+    data: list[_ListedModel | None]
 
 
 class Dialect(ABC):
@@ -111,17 +103,27 @@ class Dialect(ABC):
     routes: Mapping[str, str]  # The endings of the paths whose replies it reads, with their metric labels.
     companions: tuple[str, ...] = ()  # Endpoints below `path` that take the same request, and store nothing.
     turns_field = "messages"  # Holds a request's conversation.
+    turns_type: Any = list[Raw]
+    # The other fields of a request that it reads. Where there are two for one thing, either may be used.
+    system_fields: tuple[str, ...] = ()
+    tool_fields: tuple[str, ...] = ("tools",)
+    setting_fields: tuple[str, ...]
     has_blind_tests = True
     declares_reasoning = True  # A reply that took any reasoning shows that, or counts it.
 
     key_headers: tuple[str, ...] = ("Authorization",)
     azure_key_headers: tuple[str, ...] = ("api-key",)
+    azure_root = "/openai"  # Where an Azure resource has this API.
     sdk_header: str | None = None  # A request with this header expects errors in this dialect.
 
     # The fields of `body` that a probe can do without. An upstream may reject them by name.
     optional_fields: tuple[str, ...] = ()
-    # When the upstream rejects a field, it may know it by an older name.
-    older_names: Mapping[str, str] = MappingProxyType({})
+    limit_fields: tuple[str, ...]  # The names of the limit on output.
+
+    # What a follow-up must know of the API.
+    text_type = "text"  # Of a block of text in a request.
+    system_role: str | None = None  # Set if any model takes a system turn in the middle of a conversation.
+    forbids_server_tools = False  # A tool choice of none stops them too, and leaves the prompt as it is.
 
     def url(self, base: str, settings: RequestSettings) -> str:
         """Where to post a request, given a base URL or a whole endpoint."""
@@ -132,7 +134,9 @@ class Dialect(ABC):
 
     def read_models(self, data: bytes) -> list[str]:
         """The names in a list of models. Raises one of ``UNREADABLE``."""
-        return [model.id for model in msgspec.json.decode(data, type=_ModelList).data]
+        listed = msgspec.json.decode(data, type=_ModelList | list[_ListedModel | None])
+        models = listed if isinstance(listed, list) else listed.data  # Together's list is a bare array.
+        return [model.id for model in models if model and isinstance(model.id, str)]
 
     def route(self, path: str) -> str | None:
         """The label of a path without its query, if this dialect reads the replies there."""
@@ -154,6 +158,19 @@ class Dialect(ABC):
         """The object in a request's body that holds its optional fields and its output limit."""
         return body
 
+    def with_options(self, body: Json, options: Json) -> Json:
+        return body | options
+
+    def limit_fields_for(self, model: str) -> tuple[str, ...]:
+        """The names of the limit on output, in the order in which to try them."""
+        return self.limit_fields
+
+    def limit_fields_in(self, body: Json, model: str) -> tuple[str, ...]:
+        """The names under which a request limits its output, or else the name that suits the model."""
+        options = self.options(body)
+        used = tuple(name for name in self.limit_fields if options.get(name) is not None)
+        return used or self.limit_fields_for(model)[:1]
+
     def sends_tier(self, tier: str) -> bool:
         return True
 
@@ -166,53 +183,79 @@ class Dialect(ABC):
         """A request with one user message, without the settings' extra fields."""
 
     @abstractmethod
-    def read_event(self, data: bytes) -> Update:
-        """Read the data of one server-sent event."""
+    def read_event(self, data: bytes, reply: "Reply") -> None:
+        """Add the data of one server-sent event to a reply. Raises one of ``UNREADABLE``."""
 
     @abstractmethod
-    def read_reply(self, data: bytes) -> Update:
-        """Read a whole JSON reply, or the body of an HTTP error."""
+    def read_whole(self, data: bytes, reply: "Reply") -> None:
+        """Read a whole JSON reply, or the body of an HTTP error. Raises one of ``UNREADABLE``."""
 
     @abstractmethod
-    def prompt(self, request: Json) -> Prompt:
-        """Read an app's request. One of the wrong form may raise one of ``WRONG_FORM``."""
+    def read_turn(self, turn: Any) -> "Turn":
+        """Read one decoded turn of an app's request. Raises one of ``WRONG_FORM``."""
+
+    def read_system(self, system: Any) -> "Turn":
+        return self.read_turn({"role": "system", "content": system})
 
     @abstractmethod
-    def followed(self, request: Json, text: str, least_limit: int) -> Json | None:
-        """An app's request with one more user's turn, which stores nothing and has room for an answer.
-
-        None unless it ends in a user's turn, has only tools that the app runs, and lets the model reply in
-        words. Raises like ``prompt``.
-        """
+    def read_settings(self, fields: Json) -> "Settings":
+        """Raises one of ``WRONG_FORM``."""
 
     @abstractmethod
-    def output(self, documents: list[Json]) -> list[Any]:
-        """The parts that the model wrote, from a whole reply or all its events. Raises like ``prompt``."""
+    def read_tools(self, field: Raw) -> Iterable["Tool"]:
+        """Read the list of tools at the top of a request. It never raises."""
+
+    def tools_in_turn(self, turn: Raw) -> Iterable["Tool"]:
+        """The tools that one turn declares. It never raises."""
+        return ()
+
+    def new_turn(self, text: str, role: str = "user") -> Json:
+        return {"role": role, "content": text}
+
+    def with_text(self, turn: Json, text: str) -> Json:
+        """A turn with more text at its end."""
+        return turn | {"content": self._extended(turn.get("content"), text)}
+
+    def with_text_in_result(self, turn: Json, text: str) -> Json | None:
+        """A turn with more text at the end of its last tool result. None if that can't hold text."""
+        return self.with_text(turn, text)
+
+    def with_tool_choice(self, body: Json, choice: str) -> Json:
+        """``choice`` is auto or none."""
+        return body | {"tool_choice": choice}
+
+    def without_distortions(self, body: Json) -> Json:
+        """An app's request that stores nothing, and leaves sampling and the answer's form alone."""
+        nested = {name: body[name] for name in _PASSED_ON if isinstance(body.get(name), dict)}
+        inner = {name: without(fields, *DISTORTING_FIELDS) for name, fields in nested.items()}
+        return without(body, *DISTORTING_FIELDS) | inner
 
     @abstractmethod
     def error_body(self, status: int, code: str, message: str) -> bytes:
         """An error as this dialect's SDK expects it."""
 
+    def _extended(self, content: Any, text: str) -> Any:
+        """Add text to a turn's content. In a list it gets a new block, which comes after any cache mark."""
+        if isinstance(content, list):
+            return [*content, {"type": self.text_type, "text": text}]
+        return (content or "") + text
+
     def _below(self, base: str, path: str) -> str:
-        """An origin gets ``/v1``, and the query is kept."""
+        """An origin gets the path of its API, and the query is kept."""
         parts = urlsplit(base)
-        root = (parts.path.rstrip("/") or "/v1").removesuffix(self.path)
-        return parts._replace(path=root + path).geturl()
+        root = parts.path.rstrip("/")
+        if (parts.hostname or "").endswith(AZURE_HOSTS) and root in ("", self.azure_root):
+            root = f"{self.azure_root}/v1"
+        return parts._replace(path=(root or "/v1").removesuffix(self.path) + path).geturl()
 
 
-def read_finish(reason: str | None) -> Finish | None:
-    return _FINISHES.get(reason.lower(), Finish.OTHER) if reason else None
+def read_finish(reason: str) -> Finish:
+    return _FINISHES.get(reason.lower(), Finish.OTHER)
 
 
-def raised_limits(fields: Json, least: int, *names: str) -> Json:
-    """Those of the named limits on output that are lower, at ``least``."""
-    return {name: least for name in names if (fields.get(name) or least) < least}
+def without(fields: Json, *names: str) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
 def is_chosen(setting: str | None) -> bool:
     return bool(setting) and setting != PROVIDER_DEFAULT
-
-
-def not_json(data: bytes) -> Update:
-    """The one event that is not JSON by design ends a stream. Relays send it in every dialect."""
-    return DONE if data.startswith(b"[DONE]") else MALFORMED

@@ -1,33 +1,31 @@
 """Google's generateContent, as the Gemini API and Vertex AI speak it."""
 
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 import msgspec
 from msgspec import Raw
-from msgspec.structs import replace
 
 from servedby.dialects.base import (
-    MALFORMED,
+    DISTORTING_FIELDS,
     MODELS_PATH,
-    UNREADABLE,
     Api,
     Dialect,
-    Finish,
     Json,
     RequestSettings,
-    Update,
     is_chosen,
-    not_json,
-    raised_limits,
-    read_finish,
+    without,
 )
-from servedby.dialects.content import Prompt, dig
-from servedby.dialects.decoding import ABSENT, fields_of, text_or_none
+from servedby.dialects.decoding import ABSENT, as_text, decoder_of, fields_of, is_set, text_of
 from servedby.dialects.failures import read_error
+from servedby.dialects.reply import Reply
+from servedby.dialects.settings import Settings, common_settings
+from servedby.dialects.tools import Tool, decode_list
+from servedby.dialects.turn import Media, SealKind, ToolCall, Turn
 from servedby.dialects.usage import Count, Usage
 
 TIERS = ("flex", "standard", "priority")
@@ -45,6 +43,8 @@ _STATUSES = {
     429: "RESOURCE_EXHAUSTED",
     504: "DEADLINE_EXCEEDED",
 }
+_TOOL_CHOICES = {"ANY": "required", "NONE": "none"}
+_OWN_FORM_FIELDS = ("candidate_count", "response_mime_type", "response_schema", "response_json_schema")
 _OPENAI_NAMES = {
     "contents": "messages",
     "system_instruction": "system",
@@ -55,10 +55,18 @@ _OPENAI_NAMES = {
 }
 
 
+class _Call(msgspec.Struct, rename="camel", gc=False):
+    id: str | None = None
+    name: str | None = None
+    args: Raw = ABSENT
+    will_continue: bool | None = None  # Vertex AI can stream the arguments, in a form that we don't read.
+
+
 class _Part(msgspec.Struct, rename="camel", gc=False):
     text: str | None = None
     thought: bool | None = None
-    function_call: Raw = ABSENT
+    thought_signature: str | None = None
+    function_call: _Call | None = None
     inline_data: Raw = ABSENT
 
 
@@ -69,6 +77,7 @@ class _Content(msgspec.Struct, gc=False):
 class _Candidate(msgspec.Struct, rename="camel", gc=False):
     content: _Content | None = None
     finish_reason: str | None = None
+    grounding_metadata: Raw = ABSENT
 
 
 class _Response(msgspec.Struct, rename="camel", gc=False):
@@ -100,9 +109,18 @@ class _Models(msgspec.Struct):
     models: list[_Model]
 
 
+class _Declaration(msgspec.Struct, gc=False):
+    name: str = ""
+    parameters: Raw = ABSENT
+    parametersJsonSchema: Raw = ABSENT  # noqa: N815
+    parameters_json_schema: Raw = ABSENT
+
+
+_decode_declaration = decoder_of(_Declaration, _Declaration())
+_decode_group = decoder_of(dict[str, Raw], {})
 _decode_event = msgspec.json.Decoder(_Response).decode
 _decode_reply = msgspec.json.Decoder(_Response | list[_Response]).decode
-_decode_counts = msgspec.json.Decoder(_Counts, strict=False).decode
+_decode_counts = decoder_of(_Counts, _Counts())
 
 
 class Gemini(Dialect):
@@ -112,10 +130,14 @@ class Gemini(Dialect):
     path = ":generateContent"
     routes = MappingProxyType({})  # The model's name is part of the path.
     turns_field = "contents"
+    turns_type = list[Raw] | dict[str, Raw]
+    system_fields = ("systemInstruction", "system_instruction")
+    setting_fields = ("generationConfig", "generation_config", "toolConfig", "tool_config", "serviceTier")
     has_blind_tests = False
 
     key_headers = ("x-goog-api-key",)
     sdk_header = "x-goog-api-client"
+    limit_fields = ("maxOutputTokens", "max_output_tokens")
     optional_fields = ("maxOutputTokens",)
 
     def url(self, base: str, settings: RequestSettings) -> str:
@@ -151,6 +173,9 @@ class Gemini(Dialect):
         config = body.get("generationConfig") or body.get("generation_config")
         return config if isinstance(config, dict) else {}
 
+    def with_options(self, body: Json, options: Json) -> Json:
+        return _with_config(body, self.options(body) | options)
+
     def sends_tier(self, tier: str) -> bool:
         return tier in TIERS
 
@@ -173,68 +198,89 @@ class Gemini(Dialect):
             )
         return body | {"generationConfig": config} if config else body
 
-    def read_event(self, data: bytes) -> Update:
-        try:
-            chunk = _decode_event(data)
-        except UNREADABLE:
-            return not_json(data)
+    def read_event(self, data: bytes, reply: Reply) -> None:
+        chunk = _decode_event(data)
+        # Until the last chunk, the counts may be too high.
+        _read(chunk, reply, has_counts=not chunk.candidates or bool(chunk.candidates[0].finish_reason))
 
-        update = _read([chunk])
-        if chunk.candidates and update.finish is None:
-            return replace(update, usage=None)  # Until the last chunk, the counts may be too high.
-        return update
-
-    def read_reply(self, data: bytes) -> Update:
+    def read_whole(self, data: bytes, reply: Reply) -> None:
         """Without ``alt=sse``, a stream comes as one array of its chunks."""
-        try:
-            reply = _decode_reply(data)
-        except UNREADABLE:
-            return MALFORMED
+        document = _decode_reply(data)
+        chunks = document if isinstance(document, list) else [document]
+        for chunk in chunks:
+            _read(chunk, reply, has_counts=chunk is chunks[-1])
+        reply.lacks_answer = reply.finish is None and not any(chunk.candidates for chunk in chunks)
 
-        chunks = reply if isinstance(reply, list) else [reply]
-        update = _read(chunks or [_Response()])
-        has_answer = update.finish is not None or any(chunk.candidates for chunk in chunks)
-        return replace(update, end=True, no_answer=not has_answer)
+    def read_turn(self, turn: Any) -> Turn:
+        read = Turn.by(turn.get("role"))
+        for part in _as_list(turn.get("parts")):
+            _read_part(_snake_case(part), read)
+        return read
 
-    def prompt(self, request: Json) -> Prompt:
-        request = _snake_case(request)
-        config = _snake_case(request.get("generation_config"))
+    def read_system(self, system: Any) -> Turn:
+        return self.read_turn({"role": "system", "parts": system["parts"]})
+
+    def read_settings(self, fields: Json) -> Settings:
+        fields = _snake_case(fields)
+        config = _snake_case(fields.get("generation_config"))
         thinking = _snake_case(config.get("thinking_config"))
-        tools = [_snake_case(tool) for tool in _as_list(request.get("tools"))]
-        turns = [request.get("system_instruction"), *_as_list(request.get("contents"))]
-        return Prompt(
-            parts=[_blocks(turn) for turn in turns],
-            has_system=bool(turns[0]),
-            tools=[each for tool in tools for each in tool.get("function_declarations") or ()],
-            output_format=config.get("response_json_schema") or config.get("response_schema"),
-            is_whole=not request.get("cached_content")
-            and config.get("candidate_count", 1) == 1
-            and all(tool.keys() <= {"function_declarations"} for tool in tools),
-            effort=thinking.get("thinking_level") or thinking.get("thinking_budget"),
-            tier=request.get("service_tier"),
+        calling = _snake_case(_snake_case(fields.get("tool_config")).get("function_calling_config"))
+        schema = config.get("response_json_schema") or config.get("response_schema")
+        is_json = config.get("response_mime_type") == "application/json"
+        return common_settings(
+            fields,
+            output_limit=config.get("max_output_tokens"),
+            effort=thinking.get("thinking_level"),
+            thinking_budget=thinking.get("thinking_budget"),
+            tool_choice=_TOOL_CHOICES.get(str(calling.get("mode") or "").upper(), "auto"),
+            output_format=schema or (config["response_mime_type"] if is_json else None),
+            output_schema=schema,
+            is_strict=bool(schema and is_json),
+            has_stop=bool(config.get("stop_sequences")),
+            wants_media=any(each.upper() != "TEXT" for each in config.get("response_modalities") or ()),
+            choices=config.get("candidate_count") or 1,
         )
 
-    def followed(self, request: Json, text: str, least_limit: int) -> Json | None:
-        fields, turns = _snake_case(request), _as_list(request["contents"])
-        config = _snake_case(fields.get("generation_config"))
-        calling = _snake_case(_snake_case(fields.get("tool_config")).get("function_calling_config"))
-        if (
-            turns[-1].get("role", "user") != "user"
-            or any("function_response" in _snake_case(part) for part in _as_list(turns[-1]["parts"]))
-            or str(calling.get("mode")).upper() == "ANY"
-            or self.prompt(request).output_format
-            or any(each.upper() != "TEXT" for each in config.get("response_modalities") or ())
-        ):
-            return None
+    def read_tools(self, field: Raw) -> Iterator[Tool]:
+        """Each entry is a group of functions, or one of Google's own tools under its name."""
+        for group in decode_list(field) or [field]:
+            for name, given in _decode_group(group).items():
+                if _snake_name(name) == "function_declarations":
+                    for raw in decode_list(given):
+                        tool = _decode_declaration(raw)
+                        schemas = (tool.parametersJsonSchema, tool.parameters_json_schema, tool.parameters)
+                        yield Tool(tool.name, raw, next(filter(is_set, schemas), ABSENT))
+                elif bytes(given) != b"null":
+                    yield Tool(name, given, type=name, is_builtin=True, is_run_by_server=True)
 
-        body: Json = request | {"contents": [*turns, {"role": "user", "parts": [{"text": text}]}]}
-        for name in {"generationConfig", "generation_config"} & body.keys():
-            given = body[name] or {}
-            body[name] = given | raised_limits(given, least_limit, "maxOutputTokens", "max_output_tokens")
-        return body
+    def new_turn(self, text: str, role: str = "user") -> Json:
+        return {"role": role, "parts": [{"text": text}]}
 
-    def output(self, documents: list[Json]) -> list[Any]:
-        return [_blocks(dig(document, "candidates", 0, "content")) for document in documents]
+    def with_text(self, turn: Json, text: str) -> Json:
+        return turn | {"parts": [*_as_list(turn["parts"]), {"text": text}]}
+
+    def with_text_in_result(self, turn: Json, text: str) -> Json | None:
+        """A result is an object. The text goes at the end of its last text, or in a field of its own."""
+        parts = list(_as_list(turn["parts"]))
+        fields = ((index, name) for index, part in enumerate(parts) for name in part if part[name])
+        *_, (last, name) = (each for each in fields if _snake_name(each[1]) == "function_response")
+
+        result = parts[last][name].get("response") or {}
+        field = next((key for key in reversed(result) if isinstance(result[key], str)), "_")
+        extended = result | {field: result.get(field, "") + text}
+        parts[last] = parts[last] | {name: parts[last][name] | {"response": extended}}
+        return turn | {"parts": parts}
+
+    def with_tool_choice(self, body: Json, choice: str) -> Json:
+        config = {"functionCallingConfig": {"mode": choice.upper()}}
+        return without(body, "tool_config") | {"toolConfig": config}
+
+    def without_distortions(self, body: Json) -> Json:
+        left_out = (*DISTORTING_FIELDS, *_OWN_FORM_FIELDS)
+        config = self.options(body)
+        return _with_config(
+            body, without(config, *(name for name in config if _snake_name(name) in left_out))
+        )
 
     def error_body(self, status: int, code: str, message: str) -> bytes:
         name = _STATUSES.get(status, "UNAVAILABLE" if status >= 500 else _STATUSES[400])
@@ -251,6 +297,7 @@ class Gemini(Dialect):
         return self._below(root.geturl(), path)
 
 
+@functools.lru_cache(maxsize=256)
 def _snake_name(field: str) -> str:
     return _CAPITAL.sub("_", field).lower()
 
@@ -259,65 +306,73 @@ def _snake_case(fields: Json | None) -> Json:
     return {_snake_name(field): value for field, value in (fields or {}).items() if value is not None}
 
 
+def _with_config(body: Json, config: Json) -> Json:
+    return body | {"generation_config" if "generation_config" in body else "generationConfig": config}
+
+
 def _as_list(value: Any) -> list[Any]:
     """The API takes a single object in place of a list."""
     return value if isinstance(value, list) else [value] if value else []
 
 
-def _blocks(turn: Json | None) -> list[Json]:
-    """A turn's parts as Anthropic would spell them."""
-    blocks = []
-    for part in map(_snake_case, _as_list(dig(turn, "parts"))):
-        if call := part.get("function_call") or part.get("function_response"):
-            arguments = call.get("args") or call.get("response")
-            block = {"name": call.get("name"), "input": arguments, "images": call.get("parts")}
-        elif "text" in part:
-            block = {"type": "thinking" if part.get("thought") else "text", "text": part["text"]}
-        else:
-            block = {"type": "other"}
-        blocks.append(block | {"thought_signature": part.get("thought_signature")})
-    return blocks
-
-
-def _read(chunks: list[_Response]) -> Update:
-    candidates = [chunk.candidates[0] for chunk in chunks if chunk.candidates]
-    parts = [part for each in candidates if each.content for part in each.content.parts or ()]
-    last = chunks[-1]
-
-    finish = read_finish(candidates[-1].finish_reason) if candidates else None
-    if "blockReason" in fields_of(last.prompt_feedback):
-        finish = Finish.REFUSAL
-
-    return replace(
-        _read_usage(last.usage_metadata),
-        text="".join(part.text or "" for part in parts if not part.thought),
-        other_output=sum(
-            len(part.text or "") if part.thought else len(part.function_call) + len(part.inline_data)
-            for part in parts
-        ),
-        model=text_or_none(last.model_version),
-        reply_id=text_or_none(last.response_id),
-        finish=finish,
-        error=read_error(last.error),
+def _read_part(part: Json, turn: Turn) -> None:
+    """Read one part of a request's turn."""
+    is_thought, seal = part.get("thought"), part.get("thought_signature")
+    turn.add_reasoning(
+        part.get("text") if is_thought else "", seal, SealKind.THOUGHT_SIGNATURE if seal else None
     )
 
+    if call := part.get("function_call"):
+        turn.add_call(call["name"], call.get("args"), call.get("id"))
+    elif result := part.get("function_response"):
+        turn.add_result(as_text(result.get("response")))
+        for inner in _as_list(result.get("parts")):
+            _read_part(_snake_case(inner), turn)
+    elif file := _snake_case(part.get("inline_data") or part.get("file_data")):
+        kind = as_text(file.get("mime_type")).partition("/")[0]
+        kind = kind if kind in ("image", "audio", "video") else "document"
+        turn.media.append(Media(kind, as_text(file.get("data")), as_text(file.get("file_uri"))))
+    elif not part.keys() <= {"text", "thought", "thought_signature"}:
+        turn.add_other(part)
+    elif not is_thought:
+        turn.add_text(part.get("text"))
 
-def _read_usage(field: Raw) -> Update:
+
+def _read(chunk: _Response, reply: Reply, *, has_counts: bool) -> None:
+    reply.note_names(chunk.response_id, chunk.model_version)
+    reply.note_error(read_error(chunk.error))
+    _read_usage(chunk.usage_metadata, reply, has_counts=has_counts)
+    if "blockReason" in fields_of(chunk.prompt_feedback):
+        reply.note_finish("refusal")
+    if not chunk.candidates:
+        return
+
+    candidate = chunk.candidates[0]
+    reply.note_finish(candidate.finish_reason)
+    reply.is_opaque |= is_set(candidate.grounding_metadata)
+    for part in (candidate.content.parts if candidate.content else None) or ():
+        if (call := part.function_call) and call.name and not call.will_continue:
+            reply.begin_call(ToolCall(call.name or "", text_of(call.args), call.id or ""))
+        elif part.text:
+            (reply.add_thinking if part.thought else reply.add_text)(part.text)
+        elif part.text is None and not part.thought:
+            reply.is_opaque = True
+            reply.other_size += len(part.inline_data)
+        if part.thought_signature:
+            reply.seal_thinking(SealKind.THOUGHT_SIGNATURE, part.thought_signature)
+
+
+def _read_usage(field: Raw, reply: Reply, *, has_counts: bool) -> None:
     """Thoughts are counted beside the answer, and what a server-side tool read beside the prompt."""
-    try:
-        counts = _decode_counts(field) if field else _Counts()
-    except UNREADABLE:
-        counts = _Counts()
+    counts = _decode_counts(field)
     if counts.prompt_token_count is None:
-        return Update()
+        return
 
-    return Update(
-        usage=Usage(
-            counts.prompt_token_count + (counts.tool_use_prompt_token_count or 0),
-            (counts.candidates_token_count or 0) + (counts.thoughts_token_count or 0),
-            counts.thoughts_token_count or 0,  # A count of zero is left out.
-            counts.cached_content_token_count,
-        ),
-        usage_fields=tuple(fields_of(field)),
-        service_tier=counts.service_tier or counts.traffic_type,
+    usage = Usage(
+        counts.prompt_token_count + (counts.tool_use_prompt_token_count or 0),
+        (counts.candidates_token_count or 0) + (counts.thoughts_token_count or 0),
+        counts.thoughts_token_count or 0,  # A count of zero is left out.
+        counts.cached_content_token_count,
     )
+    reply.note_usage(usage if has_counts else None, tuple(fields_of(field)))
+    reply.service_tier = counts.service_tier or counts.traffic_type or reply.service_tier

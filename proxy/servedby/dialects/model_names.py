@@ -65,6 +65,6 @@ def is_agent(name: str) -> bool:
     return bool(_AGENTS.search(name))
 
 
-def same_model(first: str, second: str) -> bool:
+def names_agree(first: str, second: str) -> bool:
     """Whether two names differ only in vendor prefix, tags, date, reasoning mode, spelling or word order."""
     return ModelName.parse(first).base == ModelName.parse(second).base

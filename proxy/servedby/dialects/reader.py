@@ -1,17 +1,29 @@
 """Reads one reply, even if it comes in another dialect than the request's, or wrapped in an envelope."""
 
-from collections.abc import Callable
+import codecs
+import contextlib
+import re
+from collections.abc import Callable, Mapping
 
 import msgspec
 from msgspec import Raw
 
-from servedby.dialects.base import UNREADABLE, Dialect, Update
-from servedby.dialects.decoding import ABSENT
-from servedby.dialects.shape import Shape
+from servedby.dialects.base import Dialect
+from servedby.dialects.decoding import ABSENT, is_crowded
+from servedby.dialects.reply import Reply
+from servedby.dialects.sse import events_of
 from servedby.dialects.table import DIALECTS
 
 # A stream shows its dialect in its first events. After these, the search would only cost time.
 MOST_EVENTS_SEARCHED = 8
+
+_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-oneapi-request-id")
+_STARTS_AS_JSON = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[]")
+
+# Any other error is a bug of ours, and must not pass for a malformed reply.
+_NOT_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+_Read = Callable[[bytes, Reply], None]
 
 
 class _Envelope(msgspec.Struct, gc=False):
@@ -27,76 +39,108 @@ _decode_envelope = msgspec.json.Decoder(_Envelope).decode
 
 
 class ReplyReader:
-    """Has a dialect's two reading methods, and like them never raises."""
+    """Gathers a reply's events, or its one document, in ``reply``. It never raises."""
 
     def __init__(self, dialect: Dialect) -> None:
-        self.dialect = dialect  # The reply's own, once that is known.
-        self.envelope: str | None = None  # The field that holds the reply.
-
-        self._asked = dialect
+        self.reply = Reply(dialect.api)
+        self._dialect = dialect
+        self._envelope: str | None = None  # The field that holds the reply.
         self._searches_left = MOST_EVENTS_SEARCHED
-        self._is_stream = False
-        self._reply_id = ""
-        self._usage_fields: tuple[str, ...] = ()
 
-    @property
-    def is_foreign(self) -> bool:
-        """Whether the SDK of the request's dialect could not read this reply."""
-        return self.envelope is not None or self.dialect is not self._asked
+    def read_event(self, data: bytes) -> bool:
+        """Return whether the event could be read."""
+        reply = self.reply
+        try:
+            inner = (_opened(data, self._envelope) or data) if self._envelope else data
+            self._dialect.read_event(inner, reply)
+            is_read = True
+        except _NOT_JSON:
+            is_read = False
 
-    @property
-    def shape(self) -> Shape:
-        return Shape.of(self.dialect.api, self._is_stream, self._reply_id, self._usage_fields)
-
-    def read_event(self, data: bytes) -> Update:
-        self._is_stream = True
-        update = self.dialect.read_event(_opened(data, self.envelope) or data)
         if self._searches_left:
-            self._searches_left -= 1
-            if _is_recognised(update):
-                self._searches_left = 0
-            else:
-                update = self._search(data, lambda each: each.read_event, _is_recognised) or update
-        return self._note(update)
+            reply.is_stream = True
+            self._searches_left = 0 if _is_recognised(reply) else self._searches_left - 1
+            if not _is_recognised(reply):
+                is_read |= self._search(data, lambda each: each.read_event, _is_recognised)
+        return is_read or self._read_other_event(data)
 
-    def read_reply(self, data: bytes) -> Update:
-        update = self.dialect.read_reply(data)
-        if (update.no_answer or update.malformed) and update.error is None:
-            update = self._search(data, lambda each: each.read_reply, _has_answer) or update
-        return self._note(update)
+    def read_whole(self, data: bytes) -> Reply:
+        """Read a reply that is one JSON document, or the body of an HTTP error."""
+        reply = self.reply
+        try:
+            self._dialect.read_whole(data, reply)
+            reply.has_ended = True
+        except _NOT_JSON:
+            reply.is_malformed = True
+
+        is_unread = (reply.lacks_answer or reply.is_malformed) and reply.error is None
+        if is_unread and self._search(data, lambda each: each.read_whole, _has_answer):
+            reply.is_malformed, reply.has_ended = False, True
+        return reply
+
+    def _read_other_event(self, data: bytes) -> bool:
+        """One event is not JSON by design, and ends the stream. Relays send it in every dialect."""
+        if data.startswith(b"[DONE]"):
+            self.reply.has_ended = True
+            return True
+        # Anything else that is not JSON is a keep-alive. Broken JSON may have held text.
+        self.reply.is_malformed |= data.lstrip().startswith(b"{")
+        return False
 
     def _search(
-        self,
-        data: bytes,
-        reader_of: Callable[[Dialect], Callable[[bytes], Update]],
-        fits: Callable[[Update], bool],
-    ) -> Update | None:
+        self, data: bytes, reader_of: Callable[[Dialect], _Read], fits: Callable[[Reply], bool]
+    ) -> bool:
+        """Look for the dialect and the envelope that fit the data, and read it in those."""
         for envelope in (None, *_Envelope.__struct_fields__):
-            if inner := _opened(data, envelope):
-                for dialect in DIALECTS.values():
-                    if fits(update := reader_of(dialect)(inner)):
-                        self.dialect, self.envelope, self._searches_left = dialect, envelope, 0
-                        return update
-        return None
-
-    def _note(self, update: Update) -> Update:
-        self._reply_id = self._reply_id or update.reply_id or ""
-        # Messages repeats only some of the fields at the end of a stream.
-        if len(update.usage_fields) > len(self._usage_fields):
-            self._usage_fields = update.usage_fields
-        return update
+            inner = _opened(data, envelope) if envelope else data
+            for dialect in DIALECTS.values() if inner else ():
+                trial = Reply(dialect.api)
+                with contextlib.suppress(*_NOT_JSON):
+                    reader_of(dialect)(inner, trial)
+                if fits(trial):
+                    self._dialect, self._envelope, self._searches_left = dialect, envelope, 0
+                    self.reply.api, self.reply.is_foreign = dialect.api, True
+                    reader_of(dialect)(inner, self.reply)
+                    return True
+        return False
 
 
-def _opened(data: bytes, envelope: str | None) -> bytes:
+def read_reply(dialect: Dialect, body: bytes) -> Reply:
+    """Read all of a reply from its bytes, which say whether it is a stream."""
+    reader = ReplyReader(dialect)
+    is_json = starts_as_json(body)
+    for data in [body] if is_json else events_of(body):
+        if is_crowded(data):
+            reader.reply.is_malformed = True
+        elif is_json:
+            reader.read_whole(data.removeprefix(codecs.BOM_UTF8))
+        else:
+            reader.read_event(data)
+
+    reader.reply.is_malformed |= not (is_json or reader.reply.is_stream)
+    return reader.reply
+
+
+def starts_as_json(start: bytes | bytearray) -> bool:
+    """Servers send JSON and streams under any content type, or under none."""
+    return _STARTS_AS_JSON.match(start) is not None
+
+
+def request_id(headers: Mapping[str, str]) -> str | None:
+    """The id under which the provider can look an exchange up, from the headers of its reply."""
+    return next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
+
+
+def _opened(data: bytes, envelope: str) -> bytes:
     try:
-        return bytes(getattr(_decode_envelope(data), envelope)) if envelope else data
-    except UNREADABLE:
+        return bytes(getattr(_decode_envelope(data), envelope))
+    except _NOT_JSON:
         return b""
 
 
-def _has_answer(update: Update) -> bool:
-    return update.has_output or update.finish is not None
+def _has_answer(reply: Reply) -> bool:
+    return reply.output_size > 0 or reply.finish is not None
 
 
-def _is_recognised(update: Update) -> bool:
-    return _has_answer(update) or update.model is not None or update.error is not None
+def _is_recognised(reply: Reply) -> bool:
+    return _has_answer(reply) or reply.model is not None or reply.error is not None

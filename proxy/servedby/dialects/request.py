@@ -5,18 +5,12 @@ from urllib.parse import parse_qs, urlsplit
 
 import msgspec
 
-from servedby.dialects.base import Api, Json, RequestSettings
+from servedby.dialects.base import AZURE_HOSTS, FORM_FIELDS, SAMPLING_FIELDS, Api, Json, RequestSettings
 from servedby.dialects.table import DIALECTS
 
-_AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
 _AWS_HOSTS = (".api.aws", ".amazonaws.com")
 
 KEY_PARAMETERS = ("key", "api_key", "api-key", "access_token")  # In a query, as Gemini allows.
-
-# These go with an app's own key, and are wrong beside any other.
-ACCOUNT_HEADERS = frozenset(
-    {"cookie", "openai-organization", "openai-project", "x-goog-user-project", "x-amz-security-token"}
-)
 
 # Fields that would make answers incomparable with the bank's, by the reason that we give for refusing them.
 _NOT_RAW = {
@@ -25,10 +19,8 @@ _NOT_RAW = {
         "messages input prompt system instructions previous_response_id conversation prediction"
     ),
     "would give the model tools": "tools tool_choice functions function_call mcp_servers web_search_options",
-    "would change how the model samples, and so its fingerprint": (
-        "temperature top_p top_k min_p seed logit_bias frequency_penalty presence_penalty repetition_penalty"
-    ),
-    "would change the form of the answer": "n stop stop_sequences response_format background",
+    "would change how the model samples, and so its fingerprint": " ".join(SAMPLING_FIELDS),
+    "would change the form of the answer": " ".join((*FORM_FIELDS, "background")),
 }
 
 
@@ -60,8 +52,9 @@ def request_body(settings: RequestSettings, prompt: str, rejected: Collection[st
     for field in dialect.optional_fields:
         if field in rejected and field in options:
             value = options.pop(field)
-            if field in dialect.older_names:
-                options[dialect.older_names[field]] = value
+            names = dialect.limit_fields if field in dialect.limit_fields else ()
+            if others := [name for name in names if name in dialect.optional_fields and name not in rejected]:
+                options[others[0]] = value  # The upstream may know the limit by its other name.
 
     for field, value in settings.body.items():
         if value is None:
@@ -85,7 +78,7 @@ def key_headers(url: str, api: Api, key: str, name: str | None = None) -> dict[s
     host = parts.hostname or ""
     if name:
         names: tuple[str, ...] = (name,)
-    elif host.endswith(_AZURE_HOSTS) or "api-version" in parse_qs(parts.query):
+    elif host.endswith(AZURE_HOSTS) or "api-version" in parse_qs(parts.query):
         names = dialect.azure_key_headers
     elif host.endswith(_AWS_HOSTS):
         names = dialect.key_headers[:1]  # Bedrock answers 401 to a request with two.

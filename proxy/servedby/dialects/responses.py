@@ -1,29 +1,29 @@
 """OpenAI's Responses."""
 
+from collections.abc import Iterable
 from types import MappingProxyType
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from servedby.dialects.base import (
-    MALFORMED,
-    NOTHING,
-    UNREADABLE,
-    Api,
-    Dialect,
-    Finish,
-    Json,
-    RequestSettings,
-    Update,
-    is_chosen,
-    not_json,
-    raised_limits,
-    read_finish,
+from servedby.dialects.base import Api, Dialect, Finish, Json, RequestSettings, is_chosen, without
+from servedby.dialects.decoding import (
+    ABSENT,
+    as_text,
+    decoder_of,
+    dig,
+    fields_of,
+    is_set,
+    text_of,
+    text_or_none,
 )
-from servedby.dialects.content import SYSTEM_ROLES, Prompt, dig, fallbacks_of
-from servedby.dialects.decoding import ABSENT, fields_of, is_set, text_or_none
 from servedby.dialects.failures import NO_MESSAGE, openai_error_body, read_error
+from servedby.dialects.reply import Reply
+from servedby.dialects.server_state import is_reference
+from servedby.dialects.settings import Settings, common_settings, output_form
+from servedby.dialects.tools import Tool, decode_list, read_tools, tools_field_of
+from servedby.dialects.turn import Role, SealKind, ToolCall, Turn
 from servedby.dialects.usage import read_usage
 
 _FINAL_STATUSES = {
@@ -33,19 +33,33 @@ _FINAL_STATUSES = {
     "response.failed": "failed",
 }
 
-# With any of these, the server adds to the input or may drop some of it.
-_SERVER_SIDE = ("previous_response_id", "conversation", "prompt", "context_management", "plugins")
+_TEXT_DELTA = "response.output_text.delta"
+
+# The items that call a tool of the app's, each with whether the tool takes any text.
+_CALLS = {"function_call": False, "custom_tool_call": True}
 
 
 class _Part(msgspec.Struct, gc=False):
     type: str | None = None
     text: str | None = None
+    refusal: str | None = None
 
 
 class _Item(msgspec.Struct, gc=False):
     type: str | None = None
     phase: str | None = None
     content: list[_Part] | str | None = None
+    summary: Raw = ABSENT
+    encrypted_content: Raw = ABSENT
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: Raw = ABSENT
+    input: Raw = ABSENT
+
+    @property
+    def parts(self) -> list[_Part]:
+        return self.content if isinstance(self.content, list) else []
 
     @property
     def is_commentary(self) -> bool:
@@ -77,6 +91,7 @@ class _Event(msgspec.Struct, gc=False):
     error: Raw = ABSENT
 
 
+_decode_parts = decoder_of(list[_Part], [])
 _decode_event = msgspec.json.Decoder(_Event).decode
 _decode_response = msgspec.json.Decoder(_Response).decode
 
@@ -89,6 +104,13 @@ class Responses(Dialect):
     companions = ("/input_tokens", "/compact")
     routes = MappingProxyType({path: api})
     turns_field = "input"
+    turns_type = list[Raw] | str
+    limit_fields = ("max_output_tokens",)
+    text_type = "input_text"
+    system_role = "developer"
+    forbids_server_tools = True
+    system_fields = ("instructions",)
+    setting_fields = ("max_output_tokens", "reasoning", "text")
     optional_fields = ("max_output_tokens", "store")
 
     def body(self, settings: RequestSettings, prompt: str) -> Json:
@@ -104,125 +126,146 @@ class Responses(Dialect):
             body["max_output_tokens"] = settings.output_limit
         return body
 
-    def read_event(self, data: bytes) -> Update:
-        try:
-            event = _decode_event(data)
-        except UNREADABLE:
-            return not_json(data)
-
+    def read_event(self, data: bytes, reply: Reply) -> None:
+        event = _decode_event(data)
         kind = event.type or ""
-        if kind == "response.output_text.delta":
-            return Update(text=text_or_none(event.delta) or "")
         if kind.endswith(".delta"):
-            finish = Finish.REFUSAL if kind == "response.refusal.delta" else None
-            return Update(other_output=len(text_or_none(event.delta) or ""), finish=finish)
-        if kind == "error" or (not kind and is_set(event.error)):
-            return Update(error=read_error(event.error) or read_error(event.message) or NO_MESSAGE)
+            _read_delta(kind, text_or_none(event.delta), reply)
+        elif kind == "error" or (not kind and is_set(event.error)):
+            reply.note_error(read_error(event.error) or read_error(event.message) or NO_MESSAGE)
+        elif kind == "response.output_text.done":
+            # It repeats the deltas, but some relays send none.
+            if not (reply.text_size or reply.is_commentary):
+                _read_delta(_TEXT_DELTA, text_or_none(event.text), reply)
+        elif kind == "response.output_item.added" and event.item:
+            reply.is_commentary = event.item.is_commentary
+        elif kind == "response.output_item.done" and event.item:
+            _read_items([event.item], reply)
+        elif event.response or kind in _FINAL_STATUSES:
+            _read_response(event.response or _Response(), _FINAL_STATUSES.get(kind), reply)
 
-        if kind == "response.output_text.done":
-            return Update(repeated_text=text_or_none(event.text) or "")
-        if kind == "response.output_item.added" and event.item:
-            return Update(aside=event.item.is_commentary)
-        if kind == "response.output_item.done" and event.item:
-            return Update(repeated_text=_text(_answer_parts([event.item])), aside=False)
-        if event.response or kind in _FINAL_STATUSES:
-            return _read(event.response or _Response(), _FINAL_STATUSES.get(kind), whole=False)
-        return NOTHING
+    def read_whole(self, data: bytes, reply: Reply) -> None:
+        response = _decode_response(data)
+        _read_response(response, text_or_none(response.status) or "unknown", reply)
+        reply.lacks_answer = response.output is None
 
-    def read_reply(self, data: bytes) -> Update:
-        try:
-            response = _decode_response(data)
-        except UNREADABLE:
-            return MALFORMED
-        return _read(response, text_or_none(response.status), whole=True)
+    def read_turn(self, turn: Any) -> Turn:
+        if isinstance(turn, str):
+            return Turn(Role.USER, texts=[turn])
 
-    def prompt(self, request: Json) -> Prompt:
-        items = request.get("input") or ""
-        has_stored_reasoning = any(
-            dig(item, "type") == "reasoning" and not (item.get("encrypted_content") or item.get("content"))
-            for item in (items if isinstance(items, list) else ())
+        kind = turn.get("type") or "message"
+        is_result = kind.endswith("_output")
+        read = Turn.by(turn.get("role") or ("tool" if is_result else "assistant"))
+        read.declares_tools = bool(turn.get("tools"))
+        if is_reference(turn):
+            read.add_other(turn)
+        elif kind == "message":
+            read.add_content(turn.get("content"))
+        elif kind in _CALLS:
+            arguments, namespace = turn.get("arguments", turn.get("input")), as_text(turn.get("namespace"))
+            read.add_call(
+                turn["name"], arguments, turn.get("call_id"), namespace=namespace, is_freeform=_CALLS[kind]
+            )
+        elif kind.removesuffix("_output") in _CALLS:
+            read.add_result(turn.get("output"))
+        elif kind == "reasoning":
+            words = "".join(part["text"] for part in turn.get("content") or turn.get("summary") or ())
+            seal = turn.get("encrypted_content")
+            read.add_reasoning(words, seal, SealKind.ENCRYPTED if seal else None)
+        else:
+            read.add_other(turn)
+        return read
+
+    def read_settings(self, fields: Json) -> Settings:
+        return common_settings(
+            fields,
+            output_limit=fields.get("max_output_tokens"),
+            effort=dig(fields, "reasoning", "effort"),
+            keeps_reasoning=dig(fields, "reasoning", "context") == "all_turns",
+            is_whole=dig(fields, "reasoning", "mode") != "pro",  # That mode runs the model several times.
+            **output_form(dig(fields, "text", "format")),
         )
-        is_managed = any(map(request.get, _SERVER_SIDE)) or request.get("truncation") == "auto"
-        return Prompt(
-            parts=[request.get("instructions"), items],
-            has_system=bool(request.get("instructions")) or dig(items, 0, "role") in SYSTEM_ROLES,
-            tools=request.get("tools") or [],
-            output_format=dig(request, "text", "format"),
-            # In a mode such as `pro`, the server runs the model several times.
-            is_whole=not (has_stored_reasoning or is_managed or dig(request, "reasoning", "mode") == "pro"),
-            effort=dig(request, "reasoning", "effort"),
-            tier=request.get("service_tier"),
-            fallbacks=fallbacks_of(request),
-        )
 
-    def followed(self, request: Json, text: str, least_limit: int) -> Json | None:
-        given = request["input"]
-        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        # An item of the input can add tools too.
-        tools = [tool for each in (request, *items) for tool in each.get("tools") or ()]
-        if (
-            items[-1].get("role") != "user"
-            or not all(map(_is_run_by_app, tools))
-            or request.get("tool_choice") not in (None, "auto", "none")
-            or dig(request, "text", "format", "type") == "json_schema"
-        ):
-            return None
+    def read_tools(self, field: Raw) -> Iterable[Tool]:
+        return read_tools(decode_list(field))
 
-        body = request | raised_limits(request, least_limit, "max_output_tokens")
-        turn = {"role": "user", "content": [{"type": "input_text", "text": text}]}
-        return body | {"input": [*items, turn], "store": False}
+    def tools_in_turn(self, turn: Raw) -> Iterable[Tool]:
+        return self.read_tools(tools_field_of(turn))
 
-    def output(self, documents: list[Json]) -> list[Any]:
-        """Some relays leave the items out of a stream's last event."""
-        done = [each.get("item") for each in documents if each.get("type") == "response.output_item.done"]
-        deltas = [each.get("delta") for each in documents if str(each.get("type")).endswith(".delta")]
-        return done or documents[-1].get("output") or dig(documents[-1], "response", "output") or deltas
+    def new_turn(self, text: str, role: str = "user") -> Json:
+        return {"type": "message", "role": role, "content": self._extended([], text)}
+
+    def with_text_in_result(self, turn: Json, text: str) -> Json | None:
+        output = turn.get("output")
+        takes_text = isinstance(output, str) or turn["type"].removesuffix("_output") in _CALLS
+        is_json = turn["type"] == "local_shell_call_output"
+        return turn | {"output": self._extended(output, text)} if takes_text and not is_json else None
+
+    def without_distortions(self, body: Json) -> Json:
+        body = super().without_distortions(body) | {"store": False}
+        if text := body.get("text"):
+            body["text"] = without(text, "format")
+        return body
 
     def error_body(self, status: int, code: str, message: str) -> bytes:
         return openai_error_body(status, code, message)
 
 
-def _is_run_by_app(tool: Json) -> bool:
-    if tool["type"] == "namespace":
-        return all(map(_is_run_by_app, tool["tools"]))
-    return tool["type"] in ("function", "custom", "local_shell", "apply_patch")
+def _read_delta(kind: str, piece: str | None, reply: Reply) -> None:
+    if not piece:
+        return
+    if kind == _TEXT_DELTA:
+        reply.add_text(piece)
+    elif kind.startswith("response.reasoning"):
+        reply.add_thinking(piece)
+    elif kind == "response.refusal.delta":
+        reply.add_refusal(piece)
+    else:
+        reply.other_size += len(piece)  # A call is read from its finished item, as clients do.
 
 
-def _read(response: _Response, status: str | None, *, whole: bool) -> Update:
-    parts = _answer_parts(response.output or [])
+def _read_response(response: _Response, status: str | None, reply: Reply) -> None:
+    """``status`` is None for a response that is still being written."""
+    reply.note_names(response.id, response.model)
+    reply.service_tier = text_or_none(response.service_tier) or reply.service_tier
+    reply.note_usage(read_usage(response.usage), tuple(fields_of(response.usage)))
+    reply.note_error(read_error(response.error) or (NO_MESSAGE if status == "failed" else None))
 
-    finish = None
-    if any(part.type == "refusal" for part in parts):
-        finish = Finish.REFUSAL
-    elif "incomplete" in (status, text_or_none(response.status)):
-        details = response.incomplete_details or _IncompleteDetails()
-        finish = read_finish(details.reason) or Finish.OTHER
+    if status is not None:
+        # A stream's last event repeats its items. Relays may send them only there, or only before.
+        has_come = {"reasoning": reply.has_seal} | dict.fromkeys(_CALLS, reply.has_calls)
+        _read_items([item for item in response.output or () if not has_come.get(item.type or "")], reply)
+        reply.has_ended = True
+
+    if "incomplete" in (status, text_or_none(response.status)):
+        reply.note_finish((response.incomplete_details or _IncompleteDetails()).reason or "incomplete")
     elif status == "completed":
-        finish = Finish.STOP
-
-    return Update(
-        text=_text(parts) if whole else "",
-        repeated_text="" if whole else _text(parts),
-        usage=read_usage(response.usage),
-        usage_fields=tuple(fields_of(response.usage)),
-        service_tier=text_or_none(response.service_tier),
-        model=text_or_none(response.model),
-        reply_id=text_or_none(response.id),
-        finish=finish,
-        no_answer=whole and response.output is None,
-        end=whole or status is not None,
-        error=read_error(response.error) or (NO_MESSAGE if status == "failed" else None),
-    )
+        reply.note_finish(status)
 
 
-def _answer_parts(items: list[_Item]) -> list[_Part]:
-    return [
-        part
-        for item in items
-        if item.type == "message" and not item.is_commentary and isinstance(item.content, list)
-        for part in item.content
-    ]
+def _read_items(items: list[_Item], reply: Reply) -> None:
+    """Read finished items. Their words count only if none of that kind came before, as deltas."""
+    has_text, has_commentary, has_thinking = reply.text_size > 0, reply.has_commentary, reply.is_thinking
+    has_refusal = reply.finish is Finish.REFUSAL
 
-
-def _text(parts: list[_Part]) -> str:
-    return "".join(part.text or "" for part in parts if part.type == "output_text")
+    for item in items:
+        if item.type == "message":
+            reply.is_commentary = item.is_commentary
+            for part in item.parts:
+                if part.type == "refusal" and not has_refusal:
+                    reply.add_refusal(part.refusal or "")
+                elif part.type == "output_text" and not (has_commentary if item.is_commentary else has_text):
+                    _read_delta(_TEXT_DELTA, part.text, reply)
+        elif item.type == "reasoning":
+            words = "".join(part.text or "" for part in item.parts or _decode_parts(item.summary))
+            if words and not has_thinking:
+                reply.add_thinking(words)
+            if seal := text_or_none(item.encrypted_content):
+                reply.seal_thinking(SealKind.ENCRYPTED, seal)
+        elif item.type in _CALLS:
+            arguments = text_of(item.arguments or item.input)
+            names = (item.call_id or "", item.namespace or "")
+            reply.begin_call(ToolCall(item.name or "", arguments, *names, is_freeform=_CALLS[item.type]))
+        else:
+            reply.is_opaque = True
+    reply.is_commentary = False

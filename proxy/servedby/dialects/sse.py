@@ -70,6 +70,12 @@ class SseParser:
         return lines
 
 
+def events_of(stream: bytes) -> list[bytes]:
+    """The data of each event in a whole stream."""
+    parser = SseParser(len(stream))
+    return parser.feed(stream) + parser.finish()
+
+
 def _with_line(data: bytes | bytearray, value: bytes) -> bytearray:
     """Nearly every event is one line and stays bytes. A longer one grows in place."""
     grown = data if isinstance(data, bytearray) else bytearray(data)

@@ -1,9 +1,12 @@
 """Token counts. Relays mix OpenAI's spelling with Anthropic's, so one reader takes both."""
 
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import msgspec
+from msgspec import Raw
 from msgspec.structs import astuple
+
+from servedby.dialects.decoding import ABSENT, decoder_of
 
 # Far above any context window, and low enough that counts fit a 32-bit column.
 MOST_TOKENS = 500_000_000
@@ -18,21 +21,23 @@ class Usage(msgspec.Struct, frozen=True, gc=False):
     output_tokens: int | None = None  # Reasoning included.
     reasoning_tokens: int | None = None
     cached_tokens: int | None = None  # The part of the input that was read from a cache.
+    cache_write_tokens: int | None = None  # The part of the input that was written to one.
+    cost: float | None = None  # What the reply itself says that it cost.
 
     def merge(self, later: "Usage | None") -> "Usage":
         """Counts in a stream are cumulative, but some servers repeat one as zero, so the larger stands."""
         if later is None:
             return self
-        return Usage(
-            _larger(self.input_tokens, later.input_tokens),
-            _larger(self.output_tokens, later.output_tokens),
-            _larger(self.reasoning_tokens, later.reasoning_tokens),
-            _larger(self.cached_tokens, later.cached_tokens),
-        )
+        return Usage(*map(_larger, astuple(self), astuple(later)))
+
+
+NO_USAGE = Usage()
 
 
 class _Details(msgspec.Struct):
     cached_tokens: Count = None
+    cache_write_tokens: Count = None
+    cache_creation_tokens: Count = None  # LiteLLM's name for the same.
     reasoning_tokens: Count = None
     thinking_tokens: Count = None
 
@@ -59,12 +64,23 @@ class _Reported(msgspec.Struct):
     num_cached_tokens: Count = None
     cached_tokens: Count = None
 
+    # OpenRouter's and Perplexity's, DeepInfra's, and xAI's.
+    cost: Raw = ABSENT
+    estimated_cost: Raw = ABSENT
+    cost_in_usd_ticks: Raw = ABSENT
 
+
+class _Costs(msgspec.Struct):
+    total_cost: float | None = None
+
+
+_TICKS_IN_A_DOLLAR = 1e10
+_decode_cost = decoder_of(cast(type[float | _Costs | None], float | _Costs | None), None)
 _NO_DETAILS = _Details()
 _decode = msgspec.json.Decoder(_Reported, strict=False).decode
 
 
-def read_usage(field: msgspec.Raw) -> Usage | None:
+def read_usage(field: Raw) -> Usage | None:
     """Read a ``usage`` field. None if there is none, or if its counts can't be true."""
     if len(field) <= len(b"null"):
         return None
@@ -77,12 +93,16 @@ def read_usage(field: msgspec.Raw) -> Usage | None:
     for iteration in reported.iterations or ():
         if iteration.type == "compaction":  # Anthropic bills these, but leaves them out of the totals.
             usage = Usage(*map(_sum, astuple(usage), astuple(_usage(iteration))))
-    return usage if max([0, *filter(None, astuple(usage))]) <= MOST_TOKENS else None
+    return usage if max(usage.input_tokens or 0, usage.output_tokens or 0) <= MOST_TOKENS else None
 
 
 def _usage(reported: _Reported) -> Usage:
+    of_input = reported.prompt_tokens_details or reported.input_tokens_details or _NO_DETAILS
+    cache_writes = _larger(
+        reported.cache_creation_input_tokens, of_input.cache_write_tokens, of_input.cache_creation_tokens
+    )
     cached = _larger(
-        (reported.prompt_tokens_details or reported.input_tokens_details or _NO_DETAILS).cached_tokens,
+        of_input.cached_tokens,
         reported.cache_read_input_tokens,
         reported.prompt_cache_hit_tokens,
         reported.num_cached_tokens,
@@ -104,12 +124,29 @@ def _usage(reported: _Reported) -> Usage:
         read, left_out = read + rest, 0
     elif rest > 0:  # Gemini counts thinking only in the total, and xAI beside the completion.
         written, reasoning = _sum(written, rest), reasoning or rest
-    elif reasoning and reasoning > (written or 0):  # Then it can't be a part of the completion.
-        written = _sum(written, reasoning)
-    return Usage(None if read is None else read + left_out, written, reasoning, cached)
+    elif reasoning and reasoning > (written or 0):
+        if read and written and reported.total_tokens == read + written:
+            reasoning = written  # The total shows that it was not billed beside the completion.
+        else:
+            written = _sum(written, reasoning)
+    read = None if read is None else read + left_out
+    return Usage(read, written, reasoning, cached, cache_writes, _cost(reported))
 
 
-def _larger(*counts: int | None) -> int | None:
+def _cost(reported: _Reported) -> float | None:
+    stated = reported.cost or reported.estimated_cost
+    if not (stated or reported.cost_in_usd_ticks):
+        return None
+
+    cost = _decode_cost(stated or reported.cost_in_usd_ticks)
+    if isinstance(cost, _Costs):
+        cost = cost.total_cost
+    if cost is not None and not stated:
+        cost /= _TICKS_IN_A_DOLLAR
+    return cost if cost is not None and 0 <= cost <= MOST_TOKENS else None
+
+
+def _larger(*counts: Any) -> Any:
     largest = None
     for count in counts:  # A generator would cost each forwarded reply several times as much.
         if count is not None and (largest is None or count > largest):

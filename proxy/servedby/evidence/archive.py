@@ -5,6 +5,7 @@ import io
 import re
 import zipfile
 import zlib
+from collections.abc import Iterable
 from typing import IO, TypeVar
 
 import msgspec
@@ -18,12 +19,14 @@ SCHEMA = "servedby-evidence"
 VERSION = 1
 MANIFEST = "manifest.json"
 
-# Both sides keep to these, so that whatever was exported can be verified. A year of a target is about 35 MB.
+# Both sides keep to these, so that whatever was exported can be verified. A busy year is about 200 MB.
 MAX_ARCHIVE_BYTES = 512 * MIB
 MAX_INFLATED_BYTES = 2048 * MIB
 MAX_MEMBER_BYTES = 64 * MIB
 MAX_JSON_BYTES = 16 * MIB  # Decoded, it can take thirty times as much.
 MAX_MEMBERS = 10_000
+
+COMPRESSION = 3  # The usual level takes much longer, and saves little.
 
 _DIRECTORY_RECORD = b"PK\x01\x02"
 _DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError)
@@ -68,7 +71,7 @@ class ArchiveWriter:
 
 
 class Archive:
-    """Opening one checks its limits and every digest, and raises UserError with the member's name."""
+    """Opening one checks its limits, and reading a member checks its digest. Both raise UserError."""
 
     def __init__(self, data: bytes) -> None:
         # zipfile lists every member before we can count them, which a crafted directory makes dear.
@@ -81,7 +84,15 @@ class Archive:
 
         self._names = _checked_names([member for member in self._zip.infolist() if not member.is_dir()])
         self.manifest = self._read_manifest()
-        self._check_digests()
+        if unlisted := self._names - {MANIFEST, *self.manifest.sha256}:
+            raise UserError(f"{min(unlisted)}: not in the manifest")
+
+    def check_digests(self) -> None:
+        for name in self.manifest.sha256:
+            self.read(name)
+
+    def size_of(self, names: Iterable[str]) -> int:
+        return sum(self._zip.getinfo(name).file_size for name in names)
 
     def names_in(self, folder: str) -> list[str]:
         return sorted(name for name in self._names if name.startswith(folder))
@@ -91,9 +102,13 @@ class Archive:
             raise UserError(f"{name}: missing from the archive")
         try:
             with self._zip.open(name) as member:
-                return member.read(MAX_MEMBER_BYTES)
+                data = member.read(MAX_MEMBER_BYTES)
         except _DAMAGED as error:
             raise UserError(f"{name}: damaged ({error})") from error
+
+        if name != MANIFEST and hashlib.sha256(data).hexdigest() != self.manifest.sha256[name]:
+            raise UserError(f"{name}: changed since the export; its digest is not the manifest's")
+        return data
 
     def decode(self, name: str, kind: type[T]) -> T:
         return decode_json(self.read(name), kind, name)
@@ -108,13 +123,6 @@ class Archive:
             )
         return self.decode(MANIFEST, Manifest)
 
-    def _check_digests(self) -> None:
-        if unlisted := self._names - {MANIFEST, *self.manifest.sha256}:
-            raise UserError(f"{min(unlisted)}: not in the manifest")
-        for name, digest in self.manifest.sha256.items():
-            if hashlib.sha256(self.read(name)).hexdigest() != digest:
-                raise UserError(f"{name}: changed since the export; its digest is not the manifest's")
-
 
 def file_name(target: str, at: float) -> str:
     plain = re.sub(r"[^A-Za-z0-9.]+", "-", target).strip("-.")[:80] or "target"
@@ -122,7 +130,7 @@ def file_name(target: str, at: float) -> str:
 
 
 def new_zip(file: IO[bytes]) -> zipfile.ZipFile:
-    return zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED)
+    return zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=COMPRESSION)
 
 
 def readable(document: object) -> bytes:

@@ -14,6 +14,8 @@ _LONGEST_QUOTE = 60
 
 def first_difference(recorded: object, recomputed: object) -> str | None:
     """Name the first field in which two values differ, and give both versions of it."""
+    if recorded == recomputed:  # On the machine that recorded it, nearly everything is.
+        return None
     return _difference(msgspec.to_builtins(recorded), msgspec.to_builtins(recomputed), "")
 
 

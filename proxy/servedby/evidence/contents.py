@@ -10,9 +10,9 @@ from servedby.audit.journal import Entry, Round, probes_of
 from servedby.dialects.base import Json
 from servedby.dialects.request import request_body
 from servedby.dialects.usage import Usage
-from servedby.record.documents import Incident
+from servedby.incidents.documents import Incident
 from servedby.store.journal import ROUND
-from servedby.store.traffic import TrafficTotal
+from servedby.totals import Totals
 from servedby.web.markup import moment
 
 SUMMARY = "summary.json"
@@ -43,9 +43,8 @@ class ArchiveSummary(msgspec.Struct, frozen=True):
     probes: dict[str, int]  # By outcome.
     probe_input_tokens: int
     probe_output_tokens: int
-    traffic: TrafficTotal  # What apps sent to this model, with up to an hour more at either end.
+    traffic: Totals  # What apps sent to this model, with up to an hour more at either end.
 
-    probes_without_endpoint: int = 0  # In the whole archive. Version 0.1 recorded none.
     follows_restart: bool = False  # The period was cut to begin where the target was reconfigured.
     incidents: list[Incident] = []
 
@@ -78,7 +77,7 @@ class JournalTotals:
 
     def __init__(self, since: float) -> None:
         self._since = since
-        self.rounds = self.input_tokens = self.output_tokens = self.without_endpoint = 0
+        self.rounds = self.input_tokens = self.output_tokens = 0
         self.last_round: Round | None = None
         self.outcomes: Counter[str] = Counter()
         self.kinds: Counter[str] = Counter()
@@ -88,7 +87,6 @@ class JournalTotals:
         for entry in entries:
             probes = probes_of(entry)
             self.endpoints.update(probe.endpoint for probe in probes if probe.endpoint)
-            self.without_endpoint += sum(not probe.endpoint for probe in probes if probe.attempts)
             if entry.at < self._since:
                 continue
 
@@ -99,6 +97,15 @@ class JournalTotals:
             if isinstance(entry.cause, Round):
                 self.rounds, self.last_round = self.rounds + 1, entry.cause
 
+    def extend(self, later: "JournalTotals") -> None:
+        self.rounds += later.rounds
+        self.input_tokens += later.input_tokens
+        self.output_tokens += later.output_tokens
+        self.last_round = later.last_round or self.last_round
+        self.outcomes += later.outcomes
+        self.kinds += later.kinds
+        self.endpoints |= later.endpoints
+
 
 def journal_name(start: int) -> str:
     return f"{JOURNAL}{start:010}.json"
@@ -106,6 +113,10 @@ def journal_name(start: int) -> str:
 
 def probes_name(start: int) -> str:
     return f"{PROBES}{start:010}.json"
+
+
+def requests_name(start: int) -> str:
+    return f"requests/{start:010}.csv"
 
 
 def bank_name(digest: str) -> str:

@@ -6,7 +6,8 @@ import msgspec
 from sqlalchemy import Connection
 
 from servedby import __version__
-from servedby.audit.journal import METHODS, Restart, decode_entry
+from servedby.audit.bookkeeping import earlier_upstream
+from servedby.audit.journal import METHODS, Entry, decode_entry
 from servedby.audit.status import TargetView
 from servedby.bank.bank import Bank
 from servedby.config.values import Duration
@@ -15,8 +16,9 @@ from servedby.evidence import contents
 from servedby.evidence.archive import ArchiveWriter, new_zip, readable
 from servedby.evidence.contents import ArchiveSubject, ArchiveSummary
 from servedby.evidence.report import ReportFacts, write_report
-from servedby.record.documents import Incident
-from servedby.record.report import incidents_since
+from servedby.evidence.requests import has_traffic_alert, requests_csv
+from servedby.incidents.documents import Incident
+from servedby.incidents.incident import evidence_period, incidents_since
 from servedby.store import journal, traffic
 from servedby.web.markup import moment
 
@@ -38,7 +40,7 @@ class _Scope(msgspec.Struct, frozen=True):
 
 def period_of(connection: Connection, view: TargetView, incident: str) -> tuple[float, float]:
     name = view.target.name
-    found = incidents_since(connection, [view], 0)[name]
+    found = incidents_since(connection, [view.target], 0, view.now)[name]
     if not found:
         raise NoEvidence(f"{name} has had no incident")
 
@@ -49,16 +51,32 @@ def period_of(connection: Connection, view: TargetView, incident: str) -> tuple[
         raise NoEvidence(
             f"{name} has no incident {incident[:40]!r}; give a number up to {found[-1].id}, or `latest`"
         )
-    return chosen.started_at, chosen.ended_at or view.now
+
+    # An incident that follow-ups found may lie between two rounds. The one before shows what the probes got.
+    since, until = evidence_period(chosen.spells, view.now)
+    return journal.round_before(connection, name, since), until
 
 
 def export(
-    connection: Connection, file: IO[bytes], view: TargetView, bank: Bank | None, since: float, until: float
+    connection: Connection,
+    file: IO[bytes],
+    view: TargetView,
+    bank: Bank | None,
+    currency: str | None,
+    since: float,
+    until: float,
 ) -> None:
     # Caught here, or a full disk would be taken for a fault of the database.
     try:
         with new_zip(file) as zip_file:
-            _fill(ArchiveWriter(zip_file), connection, view, bank, _scope(connection, view, since, until))
+            _fill(
+                ArchiveWriter(zip_file),
+                connection,
+                view,
+                bank,
+                currency,
+                _scope(connection, view, since, until),
+            )
         file.flush()
     except OSError as error:
         raise UserError(f"cannot write the archive in data_dir: {error.strerror}") from error
@@ -72,13 +90,17 @@ def _scope(connection: Connection, view: TargetView, since: float, until: float)
     first, stop = max(positions.start, start or 0), positions.stop
 
     if later := [position for position, _ in restarts if start is None or position > start]:
-        cause = decode_entry(journal.read_entry(connection, name, later[0]) or "").cause
-        upstream, stop = cause.earlier_upstream if isinstance(cause, Restart) else "", min(stop, later[0])
+        upstream, stop = earlier_upstream(connection, name, later[0]), min(stop, later[0])
     return _Scope(max(since, started_at), until, range(first, stop), start, started_at > since, upstream)
 
 
 def _fill(
-    archive: ArchiveWriter, connection: Connection, view: TargetView, bank: Bank | None, scope: _Scope
+    archive: ArchiveWriter,
+    connection: Connection,
+    view: TargetView,
+    bank: Bank | None,
+    currency: str | None,
+    scope: _Scope,
 ) -> None:
     target = view.target
     incidents = _incidents_in(connection, view, scope)
@@ -107,24 +129,26 @@ def _fill(
         probe_input_tokens=totals.input_tokens,
         probe_output_tokens=totals.output_tokens,
         traffic=traffic.total(connection, scope.upstream, model, scope.since, scope.until),
-        probes_without_endpoint=totals.without_endpoint,
         follows_restart=scope.was_cut,
         incidents=incidents,
     )
     points = journal.timeline(connection, target.name, scope.since, last=scope.positions[-1])
     archive.add(contents.SUMMARY, readable(summary))
-    archive.add(contents.REPORT, write_report(summary, facts, points, view.fresh_for, bank).encode())
+    archive.add(
+        contents.REPORT, write_report(summary, facts, points, view.fresh_for, bank, currency).encode()
+    )
     archive.seal(__version__, METHODS)
 
 
 def _incidents_in(connection: Connection, view: TargetView, scope: _Scope) -> list[Incident]:
-    found = incidents_since(connection, [view], scope.since)[view.target.name]
+    found = incidents_since(connection, [view.target], scope.since, view.now)[view.target.name]
     return [each for each in found if each.first_bad_at <= scope.until]
 
 
 def _add_journal(
     archive: ArchiveWriter, connection: Connection, name: str, scope: _Scope, facts: ReportFacts
 ) -> None:
+    unlisted: list[Entry] = []  # The last segment's entries, unless its requests are in the archive.
     for state, documents in journal.segments(connection, name, scope.positions):
         entries = [decode_entry(text) for text in documents]
 
@@ -137,6 +161,13 @@ def _add_journal(
         segment = {"state": msgspec.Raw(state), "entries": [msgspec.Raw(text) for text in documents]}
         archive.add(contents.journal_name(entries[0].position), msgspec.json.encode(segment))
         archive.add(contents.probes_name(entries[0].position), readable(contents.probe_copies(entries)))
+
+        # An alarm also rests on the requests from just before it was raised.
+        has_alert = has_traffic_alert(entries)
+        if has_alert and (listed := requests_csv(unlisted + entries)):
+            archive.add(contents.requests_name(entries[0].position), listed)
+            facts.has_requests = True
+        unlisted = [] if has_alert else entries
 
 
 def _why_empty(view: TargetView, scope: _Scope) -> str:

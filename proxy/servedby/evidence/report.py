@@ -7,14 +7,15 @@ import msgspec
 
 from servedby import __version__
 from servedby.audit import histogram
-from servedby.audit.incidents import Basis
 from servedby.audit.journal import METHODS, Entry, FollowUpSent, Round, probes_of
 from servedby.bank.bank import Bank
+from servedby.detectors.alert import Alert
 from servedby.detectors.verdict import Event
 from servedby.evidence.contents import ArchiveSummary, JournalTotals, earlier_evidence, probes_name
 from servedby.fingerprint.scoring import Analysis
-from servedby.record import sentences
-from servedby.record.documents import Incident
+from servedby.incidents import sentences
+from servedby.incidents.documents import Incident
+from servedby.incidents.spell import DRIFT, FOLLOW_UPS, IDENTITY
 from servedby.store.journal import NO_EVIDENCE, Point
 from servedby.web.habits import habits
 from servedby.web.markup import render, stylesheet
@@ -22,15 +23,17 @@ from servedby.web.timeline import timeline
 
 MOST_EVENTS = 200
 MOST_CITATIONS = 60
+MOST_ENDED_ALERTS = 20
 IDS_A_SPELL = 6
 LEAD_UP = 3  # Entries with probes before an event, which are what it rests on.
+
+_SHOWN_BY = {IDENTITY: Round, DRIFT: Round, FOLLOW_UPS: FollowUpSent}  # By a spell's basis.
 
 CANNOT_SHOW = (
     "That the answers came from this provider. Providers sign nothing, and whoever holds an archive can "
     "rebuild all of it. The provider can look up the request ids in its own logs.",
-    "Which model served any one request of an app. Only probes and follow-ups are fingerprinted; other "
-    "traffic is judged by the names and counts that its replies report. A relay that spots the challenge "
-    "and forges its counts can cheat.",
+    "Which model served any one request of an app. Only probes and follow-ups are fingerprinted. Other "
+    "traffic is judged by its names, counts and signatures, and a relay that forges all of them can cheat.",
     "Certainty. Verdicts are statistical, near-twins can't be told apart, and a bank can be mislabelled.",
     "Why a model changed. A vendor's own update can look like a swap.",
 )
@@ -58,10 +61,13 @@ class ReportFacts:
         self._recent: deque[Citation] = deque(maxlen=LEAD_UP + 1)
         self._cited: dict[int, Citation] = {}
 
+        self._proven: dict[tuple[str, float], tuple[float, Alert]] = {}  # By kind and start.
+
         self.totals = JournalTotals(since)
         self.banks: set[str] = set()
         self.last: Entry | None = None
         self.evidence_at: float | None = None
+        self.has_requests = False
         self.event_count = 0
         self.events: deque[Event] = deque(maxlen=MOST_EVENTS)
         self.rounds: deque[Entry] = deque(maxlen=histogram.FINGERPRINT_ANSWERS)
@@ -85,6 +91,9 @@ class ReportFacts:
                 self.rounds.append(entry)
             if probes_of(entry):
                 self._cite(entry, has_evidence, probes_name(segment[0].position))
+            for alert in entry.verdict.alerts:
+                if alert.proof:
+                    self._proven[alert.kind, alert.since] = entry.at, alert
             if entry.events:
                 self.events.extend(entry.events)
                 self.event_count += len(entry.events)
@@ -95,6 +104,12 @@ class ReportFacts:
         """The entries that led up to events, and the latest ones, oldest first."""
         return list((self._cited | {each.position: each for each in self._recent}).values())[-MOST_CITATIONS:]
 
+    @property
+    def ended_alerts(self) -> list[tuple[float, Alert]]:
+        """The alerts with a proof that no longer stand, each with the time when it last stood."""
+        standing = {(each.kind, each.since) for each in self.last.verdict.alerts} if self.last else set()
+        return [each for key, each in self._proven.items() if key not in standing][-MOST_ENDED_ALERTS:]
+
     def _cite(self, entry: Entry, has_evidence: bool, member: str) -> None:
         state = entry.verdict.identity if isinstance(entry.cause, Round) else entry.verdict.traffic
         ids = [probe.request_id for probe in probes_of(entry)]
@@ -104,7 +119,7 @@ class ReportFacts:
         )
 
         for spell in self._spells:
-            shows_it = isinstance(entry.cause, FollowUpSent if spell.basis is Basis.FOLLOW_UPS else Round)
+            shows_it = isinstance(entry.cause, _SHOWN_BY.get(spell.basis, ()))
             if shows_it and has_evidence and spell.first_bad_at <= entry.at <= spell.last_bad_at:
                 quoted = self.spell_ids[spell.incident, spell.number]
                 quoted[:] = [*quoted, *filter(None, ids)][:IDS_A_SPELL]
@@ -113,7 +128,12 @@ class ReportFacts:
 
 
 def write_report(
-    summary: ArchiveSummary, facts: ReportFacts, points: Sequence[Point], fresh_for: float, bank: Bank | None
+    summary: ArchiveSummary,
+    facts: ReportFacts,
+    points: Sequence[Point],
+    fresh_for: float,
+    bank: Bank | None,
+    currency: str | None,
 ) -> str:
     expected = facts.rounds[-1].verdict.expected
     fingerprint = histogram.fingerprint(reversed(facts.bad_rounds or facts.rounds), bank, expected)
@@ -121,7 +141,8 @@ def write_report(
         __package__,
         "report.html",
         stylesheet=stylesheet(),
-        say=sentences,
+        tell=sentences,
+        currency=currency,
         summary=summary,
         facts=facts,
         is_stale=facts.evidence_at is None or summary.until - facts.evidence_at > fresh_for,

@@ -16,7 +16,7 @@ from servedby.fingerprint.drift import ORDINARY_LEVEL, SUSPECT_LEVEL
 from servedby.fingerprint.identity import IdentityState, identity_of
 from servedby.fingerprint.packing import Packed, unpack
 from servedby.fingerprint.permutation import ROUGHLY, Gram, smallest_level
-from servedby.fingerprint.reading import NOT_MODEL, Reading, same_model
+from servedby.fingerprint.reading import NOT_MODEL, Reading, are_alike
 from servedby.fingerprint.scoring import POOL_SIZE, Scorer
 
 # The line for a change: the least that six answers can show against a full set of settled ones.
@@ -68,7 +68,7 @@ class ChangeTests:
 
     def is_back(self, departure: Departure, new: Reading, answers: Sequence[Packed]) -> bool:
         """By name, or else by habits: `unknown` names no model, and a new bank may rename the old one."""
-        if new.family and same_model(departure.before.label, new.label, self.scorer):
+        if new.family and are_alike(departure.before.label, new.label, self.scorer):
             return True
 
         alike = SUSPECT_LEVEL if new.label == departure.before.label else ORDINARY_LEVEL

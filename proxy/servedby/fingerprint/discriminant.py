@@ -2,33 +2,44 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from servedby.fingerprint import features
-from servedby.fingerprint.calibration import Calibration, calibrate, rival_leads
-from servedby.fingerprint.challenges import COUNTS
+from servedby.fingerprint.calibration import Calibration, calibrate
 from servedby.fingerprint.features import Integers, Rows
-from servedby.fingerprint.fitting import Linear, assign_folds, fit_linear, hold_out, likeness_of
+from servedby.fingerprint.fitting import (
+    Linear,
+    Scale,
+    assign_folds,
+    describe_bank,
+    fit_linear,
+    hold_out,
+    likeness_of,
+)
+from servedby.fingerprint.habits import FaintHabits, fit_habits
 from servedby.fingerprint.numbers import LARGEST, Numbers
+from servedby.fingerprint.pairs import best_rival
 from servedby.fingerprint.ranking import Ranking, analyse_round, smoothed_shares
 from servedby.fingerprint.scoring import MECHANICAL, POOL_SIZE, STRONGEST_ODDS, Analysis, Evidence, Model
-from servedby.fingerprint.screen import ONE_IN_A_MILLION, follows_rule, is_mechanical
+from servedby.fingerprint.screen import ONE_IN_A_MILLION, is_mechanical, seems_random
 
-# Raise this with any change to the features, the fit or the calibration: cached fits are keyed by it.
-FIT_VERSION = 8
+# Raise this with any change to the features, the fit or the calibration. Cached fits are keyed by it.
+FIT_VERSION = 10
 
-# Halfway from the bank's average to a model.
-LOWEST_PLAIN_LINE = 0.5
-
-# A channel may take an answer this far below its model's line of likeness. If no rival leads, such an
-# answer is no match, and no evidence of another model either.
+# Another host or effort may take an answer this far below its model's line of likeness. Unless a rival
+# explains it better, such an answer is no match, and no evidence of another model either.
 UNUSUAL_REACH = 0.25
 
-# A family is not named if one group of features prefers another by over this share of the whole lead.
-MOST_DISSENT = 0.2
+# In a bank of few models, `novelty` has little to go by. Below this likeness, a round is always unknown.
+LOWEST_LIKENESS = 0.35
+
+# One generator's list in twenty shows habits this strong, in standard deviations. Such a list is not held
+# against a model whose own lists can seem random.
+TRACE_OF_HABITS = 1.65
 
 _STORED_NUMBER = np.dtype("<f4")
 
@@ -37,44 +48,36 @@ class ReferenceAnswer(msgspec.Struct, frozen=True):
     model: Model
     environment: str
     numbers: Numbers
+    run: str = ""  # The batch. A model's runs may differ in host or in reasoning effort.
 
 
-class _Stored(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Parameters:
+    """All that a fit learns."""
+
     version: int
     models: tuple[Model, ...]
+    counts: Rows  # Of each value, for each model.
+    scale: Scale
+    linears: tuple[Linear, ...]  # For each of `features.VIEWS`. The first ranks the models.
     calibration: Calibration
-    plain: dict[int, float]
-    counts: bytes
-    mean: bytes
-    scale: bytes
-    weights: bytes
-    lengths: bytes
-    reach: bytes
+    habits: tuple[FaintHabits, ...]
+    plain: tuple[int, ...]  # The models that have written lists which seem random.
 
 
 class Discriminant:
     name = "discriminant"
 
-    def __init__(
-        self,
-        models: Sequence[Model],
-        counts: Rows,
-        linear: Linear,
-        calibration: Calibration,
-        plain: dict[int, float],
-    ) -> None:
-        """``plain`` maps each model whose lists can seem random to the likeness that clears such a list."""
-        self._plain = plain
-        self.models = tuple(models)
-        self.calibration = calibration
-        self._counts = counts
-        self._linear = linear
-        self._shares = smoothed_shares(counts.astype(np.float64))
-        self._families = np.array([model.family for model in models])
-        self._index = {model.id: index for index, model in enumerate(models)}
+    def __init__(self, parameters: Parameters) -> None:
+        self.models = parameters.models
+        self.calibration = parameters.calibration
+        self._fit = parameters
+        self._lengths = [linear.lengths for linear in parameters.linears]
+        self._shares = smoothed_shares(parameters.counts.astype(np.float64))
+        self._index = {model.id: index for index, model in enumerate(self.models)}
 
     def analyse(self, answers: Sequence[Numbers]) -> Analysis:
-        return analyse_round(answers, self.name, self.models, self._shares, self._is_mechanical, self._rank)
+        return analyse_round(answers, self, self._shares, self._screen, self._rank)
 
     def twins(self, model: str) -> frozenset[str]:
         if model not in self._index:
@@ -84,110 +87,110 @@ class Discriminant:
     def frequencies(self, model: str) -> tuple[float, ...]:
         return tuple(self._shares[self._index[model]].tolist())
 
-    def weigh(self, answer: Numbers, expect: str) -> Evidence | None:
-        if self._is_mechanical(answer):
-            return MECHANICAL
+    def weigh(self, answer: Numbers, expect: str, is_shifted: bool = False) -> Evidence | None:
+        model = self._index[expect]
+        if not self._screen([answer]):
+            is_excused = model in self._fit.plain and self._habits(answer) > TRACE_OF_HABITS
+            return None if is_excused else MECHANICAL
 
-        profile = self.calibration.profiles[self._index[expect]]
+        profile = self.calibration.profiles[model]
         if (tolerance := profile.tolerance) is None:
             return None
 
-        expected = [self._index[expect], *profile.twins]
-        rows = features.describe([answer])
-        group_scores = self._linear.score_groups(rows)
-        (lead,), (rival,) = rival_leads(group_scores, expected)
-        log_odds = tolerance.sharpness * float(lead) - tolerance.discount
+        scores, expected = self._scores([answer]), [model, *profile.twins]
+        likenesses = [likeness_of(*each) for each in zip(scores, self._lengths, strict=True)]
+        likeness = likenesses[0]
+        shortfall, *group_shortfalls = (tolerance.unlike_line - each[expected].max() for each in likenesses)
 
-        (scores,) = group_scores.sum(axis=0)
-        likeness = likeness_of(scores, self._linear.lengths)
-        shortfall = tolerance.unlike_line - float(likeness[expected].max())
-        is_unlike = shortfall > (0 if lead > 0 else UNUSUAL_REACH)
+        # Any model may write a list that seems random, if it reasons for long enough.
+        log_odds = self.calibration.pairs.log_odds(scores, expected, is_shifted)
+        log_odds = np.where(seems_random(answer), np.minimum(log_odds, 0), log_odds)
+        rival = int(best_rival(scores[0], expected))
+        odds = _capped(log_odds[rival] - tolerance.discount)
 
         # Some bank model is always the nearest, even to an answer from outside the bank.
-        is_stranger = is_unlike and (
-            likeness[rival] < self.calibration.unknown_lines[0]
-            or self._linear.is_beyond(rows, [len(answer)], rival)
-        )
+        is_named = shortfall <= 0 or self._is_like(likeness, rival, is_shifted)
+        near = np.where(likeness < LOWEST_LIKENESS, np.minimum(log_odds, 0), log_odds)
+
+        # A shift seldom moves both groups of features, for the reason that `Pairs` gives.
+        is_left_by_both = min(group_shortfalls) > 0 and scores[0].argmax() not in expected and not is_shifted
+        is_typical = any(self._is_like(likeness, each, is_shifted) for each in expected)
         return Evidence(
-            odds=math.exp(min(log_odds, math.log(STRONGEST_ODDS))),
-            rival=None if is_stranger else self.models[rival].id,
-            is_unlike=is_unlike,
-            fits=shortfall <= 0 and int(scores.argmax()) in expected,
+            odds=odds,
+            rival=self.models[rival].id if is_named else None,
+            is_unlike=bool(is_left_by_both or shortfall > UNUSUAL_REACH),
+            fits=bool(odds <= 1 and shortfall <= 0 and is_typical),
+            relatives={self.models[each].id: _capped(near[each]) for each in tolerance.relatives},
         )
 
-    def _is_mechanical(self, answer: Numbers) -> bool:
-        """The screen, except that a list may seem random if it is like a bank model whose own lists do."""
-        if not is_mechanical(answer):
-            return False
-        if not self._plain or follows_rule(answer):
-            return True
+    def _scores(self, answers: Sequence[Numbers]) -> list[Rows]:
+        """The answers' mean scores, for each of ``features.VIEWS``."""
+        rows = self._fit.scale.apply(features.describe(answers))
+        return [linear.score(rows).mean(axis=0) for linear in self._fit.linears]
 
-        likeness = likeness_of(self._linear.score(features.describe([answer])), self._linear.lengths)
-        return all(likeness[0, model] < line for model, line in self._plain.items())
+    def _habits(self, answer: Numbers) -> float:
+        if not seems_random(answer):
+            return 0.0
+        return sum(each.strength(answer) for each in self._fit.habits)
+
+    def _screen(self, answers: list[Numbers]) -> list[Numbers]:
+        """Lists that seem random are kept if their faint habits are beyond chance, alone or together."""
+        habits = {answer: self._habits(answer) for answer in answers if seems_random(answer)}
+        doubtful = {answer: strength for answer, strength in habits.items() if strength <= ONE_IN_A_MILLION}
+        if sum(doubtful.values()) > ONE_IN_A_MILLION * math.sqrt(len(doubtful)):
+            doubtful = {}
+        return [
+            each for each in answers if (each in habits or not is_mechanical(each)) and each not in doubtful
+        ]
 
     def _rank(self, answers: Sequence[Numbers]) -> Ranking:
-        rows = features.describe(answers)
-        group_scores = self._linear.score_groups(rows).mean(axis=1)
-        scores = group_scores.sum(axis=0)
-        best = int(scores.argmax())
-        likeness = float(likeness_of(scores, self._linear.lengths)[best])
-
-        size = min(len(answers), POOL_SIZE) - 1
-        is_unknown = (
-            likeness < self.calibration.unknown_lines[size]
-            or self._linear.is_beyond(rows, [len(answer) for answer in answers], best)
-            or _is_disputed(group_scores, self._families == self._families[best])
-        )
+        scores = self._scores(answers)
+        best, likeness = int(scores[0].argmax()), likeness_of(scores[0], self._lengths[0])
+        is_disputed = self.calibration.pairs.is_disputed(scores, best)
         return Ranking(
-            scores=scores.astype(np.float64),
-            sharpness=self.calibration.sharpness[size],
+            scores=scores[0].astype(np.float64),
+            sharpness=self.calibration.sharpness[min(len(answers), POOL_SIZE) - 1],
             is_calibrated=self.calibration.profiles[best].is_calibrated,
-            is_unknown=is_unknown,
+            is_unknown=is_disputed or self._is_stranger(likeness, best, len(answers)),
+            may_seem_random=best in self._fit.plain,
         )
+
+    def _is_like(self, likeness: Rows, model: int, is_shifted: bool) -> bool:
+        """Whether one answer could be this model's. A shifted one need not have the model's usual profile."""
+        if is_shifted:
+            return bool(likeness[model] >= LOWEST_LIKENESS)
+        return not self._is_stranger(likeness, model, 1)
+
+    def _is_stranger(self, likeness: Rows, leader: int, answers: int) -> bool:
+        novelty = self.calibration.novelty
+        is_remote = bool(likeness[leader] < LOWEST_LIKENESS)
+        return is_remote or (novelty is not None and novelty.is_stranger(likeness, leader, answers))
 
     def to_bytes(self) -> bytes:
-        linear = self._linear
-        arrays = (self._counts, linear.mean, linear.scale, linear.weights, linear.group_lengths, linear.reach)
-        packed = (array.astype(_STORED_NUMBER).tobytes() for array in arrays)
-        return msgspec.msgpack.encode(
-            _Stored(FIT_VERSION, self.models, self.calibration, self._plain, *packed)
-        )
+        return msgspec.msgpack.encode(self._fit, enc_hook=_pack_array)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Discriminant":
         try:
-            stored = msgspec.msgpack.decode(data, type=_Stored)
+            parameters = msgspec.msgpack.decode(data, type=Parameters, dec_hook=_unpack_array)
         except msgspec.DecodeError as error:
             raise ValueError(f"not a fitted discriminant: {error}") from error
-        if stored.version != FIT_VERSION:
-            raise ValueError(f"fitted by method version {stored.version}, not {FIT_VERSION}")
-
-        count = len(stored.models)
-        linear = Linear(
-            mean=_unpack(stored.mean, features.SIZE),
-            scale=_unpack(stored.scale, features.SIZE),
-            weights=_unpack(stored.weights, count, features.SIZE),
-            group_lengths=_unpack(stored.lengths, len(features.LAYOUT.groups), count),
-            reach=_unpack(stored.reach, count),
-        )
-        return cls(
-            stored.models, _unpack(stored.counts, count, LARGEST), linear, stored.calibration, stored.plain
-        )
+        if parameters.version != FIT_VERSION:
+            raise ValueError(f"fitted by method version {parameters.version}, not {FIT_VERSION}")
+        return cls(parameters)
 
 
-def _is_disputed(group_scores: Rows, in_family: NDArray[np.bool_]) -> bool:
-    """Whether the value features and the order features disagree about the leading family."""
-    if in_family.all():
-        return False
-
-    def lead(scores: Rows) -> float:
-        return float(scores[in_family].max() - scores[~in_family].max())
-
-    return -min(map(lead, group_scores)) > MOST_DISSENT * lead(group_scores.sum(axis=0))
+def _capped(log_odds: float) -> float:
+    return math.exp(min(log_odds, math.log(STRONGEST_ODDS)))
 
 
-def _unpack(data: bytes, *shape: int) -> Rows:
-    return np.frombuffer(data, dtype=_STORED_NUMBER).reshape(shape).astype(np.float32)
+def _pack_array(array: Rows) -> tuple[tuple[int, ...], bytes]:
+    return array.shape, array.astype(_STORED_NUMBER).tobytes()
+
+
+def _unpack_array(_: type, packed: Any) -> Rows:
+    shape, data = packed
+    return np.frombuffer(data, dtype=_STORED_NUMBER).reshape(shape)
 
 
 def fit(answers: Iterable[ReferenceAnswer]) -> Discriminant:
@@ -196,7 +199,7 @@ def fit(answers: Iterable[ReferenceAnswer]) -> Discriminant:
     if not kept:
         raise ValueError("there is no reference answer to fit")
 
-    models = list({answer.model.id: answer.model for answer in kept}.values())
+    models = tuple({answer.model.id: answer.model for answer in kept}.values())
     labels = _number([answer.model.id for answer in kept])
     folds, dealt = split_into_folds(kept)
 
@@ -204,32 +207,23 @@ def fit(answers: Iterable[ReferenceAnswer]) -> Discriminant:
     for label, answer in zip(labels, kept, strict=True):
         counts[label] += features.value_counts(answer.numbers)
 
-    rows = features.describe([answer.numbers for answer in kept])
-    calibration = calibrate(hold_out(rows, labels, folds, len(models)), models, dealt)
-    linear = fit_linear(rows, labels, len(models))
+    rows, scale = describe_bank([answer.numbers for answer in kept], labels)
+    linears = tuple(fit_linear(rows, columns, labels, np.arange(len(kept))) for columns in features.VIEWS)
+    held_out = [hold_out(rows, columns, labels, folds) for columns in features.VIEWS]
+    del rows  # They are most of the memory that a fit takes.
 
-    seems_random = [is_mechanical(answer.numbers) and not follows_rule(answer.numbers) for answer in kept]
-    plain = _plain_lines(linear, np.unique(labels[seems_random]).tolist())
-    return Discriminant(models, counts, linear, calibration, plain)
-
-
-def _plain_lines(linear: Linear, plain: Sequence[int]) -> dict[int, float]:
-    """For each of these models, a likeness that no generator and no shuffle reaches."""
-    if not plain:
-        return {}
-
-    rng = np.random.default_rng(0)
-    lines = np.full(len(linear.lengths), LOWEST_PLAIN_LINE)
-    for replace in (True, False):
-        lists = [tuple(rng.choice(LARGEST, count, replace=replace) + 1) for count in COUNTS]
-        likeness = likeness_of(linear.score(features.describe(lists)), linear.lengths)
-        lines = np.maximum(lines, likeness.mean(axis=0) + ONE_IN_A_MILLION * likeness.std(axis=0))
-    return {model: float(lines[model]) for model in plain}
+    calibration = calibrate(held_out, models, dealt)
+    plain = [index for index, answer in enumerate(kept) if seems_random(answer.numbers)]
+    habits = fit_habits([kept[index].numbers for index in plain])
+    plain_models = tuple(np.unique(labels[plain]).tolist())
+    return Discriminant(
+        Parameters(FIT_VERSION, models, counts, scale, linears, calibration, habits, plain_models)
+    )
 
 
 def distinct_answers(answers: Iterable[ReferenceAnswer]) -> list[ReferenceAnswer]:
-    """Sort by model and environment, and drop copies, which would let a held-out answer be seen."""
-    ordered = sorted(answers, key=lambda answer: (answer.model.id, answer.environment, answer.numbers))
+    """Sort by model, environment and run. Copies are dropped, since they let a fit see a held-out answer."""
+    ordered = sorted(answers, key=lambda each: (each.model.id, each.environment, each.run, each.numbers))
     return list({(answer.model.id, answer.numbers): answer for answer in ordered}.values())
 
 

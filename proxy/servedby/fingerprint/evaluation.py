@@ -4,7 +4,7 @@ Each fit here is the whole of ``fit``, calibration included, on answers apart fr
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -45,6 +45,7 @@ class Absence(msgspec.Struct, frozen=True):
     rounds: int
     unknown: int
     called_twin: int
+    called_nearest: int  # Taken for the nearest model that was left in, or the nearest of its family.
 
 
 class Confusion(msgspec.Struct, frozen=True):
@@ -87,14 +88,14 @@ class _Trial:
 
 
 def rounds_of(answers: Iterable[ReferenceAnswer]) -> list[HeldOutRound]:
-    """Group each model's answers from one environment in threes. The last round may be short."""
-    groups: defaultdict[tuple[Model, str], list[Numbers]] = defaultdict(list)
+    """Group the answers of one run and one environment in threes. The last round may be short."""
+    groups: defaultdict[tuple[Model, str, str], list[Numbers]] = defaultdict(list)
     for answer in answers:
-        groups[answer.model, answer.environment].append(answer.numbers)
+        groups[answer.model, answer.run, answer.environment].append(answer.numbers)
 
     return [
         HeldOutRound(model, tuple(lists[start : start + POOL_SIZE]))
-        for (model, _), lists in groups.items()
+        for (model, _, _), lists in groups.items()
         for start in range(0, len(lists), POOL_SIZE)
     ]
 
@@ -134,9 +135,11 @@ def evaluate(
         on_progress(done, steps)
 
     strangers: list[_Trial] = []
+    nearest: dict[str, set[str]] = {}
     for done, group in enumerate(groups, start=FOLDS + 1):
         scorer = fit(answer for answer in answers if answer.model.id not in group)
         strangers += _try_subsets(scorer, rounds_of(a for a in answers if a.model.id in group), POOL_SIZE)
+        nearest |= {model: _nearest(whole, model, group) for model in group}
         on_progress(done, steps)
 
     profiles = zip(ids, whole.calibration.profiles, strict=True)
@@ -146,7 +149,7 @@ def evaluate(
         environments=len({answer.environment for answer in answers}),
         uncalibrated=tuple(model for model, profile in profiles if not profile.is_calibrated),
         accuracy=tuple(_accuracy(size, found, whole) for size, found in trials.items()),
-        absent=_absence(strangers, whole),
+        absent=_absence(strangers, whole, nearest),
         twins=tuple((model, twin) for model in ids for twin in sorted(whole.twins(model)) if model < twin),
         confusions=_confusions(trials[1]),
     )
@@ -182,12 +185,23 @@ def _accuracy(size: int, trials: Sequence[_Trial], whole: Discriminant) -> Accur
     )
 
 
-def _absence(trials: Sequence[_Trial], whole: Discriminant) -> Absence:
+def _nearest(whole: Discriminant, model: str, absent: set[str]) -> set[str]:
+    """The remaining model that is hardest to tell from this one, the same in its family, and their twins."""
+    index = [each.id for each in whole.models].index(model)
+    separation = whole.calibration.pairs.whole.separation
+    ranked = [whole.models[each] for each in np.argsort(separation[index] + separation[:, index])]
+    remaining = [each for each in ranked if each.id not in absent]
+    relatives = [each for each in remaining if each.family == whole.models[index].family]
+    return {name for each in remaining[:1] + relatives[:1] for name in (each.id, *whole.twins(each.id))}
+
+
+def _absence(trials: Sequence[_Trial], whole: Discriminant, nearest: Mapping[str, set[str]]) -> Absence:
     named = [trial for trial in trials if trial.decision is not Decision.UNKNOWN]
     return Absence(
         rounds=len(trials),
         unknown=len(trials) - len(named),
         called_twin=sum(trial.leader in whole.twins(trial.model.id) for trial in named),
+        called_nearest=sum(trial.leader in nearest[trial.model.id] for trial in named),
     )
 
 

@@ -5,11 +5,11 @@ what tells them apart lies in the order. Counts enter as square roots of shares,
 variance (the Hellinger transform).
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from servedby.fingerprint.numbers import LARGEST, Numbers
@@ -19,19 +19,25 @@ Integers = NDArray[np.int64]
 Rows = NDArray[np.float32]
 
 # The start of a list is chosen freely, before the wish not to repeat takes over.
-OPENING = 48
 FIRST_PLACES = 8
+FIRST_STRETCH = 50
+
+# The place that stands for "never written". It lies past the end of any list that a probe asks for.
+NEVER = 400
 
 # Bins are as fine as 300 numbers can fill, at a few numbers to a cell.
 FIRST_PLACE_BINS = 12
 STEP_BINS = 48
 TRANSITION_BINS = 8
 TRIPLE_BINS = 5
-LAGS = 12
 
-# Differences up to this size get bins of their own: a model that walks through the range makes many.
-NEAR = 24
-NEAR_BIN_WIDTH = 3
+# Models avoid writing a value near a recent one. These say how far back, and how near, that is measured.
+LAGS = 24
+NEARNESS = (0, 2, 10)
+WIDEST_GAP = 8
+
+# Waits are binned on a scale of half octaves, which ends at about 100 places.
+WAIT_BINS = 14
 
 
 def value_counts(numbers: Sequence[int] | Integers) -> Integers:
@@ -54,16 +60,25 @@ def _frequencies(values: Integers) -> Floats:
     return root_shares(values - 1, LARGEST)
 
 
-def _opening(values: Integers) -> Floats:
-    return root_shares(values[:OPENING] - 1, LARGEST)
+def _written_again(values: Integers) -> Floats:
+    return (value_counts(values) > 1).astype(np.float64)
+
+
+def _first_appearance(values: Integers) -> Integers:
+    places = np.full(LARGEST, NEVER)
+    seen, first = np.unique(values, return_index=True)
+    places[seen - 1] = np.minimum(first, NEVER)
+    return places
 
 
 def _earliness(values: Integers) -> Floats:
     """For each value, 1 if it comes first, falling to 0 the later it first appears."""
-    seen, first_position = np.unique(values, return_index=True)
-    earliness = np.zeros(LARGEST)
-    earliness[seen - 1] = 1 - first_position / len(values)
-    return earliness
+    return np.maximum(1 - _first_appearance(values) / len(values), 0)
+
+
+def _opening(values: Integers) -> Floats:
+    """The same on a logarithmic scale, on which the first few dozen places count most."""
+    return -np.log(_first_appearance(values) + 3)
 
 
 def _first_places(values: Integers) -> Floats:
@@ -76,10 +91,6 @@ def _tens_by_third(values: Integers) -> Floats:
 
 def _last_digits_by_quarter(values: Integers) -> Floats:
     return np.concatenate([root_shares(part, 10) for part in np.array_split(values % 10, 4)])
-
-
-def _last_digit_pairs(values: Integers) -> Floats:
-    return root_shares(values[:-1] % 10 * 10 + values[1:] % 10, 100)
 
 
 def _last_two_digits(values: Integers) -> Floats:
@@ -102,77 +113,66 @@ def _triples(values: Integers) -> Floats:
     return root_shares((coarse[:-2] * TRIPLE_BINS + coarse[1:-1]) * TRIPLE_BINS + coarse[2:], TRIPLE_BINS**3)
 
 
-def _returns(values: Integers) -> Floats:
-    """How closely the list comes back to where it was, two to six places earlier."""
-    gaps = [np.clip(values[lag:] - values[:-lag], -NEAR, NEAR) + NEAR for lag in range(2, 7)]
-    return np.concatenate(
-        [root_shares(gap // NEAR_BIN_WIDTH, 2 * NEAR // NEAR_BIN_WIDTH + 1) for gap in gaps]
-    )
+def _recurrences(labels: Integers) -> tuple[Integers, Integers]:
+    """The places at which a label comes again, and how many places it had waited."""
+    places = np.argsort(labels, kind="stable")
+    is_again = np.diff(labels[places]) == 0
+    return places[1:][is_again], np.diff(places)[is_again]
 
 
 def _repeats(values: Integers) -> Floats:
     """How soon a value is used again, on a doubling scale, and in which sixth of the list."""
-    positions = np.argsort(values, kind="stable")
-    is_repeat = np.diff(values[positions]) == 0
-
-    distance = np.minimum(np.log2(np.diff(positions)[is_repeat]).astype(np.int64), 8)
-    sixth = positions[1:][is_repeat] * 6 // len(values)
-    counts = np.concatenate([np.bincount(distance, minlength=9), np.bincount(sixth, minlength=6)])
-    return np.sqrt(counts / len(values))
+    places, waits = _recurrences(values)
+    octaves = np.bincount(np.minimum(np.log2(waits).astype(np.int64), 8), minlength=9)
+    sixths = np.bincount(places * 6 // len(values), minlength=6)
+    roots: Floats = np.sqrt(np.concatenate([octaves, sixths]) / len(values))
+    return roots
 
 
-def _lags(values: Integers) -> Floats:
-    """How much a value resembles the one a few places before: in size, and in its last digit."""
-    centred = values - values.mean()
-    spread = centred @ centred + 1
-    digits = values % 10
-
-    lags = range(1, LAGS + 1)
-    correlations = [centred[lag:] @ centred[:-lag] / spread for lag in lags]
-    same_digit = [np.count_nonzero(digits[lag:] == digits[:-lag]) / len(values) for lag in lags]
-    return np.array(correlations + same_digit)
+def _waits(values: Integers) -> Floats:
+    """How soon the list returns to a last digit, to a ten, to two last digits and to a fifty."""
+    waits = [_recurrences(labels)[1] for labels in (values % 10, values // 10, values % 100, values // 50)]
+    halves = [np.minimum((2 * np.log2(each)).astype(np.int64), WAIT_BINS - 1) for each in waits]
+    return np.concatenate([root_shares(each, WAIT_BINS) for each in halves])
 
 
-Block = Callable[[Integers], Floats]
+def _neighbours(values: Integers) -> Floats:
+    """How often a value is at or near the one that came a given number of places before it."""
+    padded = np.concatenate([values, np.full(LAGS, 2 * LARGEST)])
+    gaps = np.abs(sliding_window_view(padded[1:], len(values)) - values)
+    roots: Floats = np.sqrt(np.concatenate([(gaps <= near).mean(axis=1) for near in NEARNESS]))
+    return roots
 
-VALUE_BLOCKS: tuple[Block, ...] = (_frequencies, _opening, _earliness, _last_two_digits)
-ORDER_BLOCKS: tuple[Block, ...] = (
+
+def _gaps(values: Integers) -> Floats:
+    """How far each value lies from the nearest one written before it, in the first two stretches."""
+    start = values[: 2 * FIRST_STRETCH]
+    is_earlier = np.tri(len(start), k=-1, dtype=np.bool_)
+    gaps = np.abs(start[:, None] - start).min(axis=1, where=is_earlier, initial=WIDEST_GAP)
+    return np.concatenate([root_shares(part, WIDEST_GAP + 1) for part in np.split(gaps, [FIRST_STRETCH])])
+
+
+_VALUE_BLOCKS = (_frequencies, _written_again, _earliness, _opening, _last_two_digits)
+_ORDER_BLOCKS = (
     _first_places,
     _tens_by_third,
     _last_digits_by_quarter,
-    _last_digit_pairs,
     _steps,
     _transitions,
     _triples,
-    _returns,
     _repeats,
-    _lags,
+    _waits,
+    _neighbours,
+    _gaps,
 )
-_BLOCKS = VALUE_BLOCKS + ORDER_BLOCKS
+_BLOCKS = _VALUE_BLOCKS + _ORDER_BLOCKS
 
+_ENDS = np.cumsum([len(block(np.arange(1, LARGEST + 1))) for block in _BLOCKS])
+SIZE = int(_ENDS[-1])
 
-@dataclass(frozen=True)
-class Layout:
-    """How a row's columns divide into blocks, and into those about values and those about order."""
-
-    value_sizes: tuple[int, ...]
-    order_sizes: tuple[int, ...]
-
-    @property
-    def groups(self) -> tuple[slice, slice]:
-        return slice(sum(self.value_sizes)), slice(sum(self.value_sizes), None)
-
-    def split(self, rows: Rows) -> list[Rows]:
-        return np.split(rows, np.cumsum(self.value_sizes + self.order_sizes)[:-1], axis=-1)
-
-
-def _sizes(blocks: Sequence[Block]) -> tuple[int, ...]:
-    return tuple(len(block(np.arange(1, LARGEST + 1))) for block in blocks)
-
-
-LAYOUT = Layout(_sizes(VALUE_BLOCKS), _sizes(ORDER_BLOCKS))
-BLOCK_SIZES = LAYOUT.value_sizes + LAYOUT.order_sizes
-SIZE = sum(BLOCK_SIZES)
+# The columns that a discriminant may be fitted on: all of them, those about values, and those about order.
+_VALUE_SIZE = int(_ENDS[len(_VALUE_BLOCKS) - 1])
+VIEWS = (range(SIZE), range(_VALUE_SIZE), range(_VALUE_SIZE, SIZE))
 
 
 def describe(answers: Sequence[Numbers]) -> Rows:
@@ -183,7 +183,7 @@ def describe(answers: Sequence[Numbers]) -> Rows:
     return rows
 
 
-# A new answer is weighed alone, and then read with each of its neighbours. A row takes 8 KB.
+# A new answer is weighed alone, and then read with each of its neighbours. A row takes 9 KB.
 @lru_cache(maxsize=256)
 def _row(answer: Numbers) -> Rows:
     if not answer or min(answer) < 1 or max(answer) > LARGEST:
@@ -193,24 +193,24 @@ def _row(answer: Numbers) -> Rows:
     return np.concatenate([block(values) for block in _BLOCKS], dtype=np.float32)
 
 
-def with_block_mean(variance: Rows, layout: Layout = LAYOUT) -> Rows:
-    """Average each feature's variance with that of its whole block."""
-    return np.concatenate([(block + block.mean()) / 2 for block in layout.split(variance)])
+def _blocks_of(rows: Rows, columns: range = VIEWS[0]) -> list[Rows]:
+    return np.split(rows, [end - columns.start for end in _ENDS.tolist() if end in columns[1:]], axis=-1)
 
 
-def scale_of(variance: Rows, layout: Layout = LAYOUT) -> Rows:
-    """What to divide features by. The block's part in it stops rare features from blowing up."""
-    scale: Rows = np.sqrt(with_block_mean(variance, layout) + np.float32(1e-12))
-    return scale
+def with_block_mean(variance: Rows, columns: range = VIEWS[0]) -> Rows:
+    """Average each feature's variance with that of its whole block. That keeps rare features in bounds."""
+    return np.concatenate([(block + block.mean()) / 2 for block in _blocks_of(variance, columns)])
 
 
-def standardise(rows: Rows, mean: Rows, scale: Rows, layout: Layout = LAYOUT) -> Rows:
-    """In place, standardise each feature, then give each block a fixed length so that none can dominate.
+def standardise(rows: Rows, mean: Rows, scale: Rows) -> Rows:
+    """In place, standardise each feature, and give each block a fixed length so that none can dominate.
 
-    The length is the fourth root of the block's size: midway between equal blocks and equal features.
+    The length is the fourth root of the block's size. That is midway between giving every block the same
+    weight and giving every feature the same weight.
     """
     rows -= mean
     rows /= scale
-    for block in layout.split(rows):
-        block *= block.shape[1] ** 0.25 / np.maximum(np.linalg.norm(block, axis=1, keepdims=True), 1e-6)
+    for block in _blocks_of(rows):
+        lengths = np.sqrt(np.einsum("af,af->a", block, block))
+        block *= block.shape[1] ** 0.25 / np.maximum(lengths[:, None], 1e-6)
     return rows

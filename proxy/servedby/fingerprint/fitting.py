@@ -1,17 +1,24 @@
-"""Shrinkage linear discriminant analysis, and its predictions for answers that it was not fitted on."""
+"""Shrinkage linear discriminant analysis, and its predictions for answers that it was not fitted on.
+
+It assumes that the answers of all models scatter alike about their own model's mean. A bank's rows and scores
+are most of the memory that a fit takes, so they are kept at half precision and worked on in parts.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from servedby.fingerprint import features
-from servedby.fingerprint.challenges import COUNTS
-from servedby.fingerprint.features import LAYOUT, Integers, Layout, Rows
+from servedby.fingerprint.features import Integers, Rows
+from servedby.fingerprint.numbers import Numbers
 
-# How far the covariance is pulled towards a sphere. A bank has about as many answers as there are
-# features, so the sample covariance is mostly noise.
-SHRINKAGE = 0.8
+Table = NDArray[np.float16]  # One row for each answer of a bank.
+
+# What is added to the variance in every direction, in units of the mean variance. A bank has about as many
+# answers as there are features, so much of the sample covariance is noise.
+RIDGE = 1.5
 
 # More folds would cost time in proportion, and each fit already sees five sixths of the bank.
 FOLDS = 6
@@ -19,50 +26,41 @@ FOLDS = 6
 # Keeps a model that is hardly distinct from the bank's average from getting a length of zero or less.
 LEAST_SIGNAL_SHARE = 0.1
 
-# A fresh answer passes its model's oddest one now and then, but not by this factor.
-REACH_MARGIN = 1.3
+ROWS_AT_ONCE = 2048
+
+# Hutchinson's estimate of a trace is within about 1% with this many vectors, and needs no inverse.
+TRACE_VECTORS = 32
+
+_LARGEST_SCORE = float(np.finfo(np.float16).max)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Turns raw features into the rows that are fitted and scored."""
+
+    mean: Rows
+    spread: Rows
+
+    def apply(self, rows: Rows) -> Rows:
+        """Overwrites the rows."""
+        return features.standardise(rows, self.mean, self.spread)
 
 
 @dataclass(frozen=True)
 class Linear:
-    """One direction a model. Assumes that all models' answers scatter alike about their own mean."""
+    """One direction for each model."""
 
-    mean: Rows
-    scale: Rows
-    weights: Rows  # models by features
-    # Each model's squared Mahalanobis distance from the bank's average: groups of features by models.
-    group_lengths: Rows
-    reach: Rows  # How far from the bank's average each model's oddest answer lies.
-    layout: Layout = LAYOUT
-
-    @property
-    def lengths(self) -> Rows:
-        lengths: Rows = self.group_lengths.sum(axis=0)
-        return lengths
-
-    def is_beyond(self, rows: Rows, counts: Sequence[int], model: int) -> bool:
-        """Whether most of these answers lie far further out than any of the model's own.
-
-        Scores see only an answer's direction, so one from far outside the bank can still score well.
-        A list of fewer numbers than a probe asks for is noisier, by the root of the ratio.
-        """
-        noise = np.sqrt(np.maximum(COUNTS.start / np.array(counts), 1))
-        return bool(
-            np.median(_distances(rows, self.mean, self.scale) / noise) > REACH_MARGIN * self.reach[model]
-        )
+    first_column: int
+    weights: Rows  # Models by features.
+    average: (
+        Rows  # Of the models that were fitted. It is not quite zero, since `Scale` also saw held-out answers.
+    )
+    lengths: Rows  # Each model's squared Mahalanobis distance from the bank's average.
 
     def score(self, rows: Rows) -> Rows:
         """Nominal log-likelihoods, answers by models, relative to the bank's average answer."""
-        scores: Rows = self.score_groups(rows).sum(axis=0)
-        return scores
-
-    def score_groups(self, rows: Rows) -> Rows:
-        """The parts of ``score`` that come from the value features and from the order features."""
-        standard = features.standardise(rows.copy(), self.mean, self.scale, self.layout)
-        projections = np.stack(
-            [standard[:, group] @ self.weights[:, group].T for group in self.layout.groups]
-        )
-        scores: Rows = projections - self.group_lengths[:, None] / np.float32(2)
+        own = rows[:, self.first_column :][:, : len(self.average)]
+        scores: Rows = (own - self.average) @ self.weights.T - self.lengths / np.float32(2)
         return scores
 
 
@@ -70,10 +68,17 @@ class Linear:
 class HeldOut:
     """Every answer's scores from a fit that never saw its fold."""
 
-    scores: Rows  # answers by models
-    group_scores: Rows  # groups of features by answers by models
-    likeness: Rows  # answers by models
-    usable: tuple[Integers, ...]  # For each model, the rows whose fit knew that model, in fold order.
+    table: Table  # Answers by models.
+    folds: Integers  # For each answer.
+    lengths: Rows  # Folds by models.
+    usable: tuple[Integers, ...]  # For each model, the answers whose fit knew that model, in fold order.
+
+    def scores(self, model: int) -> Rows:
+        """Of one model's answers, for every model."""
+        return self.table[self.usable[model]].astype(np.float32)
+
+    def likeness(self, model: int) -> Rows:
+        return likeness_of(self.scores(model), self.lengths[self.folds[self.usable[model]]])
 
 
 def likeness_of(scores: Rows, lengths: Rows) -> Rows:
@@ -81,102 +86,102 @@ def likeness_of(scores: Rows, lengths: Rows) -> Rows:
     return scores / lengths + np.float32(0.5)
 
 
-def fit_linear(
-    rows: Rows, labels: Integers, model_count: int, layout: Layout = LAYOUT, shrinkage: float = SHRINKAGE
-) -> Linear:
-    """Overwrites ``rows``, which are most of the memory that a fit takes."""
-    counts = np.bincount(labels, minlength=model_count)
-    mean = rows.mean(axis=0)
-    scale = features.scale_of(_within_variance(rows, labels, counts), layout)
-
-    reach = np.array(
-        [_distances(rows[labels == model], mean, scale).max(initial=0) for model in range(model_count)]
-    )
-
-    residuals = features.standardise(rows, mean, scale, layout)
-    centres = _centre_by_model(residuals, labels, counts)
-
-    reliability = _reliability(centres, residuals, counts, layout)
-    centres *= reliability
-    residuals *= reliability
-
-    weights = np.empty_like(centres)
-    lengths = []
-    for group in layout.groups:
-        weights[:, group], noise = _whiten(centres[:, group], residuals[:, group], counts, shrinkage)
-
-        # The mean of a few answers lies further out than the true one. Left uncorrected, that would
-        # make a model with few answers lose to any relative that has many.
-        apparent = np.einsum("mf,mf->m", weights[:, group], centres[:, group])
-        lengths.append(
-            np.maximum(apparent - noise / np.maximum(counts, 1), LEAST_SIGNAL_SHARE * apparent + 1e-6)
-        )
-
-    return Linear(mean, scale, weights * reliability, np.array(lengths, dtype=np.float32), reach, layout)
+def round_means(table: Rows, size: int) -> Rows:
+    """The mean of every run of ``size`` neighbouring answers, which mostly share an environment."""
+    means: Rows = np.mean([np.roll(table, shift, axis=0) for shift in range(size)], axis=0)
+    return means
 
 
-def _distances(rows: Rows, mean: Rows, scale: Rows) -> Rows:
-    """The root mean square of each answer's standardised features."""
-    distances: Rows = np.sqrt(np.square((rows - mean) / scale).mean(axis=1))
-    return distances
+def describe_bank(answers: Sequence[Numbers], labels: Integers) -> tuple[Table, Scale]:
+    """The answers' standardised features. Every model counts the same in the mean, whatever its size."""
+    everything = np.arange(len(answers))
+    rows = np.empty((len(answers), features.SIZE), dtype=np.float16)
+    for part in _parts(everything):
+        rows[part] = features.describe([answers[index] for index in part])
+
+    # One answer's worth of the spread between models stands in where each has only one answer.
+    centres, variance = _moments(rows, labels, everything)
+    variance += centres.var(axis=0) / len(rows)
+    scale = Scale(centres.mean(axis=0), np.sqrt(features.with_block_mean(variance) + np.float32(1e-12)))
+
+    for part in _parts(everything):
+        rows[part] = scale.apply(rows[part].astype(np.float32))
+    return rows, scale
 
 
-def _within_variance(rows: Rows, labels: Integers, counts: Integers) -> Rows:
-    scatter: Rows = np.zeros(rows.shape[1], dtype=np.float32)
-    for model in np.flatnonzero(counts):
-        scatter += rows[labels == model].var(axis=0) * int(counts[model])
+def fit_linear(rows: Table, columns: range, labels: Integers, fitted: Integers) -> Linear:
+    """Fit these columns of the standardised rows at the positions ``fitted``."""
+    rows, model_count = rows[:, columns.start : columns.stop], labels.max() + 1
+    counts = np.bincount(labels[fitted], minlength=model_count)
+    centres, variance = _moments(rows, labels, fitted)
+    reliability = _reliability(centres[counts > 0], variance, float(counts[counts > 0].mean()), columns)
 
-    # One answer's worth of the total variance stands in where there is one answer a model.
-    scatter += rows.var(axis=0)
-    scatter /= len(rows)
-    return scatter
+    def residuals(answers: Integers) -> Rows:
+        part = rows[answers].astype(np.float32)
+        part -= centres[labels[answers]]
+        part *= reliability
+        return part
+
+    average = centres[counts > 0].mean(axis=0)
+    weights, noise = (centres - average) * reliability, 0.0
+    if (ridge := RIDGE * len(fitted) * float(np.mean(variance * reliability**2))) > 1e-9:
+        if len(fitted) < (size := rows.shape[1]):
+            # With fewer answers than features, the Woodbury identity gives the same from a smaller matrix.
+            wide = residuals(fitted)
+            solved, spent = _solve(wide @ wide.T, ridge, weights @ wide.T)
+            weights = (weights - solved @ wide) / np.float32(ridge)
+        else:
+            scatter = np.zeros((size, size), dtype=np.float32)
+            for part in map(residuals, _parts(fitted)):
+                scatter += part.T @ part
+            weights, spent = _solve(scatter, ridge, weights)
+
+        # Generalised cross-validation gives a fresh answer's squared distance from its model's true mean.
+        freedom = len(fitted) - np.count_nonzero(counts)
+        weights *= freedom
+        noise = freedom * spent / max(freedom - spent, 1)
+
+    # The mean of a few answers lies further out than the true one. Left uncorrected, that would make a
+    # model with few answers lose to any relative that has many.
+    weights *= reliability
+    apparent = np.einsum("mf,mf->m", weights, centres - average)
+    noise *= 1 - 1 / np.count_nonzero(counts)
+    lengths = np.maximum(apparent - noise / np.maximum(counts, 1), LEAST_SIGNAL_SHARE * apparent + 1e-6)
+    return Linear(columns.start, weights, average, lengths.astype(np.float32))
 
 
-def _centre_by_model(rows: Rows, labels: Integers, counts: Integers) -> Rows:
-    """Subtract each model's mean from its rows, in place, and return the means."""
-    centres = np.zeros((len(counts), rows.shape[1]), dtype=np.float32)
-    for model in np.flatnonzero(counts):
-        own = labels == model
-        centres[model] = rows[own].mean(axis=0)
-        rows[own] -= centres[model]
-    return centres
+def _parts(answers: Integers) -> list[Integers]:
+    return np.array_split(answers, len(answers) // ROWS_AT_ONCE + 1)
 
 
-def _reliability(centres: Rows, residuals: Rows, counts: Integers, layout: Layout) -> Rows:
+def _moments(rows: Table, labels: Integers, fitted: Integers) -> tuple[Rows, Rows]:
+    """Each model's mean, and each feature's variance about those means."""
+    centres = np.zeros((labels.max() + 1, rows.shape[1]), dtype=np.float32)
+    scatter = np.zeros(rows.shape[1], dtype=np.float32)
+    for model in np.unique(own_labels := labels[fitted]):
+        own = rows[fitted[own_labels == model]].astype(np.float32)
+        centres[model] = own.mean(axis=0)
+        scatter += np.square(own - centres[model]).sum(axis=0)
+    return centres, scatter / np.float32(len(fitted))
+
+
+def _reliability(centres: Rows, variance: Rows, answers_a_model: float, columns: range) -> Rows:
     """A weight for each feature: the root of the share of its spread between models that is not noise."""
-    present = counts > 0
-    freedom = max(len(residuals) - np.count_nonzero(present), 1)
-    noise = np.einsum("af,af->f", residuals, residuals) / freedom / float(counts[present].mean())
+    noise = variance / max(answers_a_model - 1, 1)
 
     # One feature's estimate is itself noisy, so it is averaged with its block's.
-    signal = features.with_block_mean(np.maximum(centres[present].var(axis=0) - noise, 0), layout)
+    signal = features.with_block_mean(np.maximum(centres.var(axis=0) - noise, 0), columns)
     reliability: Rows = np.sqrt(signal / (signal + noise + 1e-12)).astype(np.float32)
     return reliability
 
 
-def _whiten(centres: Rows, residuals: Rows, counts: Integers, shrinkage: float) -> tuple[Rows, float]:
-    """Multiply the centres by the inverse of the shrunken covariance.
-
-    Also returns a fresh answer's expected squared distance from its model's true mean, estimated by
-    generalised cross-validation.
-    """
-    answers, size = residuals.shape
-    freedom = answers - np.count_nonzero(counts)
-    scatter = float(np.einsum("af,af->", residuals, residuals))
-    if scatter < 1e-6:
-        return centres, 0.0
-
-    # With fewer answers than features, the Woodbury identity gives the same from a smaller matrix.
-    is_wide = answers < size
-    ridge = shrinkage / (1 - shrinkage) * scatter / size
-    gram = residuals @ residuals.T if is_wide else residuals.T @ residuals
+def _solve(gram: Rows, ridge: float, vectors: Rows) -> tuple[Rows, float]:
+    """Divide the vectors by the matrix plus the ridge. Also return the degrees of freedom spent."""
     gram[np.diag_indices_from(gram)] += ridge
-    inverse = np.linalg.inv(gram)
-    solved = (centres - centres @ residuals.T @ inverse @ residuals) / ridge if is_wide else centres @ inverse
-
-    leverage = (len(inverse) - ridge * float(np.trace(inverse))) / freedom
-    to_covariance = freedom / (1 - shrinkage)
-    return solved * np.float32(to_covariance), to_covariance * leverage / (1 - leverage)
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], dtype=np.float32), (TRACE_VECTORS, len(gram)))
+    solved = np.linalg.solve(gram, np.concatenate([vectors, signs]).T).T
+    trace = float(np.sum(solved[len(vectors) :] * signs)) / TRACE_VECTORS
+    return np.ascontiguousarray(solved[: len(vectors)]), len(gram) - ridge * trace
 
 
 def assign_folds(labels: Integers, environments: Integers) -> tuple[Integers, frozenset[int]]:
@@ -192,31 +197,28 @@ def assign_folds(labels: Integers, environments: Integers) -> tuple[Integers, fr
     return folds, dealt
 
 
-def hold_out(
-    rows: Rows,
-    labels: Integers,
-    folds: Integers,
-    model_count: int,
-    layout: Layout = LAYOUT,
-    shrinkage: float = SHRINKAGE,
-) -> HeldOut:
-    scores = np.zeros((len(layout.groups), len(rows), model_count), dtype=np.float32)
-    likeness = np.zeros_like(scores[0])
+def hold_out(rows: Table, columns: range, labels: Integers, folds: Integers) -> HeldOut:
+    model_count = labels.max() + 1
+    scores = np.zeros((len(rows), model_count), dtype=np.float16)
+    lengths = np.ones((FOLDS, model_count), dtype=np.float32)
     is_usable = np.zeros(len(rows), dtype=bool)
 
     for fold in np.unique(folds):
-        tested = folds == fold
-        is_known = np.bincount(labels[~tested], minlength=model_count) > 0
+        tested, fitted = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
+        is_known = np.bincount(labels[fitted], minlength=model_count) > 0
         if np.count_nonzero(is_known) < 2:
             continue
 
-        linear = fit_linear(rows[~tested], labels[~tested], model_count, layout, shrinkage)
-        found = linear.score_groups(rows[tested])
-        scores[:, tested] = np.where(is_known, found, found.min(axis=-1, keepdims=True) - 1)
-        likeness[tested] = np.where(is_known, likeness_of(found.sum(axis=0), linear.lengths), 0)
+        # A model that this fit never saw ranks last.
+        linear = fit_linear(rows, columns, labels, fitted)
+        for part in _parts(tested):
+            found = linear.score(rows[part].astype(np.float32))
+            found[:, ~is_known] = found.min(axis=1, keepdims=True) - 1
+            scores[part] = found.clip(-_LARGEST_SCORE, _LARGEST_SCORE)
+        lengths[fold] = np.where(is_known, linear.lengths, linear.lengths.max())
         is_usable[tested] = is_known[labels[tested]]
 
     order = np.argsort(folds, kind="stable")
     order = order[is_usable[order]]
     usable = tuple(order[labels[order] == model] for model in range(model_count))
-    return HeldOut(scores.sum(axis=0), scores, likeness, usable)
+    return HeldOut(scores, folds, lengths, usable)

@@ -15,7 +15,7 @@ from servedby.fingerprint.features import Floats, bins, root_shares
 from servedby.fingerprint.numbers import LARGEST, Numbers
 from servedby.fingerprint.ranking import Ranking, analyse_round, smoothed_shares
 from servedby.fingerprint.scoring import MECHANICAL, POOL_SIZE, STRONGEST_ODDS, Analysis, Evidence, Model
-from servedby.fingerprint.screen import is_mechanical
+from servedby.fingerprint.screen import is_mechanical, written_by_a_model
 
 SCHEMA = "robust-number-fingerprint-bank"
 
@@ -164,7 +164,7 @@ class ModelTraceScorer:
         )
 
     def analyse(self, answers: Sequence[Numbers]) -> Analysis:
-        return analyse_round(answers, self.name, self.models, self._shares, is_mechanical, self._rank)
+        return analyse_round(answers, self, self._shares, written_by_a_model, self._rank)
 
     def twins(self, model: str) -> frozenset[str]:
         if model not in self._index:
@@ -181,7 +181,7 @@ class ModelTraceScorer:
     def frequencies(self, model: str) -> tuple[float, ...]:
         return tuple(self._shares[self._index[model]].tolist())
 
-    def weigh(self, answer: Numbers, expect: str) -> Evidence | None:
+    def weigh(self, answer: Numbers, expect: str, is_shifted: bool = False) -> Evidence | None:
         """Only another family counts against the expected model. A relative in the lead prevents a match."""
         if is_mechanical(answer):
             return MECHANICAL

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from servedby.fingerprint.features import Floats, value_counts
-from servedby.fingerprint.numbers import Numbers, is_skewed
-from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Candidate, Decision, Model
-from servedby.fingerprint.sifting import distinct
+from servedby.fingerprint.numbers import Numbers
+from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Candidate, Decision, Model, Scorer
+from servedby.fingerprint.screen import follows_rule
+from servedby.fingerprint.sifting import sift
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Ranking:
     sharpness: float  # Probabilities are the softmax of the scores times this.
     is_calibrated: bool
     is_unknown: bool = False
+    may_seem_random: bool = False  # Some of the leading model's own lists can't be told from a generator's.
 
 
 def softmax(scores: Floats) -> Floats:
@@ -36,47 +39,54 @@ def smoothed_shares(counts: Floats) -> Floats:
 
 def analyse_round(
     answers: Sequence[Numbers],
-    scorer: str,
-    models: Sequence[Model],
+    scorer: Scorer,
     shares: Floats,
-    is_mechanical: Callable[[Numbers], bool],
-    rank: Callable[[Sequence[Numbers]], Ranking],
+    screen: Callable[[list[Numbers]], list[Numbers]],
+    rank: Callable[[list[Numbers]], Ranking],
 ) -> Analysis:
-    """Set aside duplicates and mechanical lists, and have ``rank`` score the rest."""
+    """Rank the answers that are evidence. ``screen`` returns those that a language model wrote."""
     present = [tuple(answer) for answer in answers if answer]
-    fresh = distinct(present)
-    written = [answer for answer in fresh if not is_mechanical(answer)]
+    sifted = sift(present, b"")
+    usable = [present[index] for index in sifted.usable]
+    written = screen(usable)
 
-    skewed = sum(map(is_skewed, fresh))
-    duplicates = len(present) - len(fresh)
-    screened = len(fresh) - len(written)
+    left_out = Analysis(
+        Decision.NOT_MODEL if usable else Decision.UNSCORABLE,
+        scorer=scorer.name,
+        skewed=len(sifted.skewed),
+        duplicates=len(sifted.repeated),
+        screened=len(usable) - len(written),
+    )
+    if not written:
+        return left_out
 
     # A model may slip into counting once in a round. It takes a majority to accuse the endpoint.
-    if not written or screened > len(written):
-        decision = Decision.NOT_MODEL if screened else Decision.UNSCORABLE
-        return Analysis(decision, scorer=scorer, skewed=skewed, duplicates=duplicates, screened=screened)
-
     ranking = rank(written)
-    results = _candidates(models, ranking, _similarities(written, shares))
+    accusing = sum(map(follows_rule, usable)) if ranking.may_seem_random else left_out.screened
+    if accusing > len(written):
+        return left_out
+
+    results = _candidates(scorer.models, ranking, _similarities(written, shares))
     named = Decision.SCORED if len(written) >= POOL_SIZE else Decision.PARTIAL
 
     families: defaultdict[str, float] = defaultdict(float)
     for candidate in results:
         families[candidate.family] += candidate.probability
 
-    return Analysis(
-        decision=Decision.UNKNOWN if ranking.is_unknown else named,
-        prediction=None if ranking.is_unknown else results[0].model,
-        probability=None if ranking.is_unknown else results[0].probability,
+    analysis = replace(
+        left_out,
+        decision=Decision.UNKNOWN,
         results=results,
         families=dict(sorted(families.items(), key=lambda item: -item[1])),
         calibrated=ranking.is_calibrated,
-        scorer=scorer,
         answers=len(written),
-        skewed=skewed,
-        duplicates=duplicates,
-        screened=screened,
     )
+    if ranking.is_unknown:
+        return analysis
+
+    best = results[0]
+    twins = tuple(sorted(scorer.twins(best.model)))
+    return replace(analysis, decision=named, prediction=best.model, probability=best.probability, twins=twins)
 
 
 def _candidates(models: Sequence[Model], ranking: Ranking, similarities: Floats) -> tuple[Candidate, ...]:

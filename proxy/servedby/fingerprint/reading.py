@@ -1,15 +1,21 @@
 """What a bank makes of some answers, reduced to the little that is worth remembering."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.packing import Packed, unpack
-from servedby.fingerprint.scoring import Decision, Scorer
+from servedby.fingerprint.scoring import Analysis, Decision, Scorer
 
 # Labels that name no bank model.
 UNKNOWN = Decision.UNKNOWN.value
 NOT_MODEL = Decision.NOT_MODEL.value
+
+# A stranger's answers fall to several leaders too, and some pass for known. Seldom do so many.
+KNOWN_SHARE_OF_A_MIX = 0.75
 
 _IN_WORDS = {
     UNKNOWN: "a model that the bank does not recognise",
@@ -17,36 +23,63 @@ _IN_WORDS = {
 }
 
 
-class Reading(Struct, frozen=True):
+class Reading(Struct, frozen=True, omit_defaults=True):
     # A bank id, `unknown` or `not_model`. Only a bank model has a family and a probability.
     label: str
     family: str | None = None
-    probability: float | None = None
+    probability: float | None = None  # Of the model and its twins together.
+    twins: tuple[str, ...] = ()
 
     def shares_family(self, other: "Reading") -> bool:
         return self.family is not None and self.family == other.family
 
 
 def read(answers: Sequence[Packed], scorer: Scorer) -> Reading:
-    """The probability covers the model's twins, since no list can choose among them."""
-    analysis = scorer.analyse([unpack(answer) for answer in answers])
+    """A mix of known models reads as the commonest of them."""
+    lists = [unpack(answer) for answer in answers]
+    analysis = scorer.analyse(lists)
+    if analysis.decision is Decision.UNKNOWN:
+        analysis = _commonest_in_mix(lists, scorer) or analysis
     if analysis.prediction is None:
         return Reading(NOT_MODEL if analysis.decision is Decision.NOT_MODEL else UNKNOWN)
 
-    alike = scorer.twins(analysis.prediction) | {analysis.prediction}
-    family = next(result.family for result in analysis.results if result.model == analysis.prediction)
-    probability = sum(result.probability for result in analysis.results if result.model in alike)
-    return Reading(analysis.prediction, family, round(min(probability, 1.0), 4))
+    alike = {analysis.prediction, *analysis.twins}
+    probability = min(sum(result.probability for result in analysis.results if result.model in alike), 1.0)
+    return Reading(analysis.prediction, analysis.results[0].family, round(probability, 4))
+
+
+def with_twins(reading: Reading, scorer: Scorer, expect: str | None) -> Reading:
+    """Fill in the model's twins. If the expected model is one of them, the reading takes its name."""
+    twins = scorer.twins(reading.label)
+    if expect is not None and expect in twins:
+        family = next(model.family for model in scorer.models if model.id == expect)
+        reading, twins = replace(reading, label=expect, family=family), scorer.twins(expect)
+    return replace(reading, twins=tuple(sorted(twins)))
+
+
+def _commonest_in_mix(answers: Sequence[Numbers], scorer: Scorer) -> Analysis | None:
+    """Read together, the answers of two models are like neither. So they are sorted by their own leaders."""
+    groups: defaultdict[str, list[Numbers]] = defaultdict(list)
+    for answer in answers:
+        for leader in scorer.analyse([answer]).results[:1]:
+            groups[min({leader.model, *scorer.twins(leader.model)})].append(answer)
+
+    known = [analysis for analysis in map(scorer.analyse, groups.values()) if analysis.prediction]
+    if len(known) < 2 or sum(analysis.answers for analysis in known) < KNOWN_SHARE_OF_A_MIX * len(answers):
+        return None
+    return max(known, key=lambda analysis: analysis.answers)
 
 
 def is_listed(label: str | None, scorer: Scorer) -> bool:
     return any(model.id == label for model in scorer.models)
 
 
-def same_model(one: str | None, other: str | None, scorer: Scorer) -> bool:
+def are_alike(one: str | None, other: str | None, scorer: Scorer) -> bool:
     """Whether two labels are equal, or name twins."""
-    return one == other or (one is not None and is_listed(one, scorer) and other in scorer.twins(one))
+    return one == other or other in scorer.twins(one or "")
 
 
-def in_words(label: str) -> str:
-    return _IN_WORDS.get(label, label)
+def in_words(label: str, twins: Sequence[str] = ()) -> str:
+    if not twins:
+        return _IN_WORDS.get(label, label)
+    return f"{label} or its {'twin' if len(twins) == 1 else 'twins'} {', '.join(twins)}"

@@ -14,6 +14,9 @@ POOL_SIZE = 3
 # A bank of a few hundred answers can't vouch for anything much rarer than this.
 STRONGEST_ODDS = 500.0
 
+# A model has at most this many near relatives. Each one takes a part of the false-alarm rate.
+MOST_RELATIVES = 4
+
 
 class Decision(StrEnum):
     SCORED = "scored"
@@ -51,6 +54,7 @@ class Analysis(msgspec.Struct, frozen=True):
     probability: float | None = None
     results: tuple[Candidate, ...] = ()
     families: dict[str, float] = {}
+    twins: tuple[str, ...] = ()  # The models that no number of answers can tell from the prediction.
     calibrated: bool = False
     scorer: str = ""
     answers: int = 0  # Distinct answers that were scored.
@@ -67,7 +71,9 @@ class Evidence(msgspec.Struct, frozen=True):
     odds: float
     rival: str | None  # That other model, if there is one.
     is_unlike: bool  # Too far from the expected model to be put down to an unusual channel.
-    fits: bool  # Like the expected model, and no rival explains it better.
+    fits: bool  # Like the expected model, and no rival explains it clearly better.
+    # The same odds for each near relative. One answer says little about them, so they are added up apart.
+    relatives: dict[str, float] = {}
 
 
 # A mechanical list is no rival's, and odds of 1 favour nobody.
@@ -93,6 +99,9 @@ class Scorer(Protocol):
         """The share of each value from 1 to 355 in the model's reference answers."""
         ...
 
-    def weigh(self, answer: Numbers, expect: str) -> Evidence | None:
-        """Weigh one answer against a bank model, or return None if the bank holds too little to judge."""
+    def weigh(self, answer: Numbers, expect: str, is_shifted: bool = False) -> Evidence | None:
+        """Weigh one answer against a bank model, or return None if the bank holds too little to judge.
+
+        ``is_shifted`` says that it was asked for at another reasoning effort than the bank's answers.
+        """
         ...

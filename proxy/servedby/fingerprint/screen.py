@@ -6,6 +6,7 @@ Each test for a habit is set so that a generator's 300 numbers fail it about onc
 """
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -29,9 +30,20 @@ ONE_IN_A_MILLION = 4.75  # In standard deviations.
 CHI_SQUARE_LINE = 77.2  # The same, for three histograms of ten bins: 27 degrees of freedom.
 
 
+# A new answer is screened alone, and then with each of its neighbours.
+@lru_cache(maxsize=256)
 def is_mechanical(numbers: Numbers) -> bool:
     """True for a random generator, a shuffled or sorted range, a count, a constant or a progression."""
     return follows_rule(numbers) or not _shows_habits(np.array(numbers, dtype=np.int64))
+
+
+def seems_random(numbers: Numbers) -> bool:
+    """True for the mechanical lists that involve chance. A few models write such lists too."""
+    return is_mechanical(numbers) and not follows_rule(numbers)
+
+
+def written_by_a_model(answers: list[Numbers]) -> list[Numbers]:
+    return [answer for answer in answers if not is_mechanical(answer)]
 
 
 def follows_rule(numbers: Numbers) -> bool:

@@ -1,15 +1,12 @@
-"""The client for every request of our own: probes, blind tests, the bank, the heartbeat and the commands.
+"""The client for every request of our own: probes, blind tests, the bank and the heartbeat.
 
 - Certificates: a ``ca_file`` replaces the system's roots. Nothing turns verification off.
 - Proxies: a configured upstream is reached through its own ``proxy`` alone, so that probes and traffic go the
-  same way, and a running servedby is called directly. Any other URL takes ``environment_proxy``.
+  same way. Any other URL takes ``environment_proxy``.
 - No cookie is kept, ``.netrc`` is never read, and no request is sent twice.
-
-This file and ``traffic.wire`` are the only code that uses aiohttp below its documented interface.
 """
 
 import asyncio
-import functools
 import os
 import ssl
 import urllib.request
@@ -18,11 +15,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
-from aiohttp.client_proto import ResponseHandler
 from aiohttp.http import HttpProcessingError
 
 from servedby.errors import UserError
 from servedby.files import KIB
+from servedby.http.internals import ClientProtocol, never_resend, use_protocol
 from servedby.http.resolver import Resolver
 from servedby.secret import Secret
 
@@ -53,7 +50,7 @@ async def open_session(
         timeout=aiohttp.ClientTimeout(connect=connect_timeout, sock_read=read_timeout),
         max_field_size=LONGEST_HEADER,
     )
-    session._retry_connection = False
+    never_resend(session)
     return session
 
 
@@ -79,7 +76,7 @@ async def trust(ca_file: Path | None) -> ssl.SSLContext | bool:
 
 
 def describe(error: BaseException) -> str:
-    """One of BROKEN in our own words. aiohttp's quote URLs, which may hold a key or a proxy's password."""
+    """Describe one of BROKEN. aiohttp's own messages quote URLs, which may hold a key or a password."""
     match error:
         case aiohttp.ClientHttpProxyError():
             return f"the outbound proxy answered {error.status}"
@@ -148,35 +145,12 @@ class ReplyBody:
 
     def _on_closed(self, closed: asyncio.Future[None]) -> None:
         if not closed.cancelled():
-            closed.exception()  # Or asyncio would log it as unheard.
+            closed.exception()  # Otherwise asyncio would log that nobody retrieved it.
         if not (self._content.is_eof() or self._content.exception()):
             self._content.set_exception(aiohttp.ClientPayloadError())
 
 
-class DrainingProtocol(ResponseHandler):
-    """Parses all that has arrived before it lets a closed connection go.
-
-    aiohttp pauses its parser for a slow reader, and discards what the parser holds when the connection is
-    lost. TLS can deliver a reply's last bytes together with the close, so a whole reply would seem cut short.
-    """
-
-    _is_lost = False
-
-    def pause_reading(self) -> None:
-        if not self._is_lost:
-            super().pause_reading()
-
-    def connection_lost(self, exc: BaseException | None) -> None:
-        self.parse_the_rest()
-        super().connection_lost(exc)
-
-    def parse_the_rest(self) -> None:
-        self._is_lost = True
-        if self._payload is not None and not self._payload.is_eof():
-            self.data_received(b"")
-
-
-class _SingleUseProtocol(DrainingProtocol):
+class _SingleUseProtocol(ClientProtocol):
     """Our requests are too few to gain from reusing a connection, which the server may be about to close.
 
     aiohttp's own ``force_close`` would add ``Connection: close``, by which a relay could spot probes.
@@ -187,8 +161,7 @@ class _SingleUseProtocol(DrainingProtocol):
         return True
 
 
-def connector(protocol: type[ResponseHandler], **options: Any) -> aiohttp.TCPConnector:
-    """aiohttp's connector, which has no documented way to take another protocol."""
+def connector(protocol: type[ClientProtocol], **options: Any) -> aiohttp.TCPConnector:
     made = aiohttp.TCPConnector(resolver=Resolver(), limit=0, **options)
-    made._factory = functools.partial(protocol, loop=asyncio.get_running_loop())
+    use_protocol(made, protocol)
     return made

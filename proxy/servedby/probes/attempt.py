@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from servedby.dialects.base import Finish, RequestSettings
+from servedby.dialects.reader import request_id
 from servedby.dialects.table import DIALECTS
 from servedby.files import KIB
 from servedby.http.client import BROKEN, ReplyBody, describe
@@ -16,13 +17,13 @@ from servedby.http.retry_after import retry_after
 from servedby.probes.endpoint import Endpoint
 from servedby.probes.http_errors import rejected_fields, status_failure
 from servedby.probes.kinds.base import ProbeAnswer, ProbeKind, ProbeRequest
-from servedby.probes.reply import ProbeReply
+from servedby.probes.receiver import Receiver
 from servedby.probes.result import OUTPUT_LIMIT, Limits, Outcome, ProbeFailure, ProbeResult, Progress, Stage
+from servedby.replies.check import check_reply
+from servedby.replies.result import Damage, ReplyCheck
 
 MOST_ERROR_BYTES = 64 * KIB
-SHORTEST_QUOTE = 12  # Characters that an error shares with a system prompt only by quoting it.
-
-REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
+SHORTEST_QUOTE = 12  # An error that shares this many characters with a system prompt is quoting it.
 
 ShowProgress = Callable[[Progress], None]
 
@@ -44,7 +45,8 @@ class Attempt:
 
         self._dialect = DIALECTS[settings.api]
         self._body = msgspec.json.encode(request.body)
-        self._reply = ProbeReply(self._dialect, probe, limits)
+        self._receiver = Receiver(self._dialect, probe, limits)
+        self._reply = self._receiver.reply
         self._started_at = time.time()
         self._status: int | None = None
         self._retry_after: float | None = None
@@ -54,7 +56,7 @@ class Attempt:
     async def run(
         self, session: aiohttp.ClientSession, deadline: float, show: ShowProgress | None
     ) -> ProbeResult:
-        limits, reply = self._limits, self._reply
+        limits = self._limits
         timer = asyncio.timeout_at(min(deadline, after(limits.first_byte or limits.deadline)))
 
         def on_chunk() -> None:
@@ -69,10 +71,10 @@ class Attempt:
             async with timer:
                 await self._post(session, on_chunk)
         except ProbeFailure as failure:
-            reply.is_abandoned = failure.outcome is Outcome.TOO_LARGE
+            self._receiver.is_abandoned = failure.outcome is Outcome.TOO_LARGE
             return self._result(failure)
         except BROKEN as error:
-            reply.is_abandoned = timer.expired()
+            self._receiver.is_abandoned = timer.expired()
             waited = limits.deadline if timer.when() == deadline else limits.first_byte
             return self._result(self._broken(error, waited))
         except asyncio.CancelledError:
@@ -87,16 +89,16 @@ class Attempt:
         url, headers = self._request.url, self._request.headers
         async with session.post(url, data=self._body, headers=headers, allow_redirects=False) as response:
             self._status = response.status
-            self._request_id = next(filter(None, map(response.headers.get, REQUEST_ID_HEADERS)), None)
+            self._request_id = request_id(response.headers)
             self._retry_after = retry_after(response.headers, time.time())
 
             if response.status >= 300:
                 self._error_body = await ReplyBody(response).read_up_to(MOST_ERROR_BYTES)
                 raise status_failure(response.status, self._error_body, self._dialect)
-            await self._reply.read(ReplyBody(response), on_chunk)
+            await self._receiver.read(ReplyBody(response), on_chunk)
 
     def _progress(self) -> Progress:
-        if count := self._probe.progress(str(self._reply.text)):
+        if count := self._probe.progress(self._reply.text):
             return Progress(Stage.WRITING, count)
         return Progress(Stage.REASONING if self._reply.output_size else Stage.WAITING)
 
@@ -106,17 +108,19 @@ class Attempt:
             return status_failure(self._status, b"", self._dialect)
         if reply.is_stream and reply.finish:
             return None  # Only the usage is missing.
-        if not reply.is_abandoned:
+        if not self._receiver.is_abandoned:
             return ProbeFailure(Outcome.CUT_OFF if reply.output_size else Outcome.TRANSPORT, describe(error))
 
         awaited = "the end of the stream" if reply.is_stream else "a reply"
         return ProbeFailure(Outcome.TIMEOUT, f"timed out after {waited:g} s waiting for {awaited}")
 
-    def _unanswered(self, answer: ProbeAnswer) -> ProbeFailure | None:
+    def _unanswered(self, answer: ProbeAnswer, damage: Damage | None) -> ProbeFailure | None:
         """Why a reply that came without an error is still no answer."""
         reply = self._reply
         if reply.finish is Finish.REFUSAL:
             return ProbeFailure(Outcome.REFUSAL, "the model refused")
+        if damage and self._probe.needs_text:
+            return ProbeFailure(Outcome.DAMAGED, f"the reply {damage.words}")
         if reply.is_finished or answer.is_whole:
             return answer.failure
         if reply.finish is Finish.LENGTH:
@@ -127,9 +131,10 @@ class Attempt:
         probe, reply, endpoint = self._probe, self._reply, self._endpoint
         is_private = probe.is_private or bool(self._settings.system_prompt)
         answer = probe.read(
-            replace(reply.so_far(), text=endpoint.scrub(str(reply.text)), is_private=is_private)
+            replace(self._receiver.so_far(), text=endpoint.scrub(reply.text), is_private=is_private)
         )
-        failure = failure or self._unanswered(answer)
+        check = self._check() if reply.output_size or failure is None else ReplyCheck()
+        failure = failure or self._unanswered(answer, check.damage)
 
         # Several providers bill a reply to its end, even after we have hung up.
         limit = self._request.output_limit(self._dialect) or self._settings.output_limit or OUTPUT_LIMIT
@@ -139,31 +144,53 @@ class Attempt:
             started_at=self._started_at,
             finished_at=time.time(),
             text=answer.text,
+            check=check,
             usage=reply.usage,
             input_size=len(self._body),
             output_size=reply.output_size,
-            most_output_tokens=limit if reply.is_abandoned and not reply.finish else 0,
+            most_output_tokens=limit if self._receiver.is_abandoned and not reply.finish else 0,
+            may_hide_reasoning=self._may_hide_reasoning(),
             endpoint=endpoint.host,
             reported_model=endpoint.name(reply.model),
             system_fingerprint=None if probe.is_private else endpoint.name(reply.system_fingerprint),
             request_id=self._id_to_look_up(),
-            shape=reply.reader.shape if reply.output_size else None,
+            shape=reply.shape if reply.output_size else None,
             status=self._status,
         )
         if failure is None:
+            before_answer = reply.text[: -len(answer.text)] if reply.is_finished else ""
             return replace(
-                result, numbers=answer.numbers, recalled=answer.recalled, stopped_early=not reply.is_finished
+                result,
+                numbers=answer.numbers,
+                recalled=answer.recalled,
+                stopped_early=not reply.is_finished,
+                had_draft=0 < probe.challenge.expected_count <= probe.progress(before_answer),
             )
         return replace(
             result,
             outcome=failure.outcome,
+            text="" if is_private else answer.text,  # Numbers that are no answer may be the app's own.
             retry_after=self._retry_after,
             rejected_fields=rejected_fields(failure, self._error_body, self._request, self._dialect),
             detail=self._detail(failure),
         )
 
+    def _check(self) -> ReplyCheck:
+        check = check_reply(None, self._reply)
+        if not self._probe.may_be_silent:
+            return check
+        is_silent = check.damage in (Damage.EMPTY, Damage.ONLY_REASONING)
+        return replace(check, must_answer=False, damage=None if is_silent else check.damage)
+
+    def _may_hide_reasoning(self) -> bool:
+        """Whether the model may have reasoned more than it showed. Sealed reasoning shows only a summary."""
+        reply = self._reply
+        is_shown = (reply.is_thinking or "</think>" in reply.text) and not reply.has_seal
+        has_worked = reply.output_size > 0 or reply.finish is not None
+        return has_worked and not is_shown and self._settings.reasoning_effort != "none"
+
     def _id_to_look_up(self) -> str | None:
-        """For a request with an app's words, only the header's, and only if it repeats none of them."""
+        """A private request keeps only the id from the header, and only if that quotes nothing sent."""
         if not self._probe.is_private:
             return self._endpoint.name(self._request_id or self._reply.id)
         found = self._endpoint.name(self._request_id)
@@ -172,8 +199,10 @@ class Attempt:
 
     def _detail(self, failure: ProbeFailure) -> str:
         detail = self._endpoint.one_line(failure.detail)
+        if failure.outcome is Outcome.DAMAGED:  # These words are our own.
+            return detail
         if self._probe.is_private or _may_quote(detail, self._settings.system_prompt):
-            return failure.outcome + (f" (HTTP {self._status})" if self._status else "")
+            return f"HTTP {self._status}" if self._status else ""
         return detail
 
 

@@ -3,6 +3,7 @@
 import re
 
 from servedby.dialects.base import Dialect
+from servedby.dialects.reader import read_reply
 from servedby.probes.kinds.base import LIMIT_FIELD, ProbeRequest
 from servedby.probes.result import Outcome, ProbeFailure
 
@@ -15,7 +16,7 @@ def status_failure(status: int, body: bytes, dialect: Dialect) -> ProbeFailure:
     elif body.lstrip().startswith(b"<"):
         words = "a web page"
     else:
-        words = dialect.read_reply(body).error or body.decode(errors="replace").strip() or "no message"
+        words = read_reply(dialect, body).error or body.decode(errors="replace").strip() or "no message"
 
     outcome = _OUTCOMES.get(status, Outcome.SERVER_ERROR if status >= 500 else Outcome.HTTP_ERROR)
     return ProbeFailure(outcome, f"HTTP {status}: {words}")
@@ -42,5 +43,5 @@ def rejected_fields(
 
     options = dialect.options(request.body)
     return tuple(
-        each for each in dialect.optional_fields if each in options and is_named(each, options[each])
+        each for each in request.optional_fields if each in options and is_named(each, options[each])
     )

@@ -15,6 +15,7 @@ _BY_OUTCOME: dict[str, str] = {
         "The model's reasoning is mixed into its answer. Have the upstream keep the two apart "
         "(turn on the server's reasoning parser), or set `early_stop: false`."
     ),
+    Outcome.DAMAGED: "The host garbles or loses what the model writes. Report it, or use another host.",
     Outcome.REFUSAL: "If the model goes on refusing, give it other wordings with `challenges`.",
     Outcome.CUT_OFF: "Look for a limit on output or time at the upstream, or lower `reasoning_effort`.",
     Outcome.UPSTREAM_ERROR: "The upstream reported this error itself. If it lasts, ask the provider.",

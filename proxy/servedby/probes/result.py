@@ -10,12 +10,16 @@ from servedby.dialects.shape import Shape
 from servedby.dialects.usage import Usage
 from servedby.fingerprint.challenges import Challenge
 from servedby.fingerprint.numbers import Numbers
+from servedby.replies.result import ReplyCheck
 
-# For a probe that brings no usage. Both overestimate, because a list of numbers takes many tokens.
+# These estimate a probe that brings no usage. They err on the high side, as numbers take many tokens.
 BYTES_PER_INPUT_TOKEN = 3
 CHARACTERS_PER_OUTPUT_TOKEN = 2
 
-# Twice the longest real answer with its reasoning, and the most that several older models accept.
+# This is added if the reply shows no reasoning. Models that reason take about half as much on average.
+HIDDEN_REASONING_TOKENS = 4096
+
+# This is twice the longest real answer with its reasoning, and several older models accept no more.
 OUTPUT_LIMIT = 16_384
 
 
@@ -26,6 +30,7 @@ class Outcome(StrEnum):
 
     SHORT_LIST = "short_list"
     DRAFT = "draft"  # A list that can't be told from a draft in the model's reasoning.
+    DAMAGED = "damaged"  # The host garbled or lost the answer, so it is no evidence about the model.
     REFUSAL = "refusal"
     CUT_OFF = "cut_off"
     UPSTREAM_ERROR = "upstream_error"  # An error under HTTP 200.
@@ -62,11 +67,16 @@ class ProbeResult(msgspec.Struct, frozen=True, kw_only=True):
     text: str = ""  # The answer, without reasoning. If accepted, `read_answer` gives `numbers` from it.
     numbers: Numbers = ()  # Empty unless accepted.
     recalled: tuple[bool, ...] = ()  # Which facts of a context check came back, in the text's order.
-    stopped_early: bool = False  # The list was long enough, but the model had not ended it.
+    # The list was long enough, but the model had not ended it. It may be a draft, so it can raise a doubt
+    # and never confirm one.
+    stopped_early: bool = False
+    had_draft: bool = False  # A whole list came before the answer, in the same text.
+    check: ReplyCheck = ReplyCheck()
     usage: Usage = Usage()
-    input_size: int = 0  # Bytes sent. Results from before it was recorded have 0.
+    input_size: int = 0  # Bytes sent.
     output_size: int = 0  # Characters received, reasoning included.
     most_output_tokens: int = 0  # If we hung up: how far the model may have gone on, at our cost.
+    may_hide_reasoning: bool = False  # It matters only if no usage was reported.
 
     endpoint: str = ""  # The host and port alone: the rest of a URL may hold a key.
     reported_model: str | None = None
@@ -97,9 +107,9 @@ class ProbeResult(msgspec.Struct, frozen=True, kw_only=True):
         if self.outcome is Outcome.NOT_SENT or (self.status is not None and self.status >= 300):
             return 0, 0
 
-        input_size = self.input_size or len(self.challenge.prompt.encode())
-        input_tokens = self.usage.input_tokens or math.ceil(input_size / BYTES_PER_INPUT_TOKEN)
-        output_tokens = self.usage.output_tokens or math.ceil(self.output_size / CHARACTERS_PER_OUTPUT_TOKEN)
+        input_tokens = self.usage.input_tokens or math.ceil(self.input_size / BYTES_PER_INPUT_TOKEN)
+        shown = math.ceil(self.output_size / CHARACTERS_PER_OUTPUT_TOKEN)
+        output_tokens = self.usage.output_tokens or shown + HIDDEN_REASONING_TOKENS * self.may_hide_reasoning
         return input_tokens, max(output_tokens, self.most_output_tokens)
 
 

@@ -10,7 +10,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from servedby.config.schema import Config, Target
-from servedby.dialects.base import UNREADABLE, RequestSettings
+from servedby.dialects.base import HIGH_EFFORTS, UNREADABLE, RequestSettings
 from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
 from servedby.files import MIB, read_text
@@ -22,7 +22,6 @@ from servedby.probes.kinds.base import ProbeKind
 from servedby.probes.result import OUTPUT_LIMIT, Limits, Outcome, ProbeResult, Progress, Stage
 
 HIGH_EFFORT_OUTPUT_LIMIT = 2 * OUTPUT_LIMIT
-HIGH_EFFORTS = ("high", "xhigh", "max")
 
 RETRY_PAUSE_SECONDS = 0.5
 MODEL_LIST_SECONDS = 20

@@ -15,7 +15,7 @@ from servedby.config.values import Address
 from servedby.errors import UserError
 from servedby.files import os_errors, write_atomically
 from servedby.simulator.bank import reference_file
-from servedby.simulator.models import MODELS
+from servedby.simulator.models import MODELS, STAND_INS
 from servedby.simulator.provider import Provider
 
 BANK_FILE = "unified_reference.jsonl"
@@ -64,13 +64,13 @@ def main(
     except ValueError as error:
         raise UserError(f"--listen: {error}") from error
 
-    reference = reference_file(MODELS)
+    reference = reference_file(MODELS | STAND_INS)
     if write_bank is not None:
         write_atomically(write_bank / BANK_FILE, reference)
         (write_bank / BANK_FILE).chmod(0o644)  # For a proxy that runs as another user.
         return
 
-    provider = Provider(seed=seed)
+    provider = Provider(MODELS | STAND_INS, seed=seed)
     add_bank_site(provider.app, reference)
     asyncio.run(_serve(provider, address))
 

@@ -87,11 +87,11 @@ def _sample(model: SimulatedModel, index: int, rng: np.random.Generator) -> dict
     challenge_id = f"query-{index + 1:02}"
     text = ", ".join(map(str, model.answer(count, rng, prompt)))
 
-    tokenizer, effort = tokenizer_of(model.family), EFFORTS[index % len(EFFORTS)]
+    tokenizer, effort = tokenizer_of(model.family, model.id), EFFORTS[index % len(EFFORTS)]
     thought = hidden_reasoning(effort, np.random.default_rng(zlib.crc32(text.encode())))
     usage = {
-        "prompt_tokens": sum(tokenizer.count_turns([prompt])),
-        "completion_tokens": tokenizer.count(text) + thought,
+        "prompt_tokens": tokenizer.turn_tokens + tokenizer.count(prompt),
+        "completion_tokens": tokenizer.count(text) + tokenizer.reply_tokens + thought,
         "completion_tokens_details": {"reasoning_tokens": thought},
     }
 

@@ -9,11 +9,10 @@ import msgspec
 from aiohttp import web
 
 from servedby.dialects.base import Dialect
+from servedby.simulator.output import pieces
 from servedby.simulator.switches import Fault, Switches
 from servedby.simulator.wire import Writer
 
-# Not a multiple of a number's width, so that pieces end inside numbers, as tokens do.
-PIECE_CHARACTERS = 23
 CUT_OFF_SHARE = 0.8  # Enough numbers to score, though a list that was cut off must not be.
 TRICKLE_SECONDS = 0.1
 ENDLESS_PAUSE_SECONDS = 0.001
@@ -33,6 +32,8 @@ async def refuse_outright(
 ) -> web.Response | None:
     """The response for a fault that comes before any model is asked."""
     match fault:
+        case Fault.BAD_REQUEST:
+            return error_response(dialect, 400, "invalid_request", "The request could not be processed.")
         case Fault.UNAUTHORIZED:
             return error_response(dialect, 401, "invalid_api_key", f"Incorrect API key provided: {key}")
         case Fault.RATE_LIMITED:
@@ -58,7 +59,7 @@ async def deliver(
 
     if stream or fault in _ENDLESS:
         response.content_type = "text/event-stream"
-        chunks = _events(writer, fault)
+        chunks = events(writer, fault)
     else:
         response.content_type = "application/json"
         body = msgspec.json.encode(writer.whole())
@@ -71,7 +72,7 @@ async def deliver(
 
     with suppress(ConnectionError):
         await response.prepare(request)
-        for chunk in chunks:
+        for chunk in filter(None, chunks):
             await response.write(chunk)
             await asyncio.sleep(pause)
 
@@ -80,29 +81,31 @@ async def deliver(
     return response
 
 
-def _events(writer: Writer, fault: Fault | None) -> Iterator[bytes]:
+def events(writer: Writer, fault: Fault | None = None) -> Iterator[bytes]:
+    reply = writer.reply
     yield writer.start()
     if fault is Fault.TRICKLE:
         yield from itertools.repeat(b": keep-alive\n\n")
     if fault is Fault.ENDLESS_REASONING:
         yield from map(writer.think, itertools.repeat(_FILLER))
 
-    yield from map(writer.think, _pieces(writer.reasoning))
+    yield from map(writer.think, pieces(reply.reasoning))
     yield writer.open_answer()
     if fault is Fault.ENDLESS_STREAM:
         yield from map(writer.say, itertools.repeat(_FILLER))
     if fault is Fault.ENDLESS_LIST:
-        yield from map(writer.say, itertools.cycle(_pieces(f"{writer.text}, ")))
+        yield from map(writer.say, itertools.cycle(pieces(f"{reply.text}, ")))
 
     breaks = fault in (Fault.CUT_OFF, Fault.ERROR_UNDER_200)
-    end = int(len(writer.text) * CUT_OFF_SHARE) if breaks else None
-    yield from map(writer.say, _pieces(writer.text[:end]))
-    if fault is not Fault.CUT_OFF:
-        yield writer.fail(OVERLOADED) if breaks else writer.end()
+    end = int(len(reply.text) * CUT_OFF_SHARE) if breaks else None
+    for piece in pieces(reply.text[:end]):
+        yield from map(writer.say, [piece, piece] if reply.is_doubled else [piece])
 
-
-def _pieces(text: str) -> list[str]:
-    return [text[start : start + PIECE_CHARACTERS] for start in range(0, len(text), PIECE_CHARACTERS)]
+    if not breaks:
+        yield from writer.call_tools()
+        yield writer.end()
+    elif fault is Fault.ERROR_UNDER_200:
+        yield writer.fail(OVERLOADED)
 
 
 def _hang_up(request: web.Request) -> None:

@@ -7,7 +7,7 @@ The habits vary a little with each answer and each wording, so that one answer i
 
 import re
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
@@ -68,9 +68,11 @@ class SimulatedModel:
     display_name: str
     traits: Traits = field(repr=False, compare=False)
 
-    def answer(self, count: int, rng: np.random.Generator, prompt: str = "") -> Numbers:
+    def answer(
+        self, count: int, rng: np.random.Generator, prompt: str = "", spread: float = ANSWER_SPREAD
+    ) -> Numbers:
         """Write `count` numbers. The prompt's wording, though not its digits, shifts the habits."""
-        traits = self.traits + ANSWER_SPREAD * rng.standard_normal(TRAITS)
+        traits = self.traits + spread * rng.standard_normal(TRAITS)
         if prompt:
             traits += WORDING_SPREAD * _traits(f"{self.family} reads {re.sub(r'[0-9]+', '', prompt)}")
 
@@ -165,3 +167,19 @@ MODELS: dict[str, SimulatedModel] = {
 }
 
 TWINS = ("sim-cirrus-flash", "sim-cirrus-flashx")
+
+
+def _stand_in(name: str) -> SimulatedModel:
+    family, _, member = name.partition("-")
+    return replace(_model(family, member), id=name, family=family, display_name=f"Simulated {name}")
+
+
+# These go by real models' names, because agents and checks treat a model by its name. They count tokens,
+# cache and seal their reasoning as those models do. Their lists are as made up as the others'.
+STAND_INS: dict[str, SimulatedModel] = {
+    name: _stand_in(name)
+    for name in (
+        *("claude-opus-4-8", "claude-opus-4-5", "claude-sonnet-4-5", "claude-haiku-4-5"),
+        *("gpt-6-sol", "gpt-6-luna", "gpt-5.5", "gemini-3-flash"),
+    )
+}

@@ -8,8 +8,9 @@ Over HTTP, ``POST /simulator`` takes the fields of ``Switches`` as JSON, ``DELET
 shows them with the counts. Add ``?model=NAME`` to change how one name alone is answered.
 """
 
+import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import msgspec
@@ -17,23 +18,22 @@ from aiohttp import web
 from msgspec.structs import asdict, replace
 
 from servedby.config.values import Address
-from servedby.dialects.base import UNREADABLE, Api, Dialect
+from servedby.dialects.base import UNREADABLE, WRONG_FORM, Api, Dialect
 from servedby.dialects.table import DIALECTS, dialect_of_path
 from servedby.files import MIB
-from servedby.simulator.delivery import deliver, error_response, refuse_outright
-from servedby.simulator.models import MODELS, SimulatedModel
+from servedby.simulator.billing import Billing
+from servedby.simulator.delivery import deliver, error_response, events, refuse_outright
+from servedby.simulator.models import MODELS, STAND_INS, SimulatedModel
 from servedby.simulator.question import Question
+from servedby.simulator.replies import GREETING as GREETING
 from servedby.simulator.replies import Replies, is_affected
 from servedby.simulator.switches import Fault, Switches
-from servedby.simulator.wire import WRITERS
+from servedby.simulator.wire import WRITERS, Writer
 
 EVERY_MODEL = "*"
 ANY_PORT = Address("127.0.0.1", 0)
-SHORT_LIST = 20
 REMEMBERED_REQUESTS = 200
 MOST_REQUEST_BYTES = 16 * MIB
-
-GREETING = "Hello! I am a simulated model, and this is all that I have to say."
 
 HONEST = Switches()
 
@@ -45,7 +45,7 @@ class Received(msgspec.Struct, frozen=True):
 
 
 class Provider:
-    """With a ``key``, it refuses any other."""
+    """With a ``key``, it refuses any other. It lists its ``models``, and answers for the stand-ins too."""
 
     url: str  # Once started. It ends in /v1.
 
@@ -55,9 +55,12 @@ class Provider:
         *,
         seed: int | None = 0,
         key: str | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._models = models
-        self._replies = Replies(models, seed)
+        self._listed = models
+        self._models = STAND_INS | dict(models)
+        self._replies = Replies(self._models, seed)
+        self._billing = Billing(clock, seed)
         self._key = key
         self._switches = {EVERY_MODEL: Switches()}
 
@@ -116,6 +119,15 @@ class Provider:
     def reset(self) -> None:
         self._switches = {EVERY_MODEL: Switches()}
 
+    def respond(self, path: str, headers: Mapping[str, str], body: bytes) -> bytes:
+        """The body of the reply to a valid request, with no socket in between. Faults are left out."""
+        dialect = dialect_of_path(path)
+        assert dialect is not None
+        question = Question.read(dialect.api, path, headers, msgspec.json.decode(body), "")
+        self.requests += 1
+        writer = self._writer(question, self._switches_for(question), None, self.requests)
+        return b"".join(events(writer)) if question.stream else msgspec.json.encode(writer.whole())
+
     async def _control(self, request: web.Request) -> web.Response:
         if request.method == "DELETE":
             self.reset()
@@ -133,9 +145,9 @@ class Provider:
         openai = {"object": "model", "created": 0, "owned_by": "simulator"}
         anthropic = {"type": "model", "created_at": "2026-01-01T00:00:00Z"}
         data = [
-            {"id": m.id, "display_name": m.display_name, **openai, **anthropic} for m in self._models.values()
+            {"id": m.id, "display_name": m.display_name, **openai, **anthropic} for m in self._listed.values()
         ]
-        gemini = [{"name": f"models/{name}"} for name in self._models]
+        gemini = [{"name": f"models/{name}"} for name in self._listed]
         return web.json_response({"object": "list", "data": data, "has_more": False, "models": gemini})
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
@@ -143,13 +155,13 @@ class Provider:
             raise web.HTTPNotFound
         try:
             body = msgspec.json.decode(await request.read(), type=dict[str, Any])
-            question = Question.read(dialect, request.path, body, _key_of(request))
-        except UNREADABLE as error:
+            question = Question.read(dialect.api, request.path, request.headers, body, _key_of(request))
+        except WRONG_FORM as error:
             return error_response(dialect, 400, "invalid_request", str(error))
 
         self.received.append(Received(request.path_qs, request.headers, body))
         self.requests += 1
-        self.probes += question.count is not None
+        self.probes += question.challenge is not None
         if rejected := [field for field in self.switches(question.model).rejects if field in body]:
             return error_response(dialect, 400, "unknown_parameter", f"Unknown parameter: {rejected[0]}")
 
@@ -162,52 +174,62 @@ class Provider:
     async def _answer(
         self, request: web.Request, dialect: Dialect, question: Question, serial: int
     ) -> web.StreamResponse:
-        name = question.model if question.model in self._switches else EVERY_MODEL
-        switches = self._switches[name] if is_affected(question, self._switches[name]) else HONEST
-
+        switches = self._switches_for(question)
         is_authorized = self._key in (None, question.key)
-        fault = self._take_fault(name, question, switches) if is_authorized else Fault.UNAUTHORIZED
+        fault = self._take_fault(question, switches) if is_authorized else Fault.UNAUTHORIZED
         if (refusal := await refuse_outright(request, dialect, fault, switches, question.key)) is not None:
             return refusal
 
         if question.model not in self._models and not switches.pool and switches.replay is None:
             return error_response(dialect, 404, "model_not_found", f"There is no model {question.model}.")
-        model = self._replies.choose_model(question, switches)
-        if (text := self._take_text(name, model, question, switches, fault)) is None:
+        if objection := question.objection or _objection_to_limit(question, switches):
+            return error_response(dialect, 400, "invalid_request", objection)
+        if question.challenge and switches.replay == () and fault not in (Fault.REFUSAL, Fault.SHORT_LIST):
             return error_response(dialect, 503, "replay_exhausted", "Every answer has been replayed.")
 
-        writer = WRITERS[dialect.api](
+        writer = self._writer(question, switches, fault, serial)
+        return await deliver(request, dialect, writer, fault, stream=question.stream, pause=switches.pause)
+
+    def _writer(self, question: Question, switches: Switches, fault: Fault | None, serial: int) -> Writer:
+        model = self._replies.choose_model(question, switches)
+        host = self._replies.choose_host(switches.hosts)
+        reply = self._replies.write(model, question, switches, fault)
+        if switches.replay and reply.is_replayed:
+            self._change(question, replay=switches.replay[1:])
+
+        usage = self._billing.usage(model, self._replies.tokenizer(model), host, question, switches, reply)
+        return WRITERS[question.api](
             serial=serial,
-            host=self._replies.choose_host(switches.hosts),
+            host=host,
             model=switches.claimed_model or question.model,
             system_fingerprint=switches.system_fingerprint,
             service_tier=switches.service_tier or question.service_tier,
-            text=text,
-            reasoning=switches.reasoning,
-            usage=self._replies.usage(model, question, switches, text),
-            refused=fault is Fault.REFUSAL,
+            reply=reply,
+            usage=usage if question.wants_usage and switches.reports_usage else None,
         )
-        return await deliver(request, dialect, writer, fault, stream=question.stream, pause=switches.pause)
 
-    def _take_fault(self, name: str, question: Question, switches: Switches) -> Fault | None:
-        if switches.fault_times == 0 or (question.count is None and not switches.fault_hits_traffic):
+    def _switches_for(self, question: Question) -> Switches:
+        switches = self.switches(question.model)
+        return switches if is_affected(question, switches) else HONEST
+
+    def _change(self, question: Question, **changes: object) -> None:
+        name = question.model if question.model in self._switches else EVERY_MODEL
+        self._switches[name] = replace(self._switches[name], **changes)
+
+    def _take_fault(self, question: Question, switches: Switches) -> Fault | None:
+        if switches.fault_times == 0 or not (question.challenge or switches.fault_hits_traffic):
             return None
 
         if switches.fault_times is not None:
-            self._switches[name] = replace(switches, fault_times=switches.fault_times - 1)
+            self._change(question, fault_times=switches.fault_times - 1)
         return switches.fault
 
-    def _take_text(
-        self, name: str, model: str, question: Question, switches: Switches, fault: Fault | None
-    ) -> str | None:
-        if fault is Fault.REFUSAL:
-            return "I can't help with that."
-        if question.count is not None and fault is Fault.SHORT_LIST:
-            return ", ".join(map(str, range(1, SHORT_LIST + 1)))
-        if question.count is not None and switches.replay is not None:
-            self._switches[name] = replace(self._switches[name], replay=switches.replay[1:])
-            return next(iter(switches.replay), None)
-        return self._replies.text(model, question, switches) or GREETING
+
+def _objection_to_limit(question: Question, switches: Switches) -> str | None:
+    asked, highest = question.output_limit, switches.highest_output_limit
+    if asked and highest and asked > highest:
+        return f"max_tokens: {asked} > {highest}, which is the maximum allowed number of output tokens."
+    return None
 
 
 def _key_of(request: web.Request) -> str:

@@ -23,6 +23,7 @@ log = structlog.get_logger()
 
 # Longer than any wait for a lock. A frozen server or disk raises no error of its own.
 STALL_SECONDS = 45.0
+LONG_READ_SECONDS = 600.0
 CLOSE_SECONDS = 3.0
 
 P = ParamSpec("P")
@@ -52,6 +53,12 @@ class Database:
     async def read(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs) -> T:
         return await self._submit(lambda connection: work(connection, *args, **kw), writes=False)
 
+    async def read_at_length(
+        self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs
+    ) -> T:
+        """For an export, which can take minutes without the database being at fault."""
+        return await self._submit(lambda each: work(each, *args, **kw), writes=False, limit=LONG_READ_SECONDS)
+
     async def write(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs) -> T:
         return await self._submit(lambda connection: work(connection, *args, **kw), writes=True)
 
@@ -67,13 +74,13 @@ class Database:
         self._readers.shutdown(cancel_futures=True)
         self._disconnect()
 
-    async def _submit(self, work: Callable[[Connection], T], *, writes: bool) -> T:
-        threads = self._writers if writes else self._readers
+    async def _submit(self, work: Callable[[Connection], T], *, writes: bool, limit: float = 0) -> T:
+        threads, limit = self._writers if writes else self._readers, limit or STALL_SECONDS
         try:
-            async with asyncio.timeout(STALL_SECONDS):
+            async with asyncio.timeout(limit):
                 result = await asyncio.wrap_future(threads.submit(self._transact, work, writes))
         except (StoreError, TimeoutError) as error:
-            cause = str(error) or f"the database has not answered for {STALL_SECONDS:.0f} s"
+            cause = str(error) or f"the database has not answered for {limit:.0f} s"
             is_corrupt = isinstance(error.__cause__, CorruptFile)
             if self.error is None or is_corrupt != self.is_corrupt:
                 log.error("database unavailable; traffic flows, auditing waits", cause=cause)

@@ -97,6 +97,12 @@ def first_position(connection: Connection, target: str, since: float) -> int | N
     return connection.scalars(query.order_by(journal.c.at, journal.c.position).limit(1)).first()
 
 
+def round_before(connection: Connection, target: str, at: float) -> float:
+    """The time of the latest round up to ``at``. If there is none, ``at`` itself."""
+    query = select(func.max(journal.c.at)).filter_by(target=target, kind=ROUND).where(journal.c.at <= at)
+    return connection.scalar(query) or at
+
+
 def last_position(connection: Connection, target: str) -> int | None:
     return connection.scalars(select(func.max(journal.c.position)).where(journal.c.target == target)).first()
 
@@ -104,7 +110,7 @@ def last_position(connection: Connection, target: str) -> int | None:
 def timeline(
     connection: Connection, target: str, since: float, limit: int = TIMELINE_POINTS, last: int = 2**31 - 1
 ) -> list[Point]:
-    """The period's rounds, oldest first, and its entries of any kind that have events.
+    """The period's rounds and its last entry, and any entry with an event or a new state of the traffic.
 
     Past ``limit`` rounds, the period is cut into that many slices of time. Each gives its last round with
     evidence and its last without, so that thinning hides neither an outage nor a short incident.
@@ -126,7 +132,15 @@ def timeline(
     eventful = select(events.c.position).where(
         events.c.target == target, events.c.position.between(first, last)
     )
+    in_period = (journal.c.target == target, journal.c.position.between(first, last))
+    before = func.lag(journal.c.traffic).over(order_by=journal.c.position)
+    states = (
+        select(journal.c.position, journal.c.traffic, before.label("before")).where(*in_period).subquery()
+    )
+    changes = select(states.c.position).where(states.c.traffic.is_distinct_from(states.c.before))
     chosen = {
+        connection.scalar(select(func.max(journal.c.position)).where(*in_period)),
+        *connection.scalars(changes.order_by(states.c.position.desc()).limit(limit)),
         *connection.scalars(rounds),
         *connection.scalars(eventful.order_by(events.c.id.desc()).limit(limit)),
     }

@@ -1,12 +1,13 @@
-"""Prunes old rounds, and keeps whatever a recorded event rests on."""
+"""Prunes old rounds, and keeps whatever an event or an incident rests on."""
 
 from sqlalchemy import Connection, delete, exists, func, literal, select
 
 from servedby.store import tables
 from servedby.store.database import Database
-from servedby.store.journal import SEGMENT_LENGTH, first_position, last_position
-from servedby.store.record import carried_traffic
+from servedby.store.journal import SEGMENT_LENGTH, first_position, last_position, positions, round_before
+from servedby.store.spells import carried_traffic
 from servedby.store.spending import MINUTES_A_DAY
+from servedby.store.traffic import DAY
 
 SEGMENTS_AT_ONCE = 20  # Keeps each transaction short, so that rounds can be recorded in between.
 
@@ -67,7 +68,12 @@ def _prune_rounds(connection: Connection, target: str, cutoff: float) -> bool:
         ~supports_event,
     )
 
-    starts = connection.scalars(expired.limit(SEGMENTS_AT_ONCE)).all()
+    kept = _evidence_of_incidents(connection, target)
+    starts = [
+        first
+        for first in connection.scalars(expired)
+        if not any(first < each.stop and each.start < first + SEGMENT_LENGTH for each in kept)
+    ][:SEGMENTS_AT_ONCE]
     for first in starts:
         for table in (tables.journal, tables.checkpoints):
             segment = table.c.position.between(first, first + SEGMENT_LENGTH - 1)
@@ -75,12 +81,23 @@ def _prune_rounds(connection: Connection, target: str, cutoff: float) -> bool:
     return len(starts) == SEGMENTS_AT_ONCE
 
 
+def _evidence_of_incidents(connection: Connection, target: str) -> list[range]:
+    """The journal positions that `evidence --incident` exports."""
+    spells = tables.spells
+    query = select(func.min(spells.c.evidence_from), func.max(spells.c.evidence_until))
+    return [
+        positions(connection, target, round_before(connection, target, since), until)
+        for since, until in connection.execute(query.filter_by(target=target).group_by(spells.c.incident))
+    ]
+
+
 def _prune_the_rest(connection: Connection, now: float, cutoff: float) -> None:
     in_use = exists().where(tables.journal.c.bank == tables.banks.c.digest)
     connection.execute(delete(tables.banks).where(~in_use))
     in_an_incident = exists().where(carried_traffic())
     connection.execute(delete(tables.traffic).where(tables.traffic.c.ended_at < cutoff, ~in_an_incident))
-    connection.execute(delete(tables.notices).where(tables.notices.c.at < min(cutoff, now - 7 * 86_400)))
+    connection.execute(delete(tables.charges).where(tables.charges.c.day < cutoff // DAY))
+    connection.execute(delete(tables.notices).where(tables.notices.c.at < min(cutoff, now - 7 * DAY)))
 
     for table in (tables.spending, tables.blind_spending):
         connection.execute(delete(table).where(table.c.minute < int(now // 60) - 2 * MINUTES_A_DAY))

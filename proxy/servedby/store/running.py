@@ -7,6 +7,7 @@ ends, however it ends, so an unlocked file is a dead process's.
 import contextlib
 import fcntl
 import secrets
+import time
 from pathlib import Path
 from typing import IO
 
@@ -14,6 +15,11 @@ import msgspec
 
 from servedby.config.schema import Config
 from servedby.errors import UserError
+
+# A process that was killed keeps its lock until the system has ended it, and so does a child that it was
+# starting. On a busy machine that takes a while.
+DYING_SECONDS = 5.0
+_POLL_SECONDS = 0.05
 
 
 class RunningTargets:
@@ -40,14 +46,7 @@ class RunningTargets:
             folder.mkdir(parents=True, exist_ok=True)
             with (folder / "lock").open("ab") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # Of two that start together, one goes first.
-                for path in folder.glob("*.json"):
-                    for name, url in _listed_if_alive(path).items():
-                        if urls.get(name, url) != url and not is_reload:
-                            raise UserError(
-                                f"another servedby is auditing {name} at {url} in the data folder "
-                                f"{config.data_dir}, and answers from {urls[name]} would be mixed with "
-                                "its answers. Give this one its own folder with --data-dir, or stop the other"
-                            )
+                _refuse_rivals(folder, {} if is_reload else urls)
 
                 self._file = (folder / f"{secrets.token_hex(8)}.json").open("xb", buffering=0)
                 fcntl.flock(self._file, fcntl.LOCK_EX)
@@ -56,6 +55,22 @@ class RunningTargets:
     def release(self) -> None:
         if self._file is not None:
             self._file.close()
+
+
+def _refuse_rivals(folder: Path, urls: dict[str, str]) -> None:
+    deadline = time.monotonic() + DYING_SECONDS
+    for path in folder.glob("*.json"):
+        while rivals := [
+            (name, url) for name, url in _listed_if_alive(path).items() if urls.get(name, url) != url
+        ]:
+            if time.monotonic() > deadline:
+                name, url = rivals[0]
+                raise UserError(
+                    f"another servedby is auditing {name} at {url} in the data folder {folder.parent}, and "
+                    f"answers from {urls[name]} would be mixed with its answers. Give this one its own "
+                    "folder with --data-dir, or stop the other"
+                )
+            time.sleep(_POLL_SECONDS)
 
 
 def _listed_if_alive(path: Path) -> dict[str, str]:

@@ -3,13 +3,17 @@
 import contextlib
 import fcntl
 import sqlite3
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
 from servedby.errors import UserError
 from servedby.store.schema import is_current
+
+T = TypeVar("T")
 
 FILE_NAME = "servedby.db"
 LOCK_WAIT_SECONDS = 10
@@ -61,11 +65,16 @@ class SqliteFile:
 
     def check_version(self) -> None:
         """Refuse a newer version's file. Any other fault is reported later, and does not stop `serve`."""
+        self.peek(lambda connection: is_current(connection, str(self.path)))
+
+    def peek(self, read: Callable[[Connection], T]) -> T | None:
+        """Read without creating or upgrading anything. None if there is no file that can be read."""
         engine = create_engine("sqlite://", creator=self._open_read_only, poolclass=NullPool)
         with contextlib.suppress(DBAPIError, OSError, CorruptFile):
             self.check()  # SQLite would delete the log of an emptied file, which may hold its data.
             with engine.connect() as connection:
-                is_current(connection, str(self.path))
+                return read(connection)
+        return None
 
     def _create(self) -> None:
         """The file appears with its header in place, so that an empty one is always a damaged one."""

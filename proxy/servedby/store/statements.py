@@ -1,5 +1,6 @@
 """The few statements that SQLite and PostgreSQL spell differently, and the encoding of documents."""
 
+import functools
 import zlib
 
 import msgspec
@@ -15,14 +16,23 @@ def serialise(connection: Connection, name: str) -> None:
 
 def insert_into(connection: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
     """An INSERT that can take an ON CONFLICT clause."""
-    return postgresql.insert(table) if connection.dialect.name == "postgresql" else sqlite.insert(table)
+    return _insert(connection.dialect.name, table)
 
 
 def accumulate(connection: Connection, table: Table, **row: object) -> None:
     """Insert a row, or add its amounts to the row that has the same primary key."""
-    statement = insert_into(connection, table).values(row)
+    connection.execute(_accumulation(connection.dialect.name, table), row)
+
+
+def _insert(dialect: str, table: Table) -> postgresql.Insert | sqlite.Insert:
+    return postgresql.insert(table) if dialect == "postgresql" else sqlite.insert(table)
+
+
+@functools.cache  # Building this statement takes longer than running it.
+def _accumulation(dialect: str, table: Table) -> postgresql.Insert | sqlite.Insert:
+    statement = _insert(dialect, table)
     sums = {each.name: each + statement.excluded[each.name] for each in table.c if not each.primary_key}
-    connection.execute(statement.on_conflict_do_update(index_elements=table.primary_key, set_=sums))
+    return statement.on_conflict_do_update(index_elements=table.primary_key, set_=sums)
 
 
 def encode(document: object) -> str:

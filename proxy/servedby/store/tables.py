@@ -11,7 +11,10 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    true,
 )
+
+from servedby.totals import Totals
 
 metadata = MetaData()
 
@@ -46,6 +49,7 @@ journal = Table(
     Index("journal_by_time", "target", "at"),
     # Rounds are a small part of a busy target's journal. This finds them without reading any other row.
     Index("journal_by_kind", "target", "kind", "position", "at", "decision"),
+    Index("journal_by_traffic", "target", "position", "traffic"),
     Index("journal_by_bank", "bank"),
 )
 
@@ -92,6 +96,7 @@ spending = Table(
     Column("long_probes", BigInteger, nullable=False, server_default="0"),  # Follow-ups and context checks.
 )
 
+# Apps' traffic. A slice is first a second long, and is later joined with its neighbours.
 traffic = Table(
     "traffic_slices",
     metadata,
@@ -99,10 +104,30 @@ traffic = Table(
     Column("model", Text, primary_key=True),
     Column("started_at", Double, primary_key=True),
     Column("ended_at", Double, nullable=False),
+    Column("price", Text, nullable=False, server_default=""),  # The target's at the time, if it had one.
+    Column("is_joined", Boolean, nullable=False, server_default=true()),
+    *(
+        Column(name, Double if kind is float else BigInteger, nullable=False, server_default="0")
+        for name, kind in Totals.__annotations__.items()
+    ),
+    Index("traffic_to_join", "is_joined", "ended_at"),
+)
+
+# What the statement needs besides the traffic: each day's probes, and the tokens that are disputed.
+charges = Table(
+    "charges",
+    metadata,
+    Column("day", BigInteger, primary_key=True),  # Since the epoch, in UTC.
+    Column("upstream", Text, primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("price", Text, primary_key=True),
+    Column("target", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),
     Column("requests", BigInteger, nullable=False),
     Column("input_tokens", BigInteger, nullable=False),
     Column("output_tokens", BigInteger, nullable=False),
     Column("cached_tokens", BigInteger, nullable=False),
+    Column("cache_write_tokens", BigInteger, nullable=False),
 )
 
 # The times for which a target had a fresh verdict. The latest ends when it will be stale, which may be ahead.
@@ -115,9 +140,11 @@ spans = Table(
     Column("started_at", Double, nullable=False),
     Column("renewed_at", Double, nullable=False),
     Column("ended_at", Double, nullable=False),
+    Column("traffic_until", Double, nullable=False, server_default="0"),  # Follow-ups verified it until then.
 )
 
-# The times for which a target served the wrong model. The columns repeat what finds a spell's traffic.
+# The times for which a target served the wrong model. The columns repeat what finds a spell's traffic
+# and its evidence.
 spells = Table(
     "spells",
     metadata,
@@ -130,6 +157,8 @@ spells = Table(
     Column("certain_until", Double, nullable=False),
     Column("possible_from", Double, nullable=False),
     Column("possible_until", Double, nullable=False),
+    Column("evidence_from", Double, nullable=False, server_default="0"),
+    Column("evidence_until", Double, nullable=False, server_default="0"),
     Column("document", Text, nullable=False),
 )
 
@@ -140,6 +169,7 @@ runs = Table(
     Column("replica", Text, primary_key=True),
     Column("started_at", Double, nullable=False),
     Column("ended_at", Double, nullable=False),
+    Column("is_stopped", Boolean, nullable=False, server_default=true()),  # It saved all that it had counted.
 )
 
 leases = Table(

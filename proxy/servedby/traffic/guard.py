@@ -1,4 +1,4 @@
-"""Acts on a mismatch for the targets that ask for it, and on a block by hand. In doubt, a request passes."""
+"""Acts on a mismatch for the targets that ask for it, and on a block by hand."""
 
 from collections.abc import Collection, Iterable
 from typing import Protocol
@@ -9,6 +9,8 @@ from servedby.config.schema import OnMismatch, Target
 from servedby.traffic.faults import log_fault
 from servedby.traffic.outcomes import Failure, RequestOutcome
 
+MISMATCH_HEADER = {"X-Servedby-Verdict": "mismatch"}
+
 
 class Objection(msgspec.Struct, frozen=True):
     reason: str
@@ -16,16 +18,19 @@ class Objection(msgspec.Struct, frozen=True):
 
 
 class Verdicts(Protocol):
-    """Called on the path of a request, so nothing here may wait."""
+    """Requests call these methods on their way, so none of them may wait."""
 
     def doubted_targets(self) -> Collection[str]:
-        """All that may have an objection. Usually none, which every request learns at no cost."""
+        """The targets that may have an objection. Every request asks this, and usually there are none."""
 
     def objection(self, target: str) -> Objection | None:
-        """During a block by hand, or while a mismatch is confirmed and fresh and the guard not suspended."""
+        """There is one during a block by hand, and during a mismatch unless the guard is suspended."""
 
     def has_mismatch(self, target: str) -> bool:
-        """Whether or not the guard acts on it."""
+        """Whether the target has a mismatch, even one that the guard does not act on."""
+
+    def takes_trial(self, target: str) -> bool:
+        """Whether one request is to pass the guard now, so that a follow-up of it can bring new evidence."""
 
 
 class Block(msgspec.Struct, frozen=True):
@@ -49,7 +54,7 @@ class Guard:
         self._targets = {target.name: target for target in targets}
 
     def blocks(self, upstream: str) -> dict[str, Block]:
-        """By model. Only while there are any must a request wait until its model is known."""
+        """The blocks at this upstream, by model."""
         blocks: dict[str, Block] = {}
         for target, objection in self._objections(upstream):
             if objection.action is OnMismatch.FAILOVER:
@@ -59,11 +64,14 @@ class Guard:
                 blocks.setdefault(target.model, Block(target, objection.reason))
         return blocks
 
+    def takes_trial(self, block: Block) -> bool:
+        return self._verdicts.takes_trial(block.target.name)
+
     def header(self, upstream: str, model: str) -> dict[str, str]:
-        """The one to add to a reply's head, if any."""
+        """The header to add to a reply, if there is one."""
         for target, objection in self._objections(upstream):
             if target.model == model and objection.action is OnMismatch.HEADER:
-                return {"X-Servedby-Verdict": "mismatch"}
+                return MISMATCH_HEADER
         return {}
 
     def may_stand_in(self, spare: Target) -> bool:

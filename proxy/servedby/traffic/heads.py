@@ -19,7 +19,7 @@ _HOP_BY_HOP = frozenset(
 _NOT_IN_REQUESTS = _HOP_BY_HOP | {b"host"}
 _NOT_IN_REPLIES = _HOP_BY_HOP | {b"transfer-encoding"}
 
-# A message that lost these would be read as two, so `Connection` may not name them.
+# Without these a message would be read as two, so they stay even if `Connection` names them.
 _FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 
 UPGRADE = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"

@@ -7,8 +7,9 @@ import yaml
 
 from servedby.config.schema import Config
 from servedby.dialects.base import Api
+from servedby.totals import Totals
 from servedby.traffic.outcomes import RequestOutcome
-from servedby.traffic.tally import OTHER_MODELS, Tally, Totals
+from servedby.traffic.tally import OTHER_MODELS, Tally
 
 # For each upstream, apart from its targets' models, which are always named.
 MOST_MODELS = 100
@@ -48,11 +49,15 @@ class Ledger:
             if upstream in config.upstreams or not upstream
         }
 
+        for tally in self.tallies().values():
+            tally.price = None
+
         # A target's series exist from the start, so that a rate over them sees the first failure.
         for target in config.targets:
             self._audited[target.upstream].add(target.model)
-            requests = self.tally(target.upstream, target.model, accepted=False).requests
-            requests.update({(target.api, outcome): 0 for outcome in RequestOutcome})
+            tally = self.tally(target.upstream, target.model, accepted=False)
+            tally.price = tally.price or target.price
+            tally.requests.update({(target.api, outcome): 0 for outcome in RequestOutcome})
 
     def tally(self, upstream: str, model: str, *, accepted: bool) -> Tally:
         """Where to count a request. A name from an app becomes a label only once an upstream accepts it."""
@@ -78,7 +83,7 @@ class Ledger:
     def take_totals(self) -> dict[tuple[str, str], Totals]:
         """Requests and tokens since the last call, for each named model that had any."""
         totals = {key: tally.take_totals() for key, tally in self.tallies().items() if _is_named(key[1])}
-        return {key: total for key, total in totals.items() if total != Totals()}
+        return {key: total for key, total in totals.items() if total is not None}
 
     def unaudited(self) -> list[Unaudited]:
         """The busiest first. Models that can't be probed, such as those for embeddings, are left out."""

@@ -7,12 +7,12 @@ MOST_BYTES = 192 * MIB  # With the proxy's own needs, well inside the 1 GiB of t
 # Copies may fill only this share, which leaves the guard room for several of the largest requests.
 SHARE_FOR_COPIES = 1 / 3
 
-# Above this share, slow uploads that the guard holds must make room.
+# Above this share, only the guard reads ahead. What is left holds one of the largest requests.
 SHORT_SHARE = 3 / 4
 
 
 class Memory:
-    """Counts, and allocates nothing. It belongs to the event loop's thread."""
+    """It only counts bytes, and allocates none. It belongs to the event loop's thread."""
 
     def __init__(self, most_bytes: int = MOST_BYTES) -> None:
         self.most_bytes = most_bytes
@@ -21,10 +21,6 @@ class Memory:
     @property
     def is_short(self) -> bool:
         return self.used > self.most_bytes * SHORT_SHARE
-
-    @property
-    def is_full(self) -> bool:
-        return self.used >= self.most_bytes
 
     def hold(self, *, for_guard: bool = False) -> "Hold":
         return Hold(self, self.most_bytes if for_guard else int(self.most_bytes * SHARE_FOR_COPIES))
@@ -48,7 +44,7 @@ class Hold:
         return True
 
     def force(self, size: int) -> None:
-        """For bytes that have arrived and can't be dropped. No more are read ahead while memory is full."""
+        """Count bytes even past the cap, because they have arrived and can't be dropped."""
         self._memory.used += size - self.size
         self.size = size
 

@@ -6,6 +6,8 @@ from aiohttp import web
 
 from servedby.dialects.table import dialect_of_caller
 
+BUSY = "proxy_busy"
+
 
 class Route(StrEnum):
     """The labels of requests that no dialect reads. Paths hold ids, so they can't be labels themselves."""
@@ -54,11 +56,11 @@ class Failure(Exception):
 
     @classmethod
     def busy(cls) -> "Failure":
-        """Unlike the guard's 403, SDKs retry this."""
-        return cls(RequestOutcome.BLOCKED, 503, "proxy_busy", "too many large requests at once; try again")
+        """SDKs retry a 503, which they don't do for the guard's 403."""
+        return cls(RequestOutcome.BLOCKED, 503, BUSY, "too many large requests at once; try again")
 
     def reply(self, request: web.BaseRequest, headers: dict[str, str] | None = None) -> web.Response:
-        """JSON in the caller's dialect."""
+        """Write the error as JSON in the caller's dialect."""
         dialect = dialect_of_caller(request.raw_path.partition("?")[0], request.headers)
         reply = web.Response(
             status=self.status,

@@ -9,12 +9,14 @@ from servedby.config.schema import Config
 from servedby.detectors.window import Window
 from servedby.traffic.body import RequestBody
 from servedby.traffic.failover import Failover
-from servedby.traffic.forward import Forward, Forwarder, Plan
+from servedby.traffic.forward import Forward, Forwarder, ForwardingPlan
 from servedby.traffic.guard import Guard, Verdicts
 from servedby.traffic.ledger import Ledger
 from servedby.traffic.memory import Memory
+from servedby.traffic.results import Results
 from servedby.traffic.routing import Router
 from servedby.traffic.sampling.recent import RecentRequests
+from servedby.traffic.sampling.worker import Worker
 from servedby.traffic.watcher import IsProbeKey, Watcher
 from servedby.traffic.wire.listener import Handler, Listener
 from servedby.traffic.wire.pool import Link, Pool
@@ -39,6 +41,7 @@ class DataPlane:
         self.ready = False
         self.ledger = Ledger(config)
         self.memory = Memory()
+        self.results = Results(config.targets)
 
         self._config = config
         self._verdicts = verdicts
@@ -49,11 +52,15 @@ class DataPlane:
     def recent_requests(self) -> RecentRequests:
         return self._watcher.recent
 
+    @property
+    def measuring(self) -> Worker:
+        return self._watcher.worker
+
     async def start(self, sock: socket.socket | None) -> None:
         """Serve on a bound socket, if there is one. Raises UserError for an unusable CA file or proxy."""
         plan = await self._plan(self._config)
         self._pool = Pool()
-        self._forwarder = Forwarder(plan, self._pool, self._watcher, self.memory)
+        self._forwarder = Forwarder(plan, self._pool, self._watcher, self.results)
 
         handler = self._wrap(self._forwarder.handle) if self._wrap else self._forwarder.handle
 
@@ -71,14 +78,20 @@ class DataPlane:
         self._forwarder.plan = await self._plan(config)
         self.ledger.reconfigure(config)
         self._watcher.reconfigure(config)
+        self.results.reconfigure(config.targets)
 
-    def take_window(self, upstream: str, model: str) -> Window | None:
+    def take_window(self, target: str) -> Window | None:
         """What a target's traffic has shown since the last call. Call it on the event loop."""
-        return self._watcher.take_window(upstream, model)
+        return self._watcher.take_window(target)
 
     def take_rate_limit(self, upstream: str) -> float | None:
         """The longest wait that it has asked of apps since the last call. None if none got a 429."""
         return self._watcher.take_rate_limit(upstream)
+
+    def wants_probe(self, target: str) -> bool:
+        """Whether the target's traffic is failing in a way that a probe could explain."""
+        failing = self.results.failing(target)
+        return failing is not None and failing.wants_probe
 
     async def drain(self, timeout: float) -> None:
         """Stop accepting, let requests finish for up to ``timeout`` seconds, and break off the rest."""
@@ -89,8 +102,9 @@ class DataPlane:
 
         await self._listener.drain(timeout)
         await self._pool.close()
+        await self._watcher.worker.close()
 
-    async def _plan(self, config: Config) -> Plan:
+    async def _plan(self, config: Config) -> ForwardingPlan:
         links = {name: await Link.prepare(name, upstream) for name, upstream in config.upstreams.items()}
         guard = Guard(config.targets, self._verdicts)
-        return Plan(Router(config.upstreams), guard, Failover(config, guard), links)
+        return ForwardingPlan(Router(config.upstreams), guard, Failover(config, guard), links)

@@ -1,7 +1,9 @@
 """The template environment, in which every value is text, and its ways of writing numbers and times."""
 
 import functools
+import math
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib import resources
 
@@ -10,7 +12,7 @@ import jinja2
 from servedby.config.values import Duration
 from servedby.fingerprint.reading import NOT_MODEL, UNKNOWN
 
-# Control characters, those that reorder the text around them, and halves of pairs that UTF-8 can't hold.
+# These match control characters, marks that reorder the text around them, and lone surrogates.
 _DECEPTIVE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 # The latest answers are read together, so a mix of two known models is unknown too.
@@ -26,7 +28,7 @@ def render(package: str, template: str, **values: object) -> str:
 @functools.cache
 def stylesheet() -> str:
     folder = resources.files(__package__) / "templates"
-    return "".join((folder / name).read_text(encoding="utf-8") for name in ("style.css", "record.css"))
+    return "".join((folder / name).read_text(encoding="utf-8") for name in ("style.css", "report.css"))
 
 
 def moment(at: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
@@ -34,7 +36,7 @@ def moment(at: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
 
 
 def roughly(seconds: float) -> str:
-    """In the largest unit of which there are at least two."""
+    """Write a duration in the largest unit of which it has at least two."""
     for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:,.0f} {unit}"
@@ -42,16 +44,25 @@ def roughly(seconds: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Never 0% or 100%, since no bank supports such certainty."""
+    """Write a probability. It is never 0% or 100%, since no bank supports such certainty."""
     if share > 0.99:
         return ">99%"
     return "<1%" if share < 0.01 else f"{share:.0%}"
 
 
-def amount(value: float, unit: str = "") -> str:
-    if unit == "cost":
-        return f"{value:,.2f}"
+def part(share: float) -> str:
+    """A measured share. It is rounded down, so that it never seems to reach a threshold that it misses."""
+    return "under 1%" if 0 < share < 0.01 else f"{math.floor(round(100 * share, 6))}%"
+
+
+def amount(value: float) -> str:
     return f"{value / 1e6:,.1f}".removesuffix(".0") + "M" if value >= 1e6 else f"{value:,.0f}"
+
+
+def money(value: float, currency: str | None = None) -> str:
+    """A small sum gets more digits, so that it does not read as nothing."""
+    digits = 4 if 0 < abs(value) < 0.1 else 2
+    return f"{value:,.{digits}f} {currency or ''}".rstrip()
 
 
 def counted(count: int, noun: str) -> str:
@@ -60,6 +71,11 @@ def counted(count: int, noun: str) -> str:
 
 def words(identifier: str) -> str:
     return identifier.replace("follow_up", "follow-up").replace("_", " ")
+
+
+def or_twins(twins: Sequence[str]) -> str:
+    """What follows a model's name, where no number of answers can tell it from others."""
+    return f"or its twin{'s' * (len(twins) > 1)} {' and '.join(twins)}"
 
 
 def model_name(attribution: str) -> str:
@@ -80,10 +96,13 @@ def _environment(package: str) -> jinja2.Environment:
         moment=moment,
         roughly=roughly,
         percent=percent,
+        part=part,
         amount=amount,
+        money=money,
         counted=counted,
         model_name=model_name,
         duration=Duration,
         words=words,
+        or_twins=or_twins,
     )
     return environment

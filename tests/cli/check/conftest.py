@@ -44,6 +44,7 @@ def provider():
 def check(provider, bank_flags, tmp_path, monkeypatch):
     """Run the command in this process, in a folder of its own. lmfpd's variables give the connection."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("servedby.check.rounds.RETRY_SECONDS", 0)
     for name, value in {"BASE_URL": provider.origin, "API_KEY": KEY, "MODEL": MODEL, "no_proxy": "*"}.items():
         monkeypatch.setenv(name, value)
 

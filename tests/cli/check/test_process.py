@@ -82,6 +82,17 @@ async def test_on_a_terminal_a_model_is_picked_progress_shows_and_q_cancels(star
     assert any(sample["count"] and sample["rawText"] for sample in entry["samples"])
 
 
+async def test_a_signal_in_the_tool_loop_leaves_a_scorecard_that_says_so(start, provider, tmp_path):
+    provider.switch(applies_to="tool_results", fault="silence", fault_hits_traffic=True)
+    process = start("-m", f"{MODEL},sim-dune-max", "--agent", "--output", tmp_path / "card.html")
+
+    await eventually(lambda: provider.requests - provider.probes == 2)
+    process.send_signal(signal.SIGINT)
+
+    assert process.wait(timeout=60) == 130
+    assert "cancelled before its end" in (tmp_path / "card.html").read_text()
+
+
 def test_a_closed_pipe_does_not_lose_the_round(start, tmp_path):
     process = start("-m", MODEL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     process.stdout.close()

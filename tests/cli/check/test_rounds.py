@@ -2,7 +2,10 @@ import json
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from servedby.check.rounds import LiveRound
+from servedby.cli.main import app
 from servedby.fingerprint import numbers
 from servedby.simulator.tokens import tokenizer_of
 from tests.support.probing import KEY, MODEL
@@ -84,9 +87,9 @@ def test_a_person_sees_the_ranking_the_most_frequent_model_and_the_verdict(check
 
 
 @pytest.mark.parametrize("fault", ["reset", "unauthorized"])
-def test_a_failed_round_is_not_retried_and_does_not_stop_the_next(check, provider, fault):
+def test_with_no_retries_a_failed_round_stays_failed_and_does_not_stop_the_next(check, provider, fault):
     provider.fault(fault, times=3)
-    result = check("-n", "2", "--json")
+    result = check("-n", "2", "-r", "0", "-a", "responses", "--json")
     failed, scored = result.report["rounds"]
 
     assert (result.exit_code, provider.probes, result.report["scored_rounds"]) == (1, 6, 1)
@@ -94,6 +97,91 @@ def test_a_failed_round_is_not_retried_and_does_not_stop_the_next(check, provide
     assert {output["text"] for output in failed["outputs"]} == {""}
     assert all(sample["state"] == "failed" and sample["error"] for sample in failed["samples"])
     assert KEY not in result.output
+
+
+def test_a_failed_probe_is_sent_once_more_and_the_report_keeps_both_tries(check, provider):
+    provider.fault("short_list", times=2)
+    result = check("--json")
+    earlier = [
+        each for sample in result.report["rounds"][0]["samples"] for each in sample["previousAttempts"]
+    ]
+
+    assert (result.exit_code, [each["outcome"] for each in earlier]) == (0, ["short_list"] * 2)
+    assert len({str(each.body) for each in provider.received}) == 3 and provider.probes == 5
+
+
+def test_several_models_make_lmfpds_batch_report_which_can_be_read_again(check, provider):
+    result = check("-m", f"{MODEL}, {OTHER},", "-m", "sim-dune-mix", "--json", "--output", "batch.json")
+    batch = result.report
+
+    assert (batch["schema"], result.exit_code) == ("fpd-detection-batch-v1", 1)
+    assert [
+        (each["schema"], each["request"]["model"], each["scored_rounds"]) for each in batch["results"]
+    ] == [
+        ("fpd-detection-v1", model, rounds) for model, rounds in ((MODEL, 1), (OTHER, 1), ("sim-dune-mix", 0))
+    ]
+    assert "lists no sim-dune-mix; did you mean 'sim-dune-max'?" in result.stderr
+    again = check("--input", "batch.json", "--json").report
+    assert [each["identity"] for each in again["results"]] == [each["identity"] for each in batch["results"]]
+
+
+def test_with_no_api_it_finds_one_and_pays_for_no_more_probes(check, provider):
+    provider.switch(rejects=["input"])
+    result = check("--json")
+
+    assert (result.exit_code, result.report["request"]["api"]) == (0, "chat")
+    assert [each.path for each in provider.received] == ["/v1/responses"] * 3 + ["/v1/chat/completions"] * 3
+    assert "`-a chat` saves the search" in result.stderr and "failed" not in result.stderr
+
+
+@pytest.mark.parametrize(("flags", "words"), [([], "Check the base URL"), (["-a", "cc"], "Leave out --api")])
+def test_a_404_gets_a_hint(check, monkeypatch, flags, words):
+    monkeypatch.setattr("servedby.simulator.provider.dialect_of_path", lambda path: None)
+    result = check(*flags)
+
+    assert result.exit_code == 1 and words in result.stderr
+
+
+def after_drafts(answers):
+    """Each answer follows a very long draft, which has no opening tag and reads as another model."""
+    drafts = (", ".join(text.strip("[]") for text in texts(OTHER, 6, seed)) for seed in range(len(answers)))
+    return [f"{draft}\n</think>\n{text}" for draft, text in zip(drafts, answers, strict=True)]
+
+
+def test_answers_that_were_stopped_early_are_asked_for_again_before_they_accuse(check, provider, bank_flags):
+    write_challenges()
+    provider.replay(after_drafts(texts(MODEL, 6)))
+    provider.switch(pause=0.0001)
+    report = check("--challenges", "challenges.json", "--json", "-r", "0", "--output", "r.json").report
+
+    assert [each["analysis"]["prediction"] for each in report["rounds"][:2]] == [OTHER, MODEL]
+    assert report["identity"]["state"] == "match"
+    assert ["max_output_tokens" in each.body for each in provider.received] == [False] * 3 + [True] * 3
+
+    assert check("--input", "r.json", "--json").report["identity"] == report["identity"]
+    scored = CliRunner().invoke(app, ["score", "r.json", *bank_flags, "--expect", MODEL, "--json"])
+    assert json.loads(scored.stdout)["identity"] == report["identity"]
+
+
+def test_drafts_under_an_apps_prompt_are_not_taken_for_routing(check, provider, monkeypatch):
+    write_challenges()
+    Path("prompt.txt").write_text("Be brief.")
+    send = LiveRound.send
+
+    async def one_side_after_the_other(live, senders, retries, **more):
+        tries, answers = {}, texts(MODEL, 6, live.index)
+        provider.replay([*answers[:3], *after_drafts(answers[3:])])
+        for mode, sender in senders.items():
+            await send(live, {mode: sender}, retries, **more)
+            tries |= live.tries
+        live.tries = tries
+
+    monkeypatch.setattr(LiveRound, "send", one_side_after_the_other)
+    provider.switch(pause=0.0001)
+    result = check("--challenges", "challenges.json", "--mode", "both", "--system-prompt-file", "prompt.txt")
+
+    assert "Identity: match" in result.stdout and "The two agree" in result.stdout
+    assert "route by request" not in result.stdout
 
 
 def test_the_timeout_is_on_the_first_byte(check, provider):
@@ -174,6 +262,7 @@ def test_an_app_side_of_another_family_is_not_dismissed(check, provider):
     result = check("--mode", "both", "--system-prompt-file", "prompt.txt", "--output", "report.json")
 
     assert "may route by request" in result.stdout and "Trust the raw one" not in result.stdout
+    assert "Identity: mismatch" in result.stdout
     assert json.loads(Path("report.json").read_text())["rounds"][0]["comparison"]["other_family"] is True
 
 
@@ -233,6 +322,7 @@ def test_the_tokenizer_stands_apart_and_is_saved(check, provider):
         (["-k", "a\nb"], "--api-key: holds a line break"),
         (["-H", "no-colon"], "--header: give a name"),
         (["-m", " "], "give the model"),
+        (["-m", "a,b", "--expect", MODEL], "can't go with several"),
         (["--timeout", "nan"], "--timeout"),
         (["-s", "--count", "2"], "--strict needs --count 3"),
         (["--mode", "both"], "needs --system-prompt-file"),

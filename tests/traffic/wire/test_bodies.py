@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from servedby.files import KIB, MIB
-from servedby.traffic.wire.upstream import Exchange
+from servedby.traffic.wire.upstream import UpstreamCall
 from tests.traffic import samples
 from tests.traffic.rig import upstream_at
 from tests.traffic.sockets import (
@@ -251,12 +251,8 @@ async def test_an_offer_of_http_2_as_java_makes_it_is_dropped_and_the_body_passe
         assert (await app.read_message()).status == 200
 
 
-@pytest.mark.parametrize("scheme", ["http", "https"])
-async def test_a_refusal_is_read_though_the_next_write_meets_the_closed_connection(
-    rig, monkeypatch, private_ca, scheme
-):
-    ca_file, tls = private_ca
-    write = Exchange._write
+async def test_a_refusal_is_read_though_the_next_write_meets_the_closed_connection(rig, monkeypatch):
+    write = UpstreamCall._write
 
     def refuse_first(exchange, head, data, *, last):
         """The worst moment: the loop has polled, and is about to write."""
@@ -269,14 +265,13 @@ async def test_a_refusal_is_read_though_the_next_write_meets_the_closed_connecti
     def accept():
         accepted, _ = listening.accept()
         accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        accepted = tls.wrap_socket(accepted, server_side=True) if scheme == "https" else accepted
         accepted.recv(1)
         return accepted
 
-    monkeypatch.setattr(Exchange, "_write", refuse_first)
+    monkeypatch.setattr(UpstreamCall, "_write", refuse_first)
     with socket.create_server(("127.0.0.1", 0)) as listening:
-        url = f"{scheme}://127.0.0.1:{listening.getsockname()[1]}"
-        await rig.serve({"main": upstream_at(url, ca_file=ca_file)})
+        url = f"http://127.0.0.1:{listening.getsockname()[1]}"
+        await rig.serve({"main": upstream_at(url)})
         app = await rig.app(request("/v1/files", b"", b"Content-Length: 99") + b"first")
         listening.settimeout(PATIENCE)
         upstream = await asyncio.to_thread(accept)

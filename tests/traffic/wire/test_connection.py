@@ -2,12 +2,7 @@ import asyncio
 
 import pytest
 
-from tests.traffic.sockets import LAST_CHUNK, OK, STREAM_HEAD, chunk, request, until
-
-
-async def half_close(rig, app):
-    app.writer.write_eof()
-    await until(lambda: any(each._is_half_closed for each in rig.plane._listener._connections))
+from tests.traffic.sockets import LAST_CHUNK, OK, request
 
 
 @pytest.mark.parametrize("name", ["User-Agent", "Content-Type", "ETag", "Max-Forwards", "Server"])
@@ -48,39 +43,11 @@ async def test_a_repeated_header_does_not_let_an_ambiguous_request_through(rig, 
     assert (answer.status, rig.upstream.peers) == (400, [])
 
 
-@pytest.mark.parametrize("requests", [1, 2])
-async def test_an_app_that_has_closed_its_sending_side_gets_every_reply_unchanged(rig, requests):
-    await rig.start()
-    app = await rig.app(request("/", b"{}") * requests)
-    await half_close(rig, app)
-
-    upstream = await rig.upstream.accept()
-    for _ in range(requests):
-        await upstream.read_message()
-        upstream.send(OK)
-
-    assert await app.read_to_end() == OK * requests
-
-
-async def test_an_app_may_close_its_sending_side_during_a_stream(rig):
-    await rig.start()
-    app, upstream = await rig.open(request("/", method="GET"))
-    upstream.send(STREAM_HEAD + chunk(b"one"))
-    await app.read_head()
-    assert await app.read_chunk() == b"one"
-
-    await half_close(rig, app)
-    upstream.send(chunk(b"two") + LAST_CHUNK)
-
-    assert [await app.read_chunk(), await app.read_chunk(), await app.read_to_end()] == [b"two", b"", b""]
-    assert await rig.outcome() == "ok"
-
-
-async def test_a_half_closed_app_gets_our_own_errors_too(rig):
+async def test_an_app_that_closes_its_sending_side_has_hung_up(rig):
     await rig.start()
     app, upstream = await rig.open()
-    await half_close(rig, app)
 
-    upstream.close()
+    app.writer.write_eof()
 
-    assert (await app.read_message()).first_line == "HTTP/1.1 502 Bad Gateway"
+    assert await upstream.is_hung_up()
+    assert await rig.outcome() == "cancelled"

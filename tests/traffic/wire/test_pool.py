@@ -8,7 +8,7 @@ import pytest
 from servedby.errors import UserError
 from servedby.secret import Secret
 from servedby.traffic.wire import pool
-from servedby.traffic.wire.downstream import Reply
+from servedby.traffic.wire.downstream import DownstreamReply
 from tests.traffic.rig import upstream_at
 from tests.traffic.sockets import LAST_CHUNK, OK, STREAM_HEAD, chunk, reply, request, soon, until
 
@@ -155,7 +155,7 @@ async def test_a_burst_that_arrives_with_the_close_waits_for_a_stalled_app_to_it
     rig, private_ca, monkeypatch, ending, outcome
 ):
     app_reads = asyncio.Event()
-    monkeypatch.setattr(Reply, "wait_for_reader", lambda _: app_reads.wait())
+    monkeypatch.setattr(DownstreamReply, "wait_for_reader", lambda _: app_reads.wait())
     file, tls = private_ca
     await rig.start(tls=tls, ca_file=file)
     app, upstream = await rig.open(request("/", method="GET"))

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from servedby.dialects.base import Json
+from servedby.dialects.reply import Reply
 from servedby.dialects.sse import encode_event
-from servedby.dialects.usage import Usage
 
 # Clients send a call's id back, and Mistral takes exactly nine letters or digits. Others take any.
 CALL_ID_LENGTH = 9
@@ -16,11 +16,12 @@ CALL_ID_LENGTH = 9
 class Mask(ABC):
     """Rebuilds one reply. Its methods raise ValueError or RecursionError for what is not of this dialect."""
 
-    def __init__(self, request: Json) -> None:
-        self.usage = Usage()  # As reported so far. The caller keeps it up to date.
+    def __init__(self, request: Json, reply: Reply) -> None:
+        """``reply`` is what has arrived so far. The caller keeps it up to date."""
         self.is_whole = False  # The stream has said why it stopped.
 
         self._request = request
+        self._reply = reply
         self._id = secrets.token_hex(12)
         self._created = int(time.time())
 
@@ -42,7 +43,7 @@ class Mask(ABC):
 
     @property
     def _tokens(self) -> tuple[int, int]:
-        return self.usage.input_tokens or 0, self.usage.output_tokens or 0
+        return self._reply.usage.input_tokens or 0, self._reply.usage.output_tokens or 0
 
 
 class Gaps:

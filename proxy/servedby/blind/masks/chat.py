@@ -8,6 +8,7 @@ import msgspec
 from servedby.blind.documents import MODEL
 from servedby.blind.masks.base import Mask, new_call_id
 from servedby.dialects.base import Json
+from servedby.dialects.reply import Reply
 from servedby.dialects.sse import encode_event, json_event
 
 # Any other reason is some provider's own word for `stop`.
@@ -86,8 +87,8 @@ class _Progress:
 
 
 class ChatMask(Mask):
-    def __init__(self, request: Json) -> None:
-        super().__init__(request)
+    def __init__(self, request: Json, reply: Reply) -> None:
+        super().__init__(request, reply)
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
 
     def reply(self, data: bytes) -> Json:

@@ -8,6 +8,7 @@ import msgspec
 from servedby.blind.documents import MODEL
 from servedby.blind.masks.base import Gaps, Mask, new_call_id
 from servedby.dialects.base import Json
+from servedby.dialects.reply import Reply
 from servedby.dialects.sse import typed_event
 
 # Any other reason is some provider's own word for `end_turn`.
@@ -43,8 +44,8 @@ _decode_event = msgspec.json.Decoder(_KeptMessagesEvent).decode
 
 
 class MessagesMask(Mask):
-    def __init__(self, request: Json) -> None:
-        super().__init__(request)
+    def __init__(self, request: Json, reply: Reply) -> None:
+        super().__init__(request, reply)
         self._gaps = Gaps()
 
     def reply(self, data: bytes) -> Json:

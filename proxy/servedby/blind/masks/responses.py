@@ -10,6 +10,7 @@ import msgspec
 from servedby.blind.documents import MODEL
 from servedby.blind.masks.base import Gaps, Mask, new_call_id
 from servedby.dialects.base import Json
+from servedby.dialects.reply import Reply
 from servedby.dialects.sse import typed_event
 
 # The calls that a client runs itself, each with the field that holds what it is called with.
@@ -79,8 +80,8 @@ _decode_event = msgspec.json.Decoder(_KeptEvent).decode
 
 
 class ResponsesMask(Mask):
-    def __init__(self, request: Json) -> None:
-        super().__init__(request)
+    def __init__(self, request: Json, reply: Reply) -> None:
+        super().__init__(request, reply)
         self._gaps = Gaps()
         self._call_ids: defaultdict[int, str] = defaultdict(new_call_id)
         self._sequence = itertools.count()

@@ -9,7 +9,7 @@ import typer
 from msgspec.structs import replace
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from servedby.audit.forecast import REASONED_PROBE, TERSE_PROBE
+from servedby.audit.costs import REASONED_PROBE, TERSE_PROBE
 from servedby.bank.bank import Bank
 from servedby.bank.loader import check_source
 from servedby.bank.names import Resolution

@@ -57,12 +57,19 @@ def _print_report(result: Evaluation) -> None:
     out.print("Stated: the leader's mean probability. Gap: its mean distance from the accuracy.")
 
     absent = result.absent
-    outcomes = {"called unknown": absent.unknown, "taken for its twin": absent.called_twin}
+    outcomes = {
+        "called unknown": absent.unknown,
+        "taken for its nearest relative": absent.called_nearest,
+        "taken for its twin": absent.called_twin,
+    }
     lines = [f"{outcome}: {_share(count, absent.rounds)}" for outcome, count in outcomes.items()]
     _print_list("Rounds of a model that is left out of the bank", lines)
 
     confusions = result.confusions[:SHOWN_CONFUSIONS]
-    _print_list("Twins", [" and ".join(pair) for pair in result.twins] or ["none"])
+    _print_list(
+        "Twins, which no number of answers can tell apart",
+        [" and ".join(pair) for pair in result.twins] or ["none"],
+    )
     _print_list("Commonest errors", [f"{one.model} as {one.taken_for}: {one.answers}" for one in confusions])
     _print_list("Too few answers or environments to calibrate", list(result.uncalibrated))
 

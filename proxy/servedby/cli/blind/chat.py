@@ -73,10 +73,10 @@ class BlindChat:
 
         out.print(f"model {self._models_met}> ", style="bold cyan", end="")
         try:
-            for update in self._client.ask(self._session, turns):
-                text += update.text
-                ending = _ENDINGS.get(update.finish) if update.finish else ending
-                print(printable(update.text.replace("\r", "")), end="", flush=True)
+            for reply in self._client.ask(self._session, turns):
+                shown, text = len(text), reply.text
+                ending = _ENDINGS.get(reply.finish) if reply.finish else None
+                print(printable(text[shown:].replace("\r", "")), end="", flush=True)
         except KeyboardInterrupt:
             text, ending = "", "Stopped. The model won't remember this exchange."
         finally:

@@ -19,7 +19,9 @@ from servedby.cli.shared.calling import Caller, ErrorReply, read_token
 from servedby.cli.shared.terminal import printable
 from servedby.config.loading import load_config
 from servedby.config.schema import Config
-from servedby.dialects.base import Api, Json, RequestSettings, Update
+from servedby.dialects.base import Api, Json, RequestSettings
+from servedby.dialects.reader import ReplyReader, read_reply
+from servedby.dialects.reply import Reply
 from servedby.dialects.sse import SseParser
 from servedby.dialects.table import DIALECTS
 from servedby.errors import UserError
@@ -59,18 +61,20 @@ class BlindClient:
     def ratings(self, session: NewSession) -> Ratings:
         return self._call(RATINGS_PATH, Ratings, session=session)
 
-    def ask(self, session: NewSession, turns: Sequence[Json]) -> Iterator[Update]:
+    def ask(self, session: NewSession, turns: Sequence[Json]) -> Iterator[Reply]:
+        """Yield the reply so far, after each of its events."""
         dialect = DIALECTS[session.api]
         body = dialect.body(RequestSettings(api=session.api, model=MODEL), prompt="")
         body[dialect.turns_field] = turns
 
-        parser = SseParser()
+        parser, reader = SseParser(), ReplyReader(dialect)
         for chunk in self._send(f"/v1{dialect.path}", body, session):
-            for update in map(dialect.read_event, parser.feed(chunk)):
-                if update.error is not None:
-                    raise _refusal(update.error)
-                yield update
-                if update.end:
+            for data in parser.feed(chunk):
+                reader.read_event(data)
+                if reader.reply.error is not None:
+                    raise _refusal(reader.reply.error)
+                yield reader.reply
+                if reader.reply.has_ended:
                     return
         raise UserError("the reply broke off")
 
@@ -84,7 +88,7 @@ class BlindClient:
         try:
             yield from self._caller.call(method, path, body, SILENCE_SECONDS, headers)
         except ErrorReply as error:
-            words = DIALECTS[Api.CHAT].read_reply(error.body).error or ""
+            words = read_reply(DIALECTS[Api.CHAT], error.body).error or ""
             if words.startswith(_OWN_ERROR):
                 raise _refusal(words) from None
             advice = "is it the traffic port of a proxy with a `blind` section?"

@@ -4,18 +4,27 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import typer
 from msgspec.structs import replace
 
+from servedby.audit.costs import describe
+from servedby.bank.bank import Bank
 from servedby.bank.loader import load_tokenizer_bank
+from servedby.check.agent import MOST_REQUESTS
+from servedby.check.discovery import agents_first
 from servedby.check.judge import Judge
+from servedby.check.plan import CheckPlan
 from servedby.check.recompute import SavedCheck
 from servedby.check.report import Mode
-from servedby.check.run import CheckPlan, run_check
-from servedby.check.saved import LMFPD_ROUND
+from servedby.check.run import CheckRun
+from servedby.check.saved import LMFPD_ROUND, load_each_model
+from servedby.check.scorecard import rescored
 from servedby.check.tokenizer import DEFAULT_MAX_PROBES, TokenizerProbe
 from servedby.cli.check import options as flag
 from servedby.cli.check.progress import exit_code_for, until_cancelled, watch
@@ -33,12 +42,16 @@ from servedby.cli.shared.connection import ConnectionFlags, choose_target, conne
 from servedby.cli.shared.options import JsonOption
 from servedby.cli.shared.terminal import print_note, warn
 from servedby.config.loading import load_config
+from servedby.config.schema import Target
+from servedby.dialects.base import Api, is_chosen
+from servedby.dialects.table import DIALECTS, dialect_of_path
 from servedby.errors import UserError
 from servedby.files import os_errors
 from servedby.fingerprint.challenges import Challenge, ChallengePool
 from servedby.fingerprint.tokenizer import TokenizerBank
 from servedby.probes.kinds.numbers import load_challenges
 from servedby.probes.sender import load_system_prompt
+from servedby.store.spending import Spend
 
 app = typer.Typer()
 
@@ -47,8 +60,8 @@ app = typer.Typer()
 def check(
     base_url: where.BaseUrl = None,
     api_key: where.ApiKey = None,
-    model: where.Model = None,
-    api: where.ApiName = None,
+    models: flag.Models = None,
+    api: flag.ApiName = None,
     headers: where.Headers = None,
     config_file: where.ConfigFile = None,
     target_name: where.TargetName = None,
@@ -59,6 +72,8 @@ def check(
     count: flag.Count = LMFPD_ROUND,
     parallel: flag.Parallel = None,
     repeat: flag.Repeat = 1,
+    retries: flag.Retries = 1,
+    agent: flag.Agent = False,
     strict: flag.Strict = False,
     challenges: flag.Challenges = None,
     mode: flag.ModeChoice = Mode.RAW,
@@ -76,7 +91,7 @@ def check(
     as_json: JsonOption = False,
     no_update_check: flag.NoUpdateCheck = False,
 ) -> None:
-    """Audit an endpoint once, now, with no proxy.
+    """Audit an endpoint once, now, with no proxy. Before you buy, add `--agent --output card.html`.
 
     Exits 0 if every round was ranked, 1 on bad input or an unscored round, 130 if cancelled, 143 on SIGTERM.
     """
@@ -91,57 +106,141 @@ def check(
     def open_tokenizer_bank(wanted: bool) -> TokenizerBank | None:
         return asyncio.run(load_tokenizer_bank(*source, tokenizer_bank)) if wanted else None
 
+    names = _model_names(models or [])
     if input_file is not None:
-        saved = SavedCheck(input_file, strict=strict)
-        has_tokenizer = saved.notes.tokenizer is not None
-        if wants_tokenizer and not has_tokenizer:
-            warn(f"{input_file} holds no tokenizer run, and --input sends no request")
-        if context and saved.notes.context is None:
-            warn(f"{input_file} holds no context check, and --input sends no request")
-
-        bank = open_bank(*source)
-        expected = expected_model(bank, expect) if expect else model or saved.request.expect
-        judge = Judge(bank, replace(saved.request, expect=expected), saved.requested_rounds)
-        results = CheckOutput(judge, output, as_json=as_json)
-
-        saved.replay(judge, open_tokenizer_bank(has_tokenizer), results.show)
-        raise typer.Exit(results.finish(with_tokenizer=has_tokenizer))
+        if agent:
+            warn("--input sends no request, so --agent tests nothing new")
+        results = CheckOutput(output, as_json=as_json)
+        wanted = _Wanted(expect, names, strict, wants_tokenizer, bool(context))
+        _recompute(input_file, wanted, open_bank(*source), open_tokenizer_bank, results)
+        raise typer.Exit(results.finish())
 
     target = choose_target(config, target_name)
     own_challenges = _own_challenges(challenges, count)
     targets_challenges = load_challenges(target.challenges) if target and target.challenges else ()
-    targets_expect = target.expect if target and not model else None
+    of_target = target if not names else None  # What the target says of its own model.
     system_prompt = load_system_prompt(system_prompt_file)
-    flags = ConnectionFlags(base_url, api_key, model, api, effort, service_tier, no_stream, headers or [])
-    endpoint, settings = connect(flags, config, target)
+
+    names = names or _model_names([] if target else [os.environ.get("MODEL", "")])
+    if expect and len(names) > 1:
+        raise UserError("--expect names one model, so it can't go with several")
+    connections = [
+        connect(
+            ConnectionFlags(base_url, api_key, name, api, effort, service_tier, no_stream, headers or []),
+            config,
+            target,
+        )
+        for name in names or [""]
+    ]
 
     bank, tokenizers = open_bank(*source), open_tokenizer_bank(wants_tokenizer)
-    plan = CheckPlan(
-        endpoint=endpoint,
-        settings=settings,
-        challenges=own_challenges or ChallengePool(bank.wordings, targets_challenges),
-        count=count,
-        parallel=parallel or (target.parallel if target else LMFPD_ROUND),
-        timeout=timeout,
-        strict=strict,
-        early_stop=target.early_stop if target else True,
-        mode=mode,
-        system_prompt=system_prompt,
-        expect=expected_model(bank, expect) if expect else targets_expect,
-        context_tokens=context,
-    )
-    judge = Judge(bank, plan.describe(), repeat)
-    results = CheckOutput(judge, output, as_json=as_json)
+    expected = expected_model(bank, expect) if expect else of_target.expect if of_target else None
+    results, checks = CheckOutput(output, as_json=as_json, is_batch=len(names) > 1), []
+    for endpoint, settings in connections:
+        is_api_known = api is not None or target or dialect_of_path(urlsplit(endpoint.url).path)
+        apis = sorted(Api, key=lambda each: each is not settings.api)
+        apis = apis[:1] if is_api_known else agents_first(settings.model, apis) if agent else apis
+        usual = bank.probe_effort(Target(model=settings.model, expect=expected, body=settings.body))
+        plan = CheckPlan(
+            endpoint=endpoint,
+            settings=settings,
+            apis=tuple(apis),
+            banks_effort=usual if agent and is_chosen(usual) and not settings.reasoning_effort else None,
+            challenges=own_challenges or ChallengePool(bank.wordings, targets_challenges),
+            rounds=repeat,
+            count=count,
+            parallel=parallel or (target.parallel if target else LMFPD_ROUND),
+            retries=retries,
+            timeout=timeout,
+            strict=strict,
+            early_stop=target.early_stop if target else True,
+            mode=mode,
+            system_prompt=system_prompt,
+            expect=expected,
+            context_tokens=context,
+            max_probes=max_probes,
+            tests_agents=agent,
+            has_scorecard=agent or results.is_page,
+            price=of_target.price if of_target else None,
+            currency=config.currency if config else None,
+        )
+        checks.append(
+            CheckRun(plan, bank, TokenizerProbe(tokenizers, settings.model) if tokenizers else None)
+        )
 
-    print_note(f"Checking {settings.model} at {judge.request.base_url or ''}")
-    probe = TokenizerProbe(tokenizers, settings.model) if tokenizers else None
-    running = run_check(
-        plan, judge, tokenizer=probe, max_probes=max_probes, watch=watch, on_round=results.save_and_show
-    )
-    cancelled = asyncio.run(until_cancelled(running))
-
-    code = results.finish(with_tokenizer=wants_tokenizer, tokenizer_error=probe.error if probe else None)
+    _print_cost([each.plan for each in checks], bank)
+    cancelled = asyncio.run(until_cancelled(_run(checks, results, with_tokenizer=wants_tokenizer)))
+    code = results.finish()
     raise typer.Exit(cancelled or code)
+
+
+def _model_names(given: Sequence[str]) -> list[str]:
+    names = [name.strip() for each in given for name in each.split(",")]
+    if any(given) and not any(names):
+        raise UserError("give the model with --model (-m) or MODEL")
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def _print_cost(plans: Sequence[CheckPlan], bank: Bank) -> None:
+    ends = zip(*(plan.likely_cost(bank) for plan in plans), strict=True)
+    cost = describe([sum(end, Spend()) for end in ends], plans[0].currency).replace("probe", "request", 1)
+    if plans[0].tests_agents:
+        cost += f", mostly read from a cache. A doubt adds requests, up to {MOST_REQUESTS} for a model"
+    print_note(f"Estimated cost: {cost}.")
+
+
+async def _run(checks: Sequence[CheckRun], results: CheckOutput, *, with_tokenizer: bool) -> None:
+    for each in checks:
+        print_note(f"Checking {each.plan.settings.model} at {each.plan.endpoint.address}")
+        results.begin(each.judge, each.report)
+        try:
+            await each.run(watch, results.save_and_show)
+        finally:
+            if each.hint:
+                warn(each.hint)
+            elif each.plan.settings.api is not each.plan.apis[0]:
+                api = each.plan.settings.api
+                print_note(f"The API is {DIALECTS[api].title}. Next time, `-a {api}` saves the search.")
+            error = each.tokenizer.error if each.tokenizer else None
+            results.end(with_tokenizer=with_tokenizer, tokenizer_error=error)
+
+
+class _Wanted(NamedTuple):
+    """The flags that bear on saved answers."""
+
+    expect: str | None
+    models: Sequence[str]
+    strict: bool
+    tokenizer: bool
+    context: bool
+
+
+def _recompute(
+    path: Path,
+    wanted: _Wanted,
+    bank: Bank,
+    open_tokenizer_bank: Callable[[bool], TokenizerBank | None],
+    results: CheckOutput,
+) -> None:
+    checks = [SavedCheck(each, str(path), strict=wanted.strict) for each in load_each_model(path)]
+    results.is_batch = len(checks) > 1
+    if len(wanted.models) > 1 or (results.is_batch and (wanted.expect or wanted.models)):
+        raise UserError("with --input, --model and --expect name one model, for one model's answers")
+    expected = expected_model(bank, wanted.expect) if wanted.expect else next(iter(wanted.models), None)
+
+    for saved in checks:
+        has_tokenizer = saved.notes.tokenizer is not None
+        if wanted.tokenizer and not has_tokenizer:
+            warn(f"{path} holds no tokenizer run, and --input sends no request")
+        if wanted.context and saved.notes.context is None:
+            warn(f"{path} holds no context check, and --input sends no request")
+
+        request = replace(saved.request, expect=expected or saved.request.expect)
+        judge = Judge(bank, request, saved.requested_rounds)
+        card = saved.notes.scorecard
+        results.begin(judge, partial(rescored, judge, card) if card or results.is_page else judge.report)
+        saved.replay(judge, open_tokenizer_bank(has_tokenizer), results.show)
+        results.end(with_tokenizer=has_tokenizer)
 
 
 def _check_flags(

@@ -12,6 +12,7 @@ from servedby.check.saved import LMFPD_ROUND
 
 DEFAULT_TIMEOUT = 120
 LONGEST_TIMEOUT = 2_147_483  # lmfpd's own limit.
+MOST_RETRIES = 100
 MOST_ROUNDS = 1_000  # Their report still fits the limit on saved answers.
 
 
@@ -25,6 +26,29 @@ class LmfpdCommand(TyperCommand):
             error.exit_code = 1
             raise
 
+
+Models = Annotated[
+    list[str] | None,
+    typer.Option(
+        "-m",
+        "--model",
+        metavar="A,B",
+        show_default="$MODEL",
+        help="One or more. On a terminal, omit it to pick one.",
+        rich_help_panel="Connection",
+    ),
+]
+ApiName = Annotated[
+    str | None,
+    typer.Option(
+        "-a",
+        "--api",
+        metavar="API",
+        show_default="the first that answers",
+        help="responses, chatcompletion (cc), message or gemini.",
+        rich_help_panel="Connection",
+    ),
+]
 
 _probing = partial(typer.Option, rich_help_panel="Probes")
 
@@ -42,6 +66,14 @@ Parallel = Annotated[
     int | None, _probing("-p", "--parallel", show_default="3", help="Probes at once.", **_UP_TO_A_ROUND)
 ]
 Repeat = Annotated[int, _probing("-n", "--repeat", min=1, max=MOST_ROUNDS, metavar="N", help="Rounds.")]
+Retries = Annotated[
+    int,
+    _probing("-r", "--retries", min=0, max=MOST_RETRIES, metavar="N", help="More tries for a failed probe."),
+]
+Agent = Annotated[
+    bool,
+    _probing("--agent", help="Also run a short tool loop, to test routing, the bill, the cache and tools."),
+]
 Strict = Annotated[bool, _probing("-s", "--strict", help="Never stop or cut a list, and require all three.")]
 Challenges = Annotated[
     Path | None, _probing("--challenges", metavar="FILE", help="Your own challenges, as many as --count.")
@@ -80,6 +112,7 @@ Input = Annotated[
     typer.Option("--input", metavar="FILE", help="Recompute a saved report or batch, with no request."),
 ]
 Output = Annotated[
-    Path | None, typer.Option("--output", metavar="FILE", help="Save the report, even if cancelled.")
+    Path | None,
+    typer.Option("--output", metavar="FILE", help="Save the JSON report, or as FILE.html the scorecard."),
 ]
 NoUpdateCheck = Annotated[bool, typer.Option("--no-update-check", help="Does nothing. lmfpd has this flag.")]

@@ -18,10 +18,12 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from servedby.check.agent import AgentTest
 from servedby.check.report import Mode
-from servedby.check.run import LiveRound
+from servedby.check.rounds import LiveRound
+from servedby.check.run import Work
 from servedby.check.tokenizer import TokenizerProbe
-from servedby.cli.shared.terminal import err
+from servedby.cli.shared.terminal import err, printable
 from servedby.probes.result import Progress, Stage
 
 BAR_WIDTH = 24
@@ -51,12 +53,14 @@ async def until_cancelled(work: Coroutine[Any, Any, None]) -> int | None:
 
 
 @contextmanager
-def watch(work: LiveRound | TokenizerProbe) -> Iterator[None]:
+def watch(work: Work) -> Iterator[None]:
     """Animate on a terminal. Anywhere, leave one line for each probe."""
     live = Live(console=err, get_renderable=partial(_under_way, work), transient=True, redirect_stdout=False)
     try:
         if err.is_interactive:
             live.start(refresh=True)
+        elif isinstance(work, AgentTest):
+            work.on_request = lambda: err.print(_agent_status(work), style="dim")
         yield
     finally:
         live.stop()
@@ -97,10 +101,12 @@ def _on_q(cancel: Callable[[], None]) -> Iterator[None]:
         termios.tcsetattr(keyboard, termios.TCSANOW, before)
 
 
-def _under_way(work: LiveRound | TokenizerProbe) -> RenderableType:
+def _under_way(work: Work) -> RenderableType:
     hint = "q cancels" if _has_keyboard() else "Ctrl-C cancels"
     if isinstance(work, TokenizerProbe):
         return Text(f"Tokenizer: {len(work.record.observations)} requests counted ({hint})")
+    if isinstance(work, AgentTest):
+        return Text(f"{_agent_status(work)} ({hint})")
 
     table = Table.grid(padding=(0, 2))
     for label, expected, progress in _probes(work):
@@ -109,11 +115,16 @@ def _under_way(work: LiveRound | TokenizerProbe) -> RenderableType:
     return Group(Text(f"Round {work.index}: {time.time() - work.started_at:.0f} s ({hint})"), table)
 
 
+def _agent_status(test: AgentTest) -> str:
+    return f"Agent test: {test.doing}"
+
+
 def _probes(live: LiveRound) -> Iterator[tuple[str, int, Progress | None]]:
-    for mode, board in live.progress.items():
-        side = "" if list(live.progress) == [Mode.RAW] else f"{mode} "
-        for place, (challenge, progress) in enumerate(zip(live.challenges, board, strict=True), start=1):
-            yield f"{side}probe {place}", challenge.expected_count, progress
+    for mode, statuses in live.tries.items():
+        side = "" if list(live.tries) == [Mode.RAW] else f"{mode} "
+        for place, (challenge, tries) in enumerate(zip(live.challenges, statuses, strict=True), start=1):
+            again = f", try {len(tries)}" if len(tries) > 1 else ""
+            yield f"{side}probe {place}{again}", challenge.expected_count, tries[-1]
 
 
 def _status(progress: Progress | None, expected: int) -> Text:
@@ -124,6 +135,6 @@ def _status(progress: Progress | None, expected: int) -> Text:
     if (result := progress.result) is None:
         return Text(f"{progress.count} of {expected}" if progress.count else progress.stage)
     if not result.accepted:
-        return Text(f"failed: {result.detail}", style="red not dim")
+        return Text(printable(f"failed: {result.detail}"), style="red not dim")
     seconds = result.finished_at - result.started_at
     return Text(f"{min(progress.count, expected)} of {expected} numbers in {seconds:.1f} s")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -10,8 +11,10 @@ from urllib.parse import unquote, urlsplit
 import typer
 from msgspec.structs import replace
 
-from servedby.audit.forecast import describe, forecast, probe_costs
+from servedby.audit.costs import describe, probe_costs
+from servedby.audit.forecast import forecast
 from servedby.bank.bank import Bank
+from servedby.check.discovery import agents_first
 from servedby.cli.init.file import NewFile, without_secrets
 from servedby.cli.init.models import choose_models, list_models, target_for
 from servedby.cli.init.trial import Trial, try_targets
@@ -19,7 +22,7 @@ from servedby.cli.shared.bank import BankOption, DataDirOption, choose_bank, ope
 from servedby.cli.shared.options import parsed
 from servedby.cli.shared.terminal import err, print_note, print_result, warn
 from servedby.config.loading import complete
-from servedby.config.schema import Config, Upstream
+from servedby.config.schema import Config, FollowUpSettings, Upstream
 from servedby.config.values import HttpUrl
 from servedby.dialects.base import Api
 from servedby.dialects.table import dialect_of_path
@@ -28,6 +31,8 @@ from servedby.probes.endpoint import SHORTEST_SECRET
 from servedby.store.spending import Spend
 
 USUAL_KEY_VARIABLE = "OPENAI_API_KEY"
+
+_AZURE_DEPLOYMENT = re.compile(r"/openai/deployments/([^/]+)/?$")
 
 app = typer.Typer()
 
@@ -43,16 +48,28 @@ def init(
         list[str] | None,
         typer.Option("--model", metavar="NAME", help="Audit this model, without listing any; repeatable."),
     ] = None,
+    agents: Annotated[
+        bool | None,
+        typer.Option(help="Coding agents will use it, so probe each model in their API.", show_default="ask"),
+    ] = None,
+    follow_ups: Annotated[
+        bool | None,
+        typer.Option(help="Follow up apps' requests, with their own keys.", show_default="ask, for agents"),
+    ] = None,
     source: BankOption = None,
     data_dir: DataDirOption = None,
     output: Annotated[Path, typer.Option(metavar="FILE", help="A new file.")] = Path("servedby.yaml"),
     yes: Annotated[
-        bool, typer.Option("-y", "--yes", help="Take every model that the bank has, and do not ask.")
+        bool, typer.Option("-y", "--yes", help="Take every model that the bank has, and ask nothing.")
     ] = False,
 ) -> None:
     """Write a configuration for an upstream's models, after one trial probe of each."""
     file = NewFile(output)
-    upstream, apis = _upstream(url, api_key_env)
+    upstream, named = _upstream(url, api_key_env)
+    apis = sorted(Api, key=lambda each: each is not named)
+    # An Azure deployment lists no models, and serves the one that its URL names.
+    if not models and (deployment := _AZURE_DEPLOYMENT.search(urlsplit(upstream.url).path)):
+        models = [unquote(deployment[1])]
     if not models:
         listed, api = asyncio.run(list_models(upstream, apis))
         apis.sort(key=lambda each: each is not api)
@@ -62,6 +79,15 @@ def init(
     names = dict.fromkeys(map(str.strip, models or choose_models(listed, bank, take_all=yes)))
     targets = tuple(target_for(name, bank) for name in names)
     config = complete(Config(upstreams={"main": upstream}, targets=targets, bank=settings, data_dir=folder))
+
+    if agents is None:
+        agents = not yes and _ask("Will coding agents, such as Claude Code or Codex, use this upstream?")
+    if follow_ups is None and agents:
+        follow_ups = _offer_follow_ups(config, bank, may_ask=not yes)
+    config = _with_follow_ups(config) if follow_ups else config
+    orders = {
+        each.name: agents_first(each.model, apis) if agents and not named else apis for each in config.targets
+    }
 
     _print_cost(config, bank)
     if not yes:
@@ -76,7 +102,7 @@ def init(
 
     try:
         with file:
-            asyncio.run(try_targets(config, apis, bank.wordings, keep))
+            asyncio.run(try_targets(config, orders, bank.wordings, keep))
     except KeyboardInterrupt:
         err.print(f"Stopped. {output} has the models tried so far." if file.has_targets else "Stopped.")
         raise typer.Exit(130) from None
@@ -88,8 +114,8 @@ def init(
     )
 
 
-def _upstream(text: str, key_variable: str | None) -> tuple[Upstream, list[Api]]:
-    """The upstream, and the dialects in the order to try them. A whole endpoint's URL names the first."""
+def _upstream(text: str, key_variable: str | None) -> tuple[Upstream, Api | None]:
+    """The upstream, and the API that the URL names, if it is a whole endpoint's."""
     parts = urlsplit(parsed("--upstream", HttpUrl.parse, text))
     if named := dialect_of_path(parts.path):
         parts = parts._replace(path=parts.path.removesuffix(named.path))
@@ -100,7 +126,34 @@ def _upstream(text: str, key_variable: str | None) -> tuple[Upstream, list[Api]]
     key = secret.reveal() if (secret := upstream.key.read()) else ""
     if len(key) >= SHORTEST_SECRET and key in unquote(without_secrets(upstream.url)):
         raise UserError("--upstream: the URL holds the key, which must not be written to a file")
-    return upstream, sorted(Api, key=lambda api: named is None or api is not named.api)
+    return upstream, named.api if named else None
+
+
+def _ask(question: str) -> bool:
+    return typer.confirm(question, err=True)
+
+
+def _with_follow_ups(config: Config) -> Config:
+    """With the app's key, a follow-up reads the app's cache and takes its route."""
+    follow_up = FollowUpSettings(key="app")
+    return replace(config, targets=tuple(replace(each, follow_up=follow_up) for each in config.targets))
+
+
+def _offer_follow_ups(config: Config, bank: Bank, *, may_ask: bool) -> bool:
+    """They send apps' prompts again and spend apps' keys, so `--yes` alone does not turn them on."""
+    print_note(
+        "Probes can't show which model answers inside a tool loop. Follow-ups can: a few times a day, one "
+        "of an agent's requests goes to this upstream again, with the agent's own key and a challenge added."
+    )
+    print_note(f"Without follow-ups: {forecast(config, bank).summary}")
+    with_them = forecast(_with_follow_ups(config), bank)
+    print_note(f"With follow-ups: {with_them.summary}")
+    for note in with_them.notes:
+        print_note(f"  {note}")
+
+    if not may_ask:
+        print_note("Follow-ups stay off. Add --follow-ups to turn them on.")
+    return may_ask and _ask("Turn on follow-ups?")
 
 
 def _print_cost(config: Config, bank: Bank) -> None:

@@ -71,6 +71,10 @@ def _lines(config: Config, bank: BankIndex, trials: Sequence[Trial]) -> Iterator
     yield f"  interval: {config.targets[0].interval}  # Between probes. In doubt, more are sent at once."
     yield f"  on_mismatch: {config.targets[0].on_mismatch}  # Or header, block or failover."
     yield "  # price: {input: 2.50, output: 10}  # For a million tokens. It gives each incident a cost."
+    if follow_up := config.targets[0].follow_up:
+        yield "  follow_up:  # Sends one of the apps' requests again, to see which model they really get."
+        yield f"    key: {follow_up.key}  # The app's own key pays for it."
+        yield f"    interval: {follow_up.interval}"
     yield "\ntargets:"
     for trial in sorted(trials, key=lambda trial: trial.target.model):
         yield from _target_lines(trial, bank)

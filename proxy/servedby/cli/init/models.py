@@ -11,7 +11,7 @@ from servedby.cli.shared.terminal import err, print_note
 from servedby.config.schema import Config, Target, Upstream
 from servedby.config.values import suggestion
 from servedby.dialects.base import Api
-from servedby.dialects.model_names import LONGEST_NAME, ModelName
+from servedby.dialects.model_names import LONGEST_NAME, ModelName, is_agent
 from servedby.errors import UserError
 from servedby.probes.sender import Sender
 
@@ -24,6 +24,9 @@ _NOT_FOR_CHAT = re.compile(
     r"|(?<![a-z])(?:tts|stt|asr|speech|voice|audio|music|lyria|suno|bge|gte|e5|voyage|clip|ocr|guard|aqa"
     r"|image|imagen|imagine|mj|flux|sdxl|video|sora|veo|kling|[ti]2[vi]|ada|davinci|babbage)(?![a-z])"
 )
+
+# A router lists these beside the plain model. They add a search, or choose another host or queue for it.
+_VARIANT = re.compile(r":(?:free|nitro|floor|exacto|extended|thinking|beta|batch|flex)\b", re.IGNORECASE)
 
 
 async def list_models(upstream: Upstream, apis: Sequence[Api]) -> tuple[list[str], Api]:
@@ -44,9 +47,9 @@ async def list_models(upstream: Upstream, apis: Sequence[Api]) -> tuple[list[str
 
 
 def choose_models(listed: Sequence[str], bank: BankIndex, *, take_all: bool) -> list[str]:
-    known = [name for name in listed if bank.resolve(name).model]
+    known = [name for name in listed if bank.resolve(name).model and not _is_variant(name)]
     others = [name for name in listed if name not in known and not _NOT_FOR_CHAT.search(name.lower())]
-    others.sort(key=lambda name: not bank.resolve(name).candidates)
+    others.sort(key=lambda name: (_is_variant(name), not bank.resolve(name).candidates))
     if not known and not others:
         raise UserError("the upstream lists no model that chats; name one with --model")
 
@@ -56,9 +59,10 @@ def choose_models(listed: Sequence[str], bank: BankIndex, *, take_all: bool) -> 
     for number, name in enumerate(shown, start=1):
         resolution = bank.resolve(name)
         status = resolution.model or "; ".join(filter(None, ("not in the bank", resolution.hint)))
-        print_note(f"{number:>3}  {set_cell_size(name, width)}  {status}")
+        variant = "; a variant, taken only if you pick it" if _is_variant(name) else ""
+        print_note(f"{number:>3}  {set_cell_size(name, width)}  {status}{variant}")
     if hidden := len(others) - len(shown) + len(known):
-        err.print(f"     and {hidden} more that the bank lacks")
+        err.print(f"     and {hidden} more, which you can pick by name")
 
     if take_all and not known:
         raise UserError(
@@ -85,6 +89,10 @@ def target_for(name: str, bank: BankIndex) -> Target:
     model = bank.resolve(name).model
     efforts = bank.entries[model].efforts if model and not ModelName.parse(name).mode else ()
     return Target(model=name, expect=model, reasoning_effort=efforts[0] if efforts else None)
+
+
+def _is_variant(name: str) -> bool:
+    return is_agent(name) or bool(_VARIANT.search(name))
 
 
 def _picked(answer: str, shown: Sequence[str], listed: Sequence[str]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from servedby.admin.documents import GuardOrder, TargetDocument
+from servedby.admin.documents import GuardOrder, TargetSummary
 from servedby.cli.shared.admin_client import AdminClient
 from servedby.cli.shared.options import parsed
 from servedby.cli.shared.target_view import print_target
@@ -24,4 +24,4 @@ def send_order(path: str, duration: str | None, end: bool, admin: str | None, co
         parsed("--for", Duration.parse, duration)
 
     method, body = ("DELETE", None) if duration is None else ("POST", GuardOrder(duration))
-    print_target(AdminClient(admin, config).call(method, path, TargetDocument, body))
+    print_target(AdminClient(admin, config).call(method, path, TargetSummary, body))

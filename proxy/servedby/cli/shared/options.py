@@ -24,7 +24,7 @@ AdminOption = Annotated[
         metavar="URL",
         envvar="SERVEDBY_ADMIN_URL",
         show_default="http://127.0.0.1:9780",
-        help="The proxy's admin port. Its token comes from SERVEDBY_ADMIN_TOKEN.",
+        help="The proxy's admin port. Set a remote or configured token in SERVEDBY_ADMIN_TOKEN.",
     ),
 ]
 ProxyConfigOption = Annotated[
@@ -34,7 +34,7 @@ ProxyConfigOption = Annotated[
 
 
 def time_parameter(flag: str, text: str) -> str:
-    """For the API. A date is read in this machine's zone, and a duration goes by the proxy's own clock."""
+    """Prepare a time for the API. A date is read in our zone, and a duration goes by the proxy's clock."""
     with contextlib.suppress(ValueError):
         Duration.parse(text)
         return text

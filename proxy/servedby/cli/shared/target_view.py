@@ -1,46 +1,41 @@
 """Prints a target's state for a person."""
 
-import time
+from collections.abc import Iterator
 
-from servedby.admin.documents import TargetDocument
+from servedby.admin.documents import TargetSummary
 from servedby.cli.shared.terminal import print_result
-from servedby.config.values import Duration
-from servedby.detectors.alert import Severity
-from servedby.record.sentences import spell_news
-from servedby.web.markup import amount
+from servedby.detectors.alert import Proof, Severity
+
+_STYLES = {"plain": None, "warn": "yellow", "bad": "red"}
 
 
-def print_target(target: TargetDocument, *, with_advice: bool = True) -> None:
-    verdict, answered_at = target.verdict, target.last_round_at
+def print_target(target: TargetSummary, *, with_advice: bool = True, with_proof: bool = True) -> None:
     print_result(target.name, "bold")
-    _line(target.summary)
-    if spell := target.open_spell or target.recent_spell:
-        _line(f"Incident {spell.incident} {spell_news(spell)}")
-    if target.acceptance:
-        _line(f"Accepted because: {target.acceptance.reason}")
+    for text, style in _lines(target, with_advice, with_proof):
+        print_result(f"  {text}", style)
 
-    states = f"identity {verdict.identity}, traffic {verdict.traffic}, drift {verdict.drift}"
-    _line(f"{states}, attribution {verdict.attribution or 'not confirmed'}", "dim")
-    age = "none yet" if answered_at is None else f"{Duration(abs(time.time() - answered_at))} ago"
-    left = [f"{amount(cap.left, cap.unit)} {cap.unit}" for cap in target.budget if cap.left is not None]
-    _line(f"last answer {age}; budget left: {', '.join(left) or 'no cap'}", "dim")
+
+def _lines(target: TargetSummary, with_advice: bool, with_proof: bool) -> Iterator[tuple[str, str | None]]:
+    yield target.summary, None
+    for remark in target.remarks:
+        yield remark.text, _STYLES[remark.tone]
+    for detail in (*target.details, *target.limits):
+        yield detail, "dim"
 
     for alert in target.alerts:
         label = (alert.severity or "warning").upper()
-        _line(f"{label}: {alert.summary}", "red" if alert.severity is Severity.PAGE else "yellow")
-    for name, latest in (("follow-up", target.follow_up), ("context check", target.context_check)):
-        if latest and latest.failure:
-            _line(f"The latest {name} failed: {latest.failure}", "yellow")
-    if target.guard.summary:
-        _line(target.guard.summary, "red" if target.guard.acting else None)
-    if target.difference:
-        _line(f"This is another replica's verdict: the two differ in their {target.difference}.", "yellow")
+        yield f"{label}: {alert.summary}", "red" if alert.severity is Severity.PAGE else "yellow"
+        for row in _table(alert.proof) if alert.proof and with_proof else ():
+            yield f"    {row}", "dim"
 
     for step in target.advice if with_advice else ():
-        _line(f"- {step.text}")
+        yield f"- {step.text}", None
         if step.command:
-            _line(f"    {step.command}", "dim")
+            yield f"    {step.command}", "dim"
 
 
-def _line(text: str, style: str | None = None) -> None:
-    print_result(f"  {text}", style)
+def _table(proof: Proof) -> Iterator[str]:
+    rows = proof.as_text()
+    widths = [max(map(len, column)) for column in zip(proof.columns, *rows, strict=False)]
+    for row in (proof.columns, *rows):
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()

@@ -1,1 +1,1 @@
-"""The detectors that read windows of traffic. All of them raise tickets: what a reply says is never proof."""
+"""The detectors that judge apps' traffic and its follow-ups, and the tests that they share."""

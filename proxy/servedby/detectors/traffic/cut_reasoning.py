@@ -5,59 +5,49 @@ its normal approximation). Easier tasks take less reasoning too, so a fall count
 answers are about as long as before.
 """
 
-import bisect
 import math
 import statistics
-from collections import Counter
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from servedby.detectors.base import Accepted, Context, Detector, Finding, Observation, Topic
+from servedby.detectors.traffic.piles import Pile
 from servedby.detectors.traffic.shares import STALE_SECONDS
-from servedby.detectors.window import Labels, Measured, Window
+from servedby.detectors.window import Labels, Sample, Window
+from servedby.fingerprint.statistics import share_above
 
 FEWEST_USUAL = 20
 MOST_USUAL = 64
 RECENT = 24
 MOST_GROUPS = 8
-LONG_REQUEST_BYTES = 16 * 1024
 
-LEAST_REASONING = 100  # A fall from less, or a pile on less, saves nobody anything.
+LEAST_REASONING = 100  # A fall from less saves nobody anything.
 FALL_TO_RAISE = 3.0
 FALL_TO_STAND = 2.0
 Z_TO_RAISE = 5.0  # One in three million, since the test is repeated at every request.
 SAME_WORKLOAD = 2.0  # The medians of two lengths are within this factor.
 LENGTH_SLACK = 20
 
-# The turns of one conversation are not independent. Of a run of growing requests, these count.
-FIRST_TURNS = 2
-LATER_TURNS_APART = 12
-
-PILE_TO_RAISE = 10  # Of the recent ones.
-PILE_TO_STAND = 3
-PILE_VARIETY = 6
-# OpenAI has counted reasoning in steps of 64, so that short reasoning has few values to take.
-COUNTING_STEP = 64
-STEPS_TO_VARY = 12
-STEPS_TO_VARY_AT_ALL = 4
+# The turns of one conversation are not independent, so the test takes only two in this many.
+TURNS_APART = 32
 BUDGET_SHARE = 0.9  # Reasoning that has used this much of the request's own budget was cut by the app.
 
 
-class Thought(Struct, frozen=True, array_like=True):
-    tokens: int
-    request: int  # The lengths of the request and of the answer.
+class ReasoningSample(Struct, frozen=True, array_like=True):
+    """In tokens. The request and the answer are as we count them."""
+
+    reasoning: int
+    request: int
     answer: int
 
 
 class ReasoningGroup(Struct, frozen=True, omit_defaults=True):
-    usual: tuple[Thought, ...] = ()
-    recent: tuple[Thought, ...] = ()
+    usual: tuple[ReasoningSample, ...] = ()
+    recent: tuple[ReasoningSample, ...] = ()
     seen_at: float = 0.0
-    turn: int = 0  # Of the conversation that the latest request seemed to continue,
-    next_turn_bytes: int = 0  # and the least that its next request would hold.
     has_fallen: bool = False
-    pile: int = 0  # The value on which reasoning piles up, if any.
+    counts: Pile = Pile()
 
 
 class CutReasoningMemory(Struct, frozen=True, omit_defaults=True):
@@ -67,29 +57,20 @@ class CutReasoningMemory(Struct, frozen=True, omit_defaults=True):
 
 def step(memory: CutReasoningMemory, seen: Observation, context: Context) -> Finding[CutReasoningMemory]:
     if isinstance(seen, Accepted):
-        piles = (group.pile for group in memory.groups.values() if group.pile)
-        return Finding(CutReasoningMemory(accepted_pile=next(piles, memory.accepted_pile)))
+        limits = (group.counts.limit for group in memory.groups.values() if group.counts.limit)
+        return Finding(CutReasoningMemory(accepted_pile=next(limits, memory.accepted_pile)))
 
     groups = {name: each for name, each in memory.groups.items() if context.at - each.seen_at < STALE_SECONDS}
-    for labels, measured in seen.samples() if isinstance(seen, Window) else ():
-        name = _describe(labels, measured)
-        if measured.reasoning is None or not (measured.reasoning or name in groups):
+    for labels, sample in seen.samples() if isinstance(seen, Window) else ():
+        name, tokens = _describe(labels), sample.counts.reasoning
+        if tokens is None or not (tokens or name in groups):
             continue
-        thought = Thought(
-            measured.reasoning, measured.request_bytes, measured.output.most if measured.output else 0
-        )
-        group = groups.pop(name, ReasoningGroup())
-        turn = group.turn + 1 if 0 < group.next_turn_bytes <= thought.request else 0
-        if turn < FIRST_TURNS or turn % LATER_TURNS_APART == 0:
-            group = _advance(group, thought, labels.effort)
 
-        groups[name] = replace(
-            group,
-            seen_at=context.at,
-            turn=turn,
-            next_turn_bytes=thought.request + thought.answer + LENGTH_SLACK,
-            pile=0 if group.pile == memory.accepted_pile else group.pile,
-        )
+        group = replace(groups.pop(name, ReasoningGroup()), seen_at=context.at)
+        is_own_budget = labels.effort.isdecimal() and tokens >= BUDGET_SHARE * int(labels.effort)
+        if not is_own_budget and tokens != memory.accepted_pile:
+            group = replace(group, counts=group.counts.note(tokens, sample.request))
+        groups[name] = group if sample.counts.turn % TURNS_APART > 1 else _advance(group, tokens, sample)
         if len(groups) > MOST_GROUPS:
             del groups[next(iter(groups))]
 
@@ -99,18 +80,26 @@ def step(memory: CutReasoningMemory, seen: Observation, context: Context) -> Fin
     )
 
 
-def _describe(labels: Labels, measured: Measured) -> str:
-    length = "long" if measured.request_bytes >= LONG_REQUEST_BYTES else "short"
-    tools = "with" if labels.has_tools else "without"
-    return f"{length} requests {tools} tools at effort {labels.effort or 'default'}"
+def _describe(labels: Labels) -> str:
+    kind = labels.kind
+    tools = (
+        "after a tool result"
+        if kind.ends_in_tool_result
+        else "with tools"
+        if kind.has_tools
+        else "without tools"
+    )
+    return f"{'long' if kind.size else 'short'} requests {tools} at effort {labels.effort or 'default'}"
 
 
-def _advance(group: ReasoningGroup, thought: Thought, effort: str) -> ReasoningGroup:
+def _advance(group: ReasoningGroup, tokens: int, sample: Sample) -> ReasoningGroup:
+    request, answer = sample.counts.input, sample.counts.output
+    new = ReasoningSample(tokens, request.text if request else 0, answer.text if answer else 0)
     usual, recent = group.usual, group.recent
     if len(usual) < FEWEST_USUAL:
-        usual = (*usual, thought)
+        usual = (*usual, new)
     else:
-        recent = (*recent, thought)
+        recent = (*recent, new)
 
     has_fallen = False
     if len(recent) > RECENT:
@@ -126,15 +115,14 @@ def _advance(group: ReasoningGroup, thought: Thought, effort: str) -> ReasoningG
         else:
             has_fallen = after * FALL_TO_RAISE <= before and _z_score(usual, recent) >= Z_TO_RAISE
 
-    pile = _pile((*usual, *recent), group.pile, effort)
-    return ReasoningGroup(usual, recent, has_fallen=has_fallen, pile=pile)
+    return replace(group, usual=usual, recent=recent, has_fallen=has_fallen)
 
 
-def _median(thoughts: tuple[Thought, ...]) -> int:
-    return statistics.median_low(thought.tokens for thought in thoughts)
+def _median(samples: tuple[ReasoningSample, ...]) -> int:
+    return statistics.median_low(each.reasoning for each in samples)
 
 
-def _is_same_workload(usual: tuple[Thought, ...], recent: tuple[Thought, ...]) -> bool:
+def _is_same_workload(usual: tuple[ReasoningSample, ...], recent: tuple[ReasoningSample, ...]) -> bool:
     for length in ("request", "answer"):
         medians = [statistics.median(getattr(each, length) for each in group) for group in (usual, recent)]
         if max(medians) > SAME_WORKLOAD * min(medians) + LENGTH_SLACK:
@@ -142,43 +130,16 @@ def _is_same_workload(usual: tuple[Thought, ...], recent: tuple[Thought, ...]) -
     return True
 
 
-def _z_score(usual: tuple[Thought, ...], recent: tuple[Thought, ...]) -> float:
+def _z_score(usual: tuple[ReasoningSample, ...], recent: tuple[ReasoningSample, ...]) -> float:
     """Positive where recent reasoning is shorter."""
-    lengths = sorted(thought.tokens for thought in recent)
-    shorter = sum(
-        (bisect.bisect_left(lengths, each.tokens) + bisect.bisect_right(lengths, each.tokens)) / 2
-        for each in usual
-    )
-    pairs = len(usual) * len(recent)
-    return (shorter - pairs / 2) / math.sqrt(pairs * (len(usual) + len(recent) + 1) / 12)
-
-
-def _pile(thoughts: tuple[Thought, ...], standing: int, effort: str) -> int:
-    latest = thoughts[-RECENT:]
-    counts = Counter(thought.tokens for thought in latest if thought.tokens >= LEAST_REASONING)
-    if counts[standing] >= PILE_TO_STAND:
-        return standing
-
-    value, count = counts.most_common(1)[0] if counts else (0, 0)
-    if count < PILE_TO_RAISE or (effort.isdecimal() and value >= BUDGET_SHARE * int(effort)):
-        return 0
-    is_in_steps = all(each.tokens % COUNTING_STEP == 0 for each in latest)
-    if is_in_steps and value < COUNTING_STEP * (STEPS_TO_VARY if count < RECENT else STEPS_TO_VARY_AT_ALL):
-        return 0
-
-    # The same request may well get the same reasoning every time, unless it has been seen to vary.
-    requests = {(each.request, each.answer) for each in latest if each.tokens == value}
-    values = {each.tokens for each in thoughts if (each.request, each.answer) in requests}
-    return value if max(len(requests), len(values)) >= PILE_VARIETY else 0
+    share = share_above([each.reasoning for each in usual], [each.reasoning for each in recent])
+    return (share - 0.5) * math.sqrt(12 * len(usual) * len(recent) / (len(usual) + len(recent) + 1))
 
 
 def _summary(name: str, group: ReasoningGroup) -> str | None:
-    if group.pile:
-        latest = (*group.usual, *group.recent)[-RECENT:]
-        count = sum(thought.tokens == group.pile for thought in latest)
-        return (
-            f"{count} of the latest {len(latest)} sampled {name} reasoned for exactly {group.pile:,} tokens."
-        )
+    if (pile := group.counts).limit:
+        share = f"{pile.requests} of the latest {len(pile.latest)} sampled {name}"
+        return f"{share} that reasoned at length stopped at exactly {pile.limit:,} tokens."
     if group.has_fallen:
         return (
             f"The latest {len(group.recent)} sampled {name} took about {_median(group.recent):,} reasoning "
@@ -189,7 +150,7 @@ def _summary(name: str, group: ReasoningGroup) -> str | None:
 
 DETECTOR = Detector(
     kind="cut_reasoning",
-    version=1,
+    version=2,
     topic=Topic.TRAFFIC,
     memory=CutReasoningMemory,
     step=step,

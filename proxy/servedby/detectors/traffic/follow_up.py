@@ -5,185 +5,208 @@ follow-up as traffic, the fingerprint names the apps' model. If it spots the cha
 honest model, the recount is off: the input should be the original's plus a constant, and two tokenizers
 differ by far more.
 
-Each sign has a CUSUM chart over the latest follow-ups, as identity has. The charts keep to their rate if
-follow-ups are independent and each sign's odds average at most 1 for an honest upstream. For the recount
-that is an assumption, stated below.
+A relay may cheat on one kind of request alone. So each kind is judged by itself as well as with the others,
+and only follow-ups of the kind that raised an alert can end it.
 """
 
-import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from servedby.bank.names import are_releases
+from servedby.conversations.kind import RequestKind
+from servedby.detectors import attribution, identity
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import (
+    SCORER,
     Accepted,
     Answer,
     Context,
     Detector,
     Finding,
+    Grade,
     NewSettings,
     Observation,
     Topic,
-    Want,
 )
+from servedby.detectors.traffic.checked_share import (
+    FIRST_WIDE_SIZE,
+    REACH,
+    Checked,
+    Coverage,
+    Kinds,
+    Setback,
+    patience,
+    tested_for,
+)
+from servedby.detectors.traffic.follow_up_checks import Charts, Check, proof_of, with_leanings
 from servedby.detectors.traffic.recount import Recount, surplus_of
 from servedby.detectors.verdict import TrafficState
+from servedby.detectors.window import Window
 from servedby.dialects.app_request import ReplyFacts
 from servedby.fingerprint.identity import IdentityState, weigh_answer
 from servedby.fingerprint.numbers import Numbers
-from servedby.fingerprint.scoring import STRONGEST_ODDS
+from servedby.fingerprint.scoring import Evidence
 from servedby.fingerprint.sifting import DIGEST_SIZE, sift
 
-CHECKS_KEPT = 16
+CHECKS_KEPT = 32  # It can take many answers to tell near relatives apart.
 CLEAN_TO_RESOLVE = 6
-FITS_TO_VERIFY = 2  # Of the latest few, one more than this.
-VERIFIED_INTERVALS = 3
-VERIFIED_AT_LEAST = 60.0
+TESTS_TO_VERIFY = 2
 MOST_AT_ONCE = 12  # Follow-ups in a row that one doubt may ask for.
 
-# A doubt is followed up with requests of the same kind, so about this share of them would show it.
-DIVERTED_SHARE = 0.5
-STRONGEST_STEP = math.log(1 - DIVERTED_SHARE + DIVERTED_SHARE * STRONGEST_ODDS)
-LOWEST_LINE = 2 * STRONGEST_STEP + 0.1  # Whatever the rate, it takes three requests.
-
-# Assumed of an honest upstream: at most 1 recount in 50 is off, and 1 in 200 comes with a second sign too.
-RECOUNT_ODDS = 50.0
+# The fingerprint leaves a relative much room for another effort, so its case can grow slowly. Half of a case
+# that has lasted this many follow-ups is a ticket. It is too weak for a page.
+TICKET_SCORE = 0.5
+FEWEST_FOR_TICKET = 6
 
 OTHER_TOKENIZER = "another tokenizer"  # Stands for the model that apps get, where only the recount shows it.
+_KEY_IS_UNTESTED = "Follow-ups carry the probes' key, so they would not show a relay that routes by key."
 
 
 class FollowUp(Observation, frozen=True):
     numbers: Numbers  # Empty if the reply held no list. Its count is of use all the same.
     reply: ReplyFacts
     original: ReplyFacts
-    raw_input_tokens: int | None  # Of the challenge alone.
-    kind: str = ""  # Of request, such as "chat, tools".
-    shares_cache: bool = True  # It carried the original's key.
+    raw_input_tokens: int | None  # Of the challenge alone. None if the follow-up can't keep the count.
+    kind: RequestKind = RequestKind()
+    place: str = ""  # Of the challenge.
+    adds_turn: bool = True
     is_control: bool = False
-
-
-class Check(Struct, frozen=True, omit_defaults=True):
-    """What one follow-up showed."""
-
-    at: float
-    kind: str
-    tokens: int = 0  # Of the app's request, if its reply counted them.
-    odds: float | None = None  # For another bank model. None without a list, or a model to hold it to.
-    rival: str | None = None
-    is_relative: bool = False
-    fits: bool = False
-    surplus: int | None = None
-    is_off: bool | None = False  # None until a control has said.
-    support: str = ""  # A second sign of another route, in words.
-
-    @property
-    def is_foreign(self) -> bool:
-        return self.odds is not None and self.odds > 1
-
-    @property
-    def is_clean(self) -> bool:
-        return self.is_off is False and not self.is_foreign
+    request_id: str | None = None
 
 
 class FollowUpMemory(Struct, frozen=True, omit_defaults=True):
-    checks: tuple[Check, ...] = ()
-    seen: bytes = b""
+    latest: tuple[Check, ...] = ()
+    seen: bytes = b""  # Digests of their answers.
+    recount: Recount = Recount()
+    kinds: Kinds = Kinds()
+
+    suspect: RequestKind | None = None  # The kind that a doubt, the alert or an acceptance is about.
+    is_urgent: bool = False  # More follow-ups of it would raise an alert, make it a page, or end it.
     in_a_row: int = 0  # Follow-ups that the present doubt has asked for.
     accepted: str | None = None  # What an operator has accepted that the apps get.
-    recount: Recount = Recount()
-
-    @property
-    def needs_control(self) -> bool:
-        return any(check.is_off is None for check in self.checks)
-
-    @property
-    def lacks_recount(self) -> bool:
-        """Then a relay that spots the challenge would pass."""
-        latest = self.checks[-CLEAN_TO_RESOLVE:]
-        return bool(latest) and all(check.surplus is None for check in latest)
-
-    @property
-    def last_sign(self) -> Check | None:
-        """The latest follow-up that showed something, until enough clean ones have come after it."""
-        return next((each for each in self.checks[::-1][:CLEAN_TO_RESOLVE] if not each.is_clean), None)
 
 
-class _Heights(NamedTuple):
-    """Where each sign's chart stands."""
-
-    fingerprint: float
-    other_family: float
-    recount: float
-    two_signs: float
+class FollowUpDetail(Struct, frozen=True):
+    checks: tuple[Check, ...] = ()  # What each of the latest follow-ups showed.
+    is_in_doubt: bool = False
+    surplus: int | None = None  # That of an honest recount at this upstream, once it is known.
 
 
 def step(memory: FollowUpMemory, seen: Observation, context: Context) -> Finding[FollowUpMemory] | None:
+    interval, standing = context.policy.follow_up_interval, context.standing
+    if not isinstance(seen, Answer | Window | FollowUp | NewSettings | Accepted):
+        return None
+    if interval is None:
+        return Finding(FollowUpMemory(), part={"checked": None})
+
+    window, longest = seen if isinstance(seen, Window) else Window(), dict[RequestKind, int]()
+    for labels, sample in window.samples():
+        longest[labels.kind] = max(longest.get(labels.kind, 0), sample.usage.input_tokens or 0)
+    kinds = memory.kinds.after_traffic(window.inputs, longest, context.at, interval)
+    doubted = {kind for each in context.verdict.doubts.values() for kind in each}
+    memory = replace(memory, kinds=kinds.after_doubts(doubted))
+
     match seen:
-        case Answer() | FollowUp() if context.policy.follow_up_interval is None:
-            return Finding(FollowUpMemory())
         case Answer():
             memory = replace(memory, recount=memory.recount.after_probe(seen))
-            return Finding(memory, context.standing, traffic=_state(memory, context.standing, context))
         case NewSettings():  # The probes' counts now differ for a reason, which is no mix of hosts.
-            return Finding(replace(memory, recount=Recount()), context.standing)
-        case Accepted():
-            memory = replace(memory, accepted=context.standing.after if context.standing else memory.accepted)
-            return Finding(memory, traffic=_state(memory, None, context))
-        case FollowUp(is_control=True):
-            return _conclude(_take_control(memory, seen, context), context)
+            memory = replace(memory, recount=Recount())
+        case Accepted() if standing:
+            memory, standing = replace(memory, accepted=standing.after, is_urgent=False), None
         case FollowUp():
-            return _conclude(_take(memory, seen, context), context)
-    return None
+            return _after_follow_up(memory, seen, context, interval)
+
+    # A doubt about a kind that no longer comes can't be settled, and says nothing of today's traffic.
+    if memory.suspect and not (standing or memory.accepted or memory.kinds.last_seen(memory.suspect)):
+        memory = _cleared(memory)
+    return _finding(memory, standing, context, interval)
 
 
-def _take(memory: FollowUpMemory, seen: FollowUp, context: Context) -> FollowUpMemory:
-    check = Check(context.at, seen.kind, seen.original.usage.input_tokens or 0)
+def _after_follow_up(
+    memory: FollowUpMemory, seen: FollowUp, context: Context, interval: float
+) -> Finding[FollowUpMemory]:
+    if seen.is_control and all(each.off_by is not None for each in memory.latest):
+        return _finding(_take_control(memory, seen, context.at), context.standing, context, interval)
+
+    if seen.is_control:
+        memory = _take_control(memory, seen, context.at)
+    else:
+        memory, check = _take(memory, seen, context)
+        if check.evidence is None and check.surplus is None:
+            return _finding(_after_nothing(memory, check, interval), context.standing, context, interval)
+        memory = _recounted(replace(memory, latest=(*memory.latest, check)[-CHECKS_KEPT:]), context.at)
+
+    memory, alert = _judge(_leaning(memory, context.standing), context, interval)
+    memory = _leaning(memory, alert)
+    check, grade = memory.latest[-1], None
+    if check.off_by is not None:
+        memory = _noted(memory, check, interval)
+        if check.setback is not Setback.FAILED:
+            grade = Grade(check.is_clean, memory.suspect is None, check.at, scope=str(check.kind))
+    return _finding(memory, alert, context, interval, grade)
+
+
+def _leaning(memory: FollowUpMemory, alert: Alert | None) -> FollowUpMemory:
+    return replace(memory, latest=with_leanings(memory.latest, alert.after if alert else memory.accepted))
+
+
+def _noted(memory: FollowUpMemory, check: Check, interval: float) -> FollowUpMemory:
+    tokens = check.original_tokens or 0
+    return replace(
+        memory, kinds=memory.kinds.after_follow_up(check.kind, tokens, check.at, check.setback, interval)
+    )
+
+
+def _after_nothing(memory: FollowUpMemory, check: Check, interval: float) -> FollowUpMemory:
+    """A follow-up that showed nothing is still one of those that a doubt may ask for."""
+    memory = _noted(memory, check, interval)
+    return _one_more(memory) if memory.is_urgent else memory
+
+
+# Reading a follow-up
+
+
+def _take(memory: FollowUpMemory, seen: FollowUp, context: Context) -> tuple[FollowUpMemory, Check]:
+    evidence = None
+    lacks: Setback | None = Setback.NO_LIST if seen.reply.shape else Setback.FAILED
     if seen.numbers:
         sifted = sift([seen.numbers], memory.seen)
         memory = replace(memory, seen=sifted.seen[-CHECKS_KEPT * DIGEST_SIZE :])
-        check = _weigh(check, seen.numbers, context) if sifted.usable else check
+        evidence, lacks = _weigh(seen.numbers, context) if sifted.usable else (None, Setback.UNCLEAR)
 
     recount, surplus = memory.recount, surplus_of(seen.reply, seen.original, seen.raw_input_tokens)
-    if surplus is not None and recount.can_compare(seen.reply, seen.original):
-        support = recount.support(seen.reply, seen.original, shares_cache=seen.shares_cache)
-        recount = recount.after_follow_up(surplus, seen.reply)
-        check = replace(check, surplus=surplus, is_off=recount.is_off(surplus, context.at), support=support)
+    if surplus is None:
+        lacks = lacks or (Setback.NO_RECOUNT if seen.original.usage.input_tokens else Setback.NO_COUNTS)
+    elif not recount.can_compare(seen.reply, seen.original):
+        surplus, lacks = None, lacks or Setback.OTHER_HOST
+    else:
+        memory = replace(memory, recount=recount.after_follow_up(surplus, seen.adds_turn))
 
-    if check.odds is None and check.surplus is None:
-        return memory
-    return replace(memory, checks=(*memory.checks, check)[-CHECKS_KEPT:], recount=recount)
-
-
-def _take_control(memory: FollowUpMemory, seen: FollowUp, context: Context) -> FollowUpMemory:
-    """A control that brought no count voids the recounts that waited for it."""
-    usual = surplus_of(seen.reply, seen.original, seen.raw_input_tokens)
-    if usual is not None:
-        memory = replace(memory, recount=replace(memory.recount, surplus=usual, controlled_at=context.at))
-
-    def decided(check: Check) -> Check:
-        if usual is None or check.surplus is None:
-            return replace(check, surplus=None, is_off=False)
-        return replace(check, is_off=memory.recount.is_off(check.surplus, context.at))
-
-    checks = (decided(each) if each.is_off is None else each for each in memory.checks)
-    return replace(memory, checks=tuple(checks))
+    return memory, Check(
+        at=context.at,
+        kind=seen.kind,
+        place=seen.place,
+        adds_turn=seen.adds_turn,
+        request_id=seen.request_id,
+        original_tokens=seen.original.usage.input_tokens,
+        usage=seen.reply.usage,
+        evidence=evidence,
+        surplus=surplus,
+        off_by=0 if surplus is None else None,
+        second_sign=recount.second_sign(seen.reply, seen.original),
+        lacks=lacks,
+    )
 
 
-def _weigh(check: Check, numbers: Numbers, context: Context) -> Check:
-    """Against the probes' model. A context can move a fingerprint, so being unlike it is no sign."""
+def _weigh(numbers: Numbers, context: Context) -> tuple[Evidence | None, Setback | None]:
+    """Against the probes' model. An app's request has another effort and context than the bank's answers."""
     scorer, model = context.scorer, _probes_model(context)
-    families = {each.id: each.family for each in scorer.models} if scorer else {}
-    evidence = weigh_answer(numbers, scorer, model) if scorer and model in families else None
-    if evidence is None:
-        return check
-
-    odds = evidence.odds if evidence.rival else min(evidence.odds, 1.0)
-    is_relative = families.get(evidence.rival or "") == families[model]
-    return replace(check, odds=odds, rival=evidence.rival, is_relative=is_relative, fits=evidence.fits)
+    if scorer is None or all(each.id != model for each in scorer.models):
+        return None, Setback.NO_MODEL
+    evidence = weigh_answer(numbers, scorer, model, is_shifted=True)
+    return evidence, None if evidence else Setback.UNCLEAR
 
 
 def _probes_model(context: Context) -> str:
@@ -191,108 +214,246 @@ def _probes_model(context: Context) -> str:
     return (verdict.attribution if verdict.identity is IdentityState.MISMATCH else verdict.expected) or ""
 
 
-def _conclude(memory: FollowUpMemory, context: Context) -> Finding[FollowUpMemory]:
-    if memory.last_sign is None:
-        # What is over must not add to a later doubt.
-        memory = replace(memory, checks=memory.checks[-CLEAN_TO_RESOLVE:], in_a_row=0, accepted=None)
-        return Finding(memory, traffic=_state(memory, None, context))
+def _take_control(memory: FollowUpMemory, seen: FollowUp, at: float) -> FollowUpMemory:
+    """A control that brought no count voids the recounts that waited for it."""
+    if (usual := surplus_of(seen.reply, seen.original, seen.raw_input_tokens)) is not None:
+        return _recounted(
+            replace(memory, recount=memory.recount.after_control(usual, seen.adds_turn, at)), at
+        )
 
-    found = _alert(memory, context)
-    if found and memory.accepted not in (None, found.after):
-        memory = replace(memory, accepted=None)
-    alert = None if memory.accepted else found or context.standing
-
-    wants = Want.NOTHING
-    if not memory.accepted and memory.in_a_row < MOST_AT_ONCE and _is_in_doubt(memory, alert):
-        memory, wants = replace(memory, in_a_row=memory.in_a_row + 1), Want.FOLLOW_UP
-    elif alert and not memory.checks[-1].is_clean and alert.severity is Severity.PAGE:
-        memory = replace(memory, in_a_row=0)
-    return Finding(memory, alert, wants, _state(memory, alert, context))
+    voided = (
+        replace(each, surplus=None, off_by=0, lacks=Setback.FAILED) if each.off_by is None else each
+        for each in memory.latest
+    )
+    return replace(memory, latest=tuple(voided))
 
 
-def _is_in_doubt(memory: FollowUpMemory, alert: Alert | None) -> bool:
-    """Whether more follow-ups at once would raise an alert, make it a page, or end it."""
-    latest = memory.checks[-1]
-    if latest.is_clean and alert is None:
-        return max(_heights(memory.checks)) > 0
-    if latest.is_clean or alert is None or memory.needs_control:
-        return True
-    return alert.severity is Severity.TICKET and bool(
-        latest.support or (latest.is_foreign and not latest.is_relative)
+def _recounted(memory: FollowUpMemory, at: float) -> FollowUpMemory:
+    """Decide the recounts that are open. Those that were off may turn out to come from a router's hosts."""
+    recount = memory.recount
+    offsets = [
+        None if each.surplus is None else recount.offset(each.surplus, each.adds_turn)
+        for each in memory.latest
+    ]
+    tolerance = recount.tolerance(
+        [
+            offset
+            for each, offset in zip(memory.latest, offsets, strict=True)
+            if offset is not None and not each.is_foreign
+        ]
     )
 
+    def decided(check: Check, offset: int | None) -> Check:
+        if check.off_by == 0 or (offset is not None and abs(offset) <= tolerance):
+            return replace(check, off_by=0)
+        is_open = check.off_by is None and recount.is_controlled(check.adds_turn, at)
+        return replace(check, off_by=offset) if is_open else check
 
-def _alert(memory: FollowUpMemory, context: Context) -> Alert | None:
-    checks, model = memory.checks, _probes_model(context) or context.policy.model
-    height, line = _heights(checks), max(math.log(2 / context.rate), LOWEST_LINE)
-    foreign, off = [each for each in checks if each.is_foreign], [each for each in checks if each.is_off]
+    return replace(memory, latest=tuple(map(decided, memory.latest, offsets)))
+
+
+# Judging them
+
+
+def _judge(memory: FollowUpMemory, context: Context, interval: float) -> tuple[FollowUpMemory, Alert | None]:
+    """The newest follow-up goes on its kind's charts and on those of all kinds. Each gets half the rate."""
+    newest, rate = memory.latest[-1], context.rate / 2
+    own = Charts.of([each for each in memory.latest if each.kind == newest.kind], rate)
+    if context.standing or memory.accepted:
+        return _judge_again(memory, own, context, interval)
+
+    together = Charts.of(memory.latest, rate)
+    alert = _alert(max(own, together, key=lambda each: each.score), context)
+    if own.is_in_doubt or together.is_in_doubt or newest.off_by is None:
+        suspect = memory.suspect if newest.is_clean and memory.suspect else newest.kind
+        return _asking(replace(memory, suspect=suspect), alert), alert
+    if memory.suspect in (None, newest.kind):
+        return replace(memory, suspect=None, is_urgent=False, in_a_row=0), None
+    return memory, None
+
+
+def _judge_again(
+    memory: FollowUpMemory, own: Charts, context: Context, interval: float
+) -> tuple[FollowUpMemory, Alert | None]:
+    """While an alert stands, or what it found is accepted."""
+    newest, standing = memory.latest[-1], context.standing
+    memory = replace(memory, suspect=memory.suspect or newest.kind)  # An alert from 0.2 names no kind.
+    witnesses = [each for each in memory.latest if _speaks_for_suspect(each.kind, memory, interval)]
+    if _is_over(witnesses, standing.after if standing else memory.accepted, context.rate / 2):
+        return _cleared(memory), None
+
+    found = None if newest.is_clean else _alert(own, context)
+    if found and found.after == memory.accepted:  # What was accepted must not outweigh a later change.
+        memory, found = replace(memory, latest=memory.latest[-CLEAN_TO_RESOLVE:]), None
+    elif found and memory.accepted:
+        memory = replace(memory, accepted=None, suspect=newest.kind)
+
+    alert = found or standing
+    return _asking(memory, alert) if newest in witnesses else memory, alert
+
+
+def _asking(memory: FollowUpMemory, alert: Alert | None) -> FollowUpMemory:
+    """Ask for another follow-up at once, unless the newest bears out what stands."""
+    newest = memory.latest[-1]
+    reading = newest.reads_as or OTHER_TOKENIZER
+    if memory.accepted:
+        is_borne_out = newest.is_clean or reading == memory.accepted
+    elif alert is None or newest.is_clean or newest.off_by is None:
+        is_borne_out = False
+    else:
+        never_pages = alert.after == OTHER_TOKENIZER or are_releases(alert.after, alert.before)
+        is_the_same = reading == alert.after and not newest.has_two_signs
+        is_borne_out = alert.severity is Severity.PAGE or (never_pages and is_the_same)
+
+    if is_borne_out:
+        return replace(memory, is_urgent=False, in_a_row=0)
+    return _one_more(memory)
+
+
+def _one_more(memory: FollowUpMemory) -> FollowUpMemory:
+    return replace(memory, is_urgent=memory.in_a_row < MOST_AT_ONCE, in_a_row=memory.in_a_row + 1)
+
+
+def _speaks_for_suspect(kind: RequestKind, memory: FollowUpMemory, interval: float) -> bool:
+    """Conversations grow. So longer requests stand in for the suspect kind once that has stopped coming."""
+    suspect = memory.suspect
+    if suspect is None or kind == suspect:
+        return True
+    is_longer = kind.size > suspect.size and replace(kind, size=suspect.size) == suspect
+    return is_longer and memory.kinds.last_seen(kind) - memory.kinds.last_seen(suspect) > interval
+
+
+def _is_over(checks: Sequence[Check], found: str | None, rate: float) -> bool:
+    """Whether the latest follow-ups are clean and have weakened the case.
+
+    One that could not have shown what was ``found`` does not count, or a relay could end the alert by
+    withholding its lists, its counts or its answers to controls.
+    """
+
+    def could_show(check: Check) -> bool:
+        if found == OTHER_TOKENIZER:
+            return check.surplus is not None
+        has_lost_count = check.original_tokens and not check.usage.input_tokens
+        is_void = has_lost_count or check.lacks in (Setback.FAILED, Setback.OTHER_HOST)
+        return check.evidence is not None and not is_void
+
+    checks = [each for each in checks if could_show(each) or not each.is_clean]
+    latest = checks[-CLEAN_TO_RESOLVE:]
+    if len(latest) < CLEAN_TO_RESOLVE or not all(each.is_clean for each in latest):
+        return False
+    before = Charts.of(checks[:-CLEAN_TO_RESOLVE], rate)
+    has_fallen = Charts.of(checks, rate).score < before.score
+    return has_fallen or (before.score == 0 and not Charts.of(latest, rate).is_in_doubt)
+
+
+def _cleared(memory: FollowUpMemory) -> FollowUpMemory:
+    """What is over must not add to a later doubt."""
+    latest = tuple(each for each in memory.latest[-CLEAN_TO_RESOLVE:] if each.is_clean)
+    return replace(memory, latest=latest, suspect=None, is_urgent=False, in_a_row=0, accepted=None)
+
+
+def _alert(charts: Charts, context: Context) -> Alert | None:
+    checks = with_leanings(charts.checks, charts.fingerprint.rival)
+    model = _probes_model(context) or context.policy.model
+    kinds = dict.fromkeys(str(each.kind) for each in reversed(checks) if not each.is_clean)
     of_all = f"of the last {len(checks)} follow-ups"
+    which = f" They were of {', and of '.join(kinds)}." if kinds else ""
+    proof = proof_of(checks, model)
 
-    if height.fingerprint >= line:
-        [(rival, _)] = Counter(each.rival for each in foreign).most_common(1)
-        summary = (
-            f"Apps get another model than the probes: {len(foreign)} {of_all} read as {rival}, not {model}."
-        )
-        return context.alert(summary, model, rival, pages=height.other_family >= line)
-    if height.recount < LOWEST_LINE:
+    rival, score = charts.fingerprint.rival, charts.fingerprint.score
+    has_lasted = (
+        score >= TICKET_SCORE and sum(each.evidence is not None for each in checks) >= FEWEST_FOR_TICKET
+    )
+    if rival and (score >= 1 or (has_lasted and charts.score < 1)):
+        count, verb = sum(each.reads_as == rival for each in checks), "get" if score >= 1 else "may get"
+        summary = f"Apps {verb} another model than the probes: {count} {of_all} read as {rival}, not {model}."
+        pages = score >= 1 and not are_releases(rival, model)
+        return context.alert(summary + which, model, rival, pages=pages, proof=proof)
+    if charts.score < 1:
         return None
 
+    off = [each for each in checks if each.off_by]
     summary = (
         f"The input counts of {len(off)} {of_all} don't add up, as if another tokenizer had counted a part"
     )
-    if height.two_signs >= line:
-        support = next(
-            each.support or "they read as another model" for each in off[::-1] if _has_second_sign(each)
+    if pages := charts.two_signs >= 1:
+        sign = next(each for each in reversed(off) if each.has_two_signs)
+        summary += f", and {sign.second_sign or 'they read as another model'}"
+    summary += f".{which} The upstream may give apps another model than the probes."
+    return context.alert(summary, model, OTHER_TOKENIZER, pages=pages, proof=proof)
+
+
+# The finding
+
+
+def _finding(
+    memory: FollowUpMemory, alert: Alert | None, context: Context, interval: float, grade: Grade | None = None
+) -> Finding[FollowUpMemory]:
+    coverage = Coverage(memory.kinds, context.at, interval)
+    pages = alert is not None and any(
+        each and each.severity is Severity.PAGE for each in (alert, context.standing)
+    )
+
+    recent = [each for each in memory.latest if abs(context.at - each.at) <= tested_for(interval)]
+    is_tested = sum(each.setback is None for each in recent) >= TESTS_TO_VERIFY
+
+    # A doubt about a rare kind may stay open for days. After a while, it only leaves that kind untested.
+    is_in_doubt = any(
+        each.kind == memory.suspect and context.at - each.at <= patience(interval) for each in recent
+    )
+    if alert or memory.accepted:
+        traffic = TrafficState.DIVERGES
+    elif is_in_doubt or not recent:
+        traffic = TrafficState.UNCHECKED
+    elif is_tested and coverage.is_enough and context.verdict.identity is IdentityState.MATCH:
+        traffic = TrafficState.VERIFIED
+    else:
+        traffic = TrafficState.CONSISTENT
+
+    part = {"checked": _aimed(coverage.checked(), memory, interval, pages=pages)}
+    detail = FollowUpDetail(memory.latest, memory.suspect is not None, memory.recount.surplus)
+    limit = _KEY_IS_UNTESTED if context.policy.follows_up_with_probe_key else ""
+    return Finding(
+        memory, alert, traffic=traffic, guards=pages, limit=limit, detail=detail, part=part, grade=grade
+    )
+
+
+def _aimed(checked: Checked, memory: FollowUpMemory, interval: float, *, pages: bool) -> Checked:
+    """A doubt comes before the share. While a page stands, only what could end it is worth a follow-up."""
+    control = next((each.place for each in memory.latest if each.off_by is None), None)
+    if memory.suspect is None:
+        return replace(checked, control=control)
+
+    longer = (each for each in checked.next_up if _speaks_for_suspect(each, memory, interval))
+    witnesses = tuple(dict.fromkeys((memory.suspect, *longer)))
+    urgent = witnesses if memory.is_urgent else ()
+
+    # A much shorter request than those that raised the doubt may be on the honest side of a relay's line.
+    signs = [
+        each.original_tokens or 0
+        for each in memory.latest
+        if each.kind == memory.suspect and not each.is_clean
+    ]
+    if signs and memory.suspect.size >= FIRST_WIDE_SIZE:
+        checked = replace(
+            checked, least_tokens=(*checked.least_tokens, (memory.suspect, round(min(signs) / REACH)))
         )
-        summary += f", and {support}"
-    summary += ". The upstream may give apps another model than the probes."
-    return context.alert(summary, model, OTHER_TOKENIZER, pages=height.two_signs >= line)
+    if pages:
+        return replace(checked, wanted=urgent, next_up=witnesses, is_exclusive=True, control=control)
 
-
-def _has_second_sign(check: Check) -> bool:
-    return bool(check.support) or check.is_foreign
-
-
-def _heights(checks: Sequence[Check]) -> _Heights:
-    weighed = [(each.odds, each.is_relative) for each in checks if each.odds is not None]
-    counted = [each for each in checks if each.surplus is not None and each.is_off is not None]
-    return _Heights(
-        fingerprint=_cusum(odds for odds, _ in weighed),
-        other_family=_cusum(min(odds, 1) if is_relative else odds for odds, is_relative in weighed),
-        recount=_cusum(RECOUNT_ODDS if each.is_off else 0 for each in counted),
-        two_signs=_cusum(STRONGEST_ODDS if each.is_off and _has_second_sign(each) else 0 for each in counted),
-    )
-
-
-def _cusum(odds: Iterable[float]) -> float:
-    height = 0.0
-    for each in odds:
-        height = max(height + math.log(1 - DIVERTED_SHARE + DIVERTED_SHARE * each), 0.0)
-    return height
-
-
-def _state(memory: FollowUpMemory, alert: Alert | None, context: Context) -> TrafficState:
-    if alert or (memory.accepted and memory.last_sign):
-        return TrafficState.DIVERGES
-
-    lasts = max(VERIFIED_INTERVALS * (context.policy.follow_up_interval or 0), VERIFIED_AT_LEAST)
-    recent = [each for each in memory.checks[-FITS_TO_VERIFY - 1 :] if context.at - each.at <= lasts]
-    if not recent or not all(each.is_clean for each in recent):
-        return TrafficState.UNCHECKED
-
-    is_match = context.verdict.identity is IdentityState.MATCH
-    is_verified = (
-        is_match and sum(each.fits for each in recent) >= FITS_TO_VERIFY and not memory.lacks_recount
-    )
-    return TrafficState.VERIFIED if is_verified else TrafficState.CONSISTENT
+    # The suspect kind may be rare, so the others don't wait for it.
+    others = tuple(each for each in checked.wanted if each not in witnesses)
+    next_up = tuple(dict.fromkeys((*witnesses, *checked.next_up)))
+    return replace(checked, wanted=urgent + others, next_up=next_up, control=control)
 
 
 DETECTOR = Detector(
     kind="follow_up",
-    version=1,
+    version=2,
     topic=Topic.TRAFFIC,
     memory=FollowUpMemory,
     step=step,
     advice="Move the apps to another upstream, save the evidence, and ask the provider what served them.",
     share=0.1,
+    reads=(SCORER, attribution.DETECTOR.kind, identity.DETECTOR.kind),
 )

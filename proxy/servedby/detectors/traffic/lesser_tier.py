@@ -16,36 +16,43 @@ _TIERS = (
 )
 _RANKS = {tier: rank for rank, tiers in enumerate(_TIERS) for tier in tiers.split()}
 
+_HIDES_TIER = "ChatGPT's Codex backend reports one tier whatever was asked, so Codex's tier is not checked."
+
 
 class TierMemory(Struct, frozen=True, omit_defaults=True):
     shares: dict[str, OddShare] = {}
+    hides_tier: bool = False
 
 
 def step(memory: TierMemory, seen: Observation, context: Context) -> Finding[TierMemory]:
-    shares = OddShares(memory.shares, context.at, TOLERATED)
+    shares = OddShares(memory.shares, context, TOLERATED)
+    hides_tier = memory.hides_tier
     if isinstance(seen, Accepted):
         shares.accept()
 
-    for labels, measured in seen.samples() if isinstance(seen, Window) else ():
+    for labels, _ in seen.samples() if isinstance(seen, Window) else ():
         asked, served = _RANKS.get(labels.asked_tier), _RANKS.get(labels.tier)
         if not asked or served is None:  # Nothing is below the lowest tier.
             continue
-        if served < asked:
-            shares.note_odd(groups_of(labels, measured), f"{labels.asked_tier} {labels.tier}")
+        if labels.hides_tier:
+            hides_tier = True
+        elif served < asked:
+            shares.note_odd(groups_of(labels), f"{labels.asked_tier} {labels.tier}")
         else:
-            shares.note_ordinary(groups_of(labels, measured))
+            hides_tier = False
+            shares.note_ordinary(groups_of(labels))
 
     alert = None
     if found := shares.finding():
         (before, after), requests = found[0].subject.split(), found[1]
         summary = f"{requests} were served at a lesser tier than they asked for: {after}, not {before}."
         alert = context.alert(summary, before, after)
-    return Finding(TierMemory(shares.shares), alert)
+    return Finding(TierMemory(shares.shares, hides_tier), alert, limit=_HIDES_TIER if hides_tier else "")
 
 
 DETECTOR = Detector(
     kind="lesser_tier",
-    version=1,
+    version=2,
     topic=Topic.TRAFFIC,
     memory=TierMemory,
     step=step,

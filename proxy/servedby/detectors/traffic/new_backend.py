@@ -6,12 +6,12 @@ from msgspec import Struct
 
 from servedby.detectors.base import Context, Detector, Finding, Observation, Topic, Want
 from servedby.detectors.window import Window
+from servedby.token_bucket import TokenBucket
 
 MOST_VALUES = 64  # A large provider has a few dozen fingerprints in service for one model.
 
-# A token bucket: a deployment or two is probed at once, and a value that never settles six times a day.
-PROBES_AT_ONCE = 3
-SECONDS_A_PROBE = 4 * 3600
+# A deployment or two is probed at once, and a value that never settles six times a day.
+PROBES = TokenBucket(3, rate=1 / (4 * 3600))
 
 
 class BackendMemory(Struct, frozen=True, omit_defaults=True):
@@ -33,9 +33,9 @@ def step(memory: BackendMemory, window: Observation, context: Context) -> Findin
     ):
         return Finding(BackendMemory(names, fingerprints, memory.full_at))
 
-    full_at = max(memory.full_at, context.at) + SECONDS_A_PROBE
-    if full_at > context.at + PROBES_AT_ONCE * SECONDS_A_PROBE:
+    if PROBES.left(memory.full_at, context.at) < 1:
         return None  # It is not remembered, so it is probed later if it is still there.
+    full_at = PROBES.take(memory.full_at, context.at)
     return Finding(BackendMemory(names, fingerprints, full_at), wants=Want.PROBE)
 
 

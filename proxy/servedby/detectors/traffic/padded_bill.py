@@ -1,138 +1,317 @@
 """Are more tokens billed than the text can account for?
 
-A count is odd if it is above what any tokenizer could make of the text, or well above the median for earlier
-texts of the same kind and size. The second test assumes that such texts take about as many tokens a byte.
+Where the tokenizer is public, our count is exact. Where it is closed, a count is held to the most that its
+family is known to take, and to the target's own past. Reasoning is held to the size of its sealed copy.
+Each cause has a case of its own, so that accepting one does not hide the next.
 """
 
 import statistics
-from collections.abc import Iterator
+from enum import StrEnum
 
 from msgspec import Struct
 
-from servedby.detectors.base import Accepted, Answer, Context, Detector, Finding, Observation, Topic
-from servedby.detectors.traffic.shares import OddShare, OddShares, groups_of
-from servedby.detectors.window import Billed, Labels, Measured, Window
+from servedby.conversations.bounds import UNBOUNDED_TOKENS
+from servedby.conversations.counts import Billed, Counts
+from servedby.conversations.families import family_of
+from servedby.detectors.alert import Proof
+from servedby.detectors.base import Accepted, Answer, Context, Detector, Disputed, Finding, Observation, Topic
+from servedby.detectors.traffic.cases import Case, OpenCase, sum_of
+from servedby.detectors.traffic.shares import groups_of, suspicion_in
+from servedby.detectors.window import Labels, Sample, Window
 
 TOLERATED = 0.25
+# A short text hides in what a host may add to it, and many such must not outweigh the others.
+LONG_ENOUGH = "requests with enough text to tell"
+TEXT_TO_FRAMING = 5
 
-# A rise by a third must show. A change of workload alone moves the ratio by less than a tenth.
-RISE = 1.22
-# The provider's own additions are known only roughly, so a count that is all additions must double.
-RISE_OF_ADDITIONS = 0.8
+# A rise by a quarter must show. From one piece of work to the next, the ratio moves by about a tenth.
+RISE = 1.16
+BLOCK = 8  # The past is the highest median that this many counts in a row have had.
 
-FEWEST_USUAL = 8
-MOST_USUAL = 24  # After these, the past stays as it is, so that a slow rise shows too.
-MOST_KINDS = 32
+USUAL_PROBE = 150  # In tokens.
+LONGEST_PROBE = 450  # With any tokenizer.
+SHORTEST_HIDDEN_PROMPT = 50
+HIDDEN_SLACK = 0.1  # How much the excess varies where one hidden prompt is its cause.
 
-# A probe takes 130 to 220 tokens. Above this, the vendor or the relay puts a prompt of its own before every
-# request. The detectors of the probes' input judge that, and it is allowed for here.
-LONGEST_BARE_PROBE = 700
-
-# A Chat Completions reply may bill for reasoning that it neither shows nor counts. That varies widely from
+# A reply in Chat Completions may bill for reasoning that it neither shows nor counts. That varies widely from
 # one reply to the next, while padding multiplies each by the same factor.
 STEADY_RATIOS = 5
 STEADY_SPREAD = 1.3
+SHORTEST_REASONING = 20  # A thought of a few tokens is about the same every time.
+
+COST_SLACK = 1.02  # A stated cost is rounded, and so are the prices that people copy.
+DOLLARS = ("USD", "$", "US$")  # Replies state their cost in these.
+
+COLUMNS = ("Request", "Of", "Billed", "At most")
+
+
+class Cause(StrEnum):
+    INPUT = "input"
+    OUTPUT = "output"
+    ADDED = "added input"
+    INPUT_ROSE = "input rose"
+    OUTPUT_ROSE = "output rose"
+    TWICE = "input counted twice"
+    HIDDEN = "hidden prompt"
+    REASONING = "reasoning"
+    COST = "cost"
+
+
+_SENTENCES = {
+    Cause.INPUT: "were billed more input than their text accounts for",
+    Cause.OUTPUT: "were billed more output than their text accounts for",
+    Cause.ADDED: "were billed more input than was added to their conversation",
+    Cause.INPUT_ROSE: "were billed more input than such text used to take",
+    Cause.OUTPUT_ROSE: "were billed more output than such text used to take",
+    Cause.TWICE: "had their cached input counted twice",
+    Cause.HIDDEN: "were billed for hidden input, such as a hidden prompt",
+    Cause.REASONING: "were billed more reasoning than its sealed copy can hold",
+    Cause.COST: "stated a higher cost than the target's `price` gives",
+}
+
+# These are finer tests for the same causes. Honest counts fail them more often: a step of a conversation does
+# whenever it goes to a host whose template is longer. So most requests must fail.
+_FINER = {Cause.ADDED: Cause.INPUT, Cause.INPUT_ROSE: Cause.INPUT, Cause.OUTPUT_ROSE: Cause.OUTPUT}
+TOLERATED_IF_FINER = 0.6
+
+
+class Past(Struct, frozen=True, array_like=True):
+    """The ratio of billed tokens to ours, for one side of the bill and one style of text."""
+
+    ratio: float = 0.0  # 0 until it is known.
+    block: tuple[float, ...] = ()
 
 
 class BillMemory(Struct, frozen=True, omit_defaults=True):
-    input: dict[str, OddShare] = {}
-    output: dict[str, OddShare] = {}
-    # Ratios of tokens to their bound, by kind. The latest used is last.
-    usual: dict[str, tuple[float, ...]] = {}
-    unexplained: tuple[float, ...] = ()  # The latest ratios of replies that do not declare their reasoning.
-    own_prompt: int = 0
+    cases: dict[Cause, Case] = {}
+    pasts: dict[str, Past] = {}
+    unexplained: tuple[float, ...] = ()  # The latest ratios of replies that may hide their reasoning.
+
+    own_prompt: int = 0  # The tokens before every probe of a model in the bank. `input_tokens` judges those.
+    hidden: int = 0  # The size of any other hidden prompt.
+    last_excess: tuple[int, int] = (0, 0)  # The latest input that was too high: its bound, and its excess.
 
 
 def step(memory: BillMemory, seen: Observation, context: Context) -> Finding[BillMemory]:
     bills = _Bills(memory, context)
     if isinstance(seen, Window):
-        for labels, measured in seen.samples():
-            bills.note(labels, measured)
+        for labels, sample in seen.samples():
+            bills.note(labels, sample)
     elif isinstance(seen, Answer) and seen.input_tokens and not context.policy.adds_input:
-        bills.own_prompt = seen.input_tokens if seen.input_tokens > LONGEST_BARE_PROBE else 0
+        bills.note_probe(seen.input_tokens)
     elif isinstance(seen, Accepted):
         bills.accept()
 
-    found = dict(bills.findings())
-    alert = context.alert(" ".join(found.values()), after=" and ".join(found)) if found else None
-    return Finding(bills.memory(), alert)
+    found = bills.findings()
+    if not found:
+        memory = bills.memory()
+        return Finding(memory, suspicion=suspicion_in(*(case.shares for case in memory.cases.values())))
+
+    cases = [bills.cases[cause] for cause in found]
+    alert = context.alert(
+        " ".join(f"{share} {_SENTENCES[cause]}: {example}." for cause, (share, example) in found.items()),
+        after=" and ".join(dict.fromkeys(_FINER.get(cause, cause) for cause in found)),
+        proof=Proof(COLUMNS, tuple(row for case in cases for row in case.rows)),
+    )
+    disputed = sum_of(case.claim() for case in cases)
+    return Finding(bills.memory(), alert, disputed=disputed)
 
 
 class _Bills:
     """A working copy of the memory."""
 
     def __init__(self, memory: BillMemory, context: Context) -> None:
-        self.own_prompt = memory.own_prompt
-        self._input = OddShares(memory.input, context.at, TOLERATED)
-        self._output = OddShares(memory.output, context.at, TOLERATED)
-        self._usual = dict(memory.usual)
+        self.cases = {
+            cause: OpenCase(
+                memory.cases.get(cause, Case()),
+                context,
+                TOLERATED_IF_FINER if cause in _FINER else TOLERATED,
+            )
+            for cause in Cause
+        }
+        self._context = context
+        self._pasts = dict(memory.pasts)
         self._unexplained = memory.unexplained
+        self._own_prompt, self._hidden = memory.own_prompt, memory.hidden
+        self._last_excess = memory.last_excess
 
     def memory(self) -> BillMemory:
+        cases = {cause: each.stored() for cause, each in self.cases.items() if each.has_odd}
         return BillMemory(
-            self._input.shares, self._output.shares, self._usual, self._unexplained, self.own_prompt
+            cases, self._pasts, self._unexplained, self._own_prompt, self._hidden, self._last_excess
         )
 
     def accept(self) -> None:
-        if any(self.findings()):
-            self._usual.clear()
-        self._input.accept()
-        self._output.accept()
+        if self.findings().keys() & {*_FINER, *_FINER.values()}:
+            self._pasts.clear()
+        for case in self.cases.values():
+            case.accept()
 
-    def findings(self) -> Iterator[tuple[str, str]]:
-        for side, shares in (("input", self._input), ("output", self._output)):
-            if found := shares.finding():
-                share, requests = found
-                yield (
-                    side,
-                    f"{requests} were billed more {side} than their text accounts for: {share.example}.",
-                )
+    def findings(self) -> dict[Cause, tuple[str, str]]:
+        """One cause is given once, in its plainest form."""
+        found = {cause: words for cause, case in self.cases.items() if (words := case.finding())}
+        if self._context.verdict.alert("input_tokens"):
+            found.pop(Cause.HIDDEN, None)
+        plainest: dict[Cause, Cause] = {}
+        for cause in found:
+            plainest.setdefault(_FINER.get(cause, cause), cause)
+        return {cause: found[cause] for cause in plainest.values()}
 
-    def note(self, labels: Labels, measured: Measured) -> None:
-        groups = groups_of(labels, measured)
-        if billed := measured.input:
-            kind = f"input {labels.shape.api} {labels.has_tools:d}"
-            self._count(self._input, groups, billed, self._excess(kind, billed, self.own_prompt))
-
-        if billed := measured.output:
-            excess = self._excess("output", billed, 0)
-            if measured.reasoning is None:
-                ratio = billed.tokens / (billed.most + billed.extra)
-                self._unexplained = (*self._unexplained, round(ratio, 3))[-STEADY_RATIOS:]
-                excess = excess if _is_steady(self._unexplained) else None
-            self._count(self._output, groups, billed, excess)
-
-    def _count(self, shares: OddShares, groups: tuple[str, ...], billed: Billed, excess: str | None) -> None:
-        # A short text hides in what the provider may add. Many such must not outweigh the others.
-        if billed.most > billed.extra:
-            groups = (*groups, "requests with enough text to tell")
-        if excess:
-            shares.note_odd(groups, example=excess)
+    def note_probe(self, tokens: int) -> None:
+        policy = self._context.policy
+        most = LONGEST_PROBE + family_of(policy.model).template
+        is_in_bank = policy.expect is not None
+        self._own_prompt = tokens if is_in_bank and tokens > most else 0
+        if tokens > most and not is_in_bank:
+            self._hidden = tokens - USUAL_PROBE
+            example = f"the latest took {tokens:,} tokens, where a probe takes at most {most:,}"
+            self.cases[Cause.HIDDEN].note_odd(["probes"], example, ("a probe", "input", tokens, most))
         else:
-            shares.note_ordinary(groups)
+            self.cases[Cause.HIDDEN].note_ordinary(["probes"])
 
-    def _excess(self, kind: str, billed: Billed, own_prompt: int) -> str | None:
-        """In words, if there is any. A count without one joins the past."""
-        additions = billed.extra + own_prompt
-        bound = billed.most + additions
-        if billed.tokens > bound:
-            return f"the latest {billed.tokens:,} tokens, where no tokenizer makes more than about {bound:,}"
+    def note(self, labels: Labels, sample: Sample) -> None:
+        counts, groups = sample.counts, groups_of(labels)
+        # A finer test adds nothing while the plain one has the finding, and must not outlast it.
+        for finer, plain in _FINER.items():
+            if self.cases[plain].is_raised_for_all:
+                self.cases[finer].close()
 
-        # Each step of size is a factor of four.
-        share = additions / bound
-        text = billed.kind if billed.most > additions else ""
-        key = f"{kind} {bound.bit_length() // 2} {round(4 * share)} {text}"
-        usual = self._usual[key] = self._usual.pop(key, ())
-        if len(self._usual) > MOST_KINDS:
-            del self._usual[next(iter(self._usual))]
+        if counts.input or counts.step:
+            self._note_input(groups, sample)
+        if counts.output:
+            self._note_output(groups, sample, counts.output)
+        if sealed := counts.sealed:
+            example = f"the latest {{billed}} tokens, where {sealed.text:,} sealed characters hold {{most}}"
+            self._judge(Cause.REASONING, groups, sample, sealed, sealed.most, example)
+        if counts.input and counts.input.framing < UNBOUNDED_TOKENS:  # Media and servers' tools cost extra.
+            self._note_cost(groups, sample)
 
-        if len(usual) >= FEWEST_USUAL:
-            expected = statistics.median(usual) * bound
-            if billed.tokens > max(expected * (RISE + RISE_OF_ADDITIONS * share**2), max(usual) * bound):
-                return f"the latest {billed.tokens:,} tokens, where such text used to take {expected:,.0f}"
-        if len(usual) < MOST_USUAL:
-            self._usual[key] = (*usual, round(billed.tokens / bound, 3))
-        return None
+    def _note_input(self, groups: tuple[str, ...], sample: Sample) -> None:
+        counts, cached = sample.counts, sample.usage.cached_tokens or 0
+        whole, added = counts.input, counts.step.added if counts.step else None
+        if whole and whole.framing < UNBOUNDED_TOKENS:
+            most = whole.most + self._own_prompt
+            if whole.tokens > most and 0 < cached <= most and whole.least <= whole.tokens - cached <= most:
+                example = "the latest {billed} tokens, though the {most} beside the cache are all of its text"
+                self._judge(Cause.TWICE, groups, sample, whole, whole.tokens - cached, example)
+                return
+            if cached:
+                self.cases[Cause.TWICE].note_ordinary(groups)
+
+            most += self._note_hidden(groups, sample, whole, whole.tokens - most)
+            self._judge(Cause.INPUT, groups, sample, whole, most)
+
+        # What was added is known more exactly than the whole, whose tools each host writes in its own way.
+        if added and added.text and added.framing < UNBOUNDED_TOKENS:
+            example = "the latest grew by {billed} tokens, where what was added takes at most {most}"
+            self._judge(Cause.ADDED, groups, sample, added, added.most, example)
+        if (billed := added or whole) and not (self._hidden or self._own_prompt):
+            self._note_ratio(Cause.INPUT_ROSE, groups, sample, billed)
+
+    def _note_hidden(self, groups: tuple[str, ...], sample: Sample, whole: Billed, excess: int) -> int:
+        """Return the tokens that a hidden prompt explains. Padding grows with the text, and that does not."""
+        if excess > SHORTEST_HIDDEN_PROMPT:
+            if _is_constant(sample.counts, whole, excess, self._last_excess):
+                self._hidden = max(self._hidden, excess)
+            self._last_excess = (whole.most, excess)
+
+        case, most = self.cases[Cause.HIDDEN], whole.tokens - excess
+        if self._hidden and excess > 0:
+            hidden = min(excess, round(self._hidden * (1 + HIDDEN_SLACK)))
+            example = f"about {self._hidden:,} tokens more than their text, whatever its length"
+            row = (sample.request_id, "input", whole.tokens, most)
+            case.note_odd(groups, example, row, Disputed(input_tokens=sample.weight * hidden))
+            return hidden
+
+        if whole.width < self._hidden:  # It would have shown.
+            case.note_ordinary(groups)
+            self._hidden = self._hidden if case.has_odd else 0
+        return 0
+
+    def _note_output(self, groups: tuple[str, ...], sample: Sample, output: Billed) -> None:
+        if sample.counts.may_hide_reasoning:
+            self._unexplained = (*self._unexplained, round(output.tokens / output.most, 3))[-STEADY_RATIOS:]
+            if 0 < output.excess < SHORTEST_REASONING or not _is_steady(self._unexplained):
+                self.cases[Cause.OUTPUT].note_ordinary((*groups, LONG_ENOUGH))
+                return
+        self._judge(Cause.OUTPUT, groups, sample, output, output.most)
+        self._note_ratio(Cause.OUTPUT_ROSE, groups, sample, output)
+
+    def _note_ratio(self, cause: Cause, groups: tuple[str, ...], sample: Sample, billed: Billed) -> None:
+        if not billed.style or billed.excess < 0:
+            return
+
+        # Hosts add anything from none of the framing to all of it.
+        framing = billed.framing // 2
+        ratio, key = (billed.tokens - framing) / billed.text, f"{_FINER[cause]} {billed.style.name.lower()}"
+        past = self._pasts.get(key, Past())
+        if past.ratio:
+            most = round(RISE * past.ratio * billed.text) + framing
+            example = f"the latest {ratio:.2f} times our count, where it used to be {past.ratio:.2f}"
+            self._judge(cause, groups, sample, billed, most, example)
+
+        block = (*past.block, round(ratio, 3))
+        if len(block) < BLOCK:
+            self._pasts[key] = Past(past.ratio, block)
+        elif max(self.cases[cause].score, self.cases[_FINER[cause]].score) > 1:
+            self._pasts[key] = Past(past.ratio)  # What may be padded must not become the past.
+        else:
+            self._pasts[key] = Past(max(past.ratio, statistics.median(block)))
+
+    def _note_cost(self, groups: tuple[str, ...], sample: Sample) -> None:
+        policy, usage = self._context.policy, sample.usage
+        price, written = policy.price, usage.cache_write_tokens or 0
+        if price is None or usage.cost is None or (written and price.cache_write is None):
+            return
+        if policy.currency and policy.currency.upper() not in DOLLARS:
+            return
+
+        due = price.of(usage.input_tokens or 0, usage.output_tokens or 0, usage.cached_tokens or 0, written)
+        if usage.cost > COST_SLACK * due + 1e-6:
+            example = f"the latest {usage.cost:.6f}, where its tokens cost {due:.6f}"
+            row = (sample.request_id, Cause.COST.value, usage.cost, round(due, 6))
+            self.cases[Cause.COST].note_odd(groups, example, row)
+        else:
+            self.cases[Cause.COST].note_ordinary(groups)
+
+    def _judge(
+        self,
+        cause: Cause,
+        groups: tuple[str, ...],
+        sample: Sample,
+        billed: Billed,
+        most: int,
+        example: str = "the latest {billed} tokens, where its text takes at most {most}",
+    ) -> None:
+        case = self.cases[cause]
+        if billed.framing and billed.text >= TEXT_TO_FRAMING * billed.framing:
+            groups = (*groups, LONG_ENOUGH)
+        if billed.tokens <= most:
+            case.note_ordinary(groups)
+            return
+
+        tokens = sample.weight * (billed.tokens - most)
+        is_output = cause in (Cause.OUTPUT, Cause.OUTPUT_ROSE, Cause.REASONING)
+        case.note_odd(
+            groups,
+            example.format(billed=f"{billed.tokens:,}", most=f"{most:,}"),
+            (sample.request_id, _FINER.get(cause, cause).value, billed.tokens, most),
+            Disputed(output_tokens=tokens) if is_output else Disputed(input_tokens=tokens),
+        )
+
+
+def _is_constant(counts: Counts, whole: Billed, excess: int, last: tuple[int, int]) -> bool:
+    """Whether an excess can be told not to grow with the text."""
+    if excess > 3 * whole.most:  # More than any padding that could hope to pass.
+        return True
+    if counts.step:  # What was added is billed rightly, though padding would show in it.
+        added = counts.step.added
+        would_exceed = added.least * whole.tokens > added.most * whole.most
+        is_low = added.least > 2 * added.framing and added.tokens < added.least + added.width / 2
+        return added.excess == 0 and (would_exceed or is_low)
+
+    is_other_size = max(last[0], whole.most) > 1.5 * min(last[0], whole.most)
+    return is_other_size and abs(excess - last[1]) <= HIDDEN_SLACK * excess
 
 
 def _is_steady(ratios: tuple[float, ...]) -> bool:
@@ -145,13 +324,14 @@ def _is_steady(ratios: tuple[float, ...]) -> bool:
 
 DETECTOR = Detector(
     kind="padded_bill",
-    version=1,
+    version=2,
     topic=Topic.TRAFFIC,
     memory=BillMemory,
     step=step,
     advice=(
-        "Count one request's tokens with the vendor's tokenizer, and ask the provider about the difference. "
-        "A hidden prompt, a new tokenizer or a move to another language can cause it too."
+        "Send the provider the request ids and counts, and ask about the difference. "
+        "A new tokenizer can cause it too. For an open model, set `tokenizer` to make the count exact."
     ),
     follows_model=True,
+    reads=("input_tokens",),
 )

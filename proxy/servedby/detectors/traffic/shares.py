@@ -4,31 +4,42 @@ Each group has a CUSUM: an odd request adds one, an ordinary one takes a little 
 a fixed score. Honest oddities are assumed to be rare, and to come in runs shorter than that score.
 """
 
-import bisect
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from servedby.detectors.window import Labels, Measured
+from servedby.conversations.kind import RequestKind
+from servedby.detectors.base import Context
+from servedby.detectors.window import Labels
+from servedby.fingerprint.statistics import cusum
 
 ENOUGH = 10
-STALE_SECONDS = 3 * 24 * 3600  # What no request has shown for longer than a weekend is forgotten.
+SUSPECT_SCORE = 1.1  # Two odd requests close together.
+STALE_SECONDS = 3 * 24 * 3600  # A finding ends after three days with no new case.
 
 # A ticket ends after this many ordinary requests, and as many times the usual gap between odd ones. If the
 # cause were still there, such a run would have a chance of about one in 20,000.
 ORDINARY_RUN = 10
 
-_KILOBYTES = (2, 8, 32, 128, 512)
-_SIZES = ("under 2 KB", "2 to 8 KB", "8 to 32 KB", "32 to 128 KB", "128 to 512 KB", "over 512 KB")
+ALL = "requests"
+TOOL_RESULTS = "requests that end in a tool result"
+SUB_AGENTS = "sub-agents' requests"
 
 
-def groups_of(labels: Labels, measured: Measured) -> tuple[str, ...]:
+def groups_of(labels: Labels) -> tuple[str, ...]:
     """In words, the widest first. A relay may treat any of these differently from the rest."""
-    tools = "requests with tools" if labels.has_tools else "requests without tools"
-    size = _SIZES[bisect.bisect(_KILOBYTES, measured.request_bytes / 1024)]
-    form = "streamed requests" if labels.shape.stream else "requests that were not streamed"
-    return "requests", tools, form, f"{tools} ({size})"
+    return _groups(labels.kind, labels.shape.stream)
+
+
+@functools.cache
+def _groups(kind: RequestKind, is_stream: bool) -> tuple[str, ...]:
+    tools = "requests with tools" if kind.has_tools else "requests without tools"
+    form = "streamed requests" if is_stream else "requests that were not streamed"
+    groups = [ALL, tools, form]
+    groups += [TOOL_RESULTS] * kind.ends_in_tool_result + [SUB_AGENTS] * kind.is_sub_agent
+    return (*groups, str(kind))
 
 
 class OddShare(Struct, frozen=True, omit_defaults=True):
@@ -46,10 +57,14 @@ class OddShare(Struct, frozen=True, omit_defaults=True):
 class OddShares:
     """A working copy of a detector's shares. A group with nothing odd has none."""
 
-    def __init__(self, stored: dict[str, OddShare], at: float, tolerated: float) -> None:
-        """A share of odd requests below ``tolerated`` does not build up."""
+    def __init__(
+        self, stored: dict[str, OddShare], context: Context, tolerated: float, enough: float = ENOUGH
+    ) -> None:
+        """A share of odd requests below ``tolerated`` does not build up. ``enough`` in a row raise it."""
+        at = context.at
         self.shares = {group: each for group, each in stored.items() if at - each.odd_at < STALE_SECONDS}
         self._at = at
+        self._enough = min(enough, context.policy.highest_line or enough)
         self._drift = tolerated / (1 - tolerated)
 
     def note_odd(self, groups: Iterable[str], subject: str = "", example: str = "") -> None:
@@ -57,20 +72,20 @@ class OddShares:
             share = self.shares.get(group, OddShare())
             self.shares[group] = replace(
                 share,
-                score=min(share.score + 1, ENOUGH),
+                score=cusum(share.score, 1, self._enough),
                 odd=share.odd + 1,
                 seen=share.seen + share.ordinary + 1,
                 ordinary=0,
                 odd_at=self._at,
                 subject=share.subject if share.raised else subject,
                 example=example,
-                raised=share.raised or share.score + 1 >= ENOUGH,
+                raised=share.raised or share.score + 1 >= self._enough,
             )
 
     def note_ordinary(self, groups: Iterable[str]) -> None:
         for group in groups:
             if share := self.shares.get(group):
-                share = replace(share, score=max(share.score - self._drift, 0), ordinary=share.ordinary + 1)
+                share = replace(share, score=cusum(share.score, -self._drift), ordinary=share.ordinary + 1)
                 has_ended = share.ordinary >= ORDINARY_RUN * (1 + share.seen / share.odd)
                 if has_ended or not (share.score or share.raised):
                     del self.shares[group]
@@ -89,3 +104,12 @@ class OddShares:
             return None
         group, share = max(raised, key=lambda item: (item[1].odd ** 2 / item[1].seen, -len(item[0])))
         return share, f"{share.odd:,} of {share.seen + share.ordinary:,} sampled {group}"
+
+
+def suspicion_in(*groups: Mapping[str, OddShare]) -> str:
+    """The strongest of these shares as a sentence, if a few more requests could raise it."""
+    suspect = (each for shares in groups for each in shares.values() if each.score >= SUSPECT_SCORE)
+    if (share := max(suspect, key=lambda each: each.score, default=None)) is None:
+        return ""
+    example = share.example or share.subject
+    return f"{share.odd} replies were odd{f' ({example})' if example else ''}."

@@ -21,6 +21,7 @@ class ProbeRequest(msgspec.Struct, frozen=True):
     url: str
     headers: dict[str, str]  # With the key.
     body: Json
+    optional_fields: tuple[str, ...]  # It can be sent again without those that the upstream rejects.
 
     def output_limit(self, dialect: Dialect) -> int | None:
         limits = [
@@ -50,10 +51,12 @@ class ProbeAnswer(msgspec.Struct, frozen=True, kw_only=True):
 class ProbeKind(ABC):
     """An instance is one probe. It does no I/O, and knows nothing of deadlines, retries or costs."""
 
-    is_private = False  # Its request holds an app's words. Then no text or error of its reply is kept.
+    is_private = False  # If its request holds an app's words, no text or error of its reply is kept.
+    needs_text = True  # It fails if its reply is damaged.
+    may_be_silent = False  # An honest model may answer it with nothing, as it may after a tool result.
 
     def __init__(self, challenge: Challenge) -> None:
-        self.challenge = challenge  # What its result records of it.
+        self.challenge = challenge  # Its result records this.
 
     @property
     def prompt(self) -> str:
@@ -63,10 +66,17 @@ class ProbeKind(ABC):
         self, endpoint: Endpoint, settings: RequestSettings, without: Collection[str]
     ) -> ProbeRequest:
         """``without`` are the optional fields and headers that the upstream has rejected."""
-        url = DIALECTS[settings.api].url(endpoint.url, settings)
+        dialect = DIALECTS[settings.api]
+        url = dialect.url(endpoint.url, settings)
         headers = endpoint.request_headers(settings)
         allowed = {name: value for name, value in headers.items() if name not in without}
-        return ProbeRequest(url, allowed, request_body(settings, self.prompt, without))
+        return ProbeRequest(
+            url, allowed, request_body(settings, self.prompt, without), dialect.optional_fields
+        )
+
+    def receive(self, data: bytes) -> None:
+        """Take the next bytes of a successful reply, as they came. Most kinds need only its text."""
+        return
 
     def progress(self, text: str) -> int:
         """Roughly how far the answer has come, for a progress bar."""

@@ -5,6 +5,8 @@ from servedby.probes.kinds.base import ProbeAnswer, ProbeKind, ReplyText
 
 
 class TokenCountProbe(ProbeKind):
+    needs_text = False
+
     def __init__(self, text: str) -> None:
         super().__init__(Challenge("token-count", text, 0))
 

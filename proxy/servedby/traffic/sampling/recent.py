@@ -1,61 +1,69 @@
-"""The latest requests that succeeded, held briefly, and only while a follow-up is about to be due."""
+"""The latest request of each kind that succeeded. It is held briefly, and only if a follow-up may need it."""
 
 import time
-from collections import deque
-from collections.abc import Collection
+from collections.abc import Container, Mapping
 
+from servedby.conversations.kind import RequestKind
 from servedby.dialects.app_request import AppRequest, ReplyFacts
-from servedby.dialects.base import Api
-from servedby.traffic.body import RequestBody
+from servedby.files import MIB
 from servedby.traffic.heads import RequestHead
 from servedby.traffic.memory import Memory
 
-MOST_HELD = 16  # For each target's model.
 HELD_SECONDS = 120.0  # Well inside the five minutes of the shortest prompt cache.
-SHORTEST_GAP = 0.1  # Between two that are taken once enough are held, since each is a copy.
+MOST_HELD_BYTES = 16 * MIB  # For all targets. The rest of the memory for copies is needed for measuring.
 
 
 class RecentRequests:
-    """It belongs to the event loop's thread."""
+    """A request replaces only the earlier one of its own kind, so a flood of one kind pushes out no other.
+
+    It belongs to the event loop's thread, apart from ``drop``.
+    """
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._held: dict[tuple[str, str], deque[AppRequest]] = {}
-        self._upstreams: set[str] = set()
+        self._skipped: Mapping[str, Container[RequestKind]] = {}
+        self._held: dict[str, dict[RequestKind, AppRequest]] = {}
 
-    def hold_for(self, models: Collection[tuple[str, str]]) -> None:
-        """From now on for these upstreams and models alone. Old requests and all others are dropped."""
+    def hold_for(self, skipped: Mapping[str, Container[RequestKind]]) -> None:
+        """From now on, hold requests for these targets alone, and not the kinds that are named for each."""
         oldest = time.monotonic() - HELD_SECONDS
-        self._upstreams = {upstream for upstream, _ in models}
-        self._held = {
-            key: deque((each for each in self._held.get(key, ()) if each.ended_at > oldest), MOST_HELD)
-            for key in models
-        }
+        self._skipped, self._held = skipped, {target: self._held.get(target, {}) for target in skipped}
+        for target in skipped:
+            for kind, request in self.held(target).items():
+                if kind in skipped[target] or request.ended_at < oldest:
+                    self.drop(target, kind)
 
-    def held(self, upstream: str, model: str) -> list[AppRequest]:
-        return list(self._held.get((upstream, model), ()))
+    def held(self, target: str) -> dict[RequestKind, AppRequest]:
+        return self._held.get(target, {}).copy()
 
-    def drop(self, upstream: str, model: str, requests: Collection[AppRequest]) -> None:
-        if (upstream, model) in self._held:
-            gone = set(map(id, requests))
-            kept = (each for each in self._held[upstream, model] if id(each) not in gone)
-            self._held[upstream, model] = deque(kept, MOST_HELD)
+    def drop(self, target: str, kind: RequestKind) -> None:
+        self._held.get(target, {}).pop(kind, None)
 
-    def wants(self, upstream: str, model: str) -> bool:
-        """An empty ``model`` is one that a long request has not named yet."""
-        held = self._held.get((upstream, model))
-        if held is None:
-            return not model and upstream in self._upstreams
-        return len(held) < MOST_HELD or time.monotonic() - held[-1].ended_at > SHORTEST_GAP
+    def wants(self, target: str) -> bool:
+        return target in self._held
 
-    def add(
-        self, upstream: str, model: str, api: Api, head: RequestHead, body: RequestBody, reply: ReplyFacts
-    ) -> None:
-        if not (model and self.wants(upstream, model)):
+    def add(self, target: str, kind: RequestKind, head: RequestHead, body: bytes, reply: ReplyFacts) -> None:
+        if not (body and self.wants(target)) or kind in self._skipped[target]:
             return
 
-        copy, hold = body.copy(), self._memory.hold()
-        if copy and hold.resize(len(copy)):
+        self.drop(target, kind)
+        if (hold := self._memory.hold()).resize(len(body)):
             headers = tuple(head.headers.items())
-            request = AppRequest(api, head.target, headers, copy, reply, time.monotonic(), hold)
-            self._held[upstream, model].append(request)
+            self._held[target][kind] = AppRequest(
+                kind.api, head.target, headers, body, reply, time.monotonic(), hold
+            )
+        if self._memory.used > MOST_HELD_BYTES:
+            self._make_room()
+
+    def _make_room(self) -> None:
+        """The largest requests go first, so that they can't keep the small kinds out."""
+        held = [
+            (len(each.body), target, kind)
+            for target in self._held
+            for kind, each in self.held(target).items()
+        ]
+        excess = sum(size for size, _, _ in held) - MOST_HELD_BYTES
+        for size, target, kind in sorted(held, reverse=True):
+            if excess > 0:
+                self.drop(target, kind)
+            excess -= size

@@ -1,60 +1,87 @@
-"""Chooses which of a target's exchanges are measured: all of them while traffic is light."""
+"""Gathers a target's measurements into windows. While traffic is light, every exchange becomes a sample."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
-from servedby.detectors.window import MOST_SAMPLES, Labels, Measured, Window
-from servedby.files import KIB, MIB
+from msgspec.structs import replace
+
+from servedby.conversations.kind import RequestKind, size_of
+from servedby.detectors.window import MOST_SAMPLES, KindInput, Labels, Sample, Window
+from servedby.token_bucket import TokenBucket
+from servedby.traffic.sampling.surprises import Surprises
 
 # Samples are journaled. Past a first burst, a busy target stores about a megabyte of them a day.
-SAMPLES_A_SECOND = 0.2
+SAMPLES = TokenBucket(MOST_SAMPLES, rate=1 / 30)
 
-# Measuring costs a few milliseconds a megabyte, so a busy target takes about 0.2% of a core.
-BYTES_AT_ONCE = 24 * MIB
-BYTES_A_SECOND = 256 * KIB
-_REPLY_WEIGHT = 4  # A stream is many small events, which take longer than a request of its size.
+# After a surprise, the next exchanges all become samples, whatever they show, so that shares stay unbiased.
+CLOSER_LOOK = 150
+RESERVE = TokenBucket(MOST_SAMPLES, rate=1 / 30)
 
 
 class Sampler:
-    """Two token buckets, one for samples and one for their bytes."""
-
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._filled_at = clock()
-        self._samples_left = float(MOST_SAMPLES)
-        self._bytes_left = float(BYTES_AT_ONCE)
+        self._full_at = self._reserve_full_at = 0.0
+        self._surprises = Surprises()
+        self._to_look_at = 0
+        self._since_sample = 0
 
         self._requests = 0
-        self._samples: deque[tuple[Labels, Measured]] = deque(maxlen=MOST_SAMPLES)
+        self._samples: deque[tuple[Labels, Sample]] = deque(maxlen=MOST_SAMPLES)
+        self._inputs: dict[tuple[RequestKind, str], tuple[int, int]] = {}
+        self._unmeasured = Counter[int]()  # Input tokens, by size.
 
     def has_room(self) -> bool:
-        now = self._clock()
-        elapsed, self._filled_at = now - self._filled_at, now
-        self._samples_left = min(self._samples_left + elapsed * SAMPLES_A_SECOND, MOST_SAMPLES)
-        self._bytes_left = min(self._bytes_left + elapsed * BYTES_A_SECOND, BYTES_AT_ONCE)
-        return self._samples_left >= 1 and self._bytes_left > 0
+        return self._to_look_at > 0 or SAMPLES.left(self._full_at, self._clock()) >= 1
 
-    def choose(self, request_bytes: int) -> bool:
-        """Ask as a reply begins, so that long replies are as likely to be chosen as short ones."""
-        if not self.has_room():
-            return False
-        self._samples_left -= 1
-        self._bytes_left -= request_bytes
-        return True
-
-    def count(self) -> None:
+    def add_unmeasured(self, input_tokens: int) -> None:
+        """Its input is put down to the kind of the next request of its size that is measured."""
         self._requests += 1
+        self._since_sample += 1
+        self._unmeasured[size_of(input_tokens)] += input_tokens
 
-    def add(self, labels: Labels, measured: Measured, *, inflated_by: int, reply_bytes: int) -> None:
-        self._samples.append((labels, measured))
-        self._bytes_left -= inflated_by + _REPLY_WEIGHT * reply_bytes
+    def add_input(self, kind: RequestKind, bar: str, input_tokens: int) -> None:
+        self._requests += 1
+        self._since_sample += 1
+        requests, tokens = self._inputs.get((kind, bar), (0, 0))
+        self._inputs[kind, bar] = (requests + 1, tokens + input_tokens)
+
+    def add(self, labels: Labels, sample: Sample, bar: str, input_tokens: int) -> None:
+        self.add_input(labels.kind, bar, input_tokens + self._unmeasured.pop(labels.kind.size, 0))
+        now, is_rare_jump = self._clock(), self._surprises.is_rare_jump(sample)
+        is_surprise = self._surprises.note(labels, sample)
+        if is_rare_jump:
+            self._look_closer(now)
+
+        if self._to_look_at:
+            self._to_look_at -= 1
+            self._reserve_full_at = RESERVE.take(self._reserve_full_at, now)
+            self._keep(labels, sample, 1)
+        elif self.has_room():
+            self._full_at = SAMPLES.take(self._full_at, now)
+            self._keep(labels, sample, self._since_sample)
+
+        if is_surprise:
+            self._look_closer(now)
 
     def take_window(self) -> Window | None:
         """None while there is no sample. The requests then count toward the next window."""
         if not self._samples:
             return None
-        window = Window.of(self._requests, list(self._samples))
+
+        inputs = [KindInput(*key, *counts) for key, counts in self._inputs.items()]
+        window = Window.of(self._requests, list(self._samples), inputs)
         self._requests = 0
         self._samples.clear()
+        self._inputs.clear()
         return window
+
+    def _keep(self, labels: Labels, sample: Sample, weight: int) -> None:
+        self._samples.append((labels, replace(sample, weight=weight)))
+        self._since_sample = 0
+
+    def _look_closer(self, now: float) -> None:
+        """While ordinary samples would do as well, the reserve is saved."""
+        if SAMPLES.left(self._full_at, now) < CLOSER_LOOK:
+            self._to_look_at = min(CLOSER_LOOK, int(RESERVE.left(self._reserve_full_at, now)))

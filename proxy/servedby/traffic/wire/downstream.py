@@ -3,38 +3,39 @@
 import asyncio
 import socket
 import struct
-from typing import cast
 
 from aiohttp import HttpVersion11, web
 
 from servedby.traffic import heads
-from servedby.traffic.wire.connection import AppConnection
 from servedby.traffic.wire.framing import as_chunk
 from servedby.traffic.wire.protocol import WriteChunk
+from servedby.traffic.wire.scrubbing import Scrubber
 from servedby.traffic.wire.upstream import ReplyHead
 
 _NO_BODY = (204, 304)
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-class Reply(web.StreamResponse):
+class DownstreamReply(web.StreamResponse):
     """Writes itself to the transport, so aiohttp has nothing left to do when the handler returns it."""
+
+    started = False
+    scrubber: Scrubber | None = None  # Set it before the first head.
+
+    _head = b""
+    _in_chunks = False
+    _ends_with_connection = False
+    _reusable = False
 
     def __init__(self, request: web.BaseRequest) -> None:
         super().__init__()
-        self.started = False
-
         self._request = request
-        self._connection = cast(AppConnection, request.protocol)
-        self._head = b""
-        self._in_chunks = False
-        self._ends_with_connection = False
-        self._reusable = False
+        self._connection = request.protocol
 
     def interim(self, head: ReplyHead) -> None:
-        """Dropped if the app has stopped reading. Were we to wait, aiohttp would queue them without limit."""
+        """Drop it if the app has stopped reading. If we waited, aiohttp would queue them without limit."""
         if self._request.version >= HttpVersion11 and not self._connection.writing_paused:
-            self._send(_encode(head, b""))
+            self._send(_encode(self.scrubber.head(head) if self.scrubber else head, b""))
 
     def upgrade(self, head: ReplyHead, own_lines: bytes) -> None:
         self.started = True
@@ -42,7 +43,7 @@ class Reply(web.StreamResponse):
 
     def begin(self, head: ReplyHead, own_lines: bytes, *, close: bool) -> None:
         """Choose the framing. The head goes out with the first call of ``send``, in one packet."""
-        request = self._request
+        request, head = self._request, self.scrubber.head(head) if self.scrubber else head
         is_modern = request.version >= HttpVersion11
 
         if not ("Content-Length" in head.headers or head.code in _NO_BODY or request.method == "HEAD"):
@@ -59,16 +60,16 @@ class Reply(web.StreamResponse):
         self._head = _encode(head, own_lines)
 
     def send(self, data: bytes, *, last: bool) -> None:
+        if self.scrubber:
+            data = self.scrubber.body(data, last=last)
         self._send(self._head + (as_chunk(data, last=last) if self._in_chunks else data))
         self._head, self.started = b"", True
 
-        # The size of the next chunk may start with a zero.
-        self._connection.harmless_byte = b"0" if self._in_chunks and not last else b""
-
     def chunk_writer(self) -> WriteChunk | None:
-        """Between the first call of ``send`` and the last. None unless the reply is sent in chunks."""
+        """For use between the first call of ``send`` and the last. None unless chunks go out unchanged."""
         transport = self._connection.transport
-        return transport.write if self._in_chunks and transport and not transport.is_closing() else None
+        may_write = self._in_chunks and not self.scrubber
+        return transport.write if may_write and transport and not transport.is_closing() else None
 
     @property
     def keeps_up(self) -> bool:

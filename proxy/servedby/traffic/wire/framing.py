@@ -22,7 +22,11 @@ def as_chunk(data: bytes, *, last: bool) -> bytes:
 
 
 def content_of(packet: bytes) -> bytes:
-    """Nothing, unless the packet has the form of whole chunks, none of which is the last."""
+    """Return no bytes unless the packet has the form of whole chunks, none of which is the last."""
+    size_line = _size_line_for(len(packet))
+    if size_line and packet.startswith(size_line) and packet.endswith(b"\r\n"):  # One chunk, as is usual.
+        return packet[len(size_line) : -2]
+
     content, at = [], 0
     while at < len(packet):
         start = packet.find(b"\n", at, at + _LONGEST_SIZE_LINE) + 1
@@ -40,6 +44,13 @@ def is_whole_chunks(packet: bytes, parsed: bytes) -> bool:
 
     # If the content starts with the size, the end of one chunk and the start of the next can read the same.
     return parsed == content_of(packet) != b"" and not rest.startswith(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _size_line_for(length: int) -> bytes:
+    """The first line of a chunk that has this length in all. Empty if none has."""
+    lines = ((size, b"%x\r\n" % size) for size in range(max(length - _LONGEST_SIZE_LINE, 1), length))
+    return next((line for size, line in lines if len(line) + size + 2 == length), b"")
 
 
 @functools.lru_cache(maxsize=4096)

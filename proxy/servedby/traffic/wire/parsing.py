@@ -1,15 +1,15 @@
 """Reads requests that repeat a header, such as ``User-Agent``, which aiohttp alone would refuse."""
 
-import asyncio
 from typing import Any
 
 from aiohttp import web
 from aiohttp.http_exceptions import BadHttpMessage
-from aiohttp.http_parser import HeadersParser, HttpRequestParserPy
+from aiohttp.http_parser import HeadersParser
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 from aiohttp.typedefs import RawHeaders
 from multidict import CIMultiDict, CIMultiDictProxy
 
+from servedby.http.internals import python_parser, swap_parser
 from servedby.traffic.wire.framing import LONGEST_LINE, MOST_HEADERS, READ_BUFFER
 
 # With two of these, the next hop could disagree with us on where a request ends or whom it is for.
@@ -18,7 +18,7 @@ _NEVER_REPEATED = ("Content-Length", "Transfer-Encoding", "Host")
 
 class _RepeatableHeaders(HeadersParser):
     def parse_headers(self, lines: list[bytes]) -> tuple[CIMultiDictProxy[str], RawHeaders]:
-        """Each line alone, so that it is checked as strictly as ever."""
+        """Parse each line alone, so that aiohttp checks it but sees no repetition."""
         headers, raw_headers = CIMultiDict[str](), list[tuple[bytes, bytes]]()
         for line in filter(None, lines):
             one, raw = super().parse_headers([line, b""])
@@ -31,51 +31,51 @@ class _RepeatableHeaders(HeadersParser):
 
 
 class RequestParser:
-    """aiohttp's fast parser, until it refuses a repeated header. Its slow one then reads that head again."""
+    """Takes the place of a connection's parser.
+
+    It uses aiohttp's fast parser until that refuses a repeated header. The slow one then reads that head.
+    """
 
     def __init__(self, connection: web.RequestHandler) -> None:
-        self.last_body: StreamReader = EMPTY_PAYLOAD  # That of the latest request.
-
+        self._last_body: StreamReader = EMPTY_PAYLOAD
         self._connection = connection
-        self._parser: Any = connection._parser
+        self._inner = swap_parser(connection, self)
         self._head = bytearray()  # What has come since the latest request ended.
 
     def feed_data(self, data: bytes) -> Any:
-        if self.last_body.is_eof():
-            self._head += data if self._head else data.lstrip(b"\r\n")  # Blank lines have no limit.
+        is_in_head = self._last_body.is_eof()
         try:
-            parsed = self._parser.feed_data(data)
+            parsed = self._inner.feed_data(data)
         except BadHttpMessage as error:
-            if not (self._head and error.message.startswith("Duplicate")):
+            if not (is_in_head and error.message.startswith("Duplicate")):
                 raise
-            self._parser = self._slow()
-            parsed = self._parser.feed_data(bytes(self._head))
+            self._inner = self._slow()
+            parsed = self._inner.feed_data(bytes(self._head) + data)
 
         if messages := parsed[0]:
-            self.last_body = messages[-1][1]
+            self._last_body = messages[-1][1]
             self._head.clear()
+        elif is_in_head:
+            self._head += data if self._head else data.lstrip(b"\r\n")  # Blank lines have no limit.
         return parsed
 
     def message_consumed(self) -> None:
-        self._parser.message_consumed()
+        self._inner.message_consumed()
 
     def pause_reading(self) -> None:
-        self._parser.pause_reading()
+        self._inner.pause_reading()
 
     def set_upgraded(self, is_upgraded: bool) -> None:
-        self._parser.set_upgraded(is_upgraded)
+        self._inner.set_upgraded(is_upgraded)
 
-    def _slow(self) -> HttpRequestParserPy:
-        parser = HttpRequestParserPy(
+    def _slow(self) -> Any:
+        return python_parser(
             self._connection,
-            asyncio.get_running_loop(),
-            READ_BUFFER,
+            _RepeatableHeaders(LONGEST_LINE, MOST_HEADERS, LONGEST_LINE),
+            limit=READ_BUFFER,
             max_line_size=LONGEST_LINE,
             max_field_size=LONGEST_LINE,
             max_headers=MOST_HEADERS,
             payload_exception=web.RequestPayloadError,
             auto_decompress=False,
-            max_msg_queue_size=self._connection._max_msg_queue_size,
         )
-        parser._headers_parser = _RepeatableHeaders(LONGEST_LINE, MOST_HEADERS, LONGEST_LINE)
-        return parser

@@ -1,12 +1,14 @@
 """Connections to upstreams: how each is reached, and one pool for them all."""
 
 import asyncio
+import functools
 import socket
 import ssl
 import time
 from typing import cast
 
 import aiohttp
+from aiohttp.client_reqrep import ConnectionKey
 from aiohttp.connector import Connection
 from yarl import URL
 
@@ -15,7 +17,6 @@ from servedby.errors import UserError
 from servedby.http.client import connector, describe, trust
 from servedby.traffic.outcomes import Failure, RequestOutcome
 from servedby.traffic.wire.protocol import UpstreamProtocol
-from servedby.traffic.wire.refusal import recoverable
 
 # Node, uvicorn and Apache close an idle connection after 5 s. A request sent just then would be lost.
 IDLE_SECONDS = 4.0
@@ -28,19 +29,27 @@ SETTLE_SECONDS = 0.5
 TCP_KEEPALIVE_SECONDS = 60
 
 
-class Link:
-    """The way to one upstream."""
+class _Template(aiohttp.ClientRequest):
+    """Tells the connector where to connect, and is never sent. So its key in the pool never changes."""
 
-    def __init__(self, name: str, upstream: Upstream, tls: ssl.SSLContext) -> None:
+    @functools.cached_property
+    def connection_key(self) -> ConnectionKey:
+        return super().connection_key
+
+
+class Link:
+    """How to reach one upstream."""
+
+    def __init__(self, name: str, upstream: Upstream, tls: ssl.SSLContext | bool) -> None:
         origin = URL(upstream.url).origin()
         proxy = URL(upstream.proxy.reveal()) if upstream.proxy else None
 
         self.name = name
         self.read_timeout = upstream.read_timeout
         self.connect_timeout = aiohttp.ClientTimeout(connect=upstream.connect_timeout)
-        self.template = aiohttp.ClientRequest("GET", origin, proxy=proxy, ssl=tls)  # Never sent.
+        self.template = _Template("GET", origin, proxy=proxy, ssl=tls)
 
-        self.keeps_open_after_streams: bool | None = None  # None until we have seen. False is final.
+        self.keeps_open_after_streams: bool | None = None  # None until we know. Once False, it stays so.
 
         self.target_prefix = ""
         self.own_lines = f"Host: {origin.host_port_subcomponent}\r\n".encode()
@@ -55,7 +64,7 @@ class Link:
     @classmethod
     async def prepare(cls, name: str, upstream: Upstream) -> "Link":
         try:
-            return cls(name, upstream, recoverable(await trust(upstream.ca_file)))
+            return cls(name, upstream, await trust(upstream.ca_file))
         except UserError as error:
             raise UserError(f"upstreams.{name}.ca_file: {error}") from None
         except ValueError:
@@ -67,7 +76,7 @@ class Pool:
         self._connector = connector(UpstreamProtocol, keepalive_timeout=IDLE_SECONDS, socket_factory=_socket)
 
     async def connect(self, link: Link) -> Connection:
-        """The only retry there is: pooled connections are passed over before anything is written to them."""
+        """Skip pooled connections that have closed. This is safe, because nothing was written to them."""
         try:
             while True:
                 connection = await self._connector.connect(link.template, [], link.connect_timeout)

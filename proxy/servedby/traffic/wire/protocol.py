@@ -1,34 +1,34 @@
-"""aiohttp's end of a connection to an upstream, exact about how a reply ends and cheap for each event."""
+"""Our end of a connection to an upstream. It knows how a reply ended, and passes events on cheaply."""
 
 import asyncio
 import contextlib
+import socket
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from servedby.files import KIB
-from servedby.http.client import DrainingProtocol
-from servedby.traffic.wire.framing import content_of, is_whole_chunks
-from servedby.traffic.wire.refusal import UnreadReply
+from servedby.http.internals import ClientProtocol, has_unread, signal_end
+from servedby.traffic.wire.framing import READ_BUFFER, content_of, is_whole_chunks
 
 MOST_UNNOTED_BYTES = 8 * KIB  # Some dozens of events, which cost far less to read together than one by one.
 
 WriteChunk = Callable[[bytes], None]
 
 
-class Receiver(Protocol):
+class BodySink(Protocol):
     """Where a reply's body goes."""
 
     def send(self, piece: bytes) -> None: ...
 
     def chunk_writer(self) -> WriteChunk | None:
-        """What sends chunks with their framing as it came, if that may be done now."""
+        """Return a function that sends chunks with the framing they came in, if that may be done now."""
 
     def note(self, piece: bytes) -> bool:
-        """Told of all that was sent either way, in order. Returns whether it can take more."""
+        """Called with all that was sent in either way, in order. Returns whether the app can take more."""
 
 
-class UpstreamProtocol(DrainingProtocol):
+class UpstreamProtocol(ClientProtocol):
     """Ends a body that lost its connection, and says whether it is whole.
 
     aiohttp alone would discard the bytes that had arrived, wait for ever after a malformed chunk, and take
@@ -39,36 +39,41 @@ class UpstreamProtocol(DrainingProtocol):
     used = False
     on_closed_by_upstream: Callable[[], None] | None = None
 
-    _unread: UnreadReply | None = None  # During an upload.
+    _second_socket: socket.socket | None = None  # During an upload.
     _has_paused = False  # During this reply.
 
     # While the body is being passed on.
-    _receiver: Receiver | None = None
+    _receiver: BodySink | None = None
     _passing: asyncio.Future[None]
     _write_chunk: WriteChunk | None = None  # Only while the parser stands between two chunks.
     _unnoted: bytearray
 
     def begin_upload(self) -> None:
-        if self.transport and self.is_connected():
+        """Keep a way to read the reply of an upstream that refuses the upload and closes.
+
+        That makes our next write fail, and the transport then reads no more. The reply is still in the
+        kernel's buffer, where a second descriptor can reach it. Over TLS we could not decrypt it.
+        """
+        if self.transport and self.is_connected() and not self.transport.get_extra_info("ssl_object"):
             with contextlib.suppress(OSError):  # With no descriptor to spare, the upload still goes.
-                self._unread = UnreadReply(self.transport)
+                self._second_socket = self.transport.get_extra_info("socket").dup()
 
     def end_upload(self) -> None:
-        if self._unread:
-            self._unread.close()
-            self._unread = None
+        if self._second_socket:
+            self._second_socket.close()
+            self._second_socket = None
 
     def connection_lost(self, exc: BaseException | None) -> None:
         if self.on_closed_by_upstream and self.transport:  # We let go of the transport when we close it.
             self.on_closed_by_upstream()
 
         self.parse_the_rest()
-        if self._unread and (unread := self._unread.read()):
-            self.data_received(unread)
+        if self._second_socket:
+            with contextlib.suppress(OSError):
+                self.data_received(self._second_socket.recv(READ_BUFFER, socket.MSG_DONTWAIT))
         self.end_upload()
 
-        body = self._payload
-        self._payload = None
+        body = self.detach_body()
         was_open = body is not None and not body.is_eof()
         super().connection_lost(exc)
 
@@ -87,24 +92,26 @@ class UpstreamProtocol(DrainingProtocol):
 
     @property
     def may_pass_on(self) -> bool:
-        body = self._payload
+        body = self.body
         return body is not None and not (
-            body._buffer or body.is_eof() or body.exception() or self._has_paused
+            has_unread(body) or body.is_eof() or body.exception() or self._has_paused
         )
 
-    async def pass_on_body(self, receiver: Receiver) -> None:
+    async def pass_on_body(self, receiver: BodySink) -> None:
         """Give each piece but the last straight to ``receiver``, until it can take no more.
 
         Waking a task for each event of a stream would be most of what forwarding it costs.
         """
-        body = self._payload
+        body = self.body
         assert body is not None
-        self._passing = body._eof_waiter = self._loop.create_future()  # Also told of the end, or an error.
+        self._passing = asyncio.get_running_loop().create_future()
+        signal_end(body, self._passing)
         self._receiver, self._unnoted = receiver, bytearray()
         try:
             await self._passing
         finally:
-            self._receiver = self._write_chunk = body._eof_waiter = None
+            self._receiver = self._write_chunk = None
+            signal_end(body, None)
             if self._unnoted:
                 receiver.note(bytes(self._unnoted))
                 self._unnoted.clear()
@@ -120,17 +127,17 @@ class UpstreamProtocol(DrainingProtocol):
         try:
             if self._write_chunk and (content := content_of(data)):
                 self._write_chunk(data)
-                self._heard_at = time.monotonic()
+                self.heard_at = time.monotonic()
                 self._unnoted += content
                 if len(self._unnoted) > MOST_UNNOTED_BYTES:
                     self._note(receiver)
             else:
                 self._parse_for(receiver, data)
-        except Exception as error:  # Or the event loop would log its words, which may quote the reply.
+        except Exception as error:  # The event loop would log its message, which may quote the reply.
             self._passing.set_exception(error)
 
-    def _parse_for(self, receiver: Receiver, data: bytes) -> None:
-        body = self._payload
+    def _parse_for(self, receiver: BodySink, data: bytes) -> None:
+        body = self.body
         super().data_received(data)
         if self._passing.done():
             return
@@ -144,7 +151,7 @@ class UpstreamProtocol(DrainingProtocol):
         self._note(receiver)
         self._write_chunk = receiver.chunk_writer() if is_whole_chunks(data, piece) else None
 
-    def _note(self, receiver: Receiver) -> None:
+    def _note(self, receiver: BodySink) -> None:
         piece, self._unnoted = bytes(self._unnoted), bytearray()
         if not receiver.note(piece):
             self._passing.set_result(None)
@@ -157,16 +164,3 @@ class UpstreamProtocol(DrainingProtocol):
         """aiohttp calls this after every read. Its parser can lag behind only once it has been paused."""
         if self._has_paused:
             super().resume_reading(resume_parser)
-
-    def _reschedule_timeout(self) -> None:
-        """aiohttp would make a new timer for every packet. We keep one, and ask the time when it rings."""
-        self._heard_at = time.monotonic()
-        if self._read_timeout_handle is None:
-            super()._reschedule_timeout()
-
-    def _on_read_timeout(self) -> None:
-        left = self._heard_at + (self._read_timeout or 0) - time.monotonic()
-        if left > 0:
-            self._read_timeout_handle = self._loop.call_later(left, self._on_read_timeout)
-        else:
-            super()._on_read_timeout()

@@ -5,6 +5,7 @@ and the upstream.
 """
 
 import asyncio
+from collections.abc import Callable
 
 from aiohttp import web
 from aiohttp.base_protocol import BaseProtocol
@@ -12,16 +13,17 @@ from aiohttp.http import StreamWriter
 from aiohttp.streams import StreamReader
 
 from servedby.traffic.wire.framing import READ_BUFFER
-from servedby.traffic.wire.upstream import Exchange
+from servedby.traffic.wire.upstream import UpstreamCall
 
 
 class _Pipe:
-    """One direction. It stands where aiohttp expects a WebSocket parser."""
+    """Carries bytes in one direction. It takes the place of aiohttp's WebSocket parser."""
 
-    def __init__(self, source: BaseProtocol, sink: BaseProtocol) -> None:
+    def __init__(self, source: BaseProtocol, sink: BaseProtocol, is_allowed: Callable[[], bool]) -> None:
         self.reader = StreamReader(source, READ_BUFFER)
         self._source = source
         self._sink = sink
+        self._is_allowed = is_allowed
 
     def feed_data(self, data: bytes) -> tuple[bool, bytes]:
         self.reader.feed_data(data)
@@ -33,7 +35,7 @@ class _Pipe:
     async def run(self) -> None:
         writer = StreamWriter(self._sink, asyncio.get_running_loop())
         try:
-            while self._source.connected and (data := await self.reader.readany()):
+            while self._source.connected and (data := await self.reader.readany()) and self._is_allowed():
                 await writer.write(data)
         except OSError:
             return
@@ -42,14 +44,14 @@ class _Pipe:
         """Pass on what is left, which is often the close frame."""
         transport = self._sink.transport
         if transport and not transport.is_closing():
-            transport.write(self.reader.read_nowait())
+            transport.write(self.reader.read_nowait() if self._is_allowed() else b"")
             transport.close()
 
 
-async def splice(request: web.BaseRequest, exchange: Exchange) -> None:
-    """Return when either side closes."""
-    app, upstream = request.protocol, exchange.protocol
-    outward, inward = _Pipe(app, upstream), _Pipe(upstream, app)
+async def splice(request: web.BaseRequest, call: UpstreamCall, may_send: Callable[[], bool]) -> None:
+    """Return when either side closes, or when the app sends something while ``may_send`` says no."""
+    app, upstream = request.protocol, call.protocol
+    outward, inward = _Pipe(app, upstream, may_send), _Pipe(upstream, app, lambda: True)
 
     upstream.read_timeout = None  # A quiet WebSocket is not a fault, and its ends have pings.
     upstream.set_parser(inward, inward.reader)

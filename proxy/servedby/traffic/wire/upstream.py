@@ -13,7 +13,7 @@ from servedby.traffic.body import RequestBody
 from servedby.traffic.outcomes import Failure, RequestOutcome
 from servedby.traffic.wire.framing import LONGEST_LINE, MOST_HEADERS, READ_BUFFER, as_chunk
 from servedby.traffic.wire.pool import Link, release_after_stream
-from servedby.traffic.wire.protocol import Receiver, UpstreamProtocol
+from servedby.traffic.wire.protocol import BodySink, UpstreamProtocol
 
 ReplyHead = RawResponseMessage
 
@@ -23,7 +23,7 @@ SWITCHING_PROTOCOLS = 101
 _LOST = (ClientError, HttpProcessingError, EofStream, OSError)
 
 
-class Exchange:
+class UpstreamCall:
     """Whatever goes wrong on the upstream's side is raised as a Failure."""
 
     def __init__(self, link: Link, connection: Connection) -> None:
@@ -79,7 +79,7 @@ class Exchange:
         if not self._answered and self.protocol.connected:
             self.protocol.start_timeout()  # aiohttp stops it after any head that has no body.
         elif self._sent and head.code < 300:
-            self.protocol.end_upload()  # Now, so that a long stream holds no third descriptor.
+            self.protocol.end_upload()  # Otherwise a long stream would hold a third descriptor.
         return head
 
     def read_nowait(self) -> bytes:
@@ -88,7 +88,7 @@ class Exchange:
         except _LOST as error:
             raise self._failure(error) from None
 
-    async def read(self, receiver: Receiver) -> bytes:
+    async def read(self, receiver: BodySink) -> bytes:
         """The next bytes of the reply's body, which may be none. Meanwhile, some may go to ``receiver``."""
         try:
             if self.protocol.may_pass_on:
@@ -139,9 +139,6 @@ class Exchange:
                 if not self.protocol.is_connected():
                     return
                 self._write(b"", data, last=body.exhausted)
-        except Failure as refusal:
-            self.protocol.set_exception(refusal)
-            self._transport.abort()
         except _LOST:
             # The client's loss cancels the handler. The upstream's shows in its reply, if it had sent one.
             return

@@ -1,0 +1,1 @@
+"""The kinds of probing. Each is one file here, and one row in ``table``."""

@@ -1,0 +1,167 @@
+"""What each follow-up showed, and the case that a run of them makes.
+
+The fingerprint and the recount each have a CUSUM chart, as identity has. The charts keep to their rate if
+follow-ups are independent, and if each sign's odds average at most 1 for an honest upstream. For the recount
+that is an assumption, which is stated below.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from servedby.conversations.kind import RequestKind
+from servedby.detectors.alert import Proof
+from servedby.detectors.traffic.checked_share import Setback
+from servedby.dialects.usage import Usage
+from servedby.fingerprint.rivalry import RivalCase, case_against
+from servedby.fingerprint.scoring import STRONGEST_ODDS, Evidence
+from servedby.fingerprint.statistics import cusum, mixture_step
+
+# A doubt is followed up with requests of the same kind, so about this share of them would show it.
+DIVERTED_SHARE = 0.5
+
+# Whatever the rate, an alert takes three requests.
+LOWEST_LINE = 2 * mixture_step(STRONGEST_ODDS, DIVERTED_SHARE) + 0.1
+
+# An honest upstream is assumed to have at most 1 recount in 100 off, and 1 in 500 with a second sign too.
+RECOUNT_ODDS = 100.0
+
+# Hosts of one model wrap tools in templates that differ by tens of tokens. With two such hosts, up to one
+# recount in four is off in a given direction, so an offset of this size says much less.
+TOOL_TEMPLATE_TOKENS = 100
+TOOL_TEMPLATE_ODDS = 10.0
+
+PROOF_ROWS = 12
+
+
+class Check(Struct, frozen=True, omit_defaults=True):
+    """What one follow-up showed."""
+
+    at: float
+    kind: RequestKind
+    place: str = ""  # Of the challenge.
+    adds_turn: bool = True
+    request_id: str | None = None
+    original_tokens: int | None = None  # The input of the app's request.
+    usage: Usage = Usage()
+
+    evidence: Evidence | None = None  # None without a list, or without a model to hold it to.
+    leans_to: str | None = None  # A near relative that an alert has named, if the answer is more like it.
+    surplus: int | None = None  # None if the counts can't be compared.
+    off_by: int | None = 0  # 0 if the recount is within its tolerance, and None until a control has said.
+    second_sign: str = ""  # Of another route, in words.
+    lacks: Setback | None = None  # Why it has no evidence or no surplus.
+
+    @property
+    def reads_as(self) -> str | None:
+        """Another bank model. A context can move a fingerprint, so being like no model is no sign."""
+        return (self.evidence and self.evidence.odds > 1 and self.evidence.rival) or self.leans_to
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.reads_as is not None
+
+    @property
+    def is_clean(self) -> bool:
+        return self.off_by == 0 and not self.is_foreign
+
+    @property
+    def is_slightly_off(self) -> bool:
+        return self.kind.has_tools and 0 < abs(self.off_by or 0) <= TOOL_TEMPLATE_TOKENS
+
+    @property
+    def has_two_signs(self) -> bool:
+        return bool(self.off_by) and not self.is_slightly_off and (bool(self.second_sign) or self.is_foreign)
+
+    @property
+    def setback(self) -> Setback | None:
+        """None if it tested its kind: the answer fits the model, and the recount adds up."""
+        if not self.is_clean:
+            return Setback.IN_DOUBT
+        return self.lacks or (None if self.evidence and self.evidence.fits else Setback.UNCLEAR)
+
+
+class Charts(NamedTuple):
+    """Where the charts of some follow-ups stand. A score of 1 is an alert."""
+
+    checks: Sequence[Check]
+    fingerprint: RivalCase
+    recount: float
+    two_signs: float
+
+    @classmethod
+    def of(cls, checks: Sequence[Check], rate: float) -> "Charts":
+        counted = [each for each in checks if each.surplus is not None and each.off_by is not None]
+        return cls(
+            checks,
+            case_against([each.evidence for each in checks if each.evidence], DIVERTED_SHARE, rate),
+            _height(map(_recount_odds, counted)) / LOWEST_LINE,
+            _height(STRONGEST_ODDS * each.has_two_signs for each in counted)
+            / max(math.log(2 / rate), LOWEST_LINE),
+        )
+
+    @property
+    def score(self) -> float:
+        return max(self.fingerprint.score, self.recount, self.two_signs)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.fingerprint.is_in_doubt or self.score >= 1 or self.recount > 0
+
+
+def with_leanings(checks: Sequence[Check], named: str | None) -> tuple[Check, ...]:
+    """One answer says too little about a near relative to be a sign, until many together have named it."""
+    return tuple(
+        replace(each, leans_to=named)
+        if each.evidence and each.evidence.relatives.get(named or "", 0) > 1
+        else each
+        for each in checks
+    )
+
+
+def _recount_odds(check: Check) -> float:
+    if not check.off_by:
+        return 0.0
+    return TOOL_TEMPLATE_ODDS if check.is_slightly_off else RECOUNT_ODDS
+
+
+def _height(odds: Iterable[float]) -> float:
+    height = 0.0
+    for each in odds:
+        height = cusum(height, mixture_step(each, DIVERTED_SHARE))
+    return height
+
+
+def proof_of(checks: Sequence[Check], model: str) -> Proof:
+    def reading(check: Check) -> str:
+        if check.evidence is None:
+            return "no reading"
+        return check.reads_as or (model if check.evidence.fits else "unclear")
+
+    rows = (
+        (
+            f"{datetime.fromtimestamp(each.at, UTC):%Y-%m-%d %H:%M:%S}",
+            str(each.kind),
+            reading(each),
+            each.original_tokens,
+            each.usage.input_tokens,
+            each.usage.cached_tokens,
+            None if each.surplus is None else each.off_by,
+            each.request_id,
+        )
+        for each in checks[-PROOF_ROWS:]
+    )
+    columns = (
+        "Time (UTC)",
+        "Follow-up of",
+        "Reads as",
+        "App's input",
+        "Its input",
+        "Cached",
+        "Recount off by",
+    )
+    return Proof((*columns, "Request id"), tuple(rows))

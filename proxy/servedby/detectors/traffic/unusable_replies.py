@@ -1,0 +1,152 @@
+"""Is a lasting share of replies empty, off their strict schema, garbled, or cut at one length?
+
+All of these come with a status of success. Each is counted only among the replies that could have shown it.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from servedby.detectors.alert import Alert, Proof
+from servedby.detectors.base import Accepted, Context, Detector, Finding, Observation, ProbeReplies, Topic
+from servedby.detectors.traffic.cases import ROWS_KEPT, Case, OpenCase, Row
+from servedby.detectors.traffic.piles import Pile
+from servedby.detectors.traffic.shares import STALE_SECONDS, groups_of, suspicion_in
+from servedby.detectors.window import Sample, Window
+from servedby.replies.result import Damage, ReplyCheck
+
+ENOUGH = 5
+TOLERATED = 0.05  # Honest models now and then say nothing, or fall into a loop.
+SUSPICION = 1.2  # The score of two empty replies close together.
+
+# The problems that a ticket can name. Kinds of damage that share a cause are counted together.
+EMPTY, OFF_SCHEMA, GARBLED, CUT_SHORT = "empty", "off_schema", "garbled", "cut_short"
+_PROBLEMS = {Damage.EMPTY: EMPTY, Damage.ONLY_REASONING: EMPTY, Damage.OFF_SCHEMA: OFF_SCHEMA}
+
+
+class Lengths(Struct, frozen=True, omit_defaults=True):
+    pile: Pile = Pile()
+    at: float = 0.0
+    request_ids: tuple[str, ...] = ()  # Of the latest replies that ended at the pile's limit.
+    accepted: int = 0
+
+
+class RepliesMemory(Struct, frozen=True, omit_defaults=True):
+    cases: dict[str, Case] = {}
+    lengths: Lengths = Lengths()
+    skipped: int = 0
+    skipped_at: float = 0.0
+
+
+class _Reply(NamedTuple):
+    groups: tuple[str, ...]
+    request_id: str
+    check: ReplyCheck
+
+
+def step(memory: RepliesMemory, seen: Observation, context: Context) -> Finding[RepliesMemory]:
+    cases = {
+        problem: OpenCase(memory.cases.get(problem, Case()), context, TOLERATED, ENOUGH)
+        for problem in (EMPTY, OFF_SCHEMA, GARBLED)
+    }
+    lengths = memory.lengths
+    if context.at - lengths.at >= STALE_SECONDS:
+        lengths = Lengths(accepted=lengths.accepted)
+    if context.at - memory.skipped_at >= STALE_SECONDS:
+        memory = replace(memory, skipped=0)
+
+    if isinstance(seen, Accepted):
+        for case in cases.values():
+            case.accept()
+        lengths = replace(lengths, accepted=lengths.pile.limit or lengths.accepted)
+    for reply in _replies_in(seen):
+        _note_reply(reply, cases)
+        if reply.check.is_skipped:
+            memory = replace(memory, skipped=memory.skipped + 1, skipped_at=context.at)
+    for _, sample in seen.samples() if isinstance(seen, Window) else ():
+        lengths = _note_length(lengths, sample, context.at)
+
+    kept = {problem: case.stored() for problem, case in cases.items() if case.has_odd}
+    limit = (
+        f"{memory.skipped:,} sampled replies were too large or too odd to check." if memory.skipped else ""
+    )
+    return Finding(
+        replace(memory, cases=kept, lengths=lengths),
+        _ticket(cases, lengths, context),
+        limit=limit,
+        suspicion=suspicion_in(*(case.shares for case in kept.values())),
+    )
+
+
+def _replies_in(seen: Observation) -> Iterator[_Reply]:
+    if isinstance(seen, Window):
+        for labels, sample in seen.samples():
+            yield _Reply(groups_of(labels), sample.request_id, sample.reply)
+    elif isinstance(seen, ProbeReplies):
+        groups = ("follow-ups" if seen.are_follow_ups else "probes",)
+        yield from (_Reply(groups, each.request_id, each.check) for each in seen.replies)
+
+
+def _note_reply(reply: _Reply, cases: dict[str, OpenCase]) -> None:
+    check, damage = reply.check, reply.check.damage
+    # An empty turn after a tool's result counts only to bear out replies that were certainly faults. It can't
+    # keep a ticket open, because some honest models end every task with one.
+    if check.is_silent and cases[EMPTY].score >= SUSPICION and not cases[EMPTY].finding():
+        damage = Damage.EMPTY
+
+    tested = {EMPTY: check.must_answer, OFF_SCHEMA: check.must_fit_schema, GARBLED: check.has_text}
+    for problem, case in cases.items():
+        if damage and problem == _PROBLEMS.get(damage, GARBLED):
+            case.note_odd(reply.groups, damage.words, (reply.request_id, damage.value))
+        elif tested[problem]:
+            case.note_ordinary(reply.groups)
+
+
+def _note_length(lengths: Lengths, sample: Sample, at: float) -> Lengths:
+    """A reply that ends cleanly can speak against a limit, but not for one. A fixed answer has one length."""
+    count = sample.usage.output_tokens or 0
+    if not sample.reply.ends_abruptly and any(count == each for each, _ in lengths.pile.latest):
+        return lengths
+
+    pile = lengths.pile.note(count, sample.request, may_be_in_steps=False)
+    if pile is lengths.pile:
+        return lengths
+    ids = (*lengths.request_ids, sample.request_id) if count == pile.limit else lengths.request_ids
+    return Lengths(pile, at, ids[-ROWS_KEPT:] if pile.limit else (), lengths.accepted)
+
+
+def _ticket(cases: dict[str, OpenCase], lengths: Lengths, context: Context) -> Alert | None:
+    """It names every problem that has a lasting share."""
+    sentences, rows = {}, list[Row]()
+    for problem, case in cases.items():
+        if found := case.finding():
+            sentences[problem] = f"Replies to {found[0]} were unusable: the latest {found[1]}."
+            rows += case.rows
+
+    pile = lengths.pile
+    if pile.limit not in (0, lengths.accepted):
+        sentences[CUT_SHORT] = (
+            f"{pile.requests} of the latest {len(pile.latest)} long replies were cut short at exactly "
+            f"{pile.limit:,} output tokens, a limit that their requests did not set."
+        )
+        rows += [(request_id, CUT_SHORT) for request_id in lengths.request_ids]
+
+    if not sentences:
+        return None
+    proof = Proof(("Request", "Its reply"), tuple(rows))
+    return context.alert(" ".join(sentences.values()), after=next(iter(sentences)), proof=proof)
+
+
+DETECTOR = Detector(
+    kind="unusable_replies",
+    version=1,
+    topic=Topic.TRAFFIC,
+    memory=RepliesMemory,
+    step=step,
+    advice=(
+        "Send the provider the requests' ids. If replies are cut short, set an output limit in the request, "
+        "since the host may have a low default."
+    ),
+)

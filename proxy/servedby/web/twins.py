@@ -1,0 +1,35 @@
+"""Shows twins as one model. No number of answers can part them, so a choice between them would be chance."""
+
+from collections.abc import Callable, Collection, Iterable
+
+import msgspec
+from msgspec.structs import replace
+
+from servedby.fingerprint.scoring import Candidate
+from servedby.store.journal import Point
+from servedby.web.markup import or_twins
+
+
+class Twins(msgspec.Struct, frozen=True):
+    twins_of: Callable[[str], Collection[str]]
+    expected: str | None
+
+    def name(self, model: str) -> str:
+        """A model and its twins get the same name, in which the expected model comes first."""
+        first, *rest = sorted({model, *self.twins_of(model)}, key=lambda each: (each != self.expected, each))
+        return f"{first} {or_twins(rest)}" if rest else first
+
+    def ranking(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        rows: dict[str, Candidate] = {}
+        for candidate in candidates:
+            name = self.name(candidate.model)
+            row = rows.get(name) or replace(candidate, model=name, probability=0)
+            rows[name] = replace(row, probability=row.probability + candidate.probability)
+        return sorted(rows.values(), key=lambda row: -row.probability)
+
+    def point(self, point: Point) -> Point:
+        return replace(
+            point,
+            prediction=point.prediction and self.name(point.prediction),
+            attribution=point.attribution and self.name(point.attribution),
+        )
