@@ -10,8 +10,8 @@ import zstandard
 from benchmarks import attribution_figures, drift_figures, identity_figures, monitor_figures
 from benchmarks.figure import Figure, print_table
 from servedby.bank.reference import read_batch, read_reference, reference_answers
-from servedby.fingerprint.discriminant import ReferenceAnswer
-from servedby.fingerprint.evaluation import evaluate
+from servedby.fingerprint.discriminant.evaluation import evaluate
+from servedby.fingerprint.discriminant.scorer import ReferenceAnswer
 
 DEFAULT_CORPUS = Path(__file__).resolve().parents[2] / "shared" / "corpus"
 PUBLISHED = "published/unified_reference.jsonl.zst"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from benchmarks.figure import Figure
-from servedby.fingerprint.evaluation import Evaluation
+from servedby.fingerprint.discriminant.evaluation import Evaluation
 from servedby.fingerprint.numbers import LARGEST, Numbers
 from servedby.fingerprint.scoring import Decision, Scorer
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import permutations
 
 from benchmarks.figure import Figure
-from servedby.fingerprint.discriminant import ReferenceAnswer
+from servedby.fingerprint.discriminant.scorer import ReferenceAnswer
 from servedby.fingerprint.drift import SMALLEST_BASELINE, DriftState, compare_answers
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import Model

@@ -6,7 +6,7 @@ import time
 from itertools import cycle, islice
 
 from servedby.bank.reference import read_reference, reference_answers
-from servedby.fingerprint.discriminant import fit
+from servedby.fingerprint.discriminant.scorer import fit
 from servedby.fingerprint.scoring import POOL_SIZE
 from servedby.simulator.bank import reference_file
 from servedby.simulator.models import make_models

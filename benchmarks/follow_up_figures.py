@@ -16,15 +16,15 @@ from benchmarks.accuracy import DEFAULT_CORPUS, PUBLISHED, read_answers
 from benchmarks.identity_figures import by_runs
 from servedby.conversations.kind import RequestKind
 from servedby.detectors.base import Answer, Context, Finding, Observation, Policy
-from servedby.detectors.traffic import follow_up
-from servedby.detectors.traffic.follow_up import FollowUp, FollowUpMemory
+from servedby.detectors.traffic.follow_ups import follow_up
+from servedby.detectors.traffic.follow_ups.follow_up import FollowUp, FollowUpMemory
 from servedby.detectors.verdict import TrafficState, Verdict
 from servedby.detectors.window import KindInput, Window
-from servedby.dialects.app_request import ReplyFacts
 from servedby.dialects.base import Api
+from servedby.dialects.follow_ups.app_request import ReplyFacts
 from servedby.dialects.shape import Shape
 from servedby.dialects.usage import Usage
-from servedby.fingerprint.discriminant import fit
+from servedby.fingerprint.discriminant.scorer import fit
 from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import Scorer

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.audited_target import CachingScorer
 from benchmarks.drift_figures import Pair, Runs, by_run, first_runs, pairs_of
 from benchmarks.figure import Figure
-from servedby.fingerprint.discriminant import Discriminant, ReferenceAnswer, fit
+from servedby.fingerprint.discriminant.scorer import Discriminant, ReferenceAnswer, fit
 from servedby.fingerprint.identity import Identity, IdentityState, update_identity, weigh_answer
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.rivalry import case_against

@@ -9,7 +9,7 @@ from benchmarks.audited_target import AuditedTarget
 from benchmarks.drift_figures import first_runs, pairs_of
 from benchmarks.figure import Figure
 from benchmarks.identity_figures import MATCH, Split
-from servedby.fingerprint.discriminant import ReferenceAnswer
+from servedby.fingerprint.discriminant.scorer import ReferenceAnswer
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import Analysis, Evidence, Model
 

@@ -24,7 +24,7 @@ from servedby.bank.reference import read_reference, reference_answers
 from servedby.detectors.alert import Severity
 from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.challenges import COUNTS
-from servedby.fingerprint.discriminant import fit
+from servedby.fingerprint.discriminant.scorer import fit
 from servedby.fingerprint.drift import ROUNDS_IN_A_YEAR, DriftState
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import Scorer

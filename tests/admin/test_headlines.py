@@ -16,7 +16,7 @@ from servedby.config.schema import Config, ContextCheckSettings, FollowUpSetting
 from servedby.detectors.alert import Alert, Proof, Severity
 from servedby.detectors.base import Topic
 from servedby.detectors.table import DETECTORS
-from servedby.detectors.traffic.checked_share import Checked
+from servedby.detectors.traffic.follow_ups.checked_share import Checked
 from servedby.detectors.verdict import DetectorFault, TrafficState
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState

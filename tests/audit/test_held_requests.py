@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 from servedby.conversations.kind import RequestKind
-from servedby.dialects.app_request import ReplyFacts
+from servedby.dialects.follow_ups.app_request import ReplyFacts
 from servedby.traffic.memory import Memory
 from servedby.traffic.sampling.recent import MOST_HELD_BYTES, RecentRequests
 

@@ -7,7 +7,7 @@ from servedby.bank.reference import BatchModel, read_reference, reference_answer
 from servedby.cli.bank.enrolment import Enrolment
 from servedby.errors import UserError
 from servedby.fingerprint.challenges import wording_of
-from servedby.fingerprint.discriminant import fit
+from servedby.fingerprint.discriminant.scorer import fit
 from servedby.simulator.provider import Provider
 from tests.support.probing import KEY, MODEL, sender_for
 from tests.support.small_bank import LISTED, fresh_answers, outputs, reference

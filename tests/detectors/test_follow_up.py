@@ -6,13 +6,13 @@ from msgspec.structs import replace
 from benchmarks import follow_up_figures
 from benchmarks.accuracy import PUBLISHED, read_answers
 from servedby.conversations.kind import RequestKind
-from servedby.detectors.traffic.follow_up import FollowUp
+from servedby.detectors.traffic.follow_ups.follow_up import FollowUp
 from servedby.detectors.window import KindInput, Window
-from servedby.dialects.app_request import ReplyFacts
 from servedby.dialects.base import Api
+from servedby.dialects.follow_ups.app_request import ReplyFacts
 from servedby.dialects.shape import Shape
 from servedby.dialects.usage import Usage
-from servedby.fingerprint.discriminant import fit
+from servedby.fingerprint.discriminant.scorer import fit
 from servedby.fingerprint.scoring import Evidence
 from tests.support.timeline import BASALT, EVERY_MODEL, HOUR, MINI, PRO, Timeline
 

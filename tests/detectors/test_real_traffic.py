@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from benchmarks.bill_figures import as_writes, ends_in_result, input_of, scaled
 from benchmarks.conversations import Watch, replay_session
 from servedby.detectors.base import Answer
-from servedby.detectors.traffic.shapes import LEAD_TO_RAISE
+from servedby.detectors.traffic.routes.shapes import LEAD_TO_RAISE
 from tests.support.exchanges import exchanges, recorded
 
 

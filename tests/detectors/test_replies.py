@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from benchmarks.reply_figures import ReplyWatch as Watch
 from servedby.detectors import monitor
 from servedby.detectors.base import Context, Policy, ProbeReplies, ProbeReply, Want
-from servedby.detectors.traffic.broken_tool_calls import peer_rates
+from servedby.detectors.traffic.replies.broken_tool_calls import peer_rates
 from servedby.detectors.window import Labels, Sample, Window
 from servedby.dialects.base import Api
 from servedby.dialects.shape import Shape

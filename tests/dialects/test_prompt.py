@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servedby.dialects.base import Api
-from servedby.dialects.follow_up import followed, obstacle
+from servedby.dialects.follow_ups.body import followed, obstacle
 from servedby.dialects.prompt import read_prompt
 from servedby.dialects.table import DIALECTS
 from servedby.dialects.turn import Media, Reasoning, Role, SealKind

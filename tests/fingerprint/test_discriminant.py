@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.attribution_figures import mechanical_list
-from servedby.fingerprint.discriminant import Discriminant, ReferenceAnswer, fit
+from servedby.fingerprint.discriminant.scorer import Discriminant, ReferenceAnswer, fit
 from servedby.fingerprint.scoring import Decision, Model
 from servedby.simulator.models import MODELS, TWINS, make_models
 from tests.support.answers import reference, write

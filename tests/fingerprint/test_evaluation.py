@@ -3,7 +3,7 @@ import random
 import msgspec
 import pytest
 
-from servedby.fingerprint.evaluation import evaluate
+from servedby.fingerprint.discriminant.evaluation import evaluate
 from servedby.simulator.models import MODELS
 from tests.support.answers import reference
 

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import attribution_figures, drift_figures, identity_figures, monitor_figures
 from benchmarks.accuracy import PUBLISHED, read_answers
-from servedby.fingerprint.discriminant import fit
+from servedby.fingerprint.discriminant.scorer import fit
 from servedby.fingerprint.identity import IdentityState, identity_of
 from servedby.fingerprint.scoring import Decision
 from servedby.fingerprint.screen import seems_random

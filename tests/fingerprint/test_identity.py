@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.attribution_figures import mechanical_list
-from servedby.fingerprint.discriminant import fit
+from servedby.fingerprint.discriminant.scorer import fit
 from servedby.fingerprint.identity import (
     TOLERATED_UNLIKE,
     Identity,

@@ -5,10 +5,10 @@ import json
 import msgspec
 import pytest
 
-from servedby.dialects.app_request import AppRequest, ReplyFacts
 from servedby.dialects.base import Api, RequestSettings
-from servedby.dialects.follow_up import Obstacle, obstacle
-from servedby.dialects.places import Place
+from servedby.dialects.follow_ups.app_request import AppRequest, ReplyFacts
+from servedby.dialects.follow_ups.body import Obstacle, obstacle
+from servedby.dialects.follow_ups.places import Place
 from servedby.dialects.prompt import read_prompt
 from servedby.dialects.table import DIALECTS, dialect_of_path
 from servedby.dialects.turn import Role

@@ -11,8 +11,8 @@ import msgspec
 import pytest
 from aiohttp import web
 
-from servedby.dialects.app_request import AppRequest, ReplyFacts
 from servedby.dialects.base import Api, RequestSettings
+from servedby.dialects.follow_ups.app_request import AppRequest, ReplyFacts
 from servedby.errors import UserError
 from servedby.fingerprint.challenges import BUILT_IN_WORDINGS
 from servedby.http.retry_after import LONGEST_RETRY_AFTER, retry_after

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from servedby.fingerprint.discriminant import ReferenceAnswer
+from servedby.fingerprint.discriminant.scorer import ReferenceAnswer
 from servedby.fingerprint.scoring import Model
 
 

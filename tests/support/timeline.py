@@ -10,7 +10,7 @@ from servedby.bank.reference import read_reference, reference_answers
 from servedby.detectors import monitor
 from servedby.detectors.base import Answer, Context, Policy, Want
 from servedby.detectors.monitor import MonitorState
-from servedby.fingerprint.discriminant import fit
+from servedby.fingerprint.discriminant.scorer import fit
 from servedby.simulator.bank import PROMPTS, reference_file
 from servedby.simulator.models import MODELS, TWINS, make_models
 

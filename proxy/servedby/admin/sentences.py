@@ -11,7 +11,7 @@ from servedby.bank.bank import Bank
 from servedby.config.schema import OnMismatch
 from servedby.detectors import drift
 from servedby.detectors.base import Topic
-from servedby.detectors.traffic.follow_up import OTHER_TOKENIZER
+from servedby.detectors.traffic.follow_ups.follow_up import OTHER_TOKENIZER
 from servedby.detectors.verdict import TrafficState, Verdict
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState

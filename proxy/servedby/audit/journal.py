@@ -18,13 +18,13 @@ from servedby.detectors.base import Answer, Context, Policy, ProbeReplies, Probe
 from servedby.detectors.lost_context import Recall
 from servedby.detectors.monitor import MonitorState, Step
 from servedby.detectors.table import DETECTORS
-from servedby.detectors.traffic.follow_up import FollowUp
+from servedby.detectors.traffic.follow_ups.follow_up import FollowUp
 from servedby.detectors.verdict import Event, EventKind, Verdict
 from servedby.detectors.window import Window
-from servedby.dialects.app_request import ReplyFacts
 from servedby.dialects.base import RequestSettings
+from servedby.dialects.follow_ups.app_request import ReplyFacts
 from servedby.fingerprint.challenges import Wording
-from servedby.fingerprint.discriminant import FIT_VERSION
+from servedby.fingerprint.discriminant.scorer import FIT_VERSION
 from servedby.fingerprint.numbers import read_answer
 from servedby.fingerprint.scoring import Analysis
 from servedby.probes.result import ProbeResult

@@ -32,7 +32,7 @@ from servedby.bank.bank import Bank
 from servedby.detectors import identity
 from servedby.detectors.base import Policy, Want
 from servedby.detectors.monitor import MonitorState, Step
-from servedby.detectors.traffic import follow_up
+from servedby.detectors.traffic.follow_ups import follow_up
 from servedby.detectors.verdict import Event
 from servedby.store import journal, leases, targets
 from servedby.store.database import Database, StoreError

@@ -19,7 +19,7 @@ from servedby.bank.fit import Fit
 from servedby.bank.site import is_site, site_name
 from servedby.config.schema import BankSettings
 from servedby.files import write_atomically
-from servedby.fingerprint.discriminant import FIT_VERSION
+from servedby.fingerprint.discriminant.scorer import FIT_VERSION
 
 ENTRIES_KEPT = 8  # In each folder: about a week of revisions for `bank.sha256` to roll back to.
 

@@ -11,8 +11,8 @@ from servedby.bank.reference import Batch, read_batches, reference_answers
 from servedby.bank.snapshot import Snapshot
 from servedby.config.schema import ScorerName
 from servedby.errors import UserError
-from servedby.fingerprint import discriminant
 from servedby.fingerprint.challenges import Wording
+from servedby.fingerprint.discriminant import scorer as discriminant
 from servedby.fingerprint.modeltrace import SCHEMA, ModelTraceBank, ModelTraceScorer
 from servedby.fingerprint.scoring import Scorer
 

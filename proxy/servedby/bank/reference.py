@@ -12,7 +12,7 @@ from msgspec import Meta
 from servedby.dialects.base import is_chosen
 from servedby.errors import UserError
 from servedby.files import MIB, decode_json, decode_text
-from servedby.fingerprint.discriminant import ReferenceAnswer
+from servedby.fingerprint.discriminant.scorer import ReferenceAnswer
 from servedby.fingerprint.numbers import LARGEST, read_answer
 from servedby.fingerprint.scoring import Model
 

@@ -22,13 +22,13 @@ from servedby.check.discovery import is_refused, may_pass
 from servedby.check.texts import TOKENS_A_LINE, TOKENS_A_SENTENCE, prose, source_code
 from servedby.conversations.families import family_of
 from servedby.conversations.kind import RequestKind
-from servedby.detectors.traffic.checked_share import Setback
+from servedby.detectors.traffic.follow_ups.checked_share import Setback
 from servedby.detectors.window import as_label
-from servedby.dialects.app_request import AppRequest, ReplyFacts
 from servedby.dialects.base import Api, Json, RequestSettings
-from servedby.dialects.follow_up import Obstacle
+from servedby.dialects.follow_ups.app_request import AppRequest, ReplyFacts
+from servedby.dialects.follow_ups.body import Obstacle
+from servedby.dialects.follow_ups.places import Place
 from servedby.dialects.model_names import ModelName
-from servedby.dialects.places import Place
 from servedby.dialects.reader import read_reply
 from servedby.dialects.table import DIALECTS
 from servedby.dialects.turn import ToolCall

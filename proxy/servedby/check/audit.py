@@ -14,7 +14,7 @@ from servedby.detectors.alert import Alert
 from servedby.detectors.base import Grade, Policy
 from servedby.detectors.input_tokens import InputDetail
 from servedby.detectors.monitor import MonitorState
-from servedby.detectors.traffic.follow_up import FollowUpDetail
+from servedby.detectors.traffic.follow_ups.follow_up import FollowUpDetail
 from servedby.detectors.window import Labels, Sample, Window
 from servedby.dialects.base import RequestSettings
 from servedby.dialects.model_names import ModelName

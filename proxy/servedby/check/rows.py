@@ -16,10 +16,10 @@ from servedby.check.report import Result, Row, RowTopic
 from servedby.conversations.families import family_of
 from servedby.detectors.alert import Alert
 from servedby.detectors.input_tokens import LONGEST_EFFORT_PROMPT
-from servedby.detectors.traffic.follow_up import OTHER_TOKENIZER
-from servedby.detectors.traffic.padded_bill import Cause
+from servedby.detectors.traffic.bills.padded_bill import Cause
+from servedby.detectors.traffic.follow_ups.follow_up import OTHER_TOKENIZER
+from servedby.detectors.traffic.follow_ups.recount import TOLERANCE, USUAL_SURPLUS
 from servedby.detectors.traffic.piles import LOWEST_LIMIT
-from servedby.detectors.traffic.recount import TOLERANCE, USUAL_SURPLUS
 from servedby.probes.result import Outcome
 from servedby.replies.result import CallOutcome
 from servedby.web.markup import counted

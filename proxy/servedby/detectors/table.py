@@ -18,19 +18,11 @@ from servedby.detectors import (
     skewed_answers,
 )
 from servedby.detectors.base import SCORER, Detector
-from servedby.detectors.traffic import (
-    broken_tool_calls,
-    cache_misses,
-    cut_context,
-    cut_reasoning,
-    follow_up,
-    lesser_tier,
-    new_backend,
-    other_route,
-    padded_bill,
-    signature,
-    unusable_replies,
-)
+from servedby.detectors.traffic import lesser_tier, new_backend
+from servedby.detectors.traffic.bills import cache_misses, cut_context, cut_reasoning, padded_bill
+from servedby.detectors.traffic.follow_ups import follow_up
+from servedby.detectors.traffic.replies import broken_tool_calls, signature, unusable_replies
+from servedby.detectors.traffic.routes import other_route
 
 _ROWS: tuple[Detector[Any], ...] = (
     attribution.DETECTOR,

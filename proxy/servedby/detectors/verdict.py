@@ -6,7 +6,7 @@ from enum import StrEnum
 from msgspec import Struct, field
 
 from servedby.detectors.alert import Alert, Severity
-from servedby.detectors.traffic.checked_share import Checked
+from servedby.detectors.traffic.follow_ups.checked_share import Checked
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.reading import in_words

@@ -4,7 +4,7 @@ A dialect is one file with a subclass of ``base.Dialect``, and one row in ``tabl
 
 - ``prompt.read_prompt`` reads an app's request into turns, tools and settings.
 - ``reader`` reads a reply into a ``reply.Reply``, event by event or all at once.
-- ``follow_up`` turns an app's request into a follow-up, with ``places`` and ``effects``.
+- ``follow_ups`` turns an app's request into a follow-up.
 
 Readers decode only the fields that they need and never raise, because they also watch traffic that is not
 ours: see ``decoding``. This package imports no other part.

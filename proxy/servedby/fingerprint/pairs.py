@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from servedby.fingerprint.discriminant.fitting import HeldOut
 from servedby.fingerprint.features import Integers, Rows
-from servedby.fingerprint.fitting import HeldOut
 
 Mask = NDArray[np.bool_]
 

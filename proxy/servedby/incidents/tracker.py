@@ -14,7 +14,7 @@ from servedby.detectors import attribution, drift, identity
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import Grade
 from servedby.detectors.monitor import Step
-from servedby.detectors.traffic import follow_up
+from servedby.detectors.traffic.follow_ups import follow_up
 from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.drift import LONGEST, DriftState
 from servedby.fingerprint.identity import IdentityState

@@ -12,8 +12,8 @@ from multidict import CIMultiDictProxy
 from servedby.config.schema import Config, Target
 from servedby.conversations.kind import RequestKind, names_sub_agent, size_of
 from servedby.detectors.window import Window, as_label
-from servedby.dialects.app_request import ReplyFacts
 from servedby.dialects.base import Dialect
+from servedby.dialects.follow_ups.app_request import ReplyFacts
 from servedby.dialects.usage import Usage
 from servedby.files import KIB, MIB
 from servedby.http.retry_after import retry_after

@@ -20,7 +20,7 @@ from servedby.backoff import backoff
 from servedby.config.schema import Target
 from servedby.conversations.kind import RequestKind
 from servedby.detectors.base import Policy
-from servedby.dialects.app_request import AppRequest
+from servedby.dialects.follow_ups.app_request import AppRequest
 from servedby.probes.kinds.base import ProbeKind
 from servedby.probes.result import ProbeResult
 from servedby.probes.sender import Sender

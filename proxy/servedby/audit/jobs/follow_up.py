@@ -19,10 +19,10 @@ from servedby.backoff import backoff
 from servedby.config.schema import Target
 from servedby.conversations.kind import RequestKind
 from servedby.detectors.base import Policy
-from servedby.detectors.traffic.checked_share import FIRST_WIDE_SIZE, Checked
-from servedby.dialects.app_request import AppRequest, ReplyFacts
-from servedby.dialects.follow_up import Obstacle
-from servedby.dialects.places import Place
+from servedby.detectors.traffic.follow_ups.checked_share import FIRST_WIDE_SIZE, Checked
+from servedby.dialects.follow_ups.app_request import AppRequest, ReplyFacts
+from servedby.dialects.follow_ups.body import Obstacle
+from servedby.dialects.follow_ups.places import Place
 from servedby.errors import UserError
 from servedby.probes.kinds.follow_up import ControlProbe, FollowUpProbe
 from servedby.probes.result import BYTES_PER_INPUT_TOKEN, ProbeResult

@@ -11,8 +11,8 @@ from servedby.cli.shared.bank import BankOption, ConfigOption, DataDirOption, ch
 from servedby.cli.shared.options import JsonOption
 from servedby.cli.shared.terminal import err, out, print_json, print_result
 from servedby.errors import UserError
-from servedby.fingerprint import evaluation
-from servedby.fingerprint.evaluation import Evaluation
+from servedby.fingerprint.discriminant import evaluation
+from servedby.fingerprint.discriminant.evaluation import Evaluation
 
 SHOWN_CONFUSIONS = 8
 

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from multidict import CIMultiDict
 from yarl import URL
 
-from servedby.dialects.app_request import AppRequest
 from servedby.dialects.base import RequestSettings
 from servedby.dialects.credentials import SHORTEST_KEY, is_credential
-from servedby.dialects.effects import Effects
-from servedby.dialects.follow_up import FollowUpBody, Obstacle, followed
-from servedby.dialects.places import SEPARATOR, Place
+from servedby.dialects.follow_ups.app_request import AppRequest
+from servedby.dialects.follow_ups.body import FollowUpBody, Obstacle, followed
+from servedby.dialects.follow_ups.effects import Effects
+from servedby.dialects.follow_ups.places import SEPARATOR, Place
 from servedby.dialects.request import key_headers
 from servedby.dialects.table import DIALECTS
 from servedby.fingerprint.challenges import Challenge

@@ -18,7 +18,7 @@ from servedby.conversations.written import with_output
 from servedby.detectors.window import Labels, Sample, as_label
 from servedby.dialects.base import Dialect
 from servedby.dialects.credentials import SHORTEST_KEY
-from servedby.dialects.follow_up import Obstacle, obstacle
+from servedby.dialects.follow_ups.body import Obstacle, obstacle
 from servedby.dialects.model_names import is_agent, names_agree
 from servedby.dialects.prompt import Prompt, read_prompt
 from servedby.dialects.reader import read_reply

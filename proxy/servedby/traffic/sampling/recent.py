@@ -4,7 +4,7 @@ import time
 from collections.abc import Container, Mapping
 
 from servedby.conversations.kind import RequestKind
-from servedby.dialects.app_request import AppRequest, ReplyFacts
+from servedby.dialects.follow_ups.app_request import AppRequest, ReplyFacts
 from servedby.files import MIB
 from servedby.traffic.heads import RequestHead
 from servedby.traffic.memory import Memory

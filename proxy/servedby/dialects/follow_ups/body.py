@@ -8,9 +8,9 @@ from msgspec import Raw
 
 from servedby.dialects.base import HIGH_EFFORTS, WRONG_FORM, Dialect, Json
 from servedby.dialects.decoding import decode_bounded
-from servedby.dialects.effects import starts_work
+from servedby.dialects.follow_ups.effects import starts_work
+from servedby.dialects.follow_ups.places import Place, drops_reasoning, placings
 from servedby.dialects.model_names import is_agent
-from servedby.dialects.places import Place, drops_reasoning, placings
 from servedby.dialects.prompt import Prompt, read_prompt
 from servedby.dialects.server_state import Task, asked_of_server, stored_state
 from servedby.dialects.settings import Settings

@@ -11,14 +11,14 @@ from itertools import combinations
 import msgspec
 import numpy as np
 
-from servedby.fingerprint.discriminant import (
+from servedby.fingerprint.discriminant.fitting import FOLDS
+from servedby.fingerprint.discriminant.scorer import (
     Discriminant,
     ReferenceAnswer,
     distinct_answers,
     fit,
     split_into_folds,
 )
-from servedby.fingerprint.fitting import FOLDS
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Decision, Model
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from servedby.conversations.kind import RequestKind
 from servedby.detectors.alert import Proof
-from servedby.detectors.traffic.checked_share import Setback
+from servedby.detectors.traffic.follow_ups.checked_share import Setback
 from servedby.dialects.usage import Usage
 from servedby.fingerprint.rivalry import RivalCase, case_against
 from servedby.fingerprint.scoring import STRONGEST_ODDS, Evidence

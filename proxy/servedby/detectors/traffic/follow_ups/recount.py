@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from servedby.detectors.base import Answer
-from servedby.dialects.app_request import ReplyFacts
+from servedby.dialects.follow_ups.app_request import ReplyFacts
 from servedby.dialects.model_names import names_agree
 from servedby.dialects.shape import Shape
 

@@ -30,7 +30,7 @@ from servedby.detectors.base import (
     Observation,
     Topic,
 )
-from servedby.detectors.traffic.checked_share import (
+from servedby.detectors.traffic.follow_ups.checked_share import (
     FIRST_WIDE_SIZE,
     REACH,
     Checked,
@@ -40,11 +40,11 @@ from servedby.detectors.traffic.checked_share import (
     patience,
     tested_for,
 )
-from servedby.detectors.traffic.follow_up_checks import Charts, Check, proof_of, with_leanings
-from servedby.detectors.traffic.recount import Recount, surplus_of
+from servedby.detectors.traffic.follow_ups.checks import Charts, Check, proof_of, with_leanings
+from servedby.detectors.traffic.follow_ups.recount import Recount, surplus_of
 from servedby.detectors.verdict import TrafficState
 from servedby.detectors.window import Window
-from servedby.dialects.app_request import ReplyFacts
+from servedby.dialects.follow_ups.app_request import ReplyFacts
 from servedby.fingerprint.identity import IdentityState, weigh_answer
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import Evidence

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from servedby.fingerprint.discriminant.fitting import HeldOut, round_means
 from servedby.fingerprint.features import Floats, Rows
-from servedby.fingerprint.fitting import HeldOut, round_means
 from servedby.fingerprint.scoring import POOL_SIZE
 
 # The share of held-out rounds that are called unknown. The final fit has seen more answers than the fits that

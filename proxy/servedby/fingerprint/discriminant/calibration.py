@@ -12,9 +12,9 @@ from statistics import NormalDist
 import msgspec
 import numpy as np
 
+from servedby.fingerprint.discriminant.fitting import HeldOut, round_means
+from servedby.fingerprint.discriminant.novelty import Novelty, fit_novelty
 from servedby.fingerprint.features import Rows
-from servedby.fingerprint.fitting import HeldOut, round_means
-from servedby.fingerprint.novelty import Novelty, fit_novelty
 from servedby.fingerprint.pairs import Mask, Pairs, best_rival
 from servedby.fingerprint.ranking import softmax
 from servedby.fingerprint.scoring import MOST_RELATIVES, POOL_SIZE, STRONGEST_ODDS, Model

@@ -8,8 +8,8 @@ from msgspec import field
 from msgspec.structs import replace
 
 from servedby.detectors.base import Accepted, Answer, Context, Detector, Finding, Observation, Topic, Want
-from servedby.detectors.traffic import contrasts, jumps
-from servedby.detectors.traffic.shapes import ShapeMemory, Shapes
+from servedby.detectors.traffic.routes import contrasts, jumps
+from servedby.detectors.traffic.routes.shapes import ShapeMemory, Shapes
 from servedby.detectors.traffic.shares import groups_of
 from servedby.detectors.verdict import TrafficState
 from servedby.detectors.window import Window

@@ -9,9 +9,8 @@ import msgspec
 import numpy as np
 
 from servedby.fingerprint import features
-from servedby.fingerprint.calibration import Calibration, calibrate
-from servedby.fingerprint.features import Integers, Rows
-from servedby.fingerprint.fitting import (
+from servedby.fingerprint.discriminant.calibration import Calibration, calibrate
+from servedby.fingerprint.discriminant.fitting import (
     Linear,
     Scale,
     assign_folds,
@@ -20,7 +19,8 @@ from servedby.fingerprint.fitting import (
     hold_out,
     likeness_of,
 )
-from servedby.fingerprint.habits import FaintHabits, fit_habits
+from servedby.fingerprint.discriminant.habits import FaintHabits, fit_habits
+from servedby.fingerprint.features import Integers, Rows
 from servedby.fingerprint.numbers import LARGEST, Numbers
 from servedby.fingerprint.pairs import best_rival
 from servedby.fingerprint.ranking import Ranking, analyse_round, smoothed_shares

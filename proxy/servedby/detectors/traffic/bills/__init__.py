@@ -1,0 +1,1 @@
+"""The detectors that ask whether apps get the tokens that they are billed for."""
