@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from servedby.audit.budget import DAY, ProbeSize, expected_cost, false_alarm_rate, refusal
+from servedby.audit.budget import ProbeSize, expected_cost, false_alarm_rate, refusal
 from servedby.audit.schedule import Schedule, Trigger, turn_for
 from servedby.config.schema import Config, Target
 from servedby.detectors.alert import Severity
@@ -15,6 +15,7 @@ from servedby.detectors.verdict import Verdict
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.scoring import Analysis, Scorer
 from servedby.store.spending import DaySpend, Spend
+from servedby.units import DAY
 
 HOUR = 3600
 

@@ -1,7 +1,8 @@
 import pytest
 
 from servedby.store.journal import Point
-from servedby.web.axis import DAY, HOUR, TimeAxis
+from servedby.units import DAY, HOUR
+from servedby.web.axis import TimeAxis
 from servedby.web.habits import habits
 from servedby.web.markup import percent
 from servedby.web.timeline import MOST_LANES, timeline

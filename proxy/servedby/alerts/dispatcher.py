@@ -36,10 +36,11 @@ from servedby.config.schema import Notifier
 from servedby.store import leases, outbox
 from servedby.store.database import Database, StoreError
 from servedby.store.statements import serialise
+from servedby.units import DAY, HOUR
 
 TICK_SECONDS = 1.0
-ABANDONED_SECONDS = 7 * 86400.0  # The alerts of a deployment that has not come back by then are resolved.
-_CLAIM_SECONDS = 3600.0
+ABANDONED_SECONDS = 7 * DAY  # The alerts of a deployment that has not come back by then are resolved.
+_CLAIM_SECONDS = HOUR
 
 _LEASE = "dispatcher"
 _ABOUT_THE_DATABASE = (ProxyKind.DATABASE_DOWN, ProxyKind.DATABASE_CORRUPT)

@@ -12,8 +12,7 @@ from servedby.config.schema import Budget, Config, Target
 from servedby.store import spending
 from servedby.store.spending import DaySpend, Spend
 from servedby.store.statements import serialise
-
-DAY = 86_400
+from servedby.units import DAY
 
 # The most that may be sent beyond the schedule. Each answer is a chance of a false alarm, so these limits
 # hold even where the budget is generous.

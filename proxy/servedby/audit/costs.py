@@ -9,8 +9,7 @@ from servedby.audit.budget import ProbeSize, expected_cost
 from servedby.bank.bank import BankIndex, sets_reasoning
 from servedby.config.schema import Target
 from servedby.store.spending import Spend
-
-BYTES_A_TOKEN = 4  # Of prose, such as a system prompt.
+from servedby.units import BYTES_A_TOKEN
 
 # Commercial models answer a probe in between about these sizes. The upper one is mostly reasoning.
 TERSE_PROBE = ProbeSize(output_tokens=650)

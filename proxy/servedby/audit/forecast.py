@@ -4,13 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from servedby.audit.budget import (
-    DAY,
-    ProbeSize,
-    cap_without_room,
-    exceeded_cap,
-    probe_cost,
-)
+from servedby.audit.budget import ProbeSize, cap_without_room, exceeded_cap, probe_cost
 from servedby.audit.costs import Sizes, describe, probe_sizes
 from servedby.audit.jobs.base import Plan
 from servedby.audit.jobs.table import JOBS
@@ -20,6 +14,7 @@ from servedby.config.schema import Budget, Config, Target
 from servedby.store import targets
 from servedby.store.spending import Spend
 from servedby.store.sqlite import SqliteFile
+from servedby.units import DAY
 
 DAYS_A_MONTH = 30
 

@@ -23,6 +23,7 @@ from servedby.errors import UserError
 from servedby.probes.result import Outcome, ProbeResult
 from servedby.store import leases
 from servedby.store.database import StoreError
+from servedby.units import DAY
 
 log = structlog.get_logger()
 
@@ -191,4 +192,4 @@ class Runner:
     def _runs_a_day(self) -> float:
         """The most that the target's jobs, apart from its rounds, may send together."""
         plans = (job.plan(self._target) for job in JOBS if job.name != ROUND)
-        return budget.EXTRA_RUNS_A_DAY + sum(budget.DAY / plan.interval for plan in plans if plan)
+        return budget.EXTRA_RUNS_A_DAY + sum(DAY / plan.interval for plan in plans if plan)

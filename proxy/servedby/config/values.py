@@ -9,7 +9,9 @@ from datetime import datetime, tzinfo
 from typing import Self
 from urllib.parse import urlsplit
 
-_SECONDS_IN = {"y": 31_536_000, "w": 604_800, "d": 86_400, "h": 3_600, "m": 60, "s": 1}
+from servedby.units import DAY, HOUR, MINUTE
+
+_SECONDS_IN = {"y": 365 * DAY, "w": 7 * DAY, "d": DAY, "h": HOUR, "m": MINUTE, "s": 1}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*([ywdhms])\s*"
 _LONGEST_DURATION = 100 * _SECONDS_IN["y"]  # Keeps every date that we compute representable.
 _CLOCKS_DIFFER_BY = 5.0

@@ -8,8 +8,9 @@ from servedby.detectors.base import Answer, Context, Detector, Finding, Observat
 from servedby.detectors.verdict import Suppression
 from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.reading import in_words
+from servedby.units import DAY
 
-RENAMING_STANDS_FOR = 7 * 24 * 3600  # Nothing resolves a new name for an unchanged endpoint.
+RENAMING_STANDS_FOR = 7 * DAY  # No later answer can end this ticket, so it ends with time.
 
 
 class RenamingMemory(Struct, frozen=True, omit_defaults=True):

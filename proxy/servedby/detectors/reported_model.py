@@ -21,11 +21,12 @@ from servedby.detectors.traffic.shares import ENOUGH, OddShare, OddShares, group
 from servedby.detectors.verdict import TrafficState
 from servedby.detectors.window import Window, as_label
 from servedby.dialects.model_names import names_agree
+from servedby.units import DAY
 
 USUAL_NAMES = 6  # A pool may report several names from the start.
 MOST_ACCEPTED = 16
 TOLERATED = 0.03
-CONSISTENT_FOR_SECONDS = 24 * 3600  # After the latest sampled request.
+CONSISTENT_FOR_SECONDS = DAY  # After the latest sampled request.
 
 
 class NameMemory(Struct, frozen=True, omit_defaults=True):

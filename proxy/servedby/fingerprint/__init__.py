@@ -9,5 +9,5 @@
   says what one answer is worth between two models.
 - ``drift`` tests them against a target's own earlier answers, and needs no bank.
 
-Nothing here does I/O or imports another part of servedby. Bad arguments raise ``ValueError``.
+Nothing here does I/O, or imports more of servedby than ``units``. Bad arguments raise ``ValueError``.
 """

@@ -16,11 +16,12 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from servedby.units import BYTES_A_TOKEN
+
 USUAL_PROBES = 10  # Fewer often single out a class, but could not show that the bank lacks the true one.
 NEAR_SHARE = 0.8  # Endpoints tidy up white space and the like, which moves a count or two.
 
 # The bank does not state the wrapper's own length, so hidden input can only be estimated.
-BYTES_PER_TOKEN = 4
 CHAT_TEMPLATE_TOKENS = 8
 HIDDEN_MARGIN = 20  # Chat templates differ by about this much.
 
@@ -205,7 +206,7 @@ def _entropy(classes: Sequence[TokenizerClass], index: int) -> float:
 
 
 def _hidden_tokens(bank: TokenizerBank, reported: int) -> int:
-    own = len(bank.message(None).encode()) // BYTES_PER_TOKEN
+    own = len(bank.message(None).encode()) // BYTES_A_TOKEN
     excess = reported - own - CHAT_TEMPLATE_TOKENS
     return excess if excess > HIDDEN_MARGIN + own else 0
 

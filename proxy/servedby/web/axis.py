@@ -4,9 +4,8 @@ import math
 
 import msgspec
 
+from servedby.units import DAY, HOUR, MINUTE
 from servedby.web.markup import moment
-
-MINUTE, HOUR, DAY = 60, 3600, 86_400
 
 SHORTEST_SPAN = 10.0
 MOST_TICKS = 7

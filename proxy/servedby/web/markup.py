@@ -11,6 +11,7 @@ import jinja2
 
 from servedby.config.values import Duration
 from servedby.fingerprint.reading import NOT_MODEL, UNKNOWN
+from servedby.units import DAY, HOUR, MINUTE
 
 # These match control characters, marks that reorder the text around them, and lone surrogates.
 _DECEPTIVE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -37,7 +38,7 @@ def moment(at: float, form: str = "%Y-%m-%d %H:%M:%S") -> str:
 
 def roughly(seconds: float) -> str:
     """Write a duration in the largest unit of which it has at least two."""
-    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+    for unit, length in (("days", DAY), ("h", HOUR), ("min", MINUTE)):
         if seconds >= 2 * length:
             return f"{seconds / length:,.0f} {unit}"
     return f"{max(seconds, 0):.0f} s"
