@@ -5,7 +5,7 @@ import pytest
 
 from servedby.simulator.provider import Provider
 from tests.support.rig import HOUR, Rig, hourly
-from tests.support.serving import IMPOSTOR
+from tests.support.serving import IMPOSTOR, MODEL
 from tests.support.waiting import eventually, free_port
 
 
@@ -28,6 +28,42 @@ async def test_another_url_has_no_verdict_until_it_has_answered(tmp_path, provid
 
     assert (at_once["verdict"]["identity"], at_once["age_seconds"], gate.returncode) == ("undecided", None, 4)
     assert (answered["verdict"]["identity"], rig.clock.now() - started < 300) == ("match", True)
+
+
+@pytest.mark.parametrize(
+    ("served", "drift", "condition", "consequence"),
+    [
+        (MODEL, "stable", "unsure", "so the two are not being compared."),
+        (IMPOSTOR, "changed", "page", "and the drift alarm can't end until it does."),
+    ],
+)
+async def test_a_target_says_when_its_reference_gives_no_answer(
+    tmp_path, provider, served, drift, condition, consequence
+):
+    provider.swap(served)
+    async with Provider(seed=1) as vendor:
+        config = hourly(tmp_path, provider.url, bank={"source": f"http://127.0.0.1:{free_port()}/"})
+        config["upstreams"]["vendor"] = {"url": vendor.url, "prefix": "/vendor"}
+        config["targets"] = [
+            {"name": "flagship", "upstream": "main", "model": MODEL, "reference": "genuine"},
+            {"name": "genuine", "upstream": "vendor", "model": MODEL},
+        ]
+        async with Rig(tmp_path, config) as rig:
+            await rig.until_verdict(drift=drift)
+            await rig.settle()
+            compared = await rig.target()
+
+            vendor.fault("unauthorized")
+            await rig.next_round("genuine")
+            alone = await rig.next_round()
+
+            vendor.fault(None)
+            await rig.next_round("genuine")
+            again = await rig.target()
+
+    sentence = f"The reference, genuine, has given no usable answer lately, {consequence}"
+    assert [sentence in each["limits"] for each in (compared, alone, again)] == [False, True, False]
+    assert alone["condition"] == condition
 
 
 @pytest.mark.parametrize("trick", ["replayed", "skewed"])

@@ -19,7 +19,7 @@ from servedby.alerts.kinds import ProxyKind
 from servedby.audit import histogram
 from servedby.audit.histogram import Fingerprint
 from servedby.audit.journal import Entry, RecordedEvent, latest_events, latest_rounds
-from servedby.audit.status import FOLLOW_UP, TargetView
+from servedby.audit.status import CONTEXT_CHECK, FOLLOW_UP, TargetView
 from servedby.config.schema import Budget, OnMismatch
 from servedby.http.failing import Failing
 from servedby.store import journal
@@ -78,7 +78,7 @@ def target(proxy: Proxy, admin_url: str, view: TargetView) -> TargetDocument:
             float(settings.follow_up.interval), due_at, stored.job(FOLLOW_UP).failure
         )
     if check := settings.context_check:
-        job = stored.job("context_check")
+        job = stored.job(CONTEXT_CHECK)
         context_check = ContextCheckDocument(check.tokens, job.started_at, job.failure)
 
     failing = _failing(proxy, view)
@@ -94,7 +94,7 @@ def target(proxy: Proxy, admin_url: str, view: TargetView) -> TargetDocument:
         condition=triage.condition(view, failing),
         summary=summary,
         remarks=list(remarks.remarks(view, guard)),
-        limits=remarks.limits(view, summary),
+        limits=[*filter(None, [view.reference_trouble]), *remarks.limits(view, summary)],
         details=remarks.details(view, budget, proxy.config.currency),
         alerts=alerts,
         advice=triage.advice(view, alerts, admin_url, has_traffic=has_traffic),

@@ -56,7 +56,8 @@ def condition(view: TargetView, failing: Failing | None) -> Condition:
     if is_divergence_accepted(view):
         return Condition.ACCEPTED
     if verdict.judged_at is None or verdict.identity is IdentityState.UNLISTED:
-        return Condition.UNCHANGED if verdict.drift is DriftState.STABLE else Condition.UNSURE
+        is_unchanged = verdict.drift is DriftState.STABLE and not view.reference_is_silent
+        return Condition.UNCHANGED if is_unchanged else Condition.UNSURE
     if verdict.identity is IdentityState.MISMATCH and verdict.accepted:
         return Condition.ACCEPTED
     return Condition.MATCH if verdict.identity is IdentityState.MATCH else Condition.UNSURE

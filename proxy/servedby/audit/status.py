@@ -15,6 +15,7 @@ from servedby.config.schema import OnMismatch, Target
 from servedby.config.values import Duration
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.verdict import TrafficState, Verdict
+from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.scoring import Analysis
 from servedby.incidents.tracker import Tracker
 from servedby.store import leases
@@ -23,6 +24,7 @@ from servedby.store.spending import DaySpend
 # The names of the jobs that other parts ask about.
 ROUND = "round"
 FOLLOW_UP = "follow_up"
+CONTEXT_CHECK = "context_check"
 
 # A verdict is stale once this many intervals have brought no evidence.
 FRESH_INTERVALS = 3
@@ -194,6 +196,7 @@ class TargetView(msgspec.Struct, frozen=True):
     is_removed: bool = False  # From the configuration. Only the record and evidence see such a target.
     key_paused_until: float = 0.0
     wait: Wait | None = None
+    reference_is_silent: bool = False  # It has a reference, and that ``is_silent``.
 
     @property
     def next_turn(self) -> NextRun:
@@ -228,6 +231,23 @@ class TargetView(msgspec.Struct, frozen=True):
     @property
     def is_fresh(self) -> bool:
         return self.identity_age is not None and self.identity_age <= self.fresh_for
+
+    @property
+    def is_silent(self) -> bool:
+        """Its latest round failed, or it has had no usable answer lately."""
+        answered_at = self.status.verdict.answered_at
+        is_recent = answered_at is not None and abs(self.now - answered_at) <= self.fresh_for
+        return not is_recent or self.status.failed_rounds > 0
+
+    @property
+    def reference_trouble(self) -> str:
+        """Why drift is not being tested against the reference, as a sentence. It is empty if all is well."""
+        if not self.reference_is_silent:
+            return ""
+        cause = f"The reference, {self.target.reference}, has given no usable answer lately"
+        if self.status.verdict.drift is DriftState.CHANGED:
+            return f"{cause}, and the drift alarm can't end until it does."
+        return f"{cause}, so the two are not being compared."
 
     @property
     def guard_is_suspended(self) -> bool:

@@ -133,7 +133,7 @@ class StatusCache:
         if status.subject != subject:
             status = status.started_over()
 
-        reference = self.status(settings.target.reference) if settings.target.reference else None
+        reference = settings.target.reference
         spent = self._spent.get(name, DaySpend())
         pause = self._pauses.get(settings.key)
 
@@ -147,10 +147,11 @@ class StatusCache:
             status.aged(now),
             spent,
             now,
-            status.is_ahead_of(reference),
+            status.is_ahead_of(self.status(reference) if reference else None),
             difference,
             key_paused_until=pause.until if pause else 0.0,
             wait=wait,
+            reference_is_silent=reference is not None and self._view(reference, now).is_silent,
         )
 
     def _read(

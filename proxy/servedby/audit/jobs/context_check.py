@@ -4,6 +4,7 @@ import random
 
 from servedby.audit.jobs.base import Job, Plan
 from servedby.audit.journal import ContextCheck
+from servedby.audit.status import CONTEXT_CHECK
 from servedby.config.schema import Target
 from servedby.detectors.base import Policy
 from servedby.probes.kinds.context import ContextProbe
@@ -11,7 +12,7 @@ from servedby.probes.result import ProbeResult
 
 
 class ContextCheckJob(Job):
-    name = "context_check"
+    name = CONTEXT_CHECK
 
     @staticmethod
     def plan(target: Target) -> Plan | None:
