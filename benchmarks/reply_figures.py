@@ -39,8 +39,11 @@ WINDOWS_A_YEAR = 1000
 BROKEN_CALLS = 0.001
 UNUSABLE_REPLIES = 0.005
 MISTAKES = (0, 0, 0.002, 0.01, 0.03, 0.3)  # Each tool has one of these rates.
+SILENT_ENDS = (0, 0, 0.1, 1)  # Each target ends one of these shares of its tasks with an empty turn.
 REPEATS_MISTAKE = 0.5
 SECONDS_A_YEAR = 365 * 24 * 3600
+
+_LABELS = Labels(Shape.of(Api.CHAT, True, "", ()))
 
 
 class ReplyWatch(Loop):
@@ -74,21 +77,27 @@ def waits() -> Iterator[Figure]:
             ReplyWatch(OPUS, list(Api)[seed % 4], seed).switch(**switches).until_alert(LONGEST_RUN)
             for seed in range(RUNS)
         ]
-        found = sorted(each or LONGEST_RUN + 1 for each in runs)
-        caught = sum(each <= within for each in found)
-        yield Figure(name, f"median {found[RUNS // 2]} requests; within {within} in {caught} of {RUNS} runs")
+        yield _wait(name, [each or LONGEST_RUN + 1 for each in runs], within)
+
+
+def _wait(name: str, runs: list[int], within: int) -> Figure:
+    median, caught = sorted(runs)[RUNS // 2], sum(each <= within for each in runs)
+    return Figure(name, f"median {median} requests; within {within} in {caught} of {RUNS} runs")
 
 
 def honest_replies(rng: Random) -> Iterator[ReplyCheck]:
     """The work changes now and then, and with it the tools that are used most."""
     rates = {tool: rng.choice(MISTAKES) for tool in range(1, 13)}
+    silent_ends = rng.choice(SILENT_ENDS)
     in_use, tool, is_mistake = [1], 1, False
     while True:
         if rng.random() < 0.002:
             in_use = rng.sample(list(rates), 3)
-        if rng.random() < 0.1:
+        if rng.random() < 0.1:  # One task ends, and the next begins with a user's turn.
+            is_silent, is_empty = rng.random() < silent_ends, rng.random() < UNUSABLE_REPLIES
+            yield ReplyCheck(is_silent=is_silent, has_text=not is_silent)
             yield ReplyCheck(
-                damage=Damage.EMPTY if rng.random() < UNUSABLE_REPLIES else None, must_answer=True
+                damage=Damage.EMPTY if is_empty else None, must_answer=True, has_text=not is_empty
             )
             continue
 
@@ -98,20 +107,35 @@ def honest_replies(rng: Random) -> Iterator[ReplyCheck]:
         yield ReplyCheck((CallOutcome.NOT_JSON if rng.random() < BROKEN_CALLS else outcome,), (tool,), 1)
 
 
-def false_tickets() -> Figure:
-    tickets, labels = Counter[str](), Labels(Shape.of(Api.CHAT, True, "", ()))
-    for seed in range(TARGETS):
+def spread_mistakes() -> Figure:
+    """Three tools have had 100 calls each with one mistake in a hundred. Then the rate rises in all."""
+    found = []
+    for seed in range(RUNS):
+        watch, rng = ReplyWatch("model"), Random(seed)
+        for number in range(-300, LONGEST_RUN * 3):
+            is_mistake = rng.random() < (0.01 if number < 0 else 0.2)
+            outcome = CallOutcome.AGAINST_SCHEMA if is_mistake else CallOutcome.VALID
+            watch.give((_LABELS, Sample(reply=ReplyCheck((outcome,), (rng.randint(1, 3),), 1))))
+            if watch.alerts:
+                break
+        found.append(number + 1)
+    return _wait("Schema errors rise from 1% to 20% of the calls to three tools", found, 100)
+
+
+def false_tickets(seeds: range = range(TARGETS)) -> Figure:
+    tickets = Counter[str]()
+    for seed in seeds:
         watch, replies = ReplyWatch("model"), honest_replies(Random(seed))
         for _ in range(WINDOWS_A_YEAR):
             standing = watch.alerts.keys()
             watch.now += SECONDS_A_YEAR / WINDOWS_A_YEAR
             watch.give(
-                *((labels, Sample(reply=next(replies))) for _ in range(REPLIES_A_YEAR // WINDOWS_A_YEAR))
+                *((_LABELS, Sample(reply=next(replies))) for _ in range(REPLIES_A_YEAR // WINDOWS_A_YEAR))
             )
             tickets.update(alert.after for kind, alert in watch.alerts.items() if kind not in standing)
-    name = f"Tickets in a year of {TARGETS} honest targets, {REPLIES_A_YEAR:,} replies each"
+    name = f"Tickets in a year of {len(seeds)} honest targets, {REPLIES_A_YEAR:,} replies each"
     return Figure(name, ", ".join(f"{count} {problem}" for problem, count in tickets.items()) or "none")
 
 
 if __name__ == "__main__":
-    print_table([*waits(), false_tickets()])
+    print_table([*waits(), spread_mistakes(), false_tickets()])

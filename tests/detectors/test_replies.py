@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from benchmarks.reply_figures import ReplyWatch as Watch
 from servedby.detectors import monitor
 from servedby.detectors.base import Context, Policy, ProbeReplies, ProbeReply, Want
-from servedby.detectors.traffic.replies.broken_tool_calls import peer_rates
+from servedby.detectors.traffic.replies.mistakes import peer_rates
 from servedby.detectors.window import Labels, Sample, Window
 from servedby.dialects.base import Api
 from servedby.dialects.shape import Shape
 from servedby.dialects.table import DIALECTS
 from servedby.dialects.usage import Usage
 from servedby.replies.result import CallOutcome, Damage, ReplyCheck, Seal
+from tests.replies.exchanges import chat
 from tests.support.exchanges import exchanges, recorded
 
 OPUS, HAIKU = "claude-opus-4-8", "claude-haiku-4-5"
@@ -95,7 +96,8 @@ def test_each_reported_fault_gets_its_ticket_and_the_other_cases_none(corpus):
         watch = Watch(case["request"]["model"])
         for number in range(8):
             request = json.dumps(case["request"]).replace("beans", f"beans {number}").encode()
-            watch.exchange(*sent(case, request))
+            body = case["body"].replace("Dig the bed", f"Dig bed {number}")
+            watch.exchange(*sent(case | {"body": body}, request))
 
         kind, words = RIGHT_RESULTS.get(case["name"], (None, ""))
         assert list(watch.alerts) == ([kind] if kind else []), case["name"]
@@ -130,7 +132,7 @@ def test_each_trick_of_the_simulator_is_named(switches, kind, after):
 @pytest.mark.parametrize("flaw", ["cut_arguments", "call_in_text"])
 @pytest.mark.parametrize("api", Api)
 def test_broken_calls_are_found_in_every_api(api, flaw):
-    assert Watch(OPUS, api).switch(flaws={flaw: 1}).until_alert(10) == 4
+    assert Watch(OPUS, api).switch(flaws={flaw: 1}).until_alert(10) == 3
 
 
 @pytest.mark.parametrize(
@@ -186,9 +188,17 @@ def test_accepting_one_model_does_not_cover_the_next():
     assert watch.alerts["signature"].after == "claude-sonnet-4-5"
 
 
+def test_three_broken_calls_in_sixty_are_a_ticket_at_a_host_that_never_had_one():
+    watch = Watch("m")
+    watch.give(*calls(500), *calls(40, "not_json", every=20))
+    assert not watch.alerts
+    watch.give(*calls(20, "not_json", every=20))
+    assert watch.alerts
+
+
 def test_one_broken_call_in_ten_is_a_ticket_that_ends_when_the_host_is_mended():
     watch = Watch("m")
-    watch.give(*calls(3, "not_json"), *calls(200))
+    watch.give(*calls(1, "not_json"), *calls(200), *calls(3, "not_json"), *calls(300))
     assert not watch.alerts
 
     watch.give(*calls(40, "not_json", every=10))
@@ -212,6 +222,30 @@ def test_a_models_mistakes_count_only_against_the_same_tools_past(mistake):
 
     watch.give(*calls(120))
     assert not watch.alerts
+
+
+def over_tools(count, every):
+    """Five tools are called in turn."""
+    by_tool = (calls(count // 5, "against_schema", every, tool) for tool in range(1, 6))
+    return [each for turn in zip(*by_tool, strict=True) for each in turn]
+
+
+def test_a_rise_that_is_spread_over_several_tools_adds_up():
+    watch = Watch("m")
+    watch.give(*over_tools(500, every=101), *over_tools(60, every=4))
+    assert "against 0 of" in watch.alerts["broken_tool_calls"].summary
+
+    watch.give(*over_tools(600, every=121))
+    assert not watch.alerts
+
+
+def test_mistakes_that_are_spread_over_several_tools_count_against_another_upstream():
+    good, bad = Watch("m"), Watch("m")
+    good.give(*over_tools(125, every=26))
+    for each in over_tools(90, every=3):
+        window = Window.of(1, [each])
+        bad.see(replace(window, peers=peer_rates(window, {"other": good.state.verdict})))
+    assert "against 0 of 125 at other" in bad.alerts["broken_tool_calls"].summary
 
 
 def test_mistakes_from_the_first_day_count_against_another_upstream():
@@ -248,20 +282,41 @@ def test_a_ticket_names_every_lasting_problem_and_probes_count_too():
     assert "came back empty" in summary and "5 of 5 sampled probes" in summary
 
 
-def test_silence_after_a_tool_result_only_bears_out_certain_faults():
-    watch, silent = Watch("m"), sample(ReplyCheck(is_silent=True))
-    empty, answered = (sample(ReplyCheck(damage=each, must_answer=True)) for each in (Damage.EMPTY, None))
-    watch.give(empty, *[silent, answered] * 50)
+SILENT = sample(ReplyCheck(is_silent=True))
+EMPTY, ANSWERED = (sample(ReplyCheck(damage=each, must_answer=True)) for each in (Damage.EMPTY, None))
+
+
+def test_empty_turns_after_tool_results_count_beside_one_certain_fault():
+    watch = Watch("m")
+    watch.give(*[SILENT, *calls(4)] * 6)
     assert not watch.alerts
 
-    watch.give(empty, empty, silent, silent, silent)
+    watch.give(EMPTY)
+    assert "7 of 31" in watch.alerts["unusable_replies"].summary
+    watch.give(*[SILENT, ANSWERED] * 50)
+    assert not watch.alerts
+
+
+def test_a_model_that_ends_every_task_with_an_empty_turn_needs_a_share_of_certain_faults():
+    watch = Watch("m")
+    watch.give(*[SILENT, ANSWERED] * 20, EMPTY, SILENT, EMPTY, SILENT)
+    assert not watch.alerts
+
+    watch.give(*[EMPTY, SILENT] * 3)
     assert watch.alerts
-    watch.give(*[silent, answered] * 50)
-    assert not watch.alerts
 
 
-@pytest.mark.parametrize("ends_abruptly", [False, True])
-def test_a_fixed_answer_is_no_limit(ends_abruptly):
-    watch, check = Watch("m"), ReplyCheck(ends_abruptly=ends_abruptly)
-    watch.give(*(sample(check, request=number, usage=Usage(9, 500)) for number in range(30)))
-    assert bool(watch.alerts) is ends_abruptly
+@pytest.mark.parametrize(
+    ("text", "is_cut"),
+    [
+        ("It is closed.", False),
+        ("Ticket {} is closed.", False),
+        ("Your help desk", False),
+        ("See part {} of", True),
+    ],
+)
+def test_a_fixed_answer_is_no_limit(text, is_cut):
+    watch = Watch("m")
+    for number in range(30):
+        watch.give(sample(chat(text.format(number)), request=number, usage=Usage(9, 500)))
+    assert bool(watch.alerts) is is_cut

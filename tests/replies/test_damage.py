@@ -27,6 +27,8 @@ NUMBERS = [str(number * 97 % 355 + 1) for number in range(300)]
         ({"text": "<think>Beans.</think>\n"}, "only_reasoning"),
         ({"text": "<think>Beans do."}, "only_reasoning"),
         ({"messages": AFTER_A_RESULT, "tokens": 80}, "empty"),  # What was billed has been lost.
+        ({"messages": AFTER_A_RESULT, "tokens": 15}, "empty"),
+        ({"messages": AFTER_A_RESULT, "tool_choice": "required"}, "empty"),
         ({"messages": AFTER_A_RESULT}, None),
         ({"messages": [*AFTER_A_RESULT, {"role": "system", "content": "Go on."}]}, None),
         ({"messages": [*QUESTION, {"role": "assistant", "content": "Done."}]}, None),

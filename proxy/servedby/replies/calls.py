@@ -35,7 +35,7 @@ class ToolOffer:
 
     @property
     def checksum(self) -> int:
-        return _checksum(self._read[0].name) if self._read else 0
+        return checksum(self._read[0].name) if self._read else 0
 
     @property
     def may_hold_more(self) -> bool:
@@ -93,7 +93,7 @@ def _judge(call: ToolCall, offer: ToolOffer, most_work: int) -> Judged:
 
         schema = bytes(tool.schema)
         if fits(arguments, len(call.arguments), schema, most_work):
-            return Judged(CallOutcome.VALID, _checksum(tool.name, schema))
+            return Judged(CallOutcome.VALID, checksum(tool.name, schema))
     except ValueError:
         return Judged(CallOutcome.NOT_JSON)
     except Skipped:
@@ -101,7 +101,7 @@ def _judge(call: ToolCall, offer: ToolOffer, most_work: int) -> Judged:
 
     if not call.arguments.strip():  # The tool needs arguments, and none arrived.
         return Judged(CallOutcome.NOT_JSON)
-    return Judged(CallOutcome.AGAINST_SCHEMA, _checksum(tool.name, schema))
+    return Judged(CallOutcome.AGAINST_SCHEMA, checksum(tool.name, schema))
 
 
 def _arguments_of(call: ToolCall) -> dict[str, object]:
@@ -112,6 +112,6 @@ def _arguments_of(call: ToolCall) -> dict[str, object]:
     return value or {}
 
 
-def _checksum(name: str, schema: bytes = b"") -> int:
-    """It is never 0. Two bytes are enough to keep one target's tools apart."""
-    return zlib.crc32(schema, zlib.crc32(name.encode(errors="replace"))) % 0xFFFF + 1
+def checksum(text: str, schema: bytes = b"") -> int:
+    """It is never 0. Two bytes keep one target's tools or replies apart, and say nothing of a text."""
+    return zlib.crc32(schema, zlib.crc32(text.encode(errors="replace"))) % 0xFFFF + 1

@@ -5,7 +5,7 @@ from servedby.dialects.prompt import Prompt
 from servedby.dialects.reply import Reply
 from servedby.dialects.settings import Settings
 from servedby.dialects.turn import Reasoning, Role
-from servedby.replies.calls import judge_calls
+from servedby.replies.calls import checksum, judge_calls
 from servedby.replies.damage import ends_a_sentence, is_endless, text_damage
 from servedby.replies.result import COUNTING_STEP, CallOutcome, Damage, ReplyCheck
 from servedby.replies.schema import LONGEST_VALUE, Skipped, first_value
@@ -16,8 +16,8 @@ MOST_BLOCKS = 64  # Of reasoning, in one reply.
 # Providers stop a little short of a limit, or count in steps.
 NEAR_THE_LIMIT = 0.95
 
-# An honest empty turn is billed a few tokens. With more than this, the model wrote something that was lost.
-MOST_TOKENS_OF_SILENCE = 20
+# An honest empty turn is billed only its framing, which is at most this. Any more was written, and lost.
+MOST_TOKENS_OF_SILENCE = 12
 
 _NO_SETTINGS = Settings()
 _END_OF_THINKING = "</think>"
@@ -71,6 +71,8 @@ def check_reply(prompt: Prompt | None, reply: Reply) -> ReplyCheck:
         except Skipped:
             must_fit_schema, is_skipped = False, True
 
+    ends_abruptly = not is_at_limit and _ends_abruptly(reply, text, outcomes)
+    may_be_fixed = ends_abruptly and reply.finish is Finish.STOP
     return ReplyCheck(
         calls=outcomes,
         tools=tuple(each.tool for each in judged),
@@ -80,7 +82,8 @@ def check_reply(prompt: Prompt | None, reply: Reply) -> ReplyCheck:
         must_answer=must_answer,
         must_fit_schema=must_fit_schema,
         has_text=bool(text),
-        ends_abruptly=not is_at_limit and _ends_abruptly(reply, text, outcomes),
+        ends_abruptly=ends_abruptly,
+        text_checksum=checksum(text) if may_be_fixed and not outcomes else 0,
         is_skipped=is_skipped,
         seal=seal,
         signed_by=signed_by,
@@ -121,6 +124,8 @@ def _must_answer(prompt: Prompt | None, reply: Reply, blocks: list[Reasoning]) -
 
     # A model may have nothing to add to a tool's result or to its own words, or may start with a stop text.
     if prompt.last_role is Role.USER and not prompt.settings.has_stop:
+        return True
+    if prompt.settings.tool_choice == "required":
         return True
     billed = (reply.usage.output_tokens or 0) - (reply.usage.reasoning_tokens or 0)
     return billed > MOST_TOKENS_OF_SILENCE and not blocks

@@ -1,10 +1,12 @@
 """Is a lasting share of replies empty, off their strict schema, garbled, or cut at one length?
 
 All of these come with a status of success. Each is counted only among the replies that could have shown it.
+
+An empty turn after a tool's result can be honest, and some models end every task with one. So a share of
+such turns counts only beside a reply that was certainly a fault, and only while it is new to the target.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,17 +14,19 @@ from msgspec.structs import replace
 from servedby.detectors.alert import Alert, Proof
 from servedby.detectors.base import Accepted, Context, Detector, Finding, Observation, ProbeReplies, Topic
 from servedby.detectors.traffic.cases import ROWS_KEPT, Case, OpenCase, Row
-from servedby.detectors.traffic.piles import Pile
+from servedby.detectors.traffic.piles import LOWEST_LIMIT, Pile
+from servedby.detectors.traffic.replies.past import faded
 from servedby.detectors.traffic.shares import STALE_SECONDS, groups_of, suspicion_in
 from servedby.detectors.window import Sample, Window
 from servedby.replies.result import Damage, ReplyCheck
 
-ENOUGH = 5
+ENOUGH = 4.1  # Five close together.
 TOLERATED = 0.05  # Honest models now and then say nothing, or fall into a loop.
-SUSPICION = 1.2  # The score of two empty replies close together.
+HABIT = 15  # After this many empty turns with no certain fault beside them, they are the model's own.
 
 # The problems that a ticket can name. Kinds of damage that share a cause are counted together.
 EMPTY, OFF_SCHEMA, GARBLED, CUT_SHORT = "empty", "off_schema", "garbled", "cut_short"
+SILENT = "silent"  # The empty replies, with those that can be honest.
 _PROBLEMS = {Damage.EMPTY: EMPTY, Damage.ONLY_REASONING: EMPTY, Damage.OFF_SCHEMA: OFF_SCHEMA}
 
 
@@ -35,12 +39,13 @@ class Lengths(Struct, frozen=True, omit_defaults=True):
 
 class RepliesMemory(Struct, frozen=True, omit_defaults=True):
     cases: dict[str, Case] = {}
+    silences: float = 0.0  # A fading count of the empty turns that had no certain fault beside them.
     lengths: Lengths = Lengths()
     skipped: int = 0
     skipped_at: float = 0.0
 
 
-class _Reply(NamedTuple):
+class _Reply(Struct, frozen=True):
     groups: tuple[str, ...]
     request_id: str
     check: ReplyCheck
@@ -49,9 +54,9 @@ class _Reply(NamedTuple):
 def step(memory: RepliesMemory, seen: Observation, context: Context) -> Finding[RepliesMemory]:
     cases = {
         problem: OpenCase(memory.cases.get(problem, Case()), context, TOLERATED, ENOUGH)
-        for problem in (EMPTY, OFF_SCHEMA, GARBLED)
+        for problem in (EMPTY, SILENT, OFF_SCHEMA, GARBLED)
     }
-    lengths = memory.lengths
+    lengths, silences = memory.lengths, memory.silences
     if context.at - lengths.at >= STALE_SECONDS:
         lengths = Lengths(accepted=lengths.accepted)
     if context.at - memory.skipped_at >= STALE_SECONDS:
@@ -61,22 +66,28 @@ def step(memory: RepliesMemory, seen: Observation, context: Context) -> Finding[
         for case in cases.values():
             case.accept()
         lengths = replace(lengths, accepted=lengths.pile.limit or lengths.accepted)
+    is_quiet = not (memory.cases or silences)  # Until a reply is odd, there is nothing to count.
     for reply in _replies_in(seen):
-        _note_reply(reply, cases)
+        is_quiet = is_quiet and not (reply.check.damage or reply.check.is_silent)
+        if not is_quiet:
+            _note_reply(reply, cases)
+            silences = faded(silences, adds_one=reply.check.is_silent and not cases[EMPTY].has_odd)
         if reply.check.is_skipped:
             memory = replace(memory, skipped=memory.skipped + 1, skipped_at=context.at)
     for _, sample in seen.samples() if isinstance(seen, Window) else ():
         lengths = _note_length(lengths, sample, context.at)
 
     kept = {problem: case.stored() for problem, case in cases.items() if case.has_odd}
+    if silences >= HABIT or not cases[EMPTY].has_odd or cases[EMPTY].finding():
+        del cases[SILENT]
     limit = (
         f"{memory.skipped:,} sampled replies were too large or too odd to check." if memory.skipped else ""
     )
     return Finding(
-        replace(memory, cases=kept, lengths=lengths),
+        replace(memory, cases=kept, silences=silences, lengths=lengths),
         _ticket(cases, lengths, context),
         limit=limit,
-        suspicion=suspicion_in(*(case.shares for case in kept.values())),
+        suspicion=suspicion_in(*(case.shares for problem, case in kept.items() if problem in cases)),
     )
 
 
@@ -91,28 +102,27 @@ def _replies_in(seen: Observation) -> Iterator[_Reply]:
 
 def _note_reply(reply: _Reply, cases: dict[str, OpenCase]) -> None:
     check, damage = reply.check, reply.check.damage
-    # An empty turn after a tool's result counts only to bear out replies that were certainly faults. It can't
-    # keep a ticket open, because some honest models end every task with one.
-    if check.is_silent and cases[EMPTY].score >= SUSPICION and not cases[EMPTY].finding():
-        damage = Damage.EMPTY
-
+    found = _PROBLEMS.get(damage, GARBLED) if damage else None
     tested = {EMPTY: check.must_answer, OFF_SCHEMA: check.must_fit_schema, GARBLED: check.has_text}
-    for problem, case in cases.items():
-        if damage and problem == _PROBLEMS.get(damage, GARBLED):
-            case.note_odd(reply.groups, damage.words, (reply.request_id, damage.value))
-        elif tested[problem]:
-            case.note_ordinary(reply.groups)
+    for problem, is_tested in tested.items():
+        if damage and problem == found:
+            cases[problem].note_odd(reply.groups, damage.words, (reply.request_id, damage.value))
+        elif is_tested:
+            cases[problem].note_ordinary(reply.groups)
+
+    if check.is_silent or found == EMPTY:
+        cases[SILENT].note_odd(reply.groups, "had no answer", (reply.request_id, str(damage or Damage.EMPTY)))
+    elif check.has_text or check.calls:
+        cases[SILENT].note_ordinary(reply.groups)
 
 
 def _note_length(lengths: Lengths, sample: Sample, at: float) -> Lengths:
     """A reply that ends cleanly can speak against a limit, but not for one. A fixed answer has one length."""
     count = sample.usage.output_tokens or 0
-    if not sample.reply.ends_abruptly and any(count == each for each, _ in lengths.pile.latest):
+    if count < LOWEST_LIMIT or (not sample.reply.ends_abruptly and count in dict(lengths.pile.latest)):
         return lengths
 
-    pile = lengths.pile.note(count, sample.request, may_be_in_steps=False)
-    if pile is lengths.pile:
-        return lengths
+    pile = lengths.pile.note(count, sample.reply.text_checksum or sample.request, may_be_in_steps=False)
     ids = (*lengths.request_ids, sample.request_id) if count == pile.limit else lengths.request_ids
     return Lengths(pile, at, ids[-ROWS_KEPT:] if pile.limit else (), lengths.accepted)
 
@@ -122,7 +132,9 @@ def _ticket(cases: dict[str, OpenCase], lengths: Lengths, context: Context) -> A
     sentences, rows = {}, list[Row]()
     for problem, case in cases.items():
         if found := case.finding():
-            sentences[problem] = f"Replies to {found[0]} were unusable: the latest {found[1]}."
+            sentences[EMPTY if problem == SILENT else problem] = (
+                f"Replies to {found[0]} were unusable: the latest {found[1]}."
+            )
             rows += case.rows
 
     pile = lengths.pile
