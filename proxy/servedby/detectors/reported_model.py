@@ -75,10 +75,11 @@ def step(memory: NameMemory, seen: Observation, context: Context) -> Finding[Nam
 
 def _note_window(memory: NameMemory, window: Window, shares: OddShares, context: Context) -> NameMemory:
     replies = 0
+    allowed = {each.model for each in window.labels if _is_allowed(each.model, memory, context)}
     for labels, _ in window.samples():
         if not labels.model or labels.is_fallback:
             continue
-        if _is_allowed(labels.model, memory, context):
+        if labels.model in allowed:
             shares.note_ordinary(groups_of(labels))
             replies += 1
         else:

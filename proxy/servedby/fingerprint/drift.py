@@ -7,6 +7,7 @@ decides only how soon the next answer comes. The bound assumes exchangeable answ
 baselines.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from enum import StrEnum
@@ -92,6 +93,7 @@ class _Look(msgspec.Struct, frozen=True):
         return self.level >= smallest_level(self.against + self.window, self.window)
 
 
+@functools.lru_cache(maxsize=64)
 def baseline_needed(rate: float) -> int:
     """The fewest answers against which the shortest window can reach its share."""
     level = rate * WINDOWS[SHORTEST]

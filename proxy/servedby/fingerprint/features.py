@@ -7,6 +7,7 @@ variance (the Hellinger transform).
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -194,7 +195,8 @@ def _row(answer: Numbers) -> Rows:
 
 
 def _blocks_of(rows: Rows, columns: range = VIEWS[0]) -> list[Rows]:
-    return np.split(rows, [end - columns.start for end in _ENDS.tolist() if end in columns[1:]], axis=-1)
+    ends = [end - columns.start for end in _ENDS.tolist() if columns.start < end <= columns.stop]
+    return [rows[..., start:end] for start, end in pairwise([0, *ends])]
 
 
 def with_block_mean(variance: Rows, columns: range = VIEWS[0]) -> Rows:

@@ -94,31 +94,33 @@ def _members(splits: Splits, total: int) -> NDArray[np.bool_]:
 
 
 def _weighted_p_value(gram: Gram, group: int, observed: float, draws: int, rng: np.random.Generator) -> float:
-    """Build each split one member at a time. Row 0 is the observed split, in a random order."""
+    """Build each split one member at a time. Split 0 is the observed one, in a random order."""
     total = len(gram)
-    rows = np.arange(draws + 1)
+    splits = np.arange(draws + 1)
     own_tilt = rng.integers(len(TILTS), size=draws + 1)
     observed_order = total - 1 - rng.permutation(group)
-
     spread = gram[~np.eye(total, dtype=np.bool_)].std() + ROUNDING
-    members = np.zeros((draws + 1, total), dtype=np.bool_)
-    likeness = np.zeros((draws + 1, total))
 
-    # Under each tilt, how much likelier each row is than under a uniform choice.
+    # Each split is a column, since numpy is slow on short rows. A member's likeness is minus infinity.
+    likeness = np.zeros((total, draws + 1))
+    odds = np.empty((len(TILTS), *likeness.shape))
+
+    # Under each tilt, how much likelier each split is than under a uniform choice.
     ratios = np.ones((len(TILTS), draws + 1))
 
     for taken in range(group):
-        pull = np.where(members, -np.inf, likeness) / (spread * math.sqrt(max(taken, 1)))
-        pull = np.where(members, 0, pull - pull.max(axis=1, keepdims=True))
-        odds = np.exp(TILTS[:, None, None] * pull) * ~members
+        tilts = TILTS[:, None, None] / (spread * math.sqrt(max(taken, 1)))
+        np.exp(np.multiply(tilts, likeness - likeness.max(axis=0), out=odds), out=odds)
 
-        running = odds[own_tilt, rows].cumsum(axis=1)
-        chosen = (running > rng.random((draws + 1, 1)) * running[:, -1:]).argmax(axis=1)
+        running = np.select([own_tilt == each for each in range(len(TILTS))], list(odds))
+        for row in range(1, total):  # Several times as fast as `cumsum`.
+            running[row] += running[row - 1]
+        chosen = (running <= rng.random(draws + 1) * running[-1]).sum(axis=0)
         chosen[0] = observed_order[taken]
 
-        ratios *= odds[:, rows, chosen] / odds.sum(axis=2) * (total - taken)
-        members[rows, chosen] = True
-        likeness += gram[chosen]
+        ratios *= odds[:, chosen, splits] / odds.sum(axis=1) * (total - taken)
+        likeness += gram.take(chosen, axis=1)
+        likeness[chosen, splits] = -np.inf
 
-    extreme = _statistics(gram, members) >= observed
+    extreme = _statistics(gram, np.isinf(likeness).T) >= observed
     return min(1.0, float(np.mean(extreme / ratios.mean(axis=0))))
