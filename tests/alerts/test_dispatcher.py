@@ -1,7 +1,7 @@
 """Notices from a whole proxy."""
 
 from servedby.alerts import health, notify
-from servedby.alerts.notices import Notice, Tone
+from servedby.alerts.notify import Notice, Tone
 from servedby.audit.status import FAILING_AFTER_ROUNDS
 from servedby.config.schema import Notifier
 from servedby.secret import Secret

@@ -7,8 +7,7 @@ import requests
 from aiohttp import web
 from apprise.plugins import jira, opsgenie, pagerduty
 
-from servedby.alerts.notices import Notice, Tone
-from servedby.alerts.notify import deliver
+from servedby.alerts.notify import Notice, Tone, deliver
 from servedby.cli.notify import TRIAL
 from servedby.config.schema import Notifier
 from servedby.secret import Secret

@@ -12,8 +12,7 @@ from tests.support.waiting import eventually
 
 
 def counted(front):
-    families = front.blind.spending.metrics()
-    return {next(iter(each.labels.values())): each.value for family in families for each in family.samples}
+    return {**front.blind.spending.requests, **front.blind.spending.tokens}
 
 
 async def test_reported_tokens_are_counted_and_the_cap_holds_across_a_restart(front, upstream):

@@ -48,8 +48,12 @@ def test_a_full_disk_under_the_output_is_named():
     )
 
 
-def test_the_commands_that_scripts_poll_load_no_heavy_library():
-    program = "import sys, servedby.cli.main, servedby.cli.status, servedby.cli.gate; print(*sys.modules)"
+@pytest.mark.parametrize(
+    ("command", "needed"),
+    [("status", []), ("gate", []), ("probe", []), ("blind", ["yaml"]), ("notify", ["aiohttp", "yaml"])],
+)
+def test_a_command_loads_no_heavy_library_that_it_does_not_need(command, needed):
+    program = f"import sys, servedby.cli.main, servedby.cli.{command}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
 
-    assert not {"aiohttp", "numpy", "sqlalchemy", "jinja2", "yaml"} & set(loaded)
+    assert sorted({"aiohttp", "numpy", "sqlalchemy", "jinja2", "yaml"} & set(loaded)) == needed

@@ -68,7 +68,7 @@ class Remark(msgspec.Struct, frozen=True):
 
 
 class TargetSummary(msgspec.Struct, frozen=True):
-    """The part of a target's document that is written for people."""
+    """The part of a target's document that the commands read."""
 
     name: str
     condition: Condition
@@ -78,6 +78,8 @@ class TargetSummary(msgspec.Struct, frozen=True):
     details: list[str]  # Its states, its age and its budget, as the terminal prints them.
     alerts: list[AlertDocument]  # The verdict's, and why the target is not being audited.
     advice: list[Advice]
+    round_requested: bool  # An operator has asked for a round, and it has not ended yet.
+    last_failure: str | None
 
 
 class AcceptReply(TargetSummary, frozen=True):

@@ -4,7 +4,7 @@ Replicas therefore agree, a restart changes nothing, and a series that no longer
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 
 import msgspec
@@ -264,6 +264,17 @@ def proxy_metrics(proxy: Proxy) -> Iterator[str]:
         proxy.plane.results.failover_totals.items(),
     )
 
+    if proxy.blind:
+        yield from _blind_metrics(proxy.blind.spending.requests, proxy.blind.spending.tokens)
+
     standing = {alert.kind for alert in health.alerts()}
     faults = [((kind,), kind in standing) for kind in ProxyKind]
     yield family("fault", "1 for each fault of the proxy itself.", ("fault",), faults)
+
+
+def _blind_metrics(requests: Mapping[str, int], tokens: Mapping[str, int]) -> Iterator[str]:
+    for name, help_text, label, counts in (
+        ("requests", "Blind requests that were sent, or refused by their cap.", "outcome", requests),
+        ("tokens", "Tokens spent on blind requests; estimated if unreported.", "kind", tokens),
+    ):
+        yield family(f"blind_{name}_total", help_text, (label,), [((key,), counts[key]) for key in counts])

@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from itertools import chain
 
-import msgspec
 import structlog
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, PROCESS_COLLECTOR, Metric, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, PROCESS_COLLECTOR, generate_latest
 
 from servedby.admin import api, blind_api, evidence_api, pages, report_api, runbooks
 from servedby.admin.access import NoToken, admin_token
@@ -99,25 +98,17 @@ async def _ready(request: web.Request) -> web.Response:
     return web.Response(text="not taking traffic\n", status=503)
 
 
-class _Snapshot(msgspec.Struct):
-    metrics: Iterable[Metric]
-
-    def collect(self) -> Iterable[Metric]:
-        return self.metrics
-
-
 async def _scrape(request: web.Request) -> web.Response:
     proxy = request.app[PROXY]
     views = proxy.statuses.views() if await _has_verdicts(proxy) else []
 
     # What changes on this loop is read here. The rest is generated on the thread, as it is joined.
-    blind = proxy.blind.spending.metrics() if proxy.blind else ()
     families = chain(
         list(proxy_metrics(proxy)),
         target_metrics(proxy.config, views, proxy.keeper.bank),
         alert_metrics(proxy.health.groups(), views),
         traffic_metrics(proxy.plane.ledger),
-        [generate_latest(_Snapshot([*blind, *PROCESS_COLLECTOR.collect()])).decode()],
+        [generate_latest(PROCESS_COLLECTOR).decode()],
     )
     body = await asyncio.to_thread(lambda: "".join(families).encode(errors="replace"))
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

@@ -7,8 +7,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 import structlog
 
-from servedby.alerts.notices import Notice
-from servedby.alerts.notify import deliver, identify
+from servedby.alerts.notify import Notice, deliver, identify
 from servedby.backoff import backoff
 from servedby.config.schema import Notifier
 

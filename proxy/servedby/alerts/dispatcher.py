@@ -27,8 +27,8 @@ from servedby.alerts.delivery import Delivery, Waiting
 from servedby.alerts.groups import AlertGroup, page_covers, target_groups
 from servedby.alerts.health import Health
 from servedby.alerts.kinds import ProxyKind
-from servedby.alerts.notices import EVERY_NOTIFIER, Notice, notice_of
-from servedby.alerts.notify import identify
+from servedby.alerts.notices import notice_of
+from servedby.alerts.notify import EVERY_NOTIFIER, Notice, identify
 from servedby.audit.clock import Clock
 from servedby.audit.status import TargetView
 from servedby.audit.status_cache import StatusCache

@@ -1,21 +1,15 @@
-"""The words in which a group of alerts is announced and resolved."""
+"""The words in which a group of alerts is announced."""
 
 import hashlib
-from enum import StrEnum
-from typing import Self
-
-import msgspec
-from msgspec.structs import replace
 
 from servedby.alerts import kinds
 from servedby.alerts.groups import AlertGroup, target_url
+from servedby.alerts.notify import Notice, Tone
 from servedby.audit.status import Gap, TargetView
-from servedby.config.schema import Notifier, OnMismatch
+from servedby.config.schema import OnMismatch
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import Topic
 from servedby.probes.remedies import remedy
-
-EVERY_NOTIFIER = "*"
 
 _GUARD_DOES = {
     OnMismatch.HEADER: "marks the replies to this model's requests (header)",
@@ -24,37 +18,6 @@ _GUARD_DOES = {
         "sends this model's requests to {spare} (failover), unless that is wrong or blocked too"
     ),
 }
-
-
-class Tone(StrEnum):
-    """The values are apprise's."""
-
-    PAGE = "failure"
-    TICKET = "warning"
-    RESOLVED = "success"
-    TRIAL = "info"
-
-
-class Notice(msgspec.Struct, frozen=True):
-    title: str
-    body: str
-    tone: Tone
-    key: str = "servedby-trial"  # The same for an announcement and its resolution.
-    severity: Severity = Severity.TICKET
-    is_taken_over: bool = False  # This ticket grew into a page, and the page's resolution speaks for both.
-    finding: str = ""  # The body without what to do about it, for the resolution to repeat.
-    told: frozenset[str] = frozenset()  # The notifiers that it was queued for, or EVERY_NOTIFIER.
-    stood_in: frozenset[str] = frozenset()  # The deployments that have had this alert.
-    stood_at: float = 0.0  # When one of them last had it, to the hour.
-
-    def is_for(self, notifier: Notifier) -> bool:
-        return self.severity is Severity.PAGE or notifier.min_severity == "ticket"
-
-    def resolved(self) -> Self:
-        title = f"[servedby resolved] {self.title.partition('] ')[2]}"
-        return replace(
-            self, title=title, body=f"No longer the case:\n{self.finding or self.body}", tone=Tone.RESOLVED
-        )
 
 
 def notice_of(group: AlertGroup, admin_url: str, view: TargetView | None = None) -> Notice:

@@ -1,17 +1,22 @@
-"""Sends one notice to one apprise URL."""
+"""A notice, and how it is sent to one apprise URL."""
 
 import asyncio
 import concurrent.futures
 import hashlib
 import re
 import threading
-from typing import Any
+from enum import StrEnum
+from typing import Any, Self
 
-from servedby.alerts.notices import Notice, Tone
+import msgspec
+from msgspec.structs import replace
+
 from servedby.config.schema import Notifier
+from servedby.detectors.alert import Severity
 from servedby.errors import UserError
 
 DELIVERY_SECONDS = 30.0
+EVERY_NOTIFIER = "*"
 
 # Chat services read these as mentions and links, and a notice may quote an upstream's text.
 _ACTIVE_MARKUP = re.compile(r"(@|<(?=[!#h])|\](?=\())")
@@ -31,6 +36,37 @@ _PAGER_KEYS = {
 }
 
 _TOP_PRIORITY = 1  # P1 at Opsgenie and Jira. apprise calls this one "low", and P5 "emergency".
+
+
+class Tone(StrEnum):
+    """The values are apprise's."""
+
+    PAGE = "failure"
+    TICKET = "warning"
+    RESOLVED = "success"
+    TRIAL = "info"
+
+
+class Notice(msgspec.Struct, frozen=True):
+    title: str
+    body: str
+    tone: Tone
+    key: str = "servedby-trial"  # The same for an announcement and its resolution.
+    severity: Severity = Severity.TICKET
+    is_taken_over: bool = False  # This ticket grew into a page, and the page's resolution speaks for both.
+    finding: str = ""  # The body without what to do about it, for the resolution to repeat.
+    told: frozenset[str] = frozenset()  # The notifiers that it was queued for, or EVERY_NOTIFIER.
+    stood_in: frozenset[str] = frozenset()  # The deployments that have had this alert.
+    stood_at: float = 0.0  # When one of them last had it, to the hour.
+
+    def is_for(self, notifier: Notifier) -> bool:
+        return self.severity is Severity.PAGE or notifier.min_severity == "ticket"
+
+    def resolved(self) -> Self:
+        title = f"[servedby resolved] {self.title.partition('] ')[2]}"
+        return replace(
+            self, title=title, body=f"No longer the case:\n{self.finding or self.body}", tone=Tone.RESOLVED
+        )
 
 
 def identify(notifier: Notifier) -> str:

@@ -2,9 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
 
-from prometheus_client.core import CounterMetricFamily, Metric
 from sqlalchemy import Connection
 
 from servedby.blind.refusal import Refusal
@@ -37,19 +35,9 @@ class BlindSpending:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.requests = Counter(sent=0, refused=0)
-        self._tokens = Counter(input=0, output=0)
+        self.tokens = Counter(input=0, output=0)
 
     async def settle(self, at: float, reserved: int, input_tokens: int, output_tokens: int) -> None:
-        self._tokens.update(input=input_tokens, output=output_tokens)
+        self.tokens.update(input=input_tokens, output=output_tokens)
         with contextlib.suppress(StoreError):  # The reservation then stands.
             await self._database.write(store.charge, at, 0, input_tokens + output_tokens - reserved)
-
-    def metrics(self) -> Iterator[Metric]:
-        for name, help_text, label, counts in (
-            ("requests", "Blind requests that were sent, or refused by their cap.", "outcome", self.requests),
-            ("tokens", "Tokens spent on blind requests; estimated if unreported.", "kind", self._tokens),
-        ):
-            family = CounterMetricFamily(f"servedby_blind_{name}", help_text, labels=(label,))
-            for value, count in counts.items():
-                family.add_metric((value,), count)
-            yield family

@@ -39,6 +39,13 @@ class RatingReceipt(Struct, frozen=True):
     replaced: bool  # The session had a rating already.
 
 
+class RatingNote(Struct, frozen=True):
+    at: float
+    target: str
+    score: int
+    note: str
+
+
 class RatingSummary(Struct, frozen=True):
     count: int
     mean: float | None = None

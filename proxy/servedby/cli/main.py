@@ -52,10 +52,12 @@ class LazyGroup(TyperGroup):
 
 
 def load_command(name: str) -> Any:
-    gc.disable()  # Imports make hardly any garbage, and looking for it takes a fifth of their time.
+    # Imported modules live until the end, so the garbage collector need not walk them, now or later.
+    gc.disable()
     try:
         module_app: typer.Typer = importlib.import_module(f"servedby.cli.{name}").app
     finally:
+        gc.freeze()
         gc.enable()
     module_app._add_completion = False
     return typer.main.get_command(module_app)

@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 from servedby.alerts import heartbeat
-from servedby.alerts.notices import Notice, Tone
-from servedby.alerts.notify import deliver, service_name
+from servedby.alerts.notify import Notice, Tone, deliver, service_name
 from servedby.cli.shared.terminal import print_result
 from servedby.config.loading import load_config
 from servedby.config.schema import Config, Notifier

@@ -2,25 +2,37 @@
 
 import time
 
+import msgspec
 import typer
 
-from servedby.admin.documents import Page, RoundRequested, StatusDocument
-from servedby.admin.target_document import TargetDocument
-from servedby.alerts.kinds import ProxyKind
-from servedby.audit.journal import Entry, probes_of
-from servedby.audit.schedule import Trigger
+from servedby.admin.documents import Page, RoundRequested, StatusDocument, TargetSummary
 from servedby.cli.shared.admin_client import AdminClient, target_path
 from servedby.cli.shared.options import AdminOption, JsonOption, ProxyConfigOption, TargetArgument
-from servedby.cli.shared.ranking import percent
 from servedby.cli.shared.target_view import print_target
-from servedby.cli.shared.terminal import err, print_json, print_result, printable
+from servedby.cli.shared.terminal import err, percent, print_json, print_result, printable
 from servedby.errors import UserError
+from servedby.files import decode_json
+from servedby.fingerprint.scoring import Analysis
+from servedby.probes.result import ProbeResult
 
 POLL_SECONDS = 0.5
 ROUNDS_SEARCHED = 50
 MODELS_SHOWN = 3
 
 app = typer.Typer()
+
+
+class _Cause(msgspec.Struct):
+    probes: tuple[ProbeResult, ...]
+    trigger: str = ""
+
+
+class _Entry(msgspec.Struct):
+    """The part of a journal entry that is printed. The whole type would import all the detectors."""
+
+    position: int
+    cause: _Cause
+    analysis: Analysis | None
 
 
 @app.command()
@@ -37,31 +49,38 @@ def probe(
         state = _wait_for_round(client, target)
 
     # Rounds that confirm it may have followed already.
-    latest = client.call("GET", target_path(target, f"/rounds?limit={ROUNDS_SEARCHED}"), Page[Entry]).items
-    asked = (each for each in latest if getattr(each.cause, "trigger", None) is Trigger.OPERATOR)
-    if (entry := next(asked, None)) is None or entry.position < request.position:
+    path = target_path(target, f"/rounds?limit={ROUNDS_SEARCHED}")
+    for document in client.call("GET", path, Page[msgspec.Raw]).items:
+        entry = decode_json(bytes(document), _Entry, f"a round from {client.url}")
+        if entry.cause.trigger == "operator" and entry.position >= request.position:
+            break
+    else:
         raise UserError(f"no round was sent: {state.last_failure or 'the budget did not allow it'}")
 
-    probes = probes_of(entry)
     if as_json:
-        print_json({"round": entry, "target": state})
+        print_json({"round": document, "target": client.target(target, msgspec.Raw)})
     else:
-        for number, each in enumerate(probes, start=1):
-            print_result(f"probe {number}: {each.outcome} {each.detail}".rstrip())
-        if (analysis := entry.analysis) and analysis.results:
-            nearest = analysis.results[:MODELS_SHOWN]
-            leaders = ", ".join(f"{each.model} {percent(each.probability)}" for each in nearest)
-            print_result(f"the latest answers: {analysis.decision}; nearest: {leaders}\n")
+        _print_round(entry)
         print_target(state)
 
-    if not any(each.accepted for each in probes):
+    if not any(each.accepted for each in entry.cause.probes):
         raise typer.Exit(1)
 
 
-def _wait_for_round(client: AdminClient, target: str) -> TargetDocument:
-    while (state := client.target(target, TargetDocument)).round_requested:
+def _wait_for_round(client: AdminClient, target: str) -> TargetSummary:
+    while (state := client.target(target, TargetSummary)).round_requested:
         for fault in client.call("GET", "/status", StatusDocument).faults:
-            if fault.kind in (ProxyKind.DATABASE_DOWN, ProxyKind.DATABASE_CORRUPT):
+            if fault.kind.startswith("database_"):
                 raise UserError(f"the round can't end until the database is back. {printable(fault.summary)}")
         time.sleep(POLL_SECONDS)
     return state
+
+
+def _print_round(entry: _Entry) -> None:
+    for number, each in enumerate(entry.cause.probes, start=1):
+        print_result(f"probe {number}: {each.outcome} {each.detail}".rstrip())
+
+    if (analysis := entry.analysis) and analysis.results:
+        nearest = analysis.results[:MODELS_SHOWN]
+        leaders = ", ".join(f"{each.model} {percent(each.probability)}" for each in nearest)
+        print_result(f"the latest answers: {analysis.decision}; nearest: {leaders}\n")

@@ -7,14 +7,13 @@ from typing import Annotated
 import typer
 
 from servedby.admin.documents import Page
-from servedby.blind.documents import Ratings
+from servedby.blind.documents import RatingNote, Ratings
 from servedby.cli.blind.chat import BlindChat
 from servedby.cli.blind.client import TOKEN_VARIABLE, BlindClient
 from servedby.cli.blind.view import print_ratings
 from servedby.cli.shared.admin_client import AdminClient
 from servedby.cli.shared.options import AdminOption, JsonOption, ProxyConfigOption
 from servedby.cli.shared.terminal import print_json, print_result
-from servedby.store.blind import Note
 
 app = typer.Typer(name="blind", help="Chat with a hidden model, and rate it.", no_args_is_help=True)
 
@@ -50,7 +49,7 @@ def ratings(
     """Show each model's ratings, beside what its fingerprint said at the time."""
     client = AdminClient(admin, config)
     found = client.call("GET", "/blind/ratings", Ratings)
-    notes = client.call("GET", "/blind/notes?limit=50", Page[Note]).items if with_notes else []
+    notes = client.call("GET", "/blind/notes?limit=50", Page[RatingNote]).items if with_notes else []
     if as_json:
         print_json(
             {"models": found.models, "overall": found.overall} | ({"notes": notes} if with_notes else {})

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from servedby.check.judge import Conclusion
-from servedby.cli.shared.terminal import printable
+from servedby.cli.shared.terminal import percent, printable
 from servedby.fingerprint.identity import IdentityState
 from servedby.fingerprint.reading import in_words
 from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Decision
@@ -47,13 +47,6 @@ def headline(analysis: Analysis) -> str:
 def identity_view(conclusion: Conclusion) -> RenderableType:
     label = (f"Identity: {conclusion.state}.", f"bold {_IDENTITY_STYLES.get(conclusion.state, 'yellow')}")
     return Text.assemble(label, " ", printable(conclusion.sentence))
-
-
-def percent(probability: float) -> str:
-    """No sample of this size supports a flat 0% or 100%."""
-    if probability < 0.001:
-        return "<0.1%"
-    return ">99.9%" if probability > 0.999 else f"{probability:.1%}"
 
 
 def _candidates(analysis: Analysis) -> Table:

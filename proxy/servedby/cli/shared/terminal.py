@@ -14,6 +14,13 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else "\N{REPLACEMENT CHARACTER}" for c in text)
 
 
+def percent(probability: float) -> str:
+    """No sample of this size supports a flat 0% or 100%."""
+    if probability < 0.001:
+        return "<0.1%"
+    return ">99.9%" if probability > 0.999 else f"{probability:.1%}"
+
+
 def print_result(text: str, style: str | None = None) -> None:
     """Unlike ``out.print``, this leaves long lines whole, so that a path or a command can be copied."""
     out.print(printable(text), style=style, soft_wrap=True)
