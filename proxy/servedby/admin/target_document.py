@@ -52,9 +52,7 @@ class TargetDocument(TargetSummary, frozen=True):
     last_round_at: float | None
     next_round_at: float
     wait: WaitCause | None  # Why a round that is due has brought no answer yet.
-    round_requested: bool  # An operator has asked for a round, and it has not ended yet.
 
-    last_failure: str | None
     problem: str | None
     problem_summary: str | None
 
