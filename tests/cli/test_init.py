@@ -99,7 +99,7 @@ async def test_yes_takes_what_the_bank_has_and_pays_one_probe_for_each(init, ups
     assert targets(tmp_path / "new/servedby.yaml") == {
         SPELLED: {"expect": "sim-dune-max", "reasoning_effort": "low"},
         "sim-aurora-pro": {"expect": "sim-aurora-pro", "api": "messages", "reasoning_effort": "low"},
-        "sim-basalt-large": {"expect": "sim-basalt-large"},
+        "sim-basalt-large": {"expect": "sim-basalt-large", "reasoning_effort": "default"},
     }
     assert sorted(upstream.paid) == [SPELLED, "sim-aurora-pro", "sim-basalt-large"]
     assert "sim-cirrus-flash: left out: HTTP 503: no channel. The fault is at the provider" in result.output

@@ -97,9 +97,9 @@ def _target_lines(trial: Trial, bank: BankIndex) -> Iterator[str]:
     if target.api is not Api.CHAT:
         yield f"    api: {target.api}"
     if target.reasoning_effort:
-        yield f"    reasoning_effort: {_text(target.reasoning_effort)}  # As in the bank."
-    if trial.refused_effort:
-        yield f"    # The upstream refused the bank's effort, {_text(trial.refused_effort)}."
+        refused = trial.refused_effort
+        why = f"The upstream refused the bank's effort, {_text(refused)}." if refused else "As in the bank."
+        yield f"    reasoning_effort: {_text(target.reasoning_effort)}  # {why}"
 
 
 def _text(value: str) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 import typer
+from msgspec.structs import replace
 from rich.cells import cell_len, set_cell_size
 
 from servedby.bank.bank import BankIndex
@@ -11,7 +12,7 @@ from servedby.cli.shared.terminal import err, print_note
 from servedby.config.schema import Config, Target, Upstream
 from servedby.config.values import suggestion
 from servedby.dialects.base import Api
-from servedby.dialects.model_names import LONGEST_NAME, ModelName, is_agent
+from servedby.dialects.model_names import LONGEST_NAME, is_agent
 from servedby.errors import UserError
 from servedby.probes.sender import Sender
 
@@ -86,9 +87,8 @@ def target_for(name: str, bank: BankIndex) -> Target:
     if not (0 < len(name) <= LONGEST_NAME and name.isprintable()):
         raise UserError(f"--model: a name is 1 to {LONGEST_NAME} printable characters")
 
-    model = bank.resolve(name).model
-    efforts = bank.entries[model].efforts if model and not ModelName.parse(name).mode else ()
-    return Target(model=name, expect=model, reasoning_effort=efforts[0] if efforts else None)
+    target = Target(model=name, expect=bank.resolve(name).model)
+    return replace(target, reasoning_effort=bank.probe_effort(target))
 
 
 def _is_variant(name: str) -> bool:

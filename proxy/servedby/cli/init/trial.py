@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from servedby.check.discovery import find_api, may_pass
 from servedby.config.schema import MOST_PARALLEL, Config, Target
-from servedby.dialects.base import Api
+from servedby.dialects.base import PROVIDER_DEFAULT, Api
 from servedby.fingerprint.challenges import ChallengePool, Wording
 from servedby.probes.kinds.numbers import NumberProbe
 from servedby.probes.remedies import remedy
@@ -68,8 +68,10 @@ async def try_targets(
 
         async with slots:
             found = await find_api(send, apis[wanted.name], wanted.reasoning_effort)
-        target = replace(wanted, api=found.api, reasoning_effort=found.effort)
-        on_trial(Trial(target, found.result, None if found.effort else wanted.reasoning_effort))
+        # A target that sets no effort would be probed at the bank's, which was just refused.
+        refused = None if found.effort else wanted.reasoning_effort
+        effort = PROVIDER_DEFAULT if refused else found.effort
+        on_trial(Trial(replace(wanted, api=found.api, reasoning_effort=effort), found.result, refused))
 
     await asyncio.gather(*map(try_one, config.targets))
 
