@@ -5,6 +5,7 @@ from itertools import cycle, islice
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from servedby.audit.settings import settings_of
 from servedby.bank.catalogue import BankEntry, Catalogue, EffortCounts
@@ -81,6 +82,15 @@ def test_another_effort_excuses_only_a_short_prompt_that_no_other_model_explains
         target(reasoning_effort="high"), 9, lambda usual: usual + extra, lambda usual: 9 * usual
     )
     assert list(timeline.alerts) == ["input_tokens"] * is_ticket
+
+
+@pytest.mark.parametrize("effort", [None, "default"])
+def test_the_default_effort_excuses_no_prompt_if_the_bank_has_that_effort(effort):
+    timeline = target(reasoning_effort=effort)
+    counts = replace(ENTRIES[TWIN].counts[0], effort=None)
+    timeline.entries = ENTRIES | {TWIN: replace(ENTRIES[TWIN], counts=(counts,))}
+
+    assert answer(timeline, 9, lambda usual: usual + 50).alerts == {"input_tokens": "ticket"}
 
 
 def test_an_eighth_of_the_reasoning_is_a_ticket_until_it_is_put_right():

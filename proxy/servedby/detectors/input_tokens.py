@@ -103,7 +103,7 @@ def _may_be_effort_prompt(memory: InputMemory, context: Context) -> bool:
     if entry is None or memory.usual or policy.is_asked_like_reference or not memory.source:
         return False
 
-    is_other_effort = policy.sets_reasoning or policy.reasoning_effort not in entry.efforts
+    is_other_effort = policy.sets_reasoning or not entry.has_effort(policy.reasoning_effort)
     return is_other_effort and 0 < extra <= LONGEST_EFFORT_PROMPT and not _models_like(memory, context)
 
 
