@@ -70,11 +70,11 @@ async def test_a_target_is_enrolled_after_its_cost_is_accepted(tmp_path):
 
     async with Provider() as provider:
         target = {"name": "own", "model": UNLISTED, "price": {"input": 0, "output": 100}}
-        settings = {"upstreams": {"main": {"url": provider.url}}, "targets": [target]}
+        settings = {"upstreams": {"main": {"url": provider.url}}, "targets": [target], "currency": "USD"}
         config.write_text(json.dumps(settings | {"data_dir": "data", "bank": {"source": REFERENCE}}))
 
         declined = await asyncio.to_thread(run, *enroll, stdin="n\n")
-        assert "12 probes and 10,800 to 73,800 tokens, which is 0.78 to 7.08" in declined.stderr
+        assert "12 probes and 10,800 to 73,800 tokens, which is 0.78 to 7.08 USD" in declined.stderr
         assert (declined.returncode, len(provider.received)) == (1, 0)
 
         accepted = await asyncio.to_thread(run, *enroll, stdin="y\n")

@@ -9,7 +9,8 @@ import typer
 from msgspec.structs import replace
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from servedby.audit.costs import REASONED_PROBE, TERSE_PROBE
+from servedby.audit.budget import expected_cost
+from servedby.audit.costs import REASONED_PROBE, TERSE_PROBE, describe
 from servedby.bank.bank import Bank
 from servedby.bank.loader import check_source
 from servedby.bank.names import Resolution
@@ -20,7 +21,7 @@ from servedby.cli.shared.bank import BankOption, DataDirOption, choose_bank, ope
 from servedby.cli.shared.connection import ConnectionFlags, choose_target, connect
 from servedby.cli.shared.terminal import err, out, print_note, print_result, warn
 from servedby.config.loading import load_config
-from servedby.config.schema import MOST_PARALLEL, BankSettings, Price
+from servedby.config.schema import MOST_PARALLEL, BankSettings, Target
 from servedby.errors import UserError
 from servedby.probes.result import Limits
 from servedby.probes.sender import Sender, load_system_prompt
@@ -70,7 +71,9 @@ def enroll(
     identity = _identity(bank, bank_id or _default_id(bank, sender.settings.model, expect), family)
     enrolment = Enrolment(sender, identity, answers, bank.wordings if bank else (), folder)
 
-    _print_plan(enrolment, identity, bank, target.price if target else None)
+    priced = target or Target(model=request.model)
+    costs = [expected_cost(priced, size) * enrolment.missing for size in (TERSE_PROBE, REASONED_PROBE)]
+    _print_plan(enrolment, identity, bank, describe(costs, config.currency if config else None))
     if enrolment.missing and not yes:
         typer.confirm("Send them?", abort=True, err=True)
 
@@ -128,19 +131,13 @@ def _identity(bank: Bank | None, bank_id: str, family: str | None) -> BatchModel
         raise UserError("--id and --family must each be 1 to 200 printable characters") from None
 
 
-def _print_plan(enrolment: Enrolment, model: BatchModel, bank: Bank | None, price: Price | None) -> None:
+def _print_plan(enrolment: Enrolment, model: BatchModel, bank: Bank | None, cost: str) -> None:
     role = "more answers for" if bank and model.id in bank.entries else "a new model,"
     lines = [f"Enrolling {role} {model.id}, in the family {model.family}."]
     if enrolment.collected:
         lines.append(f"Resuming: {enrolment.collected} answers are already saved.")
 
-    count, sizes = enrolment.missing, (TERSE_PROBE, REASONED_PROBE)
-    least, most = (count * (size.input_tokens + size.output_tokens) for size in sizes)
-    cost = f"Estimated cost: {count} probes and {least:,.0f} to {most:,.0f} tokens"
-    if price:
-        least, most = (count * price.of(size.input_tokens, size.output_tokens) for size in sizes)
-        cost += f", which is {least:,.2f} to {most:,.2f} in money"
-    lines.append(f"{cost}, depending on how long the model reasons.")
+    lines.append(f"Estimated cost: {cost}, depending on how long the model reasons.")
     lines.append(f"Up to {enrolment.spare} more probes replace any that fail. No budget is charged.")
 
     print_note("\n".join(lines))

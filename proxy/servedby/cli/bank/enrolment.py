@@ -66,6 +66,7 @@ class Enrolment:
         self._batch = replace(
             self._enrolled.read_draft(self._draft) or _new_batch(sender, model), model=model
         )
+        self._seen = sift([answer.numbers for answer in reference_answers([self._batch])], b"").seen
 
     @property
     def collected(self) -> int:
@@ -134,12 +135,13 @@ class Enrolment:
         if not result.accepted:
             return result.detail or result.outcome
 
-        earlier = [answer.numbers for answer in reference_answers([self._batch])]
-        if len(earlier) in sift([*earlier, result.numbers], b"").repeated:
+        sifted = sift([result.numbers], self._seen)
+        if sifted.repeated:
             return "the same list again, which is a sign of caching"
         if is_skewed(result.numbers):
             return "only high numbers, which is a sign of a hidden prompt"
 
+        self._seen = sifted.seen
         samples = (*self._batch.samples, _sample(self._batch, environment, result, self._sender.settings))
         reported = sorted({sample.response_model for sample in samples if sample.response_model})
         self._batch = replace(
