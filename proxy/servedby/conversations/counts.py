@@ -31,6 +31,8 @@ class Billed(Struct, frozen=True, array_like=True, gc=False):
     @property
     def excess(self) -> int:
         """How far it lies outside its bounds. Below them, that is negative."""
+        if self.least <= self.tokens <= self.most:
+            return 0
         return max(self.tokens - self.most, 0) + min(self.tokens - self.least, 0)
 
     @property
@@ -40,7 +42,7 @@ class Billed(Struct, frozen=True, array_like=True, gc=False):
     @property
     def is_cut(self) -> bool:
         """A count that is only a little low was made by another tokenizer."""
-        return -self.excess > max(_SHORTFALL * self.least, FEWEST_MISSING)
+        return self.tokens < self.least and -self.excess > max(_SHORTFALL * self.least, FEWEST_MISSING)
 
 
 class Growth(Struct, frozen=True, array_like=True, gc=False):

@@ -15,7 +15,7 @@ _SIZES = ("under 8,000", "8,000 to 32,000", "32,000 to 100,000", "over 100,000")
 _SUB_AGENT_HEADERS = ("x-claude-code-agent-id", "x-openai-subagent")
 
 
-class RequestKind(Struct, frozen=True, order=True, omit_defaults=True):
+class RequestKind(Struct, frozen=True, order=True, omit_defaults=True, cache_hash=True):
     """It is stored. `str(kind)` gives it in words, such as "requests of under 8,000 tokens with tools"."""
 
     api: Api = Api.CHAT

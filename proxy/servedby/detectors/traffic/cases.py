@@ -45,7 +45,7 @@ class OpenCase:
 
     @property
     def is_raised_for_all(self) -> bool:
-        return self.is_building and self._shares.shares[ALL].raised
+        return ALL in self._shares.shares and self._shares.shares[ALL].raised
 
     def stored(self) -> Case:
         return Case(self._shares.shares, self.rows, self.total, self._claimed)
@@ -57,7 +57,7 @@ class OpenCase:
 
     def note_ordinary(self, groups: Iterable[str]) -> None:
         """When the finding for all requests ends, so do those for groups whose requests may be rare."""
-        if self.has_odd:
+        if self._shares.shares:
             was_raised = self.is_raised_for_all
             self._shares.note_ordinary(groups)
             if was_raised and not self.is_raised_for_all:
@@ -85,8 +85,8 @@ class OpenCase:
         return new
 
     def _forget_if_over(self) -> None:
-        if not self.has_odd:
-            self.rows, self.total, self._claimed = (), Disputed(), Disputed()
+        if not self._shares.shares:
+            self.rows, self.total, self._claimed = (), _NOTHING, _NOTHING
 
 
 def sum_of(parts: Iterable[Disputed]) -> Disputed:

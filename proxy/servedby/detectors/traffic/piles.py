@@ -33,10 +33,13 @@ class Pile(Struct, frozen=True, omit_defaults=True):
 
         # The same request may well get the same reply every time, so it counts once.
         new = (count, request)
-        latest = (*(each for each in self.latest if each != new), new)[-KEPT:]
+        others = [each for each in self.latest if each != new] if new in self.latest else self.latest
+        latest = (*others, new)[-KEPT:]
         counts = [each for each, _ in latest]
         if counts.count(self.limit) >= REQUESTS_TO_STAND:
             return type(self)(latest, self.limit)
+        if len(counts) - len(set(counts)) < REQUESTS_TO_RAISE - 1:  # Too few repeat, as nearly always.
+            return type(self)(latest)
 
         value, requests = Counter(counts).most_common(1)[0]
         above = sum(each > value for each in counts[counts.index(value) :])

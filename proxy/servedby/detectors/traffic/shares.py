@@ -14,10 +14,11 @@ from servedby.conversations.kind import RequestKind
 from servedby.detectors.base import Context
 from servedby.detectors.window import Labels
 from servedby.fingerprint.statistics import cusum
+from servedby.units import DAY
 
 ENOUGH = 10
 SUSPECT_SCORE = 1.1  # Two odd requests close together.
-STALE_SECONDS = 3 * 24 * 3600  # A finding ends after three days with no new case.
+STALE_SECONDS = 3 * DAY  # A finding ends after three days with no new case.
 
 # A ticket ends after this many ordinary requests, and as many times the usual gap between odd ones. If the
 # cause were still there, such a run would have a chance of about one in 20,000.
@@ -61,10 +62,13 @@ class OddShares:
         self, stored: dict[str, OddShare], context: Context, tolerated: float, enough: float = ENOUGH
     ) -> None:
         """A share of odd requests below ``tolerated`` does not build up. ``enough`` in a row raise it."""
-        at = context.at
-        self.shares = {group: each for group, each in stored.items() if at - each.odd_at < STALE_SECONDS}
-        self._at = at
-        self._enough = min(enough, context.policy.highest_line or enough)
+        self._at = at = context.at
+        self.shares = {}
+        for group, each in stored.items():
+            if at - each.odd_at < STALE_SECONDS:
+                self.shares[group] = each
+        line = context.policy.highest_line
+        self._enough = line if line and line < enough else enough
         self._drift = tolerated / (1 - tolerated)
 
     def note_odd(self, groups: Iterable[str], subject: str = "", example: str = "") -> None:
@@ -83,11 +87,12 @@ class OddShares:
             )
 
     def note_ordinary(self, groups: Iterable[str]) -> None:
-        for group in groups:
+        for group in groups if self.shares else ():
             if share := self.shares.get(group):
                 share = replace(share, score=cusum(share.score, -self._drift), ordinary=share.ordinary + 1)
-                has_ended = share.ordinary >= ORDINARY_RUN * (1 + share.seen / share.odd)
-                if has_ended or not (share.score or share.raised):
+                is_long_run = share.ordinary >= ORDINARY_RUN * (1 + share.seen / share.odd)
+                has_ended = is_long_run if share.raised else not share.score
+                if has_ended:
                     del self.shares[group]
                 else:
                     self.shares[group] = share
@@ -99,6 +104,8 @@ class OddShares:
 
     def finding(self) -> tuple[OddShare, str] | None:
         """The raised share that explains the most, and words such as "12 of 14 sampled requests"."""
+        if not self.shares:
+            return None
         raised = [(group, each) for group, each in self.shares.items() if each.raised and not each.accepted]
         if not raised:
             return None

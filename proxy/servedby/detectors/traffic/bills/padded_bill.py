@@ -11,7 +11,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from servedby.conversations.bounds import UNBOUNDED_TOKENS
-from servedby.conversations.counts import Billed, Counts
+from servedby.conversations.counts import Billed, Counts, Style
 from servedby.conversations.families import family_of
 from servedby.detectors.alert import Proof
 from servedby.detectors.base import Accepted, Answer, Context, Detector, Disputed, Finding, Observation, Topic
@@ -80,6 +80,9 @@ class Past(Struct, frozen=True, array_like=True):
 
     ratio: float = 0.0  # 0 until it is known.
     block: tuple[float, ...] = ()
+
+
+_PAST_NAMES = {(cause, style): f"{_FINER[cause]} {style.name.lower()}" for cause in _FINER for style in Style}
 
 
 class BillMemory(Struct, frozen=True, omit_defaults=True):
@@ -243,11 +246,13 @@ class _Bills:
 
         # Hosts add anything from none of the framing to all of it.
         framing = billed.framing // 2
-        ratio, key = (billed.tokens - framing) / billed.text, f"{_FINER[cause]} {billed.style.name.lower()}"
+        ratio, key = (billed.tokens - framing) / billed.text, _PAST_NAMES[cause, billed.style]
         past = self._pasts.get(key, Past())
         if past.ratio:
             most = round(RISE * past.ratio * billed.text) + framing
-            example = f"the latest {ratio:.2f} times our count, where it used to be {past.ratio:.2f}"
+            example = ""
+            if billed.tokens > most:
+                example = f"the latest {ratio:.2f} times our count, where it used to be {past.ratio:.2f}"
             self._judge(cause, groups, sample, billed, most, example)
 
         block = (*past.block, round(ratio, 3))

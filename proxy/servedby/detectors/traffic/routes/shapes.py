@@ -14,6 +14,7 @@ from servedby.detectors.alert import Alert
 from servedby.detectors.base import Context
 from servedby.detectors.traffic.shares import ORDINARY_RUN, STALE_SECONDS
 from servedby.dialects.shape import Shape
+from servedby.units import DAY
 
 LEAD_TO_RAISE = 15  # A reply of the leading shape adds one to its lead,
 OTHER_SHAPE_COST = 2  # and any other takes this off.
@@ -24,7 +25,7 @@ MOST_PROBES_ASKED = 24  # Probes that report no usage may never settle it.
 
 # Where probes use another dialect, there is only the traffic's own past to compare with.
 REPLIES_TO_SETTLE = 50
-NEW_FOR_SECONDS = 7 * 24 * 3600
+NEW_FOR_SECONDS = 7 * DAY
 
 MOST_SHAPES = 12
 ID_LENGTH_SLACK = 2  # One host's ids differ by that much.
@@ -117,12 +118,13 @@ class Shapes:
         has_taken_over = False
         for group in groups:
             before = self.leaders.get(group) or Leader(known.shape)
-            if before.shape != known.shape and before.lead > OTHER_SHAPE_COST:
-                self.leaders[group] = replace(before, lead=before.lead - OTHER_SHAPE_COST)
-                continue
+            if before.shape != known.shape:
+                if before.lead > OTHER_SHAPE_COST:
+                    self.leaders[group] = replace(before, lead=before.lead - OTHER_SHAPE_COST)
+                    continue
+                before = Leader(known.shape)
 
-            before = before if before.shape == known.shape else Leader(known.shape)
-            lead = min(before.lead + gain, LEAD_TO_RAISE)
+            lead = before.lead + gain if before.lead < LEAD_TO_RAISE else LEAD_TO_RAISE
             leads = before.leads or lead == LEAD_TO_RAISE
             self.leaders[group] = Leader(known.shape, self._context.at, lead, before.replies + 1, leads)
             has_taken_over |= leads and not before.leads and self._is_new(known) and not known.was_probed
@@ -167,9 +169,10 @@ class Shapes:
         return self._context.alert(f"{summary}: {difference}.", after=known.shape)
 
     def _recognise(self, shape: Shape) -> KnownShape:
-        alike = (each for each in self.known if self._is_alike(shape, each))
-        if key := shape if shape in self.known else next(alike, None):
-            known = self.known.pop(key)
+        if shape in self.known:
+            known = self.known.pop(shape)
+        elif alike := [each for each in self.known if self._is_alike(shape, each)]:
+            known = self.known.pop(alike[0])
         else:
             earlier = sum(each.replies for each in self.known.values() if each.shape.api is shape.api)
             known = KnownShape(
@@ -203,13 +206,12 @@ class Shapes:
 
     def _leading(self) -> list[tuple[str, Leader, KnownShape]]:
         """A group with few requests keeps its leader long after that shape has gone, so that is checked."""
-        leaders = (
-            (group, each, self.known.get(each.shape)) for group, each in self.leaders.items() if each.leads
-        )
         return [
             (group, leader, known)
-            for group, leader, known in leaders
-            if known and known.absent < ORDINARY_RUN * (1 + known.gap)
+            for group, leader in self.leaders.items()
+            if leader.leads
+            and (known := self.known.get(leader.shape))
+            and known.absent < ORDINARY_RUN * (1 + known.gap)
         ]
 
     def _is_comparable(self, known: KnownShape) -> bool:
