@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from servedby.audit.jobs.base import Job, Plan
 from servedby.audit.jobs.table import JOBS
@@ -154,6 +155,22 @@ async def test_a_baseline_keeps_the_banks_effort_that_it_began_with(tmp_path, pr
         await rig.app.reload()
         await rig.next_round()
         assert efforts() == {"low", "medium"}
+
+
+@pytest.mark.parametrize("status", [200, 500])
+async def test_an_effort_that_is_refused_by_name_is_left_out_under_any_status(
+    tmp_path, provider, monkeypatch, aiohttp_raw_server, status
+):
+    async def relay(request):
+        if "reasoning_effort" in await request.json():
+            return web.json_response({"error": {"message": "unknown field reasoning_effort"}}, status=status)
+        return web.Response(body=provider.respond(request.path, request.headers, await request.read()))
+
+    monkeypatch.setattr(BankIndex, "probe_effort", lambda *_: "low")
+    server = await aiohttp_raw_server(relay)
+    async with Rig(tmp_path, hourly(tmp_path, str(server.make_url("/v1")))) as rig:
+        await rig.settle()
+        assert (await rig.target())["verdict"]["identity"] == "match"
 
 
 async def test_an_effort_that_the_upstream_refuses_is_left_out_but_ends_no_baseline(

@@ -1,5 +1,6 @@
 """The round: a few number lists, which give the model's fingerprint. Every target has this job."""
 
+import re
 from collections.abc import Sequence
 from http import HTTPStatus
 
@@ -29,6 +30,7 @@ PROBES_AN_INTERVAL = 1.1
 _READ_TO_THE_END = (Trigger.CONFIRMATION, Trigger.TRAFFIC, Trigger.WATCH)
 
 _BAD_REQUEST = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
+_NAMES_EFFORT = re.compile("effort|thinking", re.IGNORECASE)
 
 
 class RoundJob(Job):
@@ -158,10 +160,15 @@ class RoundJob(Job):
                 reference_round=self._reference_round,
                 round_seconds=min(max(seconds, 0), longest),
             )
-        elif self._setup != self._monitor.setup and any(probe.status in _BAD_REQUEST for probe in results):
-            # An error need not name its cause, so rounds go with and without the bank's effort in turn. An
-            # upstream must not be able to end a baseline in this way, so it holds only for a new one.
+        elif self._setup != self._monitor.setup and any(map(_may_refuse_effort, results)):
+            # An error need not name its cause, so rounds go with and without the bank's effort in turn. This
+            # applies only before a baseline exists, or an upstream could end one by answering with errors.
             state.update(effort_is_refused=chosen is not None)
+
+
+def _may_refuse_effort(probe: ProbeResult) -> bool:
+    """Some relays report a field that they don't know as a server error, or under HTTP 200."""
+    return probe.status in _BAD_REQUEST or bool(_NAMES_EFFORT.search(probe.detail))
 
 
 def _unmatched_reference_probes(state: LockedTarget) -> tuple[int | None, tuple[ProbeResult, ...]]:
