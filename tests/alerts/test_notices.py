@@ -112,6 +112,12 @@ async def test_a_page_about_traffic_says_that_the_probes_differ(replica, webhook
     ]
 
 
+async def test_a_page_about_signatures_does_not_clear_the_probes(replica, webhook):
+    await replica.raises(page("signature"))
+
+    assert webhook.titles() == ["[servedby page] flagship: the replies are signed by another model"]
+
+
 @pytest.mark.parametrize(
     ("guard", "is_confirmed", "words"),
     [

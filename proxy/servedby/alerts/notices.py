@@ -11,6 +11,11 @@ from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import Topic
 from servedby.probes.remedies import remedy
 
+_TRAFFIC_PAGES = {
+    "follow_up": "apps' traffic gets another model than the probes",
+    "signature": "the replies are signed by another model",
+}
+
 _GUARD_DOES = {
     OnMismatch.HEADER: "marks the replies to this model's requests (header)",
     OnMismatch.BLOCK: "refuses this model's requests (block)",
@@ -31,7 +36,7 @@ def notice_of(group: AlertGroup, admin_url: str, view: TargetView | None = None)
         subject = subject.capitalize()
     else:
         if first.severity is Severity.PAGE and group.topic is Topic.TRAFFIC:
-            subject = "apps' traffic gets another model than the probes"
+            subject = _TRAFFIC_PAGES.get(first.kind, subject)
         subject, link = f"{view.target.name}: {subject}", target_url(admin_url, view.target.name)
         lines += [_spell(view) if not group.kind else "", _guard(view, first.severity)]
 
