@@ -32,6 +32,10 @@ FRESH_AT_LEAST = 10.0
 
 FAILING_AFTER_ROUNDS = 4  # Retries come quickly, so fewer failures may be just a few bad minutes.
 
+# Follow-ups that have spent the budget free it again within a day, which is four intervals by default. That
+# wait raises no ticket.
+BUDGET_WAIT_INTERVALS = 5
+
 
 class Gap(StrEnum):
     """The kinds of alert that say why a target is not being audited."""
@@ -297,8 +301,7 @@ class TargetView(msgspec.Struct, frozen=True):
         if settings is None:
             return None
 
-        # A budget that now and then delays a follow-up is no trouble for as long as the verdict stays fresh.
-        intervals = 1 + JITTER if job.was_sent else FRESH_INTERVALS
+        intervals = 1 + JITTER if job.was_sent else BUDGET_WAIT_INTERVALS
         is_overdue = abs(self.now - (job.answered_at or 0)) > intervals * settings.interval
         summary = checked.trouble if checked else ""
         if job.failure and (summary or (job.failures >= FAILING_AFTER_ROUNDS and is_overdue)):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from servedby.audit.journal import TrafficWindow
 from servedby.audit.status import TargetView
 from servedby.audit.status_writer import LockedTarget, StatusWriter
-from servedby.detectors.traffic.replies.broken_tool_calls import has_mistakes, peer_rates
+from servedby.detectors.traffic.replies.mistakes import has_mistakes, peer_rates
 from servedby.detectors.window import Window
 from servedby.dialects.model_names import names_agree
 from servedby.token_bucket import TokenBucket

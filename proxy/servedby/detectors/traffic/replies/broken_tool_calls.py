@@ -11,8 +11,6 @@ from servedby.detectors.alert import Alert, Proof
 from servedby.detectors.base import Accepted, Context, Detector, Finding, Observation, Topic
 from servedby.detectors.traffic.cases import Case, OpenCase
 from servedby.detectors.traffic.replies import mistakes
-from servedby.detectors.traffic.replies.mistakes import has_mistakes as has_mistakes
-from servedby.detectors.traffic.replies.mistakes import peer_rates as peer_rates
 from servedby.detectors.traffic.replies.past import faded
 from servedby.detectors.traffic.shares import STALE_SECONDS, groups_of, suspicion_in
 from servedby.detectors.window import Labels, Sample, Window
