@@ -1,5 +1,6 @@
 """A model's name without the parts that resellers and APIs add, which change no model."""
 
+import functools
 import re
 
 import msgspec
@@ -33,7 +34,12 @@ class ModelName(msgspec.Struct, frozen=True):
 
     @classmethod
     def parse(cls, name: str) -> "ModelName":
-        text = _TAGS.sub("", name[:LONGEST_NAME].lower()).strip()
+        return cls._parse(name[:LONGEST_NAME])
+
+    @classmethod
+    @functools.lru_cache(maxsize=1024)  # Detectors read the same few names at every step.
+    def _parse(cls, name: str) -> "ModelName":
+        text = _TAGS.sub("", name.lower()).strip()
         text = _SEPARATORS.sub("-", _ROUTING.sub("", _VENDOR.sub("", text)))
 
         date, modes = "", list[str]()

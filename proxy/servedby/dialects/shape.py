@@ -20,7 +20,7 @@ _OCCASIONAL_FIELDS = frozenset(
 )
 
 
-class Shape(msgspec.Struct, frozen=True, order=True):
+class Shape(msgspec.Struct, frozen=True, order=True, cache_hash=True):
     api: Api
     stream: bool
     id_prefix: str = ""  # Such as `chatcmpl-` or `msg_bdrk_`.

@@ -10,12 +10,13 @@ from servedby.dialects.base import Api
 from servedby.totals import Totals
 from servedby.traffic.outcomes import RequestOutcome
 from servedby.traffic.tally import OTHER_MODELS, Tally
+from servedby.units import DAY
 
 # For each upstream, apart from its targets' models, which are always named.
 MOST_MODELS = 100
 LONGEST_MODEL = 100
 
-FOREIGN_KEY_SECONDS = 24 * 3600  # How long the warning outlasts the last request with another key.
+FOREIGN_KEY_SECONDS = DAY  # How long the warning outlasts the last request with another key.
 
 
 class Unaudited(msgspec.Struct, frozen=True):

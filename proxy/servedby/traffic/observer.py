@@ -24,6 +24,7 @@ from servedby.traffic.faults import log_fault
 from servedby.traffic.inflate import CORRUPT, inflater
 from servedby.traffic.memory import Memory
 from servedby.traffic.outcomes import RequestOutcome
+from servedby.units import BYTES_A_TOKEN
 
 MOST_KEPT_BYTES = 4 * MIB  # A whole JSON reply, the end of a stream, or what one piece inflates to.
 MOST_STREAM_BYTES = 128 * MIB  # Several times the longest reply that a model can write.
@@ -34,7 +35,6 @@ _KEPT_LINES = 24  # At least eight events.
 _START_STEP = 512  # About two events, so that little is parsed past the first token.
 _TRIM_STEP = 8 * KIB
 _SAMPLE_BYTES = 2 * KIB  # About eight events.
-_CHARACTERS_A_TOKEN = 4
 
 _STREAM_STARTS = (b":", b"data:", b"event:", b"id:", b"retry:")
 _LONGEST_START = max(map(len, _STREAM_STARTS))
@@ -107,7 +107,7 @@ class Observer:
         size = self.reply.output_size
         if sampled := self._sample and read_reply(DIALECTS[self.reply.api], self._sample).output_size:
             size = sampled * self._length // len(self._sample)
-        return math.ceil(size / _CHARACTERS_A_TOKEN)
+        return math.ceil(size / BYTES_A_TOKEN)
 
     def feed(self, chunk: bytes) -> None:
         if self._inflate is None or not chunk:

@@ -26,12 +26,13 @@ from servedby.traffic.ledger import Ledger
 from servedby.traffic.memory import Memory
 from servedby.traffic.observer import Observer, observer_for
 from servedby.traffic.outcomes import RequestOutcome, Route
-from servedby.traffic.sampling.measure import BYTES_A_TOKEN, Measurement, Measurer, Recorded, without_keys
+from servedby.traffic.sampling.measure import Measurement, Measurer, Recorded, without_keys
 from servedby.traffic.sampling.pins import pin_of, takers
 from servedby.traffic.sampling.recent import RecentRequests
 from servedby.traffic.sampling.sampler import Sampler
 from servedby.traffic.sampling.worker import Worker
 from servedby.traffic.tally import Tally
+from servedby.units import BYTES_A_TOKEN
 
 log = structlog.get_logger()
 

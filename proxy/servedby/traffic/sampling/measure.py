@@ -28,8 +28,7 @@ from servedby.dialects.usage import NO_USAGE
 from servedby.replies.check import check_reply
 from servedby.replies.result import ReplyCheck
 from servedby.traffic.sampling.pins import Pin, pin_of
-
-BYTES_A_TOKEN = 4  # For an estimate, where the text can't be counted.
+from servedby.units import BYTES_A_TOKEN
 
 _SETTING = re.compile(r"[a-zA-Z_]{1,24}|-?\d{1,7}")
 _REQUEST_ID = re.compile(r"[\w.:=+/-]{1,80}", re.ASCII)
