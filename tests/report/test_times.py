@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from servedby.config.values import parse_time
 from servedby.report import sentences
-from servedby.report.times import HOUR, Times
+from servedby.report.times import Times
+from servedby.units import HOUR
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC).timestamp()
 NOW = NOON + 2 * HOUR

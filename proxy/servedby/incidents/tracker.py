@@ -20,9 +20,10 @@ from servedby.fingerprint.drift import LONGEST, DriftState
 from servedby.fingerprint.identity import IdentityState
 from servedby.incidents.spell import DRIFT, FOLLOW_UPS, IDENTITY, Ending, Spell
 from servedby.incidents.trail import Trail
+from servedby.units import DAY
 
-SAME_INCIDENT_WITHIN = 86_400
-RECENT_FOR = 7 * 86_400  # How long the overview shows an incident that is over.
+SAME_INCIDENT_WITHIN = DAY
+RECENT_FOR = 7 * DAY  # How long the overview shows an incident that is over.
 MOST_TRAILS = 40  # Follow-ups have one trail for each kind of request.
 CLOCK_TOLERANCE = 5.0  # Replicas' clocks differ a little.
 

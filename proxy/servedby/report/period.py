@@ -23,8 +23,9 @@ from servedby.report.documents import (
     TimeSplit,
 )
 from servedby.report.statement import Books
-from servedby.report.times import DAY, Times
+from servedby.report.times import Times
 from servedby.store import journal, spans, targets
+from servedby.units import DAY
 
 
 def removed_targets(connection: Connection, configured: Sequence[str], now: float) -> list[TargetView]:

@@ -12,7 +12,7 @@ from servedby.report.documents import (
     StatementLine,
     TargetReport,
 )
-from servedby.report.times import HOUR
+from servedby.units import HOUR
 from servedby.web.markup import amount, counted, moment, money, roughly
 
 # An hour of the day is busy if it has this share of the worst hour's wrong time. It is below a half, because

@@ -11,8 +11,9 @@ from servedby.incidents.documents import Incident, IncidentDay, Range
 from servedby.report.documents import Disputes, Item, Service, Statement, StatementLine
 from servedby.store import charges, traffic
 from servedby.store.charges import Kind
-from servedby.store.traffic import DAY, Product
+from servedby.store.traffic import Product
 from servedby.totals import Totals
+from servedby.units import DAY
 from servedby.web.markup import moment
 
 _Priced = list[tuple[Price | None, Totals]]

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Self
 
-Interval = tuple[float, float]
+from servedby.units import DAY, HOUR
 
-HOUR = 3600
-DAY = 24 * HOUR
+Interval = tuple[float, float]
 
 
 class Times:

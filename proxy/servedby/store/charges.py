@@ -8,8 +8,9 @@ from sqlalchemy import Connection, select
 from servedby.config.schema import Price, Target
 from servedby.store.statements import accumulate
 from servedby.store.tables import charges
-from servedby.store.traffic import DAY, price_text, read_price
+from servedby.store.traffic import price_text, read_price
 from servedby.totals import Totals
+from servedby.units import DAY
 
 _COUNTS = [each.name for each in charges.c if not each.primary_key]
 

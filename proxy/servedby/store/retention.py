@@ -7,12 +7,12 @@ from servedby.store.database import Database
 from servedby.store.journal import SEGMENT_LENGTH, first_position, last_position, positions, round_before
 from servedby.store.spells import carried_traffic
 from servedby.store.spending import MINUTES_A_DAY
-from servedby.store.traffic import DAY
+from servedby.units import DAY
 
 SEGMENTS_AT_ONCE = 20  # Keeps each transaction short, so that rounds can be recorded in between.
 
 # Records newer than this may come from a start on the same wrong clock. Less if `retention` is short.
-RECENT_SECONDS = 86_400
+RECENT_SECONDS = DAY
 
 
 async def prune(database: Database, now: float, retention: float, started_at: float) -> None:

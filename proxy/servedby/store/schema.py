@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from alembic import command, config, script
-from alembic.migration import MigrationContext
 from sqlalchemy import Connection
 
 from servedby.errors import UserError
@@ -13,6 +11,10 @@ MIGRATIONS = Path(__file__).parent / "migrations"
 
 
 def is_current(connection: Connection, name: str = "the database") -> bool:
+    # Alembic takes a tenth of a second to import, and many commands open no database.
+    from alembic import script
+    from alembic.migration import MigrationContext
+
     revision = MigrationContext.configure(connection).get_current_revision()
     newest_first = [each.revision for each in script.ScriptDirectory(MIGRATIONS).walk_revisions()]
     if revision not in (None, *newest_first):
@@ -25,6 +27,8 @@ def is_current(connection: Connection, name: str = "the database") -> bool:
 
 def upgrade(connection: Connection) -> None:
     """Migrate inside the caller's transaction, so that a crash leaves the old schema or the new."""
+    from alembic import command, config
+
     serialise(connection, "schema")
     settings = config.Config(attributes={"connection": connection})
     settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))

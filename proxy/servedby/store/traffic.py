@@ -14,9 +14,9 @@ from servedby.config.schema import Price, Target
 from servedby.store.statements import encode, insert_into, serialise
 from servedby.store.tables import traffic
 from servedby.totals import Totals
+from servedby.units import DAY, HOUR
 
-LONGEST_SLICE = 3600
-DAY = 86_400
+LONGEST_SLICE = HOUR
 
 Product = tuple[str, str]  # An upstream and a model.
 
