@@ -1,3 +1,4 @@
+import base64
 import html
 import json
 from urllib.parse import quote
@@ -42,8 +43,21 @@ def test_a_quoted_key_is_hidden_wherever_the_reply_is_cut(form):
         assert (len(result), set(hidden.removeprefix("sk-proj-"))) == (len(text), {"*"})
 
 
+@pytest.mark.parametrize("header", ["", "Bearer ", "x-api-key: ", "Authorization: Bearer "])
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.urlsafe_b64encode])
+@pytest.mark.parametrize("length", [None, -16])
+def test_a_key_in_an_echoed_header_in_base64_is_hidden_whole_or_cut_short(header, encode, length):
+    text = b'{"echo": "%b"}' % encode(f"{header}{KEY}\r\n".encode())[:length]
+
+    for cut in range(len(text)):
+        echo = json.loads(scrubbed(text[:cut], text[cut:]))["echo"]
+        left = base64.urlsafe_b64decode(echo.replace("*", "A"))
+        assert not any(KEY[at : at + 2].encode() in left[len(header) :] for at in range(len(KEY) - 1))
+
+
 def test_an_answer_that_only_resembles_the_key_is_unchanged():
-    text = b"Set **KEY** to sk-proj-... or sk-proj-xxxxxxxx, as in sk-proj-****abcd. ## Zq7"
+    text = b"Set **KEY** to sk-proj-... or sk-proj-xxxxxxxx, as in sk-proj-****abcd. ## Zq7 "
+    text += base64.b64encode(b"sk-proj-abcd1234")
 
     assert scrubbed(text) == text
 

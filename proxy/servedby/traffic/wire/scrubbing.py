@@ -3,7 +3,9 @@
 Each byte of the key becomes a star, so a reply keeps its length and stays valid JSON.
 """
 
+import base64
 import functools
+import math
 import re
 from collections.abc import Iterable, Iterator
 
@@ -90,29 +92,13 @@ class _Key:
         self._key = key
         self._public = public.end() if public else 0
         self._whole = re.compile(b"".join(map(_in_any_escape, key)))
+        self._forms = [(key, self._public), *_in_base64(key, self._public)]
 
     def spans_in(self, text: bytes) -> Spans:
         yield from (found.span() for found in self._whole.finditer(text))
-        yield from self._parts(text)
+        for form, public in self._forms:
+            yield from _parts(form, public, text)
         yield from self._masked(text)
-
-    def _parts(self, text: bytes) -> Spans:
-        """The key's start and any long part of it, such as a server leaves when it cuts its message short."""
-        key = self._key
-        blocks = [(at, key[at : at + _BLOCK]) for at in range(self._public, len(key) - _BLOCK + 1, _BLOCK)]
-        opening = key[: max(self._public + FEWEST_SHOWN, _BLOCK + 1)]
-        for place, block in (*blocks, (0, opening)):
-            end = 0
-            while (at := text.find(block, end)) >= 0:
-                shift, start, end = place - at, at, at + len(block)
-                while (
-                    start > 0 and start + shift > self._public and text[start - 1] == key[start + shift - 1]
-                ):
-                    start -= 1
-                while end < len(text) and end + shift < len(key) and text[end] == key[end + shift]:
-                    end += 1
-                if end - start >= SHORTEST_PART or block is opening:
-                    yield start + (text[start - 1 : start] == b"\\"), end  # An escape must stay whole.
 
     def _masked(self, text: bytes) -> Spans:
         """The key's start and end around a mask, as in sk-abc...wxyz."""
@@ -130,6 +116,33 @@ class _Key:
 @functools.lru_cache(maxsize=64)  # Compiling the pattern takes milliseconds.
 def _key(key: str) -> _Key:
     return _Key(key.encode())
+
+
+def _parts(key: bytes, public: int, text: bytes) -> Spans:
+    """The key's start and any long part of it, such as a server leaves when it cuts its message short."""
+    blocks = [(at, key[at : at + _BLOCK]) for at in range(public, len(key) - _BLOCK + 1, _BLOCK)]
+    opening = key[: max(public + FEWEST_SHOWN, _BLOCK + 1)]
+    for place, block in (*blocks, (0, opening)):
+        end = 0
+        while (at := text.find(block, end)) >= 0:
+            shift, start, end = place - at, at, at + len(block)
+            while start > 0 and start + shift > public and text[start - 1] == key[start + shift - 1]:
+                start -= 1
+            while end < len(text) and end + shift < len(key) and text[end] == key[end + shift]:
+                end += 1
+            if end - start >= SHORTEST_PART or block is opening:
+                yield start + (text[start - 1 : start] == b"\\"), end  # An escape must stay whole.
+
+
+def _in_base64(key: bytes, public: int) -> Iterator[tuple[bytes, int]]:
+    """Each form that the key can take inside a longer text in base64, with the length of its public start.
+
+    A character at either end may also hold bits of the key's neighbours, so it is left out.
+    """
+    for before in range(3):
+        first, last = math.ceil(before * 4 / 3), (before + len(key)) * 4 // 3
+        if last - first >= SHORTEST_PART:
+            yield base64.b64encode(bytes(before) + key)[first:last], math.ceil(public * 4 / 3)
 
 
 def _word(text: bytes) -> bytes:
