@@ -7,7 +7,7 @@ from servedby.simulator.models import MODELS
 from servedby.store import leases
 from servedby.store.database import Database
 from tests.support.rig import MovableClock, Rig, hourly
-from tests.support.serving import IMPOSTOR
+from tests.support.serving import IMPOSTOR, Served
 from tests.support.waiting import eventually
 
 BLOCK = {"on_mismatch": "block"}
@@ -43,6 +43,20 @@ async def test_a_replica_that_differs_undoes_nothing_says_so_and_takes_over_when
         await first.__aexit__()
         await second.until(lambda target: target["journal_length"] > after["journal_length"])
         assert second.app.statuses.view("flagship").difference is None
+
+
+async def test_a_lone_proxy_neither_blames_nor_obeys_the_one_that_was_killed_before_it(
+    tmp_path, provider, monkeypatch
+):
+    async with Served(tmp_path, hourly(tmp_path, provider.url)) as killed:
+        await killed.until_verdict(identity="match")
+        await killed.kill()
+
+    monkeypatch.setattr(leases, "sweep", lambda *_: set())  # It would end that lease too, but much later.
+    async with Rig(tmp_path, hourly(tmp_path, provider.url, target=BLOCK)) as rig:
+        statuses = rig.app.statuses
+        await eventually(lambda: statuses.status("flagship").settings == statuses.settings["flagship"].digest)
+        assert (await rig.target())["difference"] is None
 
 
 async def test_a_replica_leaves_a_target_alone_while_another_waits_for_its_answer(tmp_path, provider):

@@ -268,6 +268,10 @@ class Scheduler:
 
     async def _renew_leases(self) -> None:
         database, clock, overdue = self._writer.database, self._writer.clock, set[str]()
+        with contextlib.suppress(StoreError):
+            await database.write(leases.release_others, database, self._statuses.replica)
+            self._writer.news.set()
+
         for renewal in itertools.count():
             await asyncio.sleep(leases.RENEW_SECONDS)
             holders = [self._statuses.replica, *(each.holder for each in self._tasks.values() if each.holder)]

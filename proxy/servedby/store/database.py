@@ -62,6 +62,10 @@ class Database:
     async def write(self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kw: P.kwargs) -> T:
         return await self._submit(lambda connection: work(connection, *args, **kw), writes=True)
 
+    def may_be_shared(self) -> bool:
+        """False if it is certain that no other process has it open. Ask inside a write."""
+        return not isinstance(self._backend, SqliteFile) or self._backend.has_other_users()
+
     async def close(self) -> None:
         """Wait a little for running transactions. One that is cut off is lost whole, as in a crash."""
         closing = threading.Thread(target=self._shut_down, daemon=True)
@@ -73,6 +77,8 @@ class Database:
         self._writers.shutdown(cancel_futures=True)
         self._readers.shutdown(cancel_futures=True)
         self._disconnect()
+        if isinstance(self._backend, SqliteFile):
+            self._backend.close()
 
     async def _submit(self, work: Callable[[Connection], T], *, writes: bool, limit: float = 0) -> T:
         threads, limit = self._writers if writes else self._readers, limit or STALL_SECONDS

@@ -52,6 +52,12 @@ def sweep(connection: Connection, now: float, overdue: Collection[str]) -> set[s
     return set(connection.scalars(select(leases.c.name).where(is_overdue)))
 
 
+def release_others(connection: Connection, database: Database, replica: str) -> None:
+    """Where it is certain that the other replicas are dead, their settings need not stay in force."""
+    if not database.may_be_shared():
+        connection.execute(delete(leases).where(_IS_REPLICA, leases.c.holder != replica))
+
+
 def renew(connection: Connection, holders: Collection[str], now: float) -> None:
     connection.execute(update(leases).where(leases.c.holder.in_(holders)).values(until=now + LEASE_SECONDS))
 

@@ -5,7 +5,7 @@ import fcntl
 import sqlite3
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
@@ -30,6 +30,7 @@ class SqliteFile:
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
         self._corruption: tuple[str, object] | None = None  # What was wrong, and the file's signature then.
+        self._users: IO[bytes] | None = None  # Every process that has the database open shares its lock.
 
     def check(self) -> None:
         """Raise CorruptFile for an emptied file, and from the first sign of damage until it is mended."""
@@ -53,6 +54,10 @@ class SqliteFile:
     def connect(self) -> Engine:
         if not self.path.exists():
             self._create()
+        if self._users is None:
+            with contextlib.suppress(OSError):  # A database that can't be written may still be read.
+                self._users = self.path.with_suffix(".users").open("ab")
+                fcntl.flock(self._users, fcntl.LOCK_SH)
 
         engine = create_engine(
             URL.create("sqlite", database=str(self.path)),
@@ -62,6 +67,23 @@ class SqliteFile:
         event.listen(engine, "connect", _use_write_ahead_log)
         event.listen(engine, "begin", _begin)
         return engine
+
+    def has_other_users(self) -> bool:
+        """A lock ends with its process, even a killed one. Ask inside a write, so that no two ask at once."""
+        if self._users is None:
+            return True
+        try:
+            fcntl.flock(self._users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return True
+        finally:
+            fcntl.flock(self._users, fcntl.LOCK_SH)
+        return False
+
+    def close(self) -> None:
+        users, self._users = self._users, None
+        if users is not None:
+            users.close()
 
     def check_version(self) -> None:
         """Refuse a newer version's file. Any other fault is reported later, and does not stop `serve`."""
