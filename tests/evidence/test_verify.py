@@ -1,12 +1,17 @@
+import dataclasses
+import itertools
 import json
 import re
 
 import pytest
 
+from servedby.detectors.table import DETECTORS
 from servedby.errors import UserError
 from tests.evidence.conftest import APP_KEY, APP_PROMPT, HEADER_KEY, Members
+from tests.evidence.test_export import download
 from tests.support import cli
-from tests.support.serving import MODEL, PROBE_KEY
+from tests.support.rig import Rig, hourly
+from tests.support.serving import IMPOSTOR, MODEL, PROBE_KEY
 
 FIRST, SECOND, FIRST_PROBES = "journal/0000000000.json", "journal/0000000004.json", "probes/0000000000.json"
 
@@ -36,6 +41,34 @@ def test_a_short_period_starts_from_a_state_that_is_said_to_be_trusted(archives,
 
     assert result.replay.trusted_states[0] > 0
     assert result.summary.rounds < result.replay.last.position
+
+
+@pytest.mark.parametrize("kind", ["padded_bill", "attribution_changed", "identity_mismatch"])
+async def test_a_fault_that_has_passed_is_named_and_all_else_recomputes(tmp_path, provider, check, kind):
+    detector, calls = DETECTORS[kind], itertools.count(1)
+
+    def sometimes(*arguments):
+        if next(calls) % 4 == 0:
+            raise MemoryError
+        return detector.step(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(DETECTORS, kind, dataclasses.replace(detector, step=sometimes))
+        async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+            await rig.idle()
+            provider.swap(IMPOSTOR)
+            await rig.next_round()
+            members = Members(await download(rig))
+
+    replay = check(members).replay
+    assert (replay.failed.keys(), replay.entries) == ({kind}, replay.last.position + 1)
+    if kind == "padded_bill":
+        result = cli.run("evidence", "verify", str(tmp_path / "evidence.zip"))
+        assert result.returncode == 4 and "padded_bill had failed on" in result.stdout
+
+    members.edit(FIRST, lambda it: it["entries"][-1]["verdict"].update(attribution="another"))
+    with pytest.raises(UserError, match=r"verdict\.attribution is recorded as 'another'"):
+        check(members.reseal())
 
 
 def test_the_archive_holds_requests_ids_and_totals_but_no_key_and_no_apps_text(members):

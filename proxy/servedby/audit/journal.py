@@ -14,7 +14,7 @@ from servedby.audit.schedule import Trigger
 from servedby.bank.bank import Bank
 from servedby.conversations.kind import RequestKind
 from servedby.detectors import monitor
-from servedby.detectors.base import Answer, Context, Policy, ProbeReplies, ProbeReply
+from servedby.detectors.base import Answer, Context, Fault, Policy, ProbeReplies, ProbeReply
 from servedby.detectors.lost_context import Recall
 from servedby.detectors.monitor import MonitorState, Step
 from servedby.detectors.table import DETECTORS
@@ -193,6 +193,7 @@ class Entry(msgspec.Struct, frozen=True):
     events: tuple[Event, ...]
     methods: Methods
     evidence: int | None = None  # How many of its answers were evidence. Version 0.1 did not count them.
+    faults: tuple[Fault, ...] = ()
 
     def point(self) -> Point:
         analysis, verdict = self.analysis, self.verdict
@@ -221,10 +222,15 @@ class RecordedEvent(msgspec.Struct, frozen=True):
 
 
 def apply(
-    state: MonitorState, cause: Cause, at: float, bank: Bank | None, only: frozenset[str] | None = None
+    state: MonitorState,
+    cause: Cause,
+    at: float,
+    bank: Bank | None,
+    only: frozenset[str] | None = None,
+    faults: tuple[Fault, ...] = (),
 ) -> Step:
     scorer, entries = (bank.scorer, bank.entries) if bank else (None, {})
-    return cause.step(state, Context(at, cause.seed, cause.policy, scorer, entries, only))
+    return cause.step(state, Context(at, cause.seed, cause.policy, scorer, entries, only, faults))
 
 
 def entry_of(step: Step, position: int, at: float, cause: Cause, bank: Bank | None) -> Entry:
@@ -235,7 +241,18 @@ def entry_of(step: Step, position: int, at: float, cause: Cause, bank: Bank | No
         analysis = replace(analysis, results=leaders, families=families)
 
     digest, verdict = bank.digest if bank else None, step.state.verdict
-    return Entry(position, at, cause.stored(), digest, analysis, verdict, step.events, METHODS, step.evidence)
+    return Entry(
+        position,
+        at,
+        cause.stored(),
+        digest,
+        analysis,
+        verdict,
+        step.events,
+        METHODS,
+        step.evidence,
+        step.faults,
+    )
 
 
 def decode_entry(text: str | bytes) -> Entry:

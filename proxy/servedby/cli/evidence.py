@@ -55,7 +55,7 @@ def evidence(
 ) -> None:
     """Export a target's evidence from a running proxy, or check an archive offline with `verify FILE`.
 
-    `verify` exits 0 if every verdict recomputes, 1 if not, and 4 if some detectors have changed since.
+    `verify` exits 0 if every verdict recomputes, 1 if not, and 4 if a detector had failed or has changed.
     """
     times = {"since": since, "until": until}
     query = {key: time_parameter(f"--{key}", text) for key, text in times.items() if text is not None}
@@ -108,8 +108,8 @@ def _verify(path: Path) -> None:
     if result.replay is None:
         _explain_other_method(result)
         raise typer.Exit(NOT_RECOMPUTED)
-    if result.replay.skipped or result.replay.changed:
-        _explain_changes(result.replay, result.manifest)
+    if result.replay.skipped or result.replay.changed or result.replay.failed:
+        _explain_gaps(result.replay, result.manifest)
         _describe(result.replay)
         raise typer.Exit(NOT_RECOMPUTED)
 
@@ -143,12 +143,15 @@ def _explain_other_method(result: Verification) -> None:
     )
 
 
-def _explain_changes(replay: Replay, manifest: Manifest) -> None:
-    print_result(
-        f"All {len(manifest.sha256):,} digests match, but some verdicts are from before an upgrade.", "yellow"
-    )
-    if same := sorted(replay.recomputed - replay.changed.keys()):
+def _explain_gaps(replay: Replay, manifest: Manifest) -> None:
+    is_older = replay.changed or replay.skipped
+    gap = "some verdicts are from before an upgrade" if is_older else "a detector had failed in the proxy"
+    print_result(f"All {len(manifest.sha256):,} digests match, but {gap}.", "yellow")
+    if same := sorted(replay.recomputed - replay.changed.keys() - replay.failed.keys()):
         print_result(f"These detectors recompute, and agree: {', '.join(same)}.")
+    for kind, count in sorted(replay.failed.items()):
+        records = counted(count, "journal record")
+        print_result(f"{kind} had failed on {records}, so it has no result there. Its other results agree.")
     if replay.changed:
         records = counted(max(replay.changed.values()), "journal record")
         kinds = _one_line(", ".join(sorted(replay.changed)))

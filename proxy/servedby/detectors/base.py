@@ -152,6 +152,14 @@ class Grade(Struct, frozen=True):
         )
 
 
+class Fault(Struct, frozen=True):
+    """An exception in a detector. It may not happen again, as when memory ran out, so it is journaled."""
+
+    kind: str
+    observation: int  # Which one of its step's observations the detector failed on, from 1.
+    error: str  # The name of the exception's class.
+
+
 class Disputed(Struct, frozen=True, omit_defaults=True):
     """Tokens that an observation has shown to be billed wrongly, and that no earlier finding counted."""
 
@@ -161,7 +169,8 @@ class Disputed(Struct, frozen=True, omit_defaults=True):
     rewritten_tokens: int = 0  # Billed as cache writes, and not as cache reads.
 
 
-@dataclass(frozen=True)
+# These two are not frozen, which would make them slow to build. Each detector gets its own at every step.
+@dataclass(slots=True)
 class Finding(Generic[M]):
     """What a detector makes of an observation. Others may read all of it except the memory."""
 
@@ -188,7 +197,7 @@ class Finding(Generic[M]):
     explains: tuple[str, ...] = ()  # Kinds of alert that have an innocent cause, and so must not page.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Context:
     """All that a step may use besides its memory and the observation. There is no other clock or chance."""
 
@@ -197,7 +206,10 @@ class Context:
     policy: Policy
     scorer: Scorer | None
     entries: Mapping[str, BankEntry] = field(default_factory=dict)  # The bank's, by model.
-    only: frozenset[str] | None = None  # The detectors to run, where not all of them can be recomputed.
+
+    # For a replay: the detectors to run, where not all of them can be, and the faults that were recorded.
+    only: frozenset[str] | None = None
+    faults: tuple[Fault, ...] = ()
 
     # The monitor fills these in for each detector.
     kind: str = ""
@@ -206,7 +218,7 @@ class Context:
 
     def for_detector(self, kind: str, rate: float, verdict: Verdict) -> "Context":
         return Context(
-            self.at, self.seed, self.policy, self.scorer, self.entries, self.only, kind, rate, verdict
+            self.at, self.seed, self.policy, self.scorer, self.entries, None, (), kind, rate, verdict
         )
 
     @property

@@ -5,12 +5,14 @@ verdicts. The monitor reads detectors' findings, and never their memories.
 """
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct, field
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import (
@@ -19,6 +21,7 @@ from servedby.detectors.base import (
     Context,
     Detector,
     Disputed,
+    Fault,
     Finding,
     Grade,
     NewBank,
@@ -75,6 +78,7 @@ class Step(Struct, frozen=True):
     grades: dict[str, Grade] = {}
     disputed: dict[str, Disputed] = {}
     errors: dict[str, Exception] = {}  # The monitor does no I/O, so its caller logs these.
+    faults: tuple[Fault, ...] = ()  # And it journals these.
     findings: dict[str, Finding[Any]] = {}  # The last of each detector that had one.
     fields: frozenset[str] = frozenset()  # Those of the verdict to which a finding gave a value.
 
@@ -178,11 +182,15 @@ class _Run:
         self.verdict = state.verdict
         self.events: list[Event] = []
         self._context = context
+        self._rate = min(context.policy.false_alarm_rate, 1.0)
+        self._observations = 0
 
+        self._memories = asdict(state.memories)
         self._findings: dict[str, Finding[Any]] = {}
         self._grades: dict[str, Grade] = {}
         self._disputed: dict[str, Disputed] = {}
         self._errors: dict[str, Exception] = {}
+        self._faults: list[Fault] = []
         self._fields: set[str] = set()
 
     def update(self, **changes: Any) -> None:
@@ -205,6 +213,7 @@ class _Run:
         """Give an observation to these detectors, and then pass on what they tell the others."""
         # Each observation has a seed of its own.
         self._context = dataclasses.replace(self._context, seed=self._context.seed + 1)
+        self._observations += 1
         earlier, only = self.verdict, self._context.only
         findings = [
             finding
@@ -212,11 +221,12 @@ class _Run:
             if kind in kinds and (only is None or kind in only) and (finding := self._find(detector, seen))
         ]
 
-        explained = {kind for finding in findings for kind in finding.explains}
-        alerts = tuple(_settle(each, earlier.alert(each.kind), explained) for each in self.verdict.alerts)
-        self.verdict = replace(self.verdict, alerts=alerts)
-        if self.verdict.severity is Severity.PAGE:
-            self.verdict = replace(self.verdict, answers_since_page=0)
+        if self.verdict.alerts:
+            explained = {kind for finding in findings for kind in finding.explains}
+            alerts = tuple(_settle(each, earlier.alert(each.kind), explained) for each in self.verdict.alerts)
+            self.verdict = replace(self.verdict, alerts=alerts)
+            if self.verdict.severity is Severity.PAGE:
+                self.verdict = replace(self.verdict, answers_since_page=0)
 
         for finding in findings:
             for told in finding.tells:
@@ -231,14 +241,13 @@ class _Run:
             since_page += 1
 
         # A verdict that a failed detector left behind must go stale.
-        was_judged = self._context.scorer is not None and _ABOUT_THE_MODEL.isdisjoint(self._errors)
+        has_failed = any(fault.kind in _ABOUT_THE_MODEL for fault in self._faults)
+        was_judged = self._context.scorer is not None and not has_failed
         judged_at = at if was_judged else verdict.judged_at
         self.verdict = replace(verdict, answered_at=at, judged_at=judged_at, answers_since_page=since_page)
 
     def finish(self, evidence: int = 0, *, has_reading: bool = False) -> Step:
-        wants = Want(0)
-        for each in self._findings.values():
-            wants |= each.wants
+        wants = functools.reduce(operator.or_, {each.wants for each in self._findings.values()}, Want.NOTHING)
         if Want.PROBE in wants and self.state.credit < DOUBT_COST:
             wants &= ~Want.PROBE
         elif Want.PROBE in wants:
@@ -247,42 +256,46 @@ class _Run:
         scorer, at = self._context.scorer, self._context.at
         analysis = scorer.analyse(list(map(unpack, self.state.latest))) if scorer and has_reading else None
         events = (*self.events, *events_between(self.state.verdict, self.verdict, at, _ABOUT_THE_MODEL))
-        state = replace(self.state, verdict=self.verdict)
-        found = self._grades, self._disputed, self._errors, self._findings, frozenset(self._fields)
-        return Step(state, events, wants, evidence, analysis, *found)
+        state = replace(self.state, memories=Memories(**self._memories), verdict=self.verdict)
+        found = self._grades, self._disputed, self._errors, tuple(self._faults), self._findings
+        return Step(state, events, wants, evidence, analysis, *found, frozenset(self._fields))
 
     def _find(self, detector: Detector[Any], seen: Observation) -> Finding[Any] | None:
         """Run one detector, and keep its finding. If it fails, it keeps its memory and its alert."""
         kind = detector.kind
-        rate = min(self._context.policy.false_alarm_rate, 1.0) * detector.share
-        context = self._context.for_detector(kind, rate, self.verdict)
+        for fault in self._context.faults:
+            if (fault.kind, fault.observation) == (kind, self._observations):
+                self._note_fault(fault)
+                return None
+
+        context = self._context.for_detector(kind, self._rate * detector.share, self.verdict)
         try:
-            finding = detector.step(getattr(self.state.memories, kind), seen, context)
+            finding = detector.step(self._memories[kind], seen, context)
             if finding is None and detector.starts_over_at(seen):
                 finding = Finding(detector.memory())
             if finding is not None:
                 self._keep(kind, finding)
         except Exception as error:
-            self._note_fault(kind, error)
+            self._errors[kind] = error
+            self._note_fault(Fault(kind, self._observations, type(error).__name__))
             return None
         return finding
 
     def _keep(self, kind: str, finding: Finding[Any]) -> None:
         verdict = replace(self.verdict, **finding.part) if finding.part else self.verdict
-        if finding.alert != verdict.alert(kind):
+        if (finding.alert or verdict.alerts) and finding.alert != verdict.alert(kind):
             alerts = _with({each.kind: each for each in verdict.alerts}, kind, finding.alert)
             verdict = replace(verdict, alerts=tuple(alerts[each] for each in DETECTORS if each in alerts))
 
-        for name, value in (
-            ("guarded_by", finding.guards),
-            ("doubts", finding.doubts),
-            ("limits", finding.limit),
-        ):
-            if (value or None) != (by_kind := getattr(verdict, name)).get(kind):
-                verdict = replace(verdict, **{name: _with(by_kind, kind, value or None)})
+        if finding.guards or kind in verdict.guarded_by:
+            verdict = replace(verdict, guarded_by=_with(verdict.guarded_by, kind, finding.guards or None))
+        if finding.doubts or kind in verdict.doubts:
+            verdict = replace(verdict, doubts=_with(verdict.doubts, kind, finding.doubts or None))
+        if finding.limit or kind in verdict.limits:
+            verdict = replace(verdict, limits=_with(verdict.limits, kind, finding.limit or None))
 
         self.verdict = verdict
-        self.update(memories=replace(self.state.memories, **{kind: finding.memory}))
+        self._memories[kind] = finding.memory
         self._set_traffic(kind, finding.traffic)
 
         self._findings[kind] = finding
@@ -294,11 +307,11 @@ class _Run:
         if finding.disputed:
             self._disputed[kind] = finding.disputed
 
-    def _note_fault(self, kind: str, error: Exception) -> None:
-        self._errors[kind] = error
-        earlier = self.verdict.faults.get(kind)
-        fault = DetectorFault((earlier.count if earlier else 0) + 1, self._context.at, type(error).__name__)
-        self.verdict = replace(self.verdict, faults=_with(self.verdict.faults, kind, fault))
+    def _note_fault(self, fault: Fault) -> None:
+        self._faults.append(fault)
+        kind, earlier = fault.kind, self.verdict.faults.get(fault.kind)
+        shown = DetectorFault((earlier.count if earlier else 0) + 1, self._context.at, fault.error)
+        self.verdict = replace(self.verdict, faults=_with(self.verdict.faults, kind, shown))
 
         if self.state.traffic.get(kind) is not TrafficState.DIVERGES:  # It no longer vouches for anything.
             self._set_traffic(kind, TrafficState.UNCHECKED)
@@ -313,8 +326,9 @@ class _Run:
 
 def _with(by_kind: Mapping[str, T], kind: str, value: T | None) -> dict[str, T]:
     """A copy in which ``kind`` has this value. None removes it."""
-    others = {key: each for key, each in by_kind.items() if key != kind}
-    return others if value is None else others | {kind: value}
+    if value is None:
+        return {key: each for key, each in by_kind.items() if key != kind}
+    return {**by_kind, kind: value}
 
 
 def _settle(alert: Alert, earlier: Alert | None, explained: Collection[str]) -> Alert:

@@ -2,11 +2,11 @@
 
 Entries that this release's methods made are compared whole. For those of another release, each detector whose
 own version still matches is run and compared, and the findings of the others are taken as recorded.
+A detector's recorded fault is replayed as a fault, since its cause may have passed.
 """
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,7 @@ class Replay:
     skipped: int = 0  # Those for which none could be.
     recomputed: set[str] = field(default_factory=set)  # Kinds of detector.
     changed: Counter[str] = field(default_factory=Counter)  # The entries that each kind could not recompute.
+    failed: Counter[str] = field(default_factory=Counter)  # The entries on which each kind had a fault.
     banks: set[str] = field(default_factory=set)
 
     # The positions before which the monitor's state could only be taken as given.
@@ -59,6 +60,7 @@ class Replay:
         self.skipped += later.skipped
         self.recomputed |= later.recomputed
         self.changed += later.changed
+        self.failed += later.failed
         self.banks |= later.banks
         self.trusted_states += later.trusted_states
 
@@ -144,6 +146,9 @@ class Replayer:
 
         found.entries += len(entries)
         found.recomputed |= kinds
+        found.failed.update(
+            kind for each in entries for kind in kinds & {fault.kind for fault in each.faults}
+        )
         found.banks.update(each.bank for each in entries if each.bank)
         if methods != METHODS:
             self._replay_some(segment, name, state, kinds)
@@ -151,7 +156,7 @@ class Replayer:
 
         for entry in entries:
             bank = self._bank(entry.bank) if entry.bank else None
-            step = apply(state, entry.cause.reread(), entry.at, bank)
+            step = apply(state, entry.cause.reread(), entry.at, bank, faults=entry.faults)
             recomputed = entry_of(step, entry.position, entry.at, entry.cause, bank)
             require_same(f"{name}: entry {entry.position}", entry, recomputed)
             state = step.state
@@ -163,7 +168,7 @@ class Replayer:
         recorded = self._archive.decode(name, _RecordedVerdicts).entries
         for entry, stored in zip(segment.entries, recorded, strict=True):
             bank = self._bank(entry.bank) if entry.bank else None
-            step = apply(state, entry.cause.reread(), entry.at, bank, kinds)
+            step = apply(state, entry.cause.reread(), entry.at, bank, kinds, entry.faults)
             fields |= step.fields & stored.verdict.keys()
 
             ours, theirs = (_findings(each, kinds, fields) for each in (step.state.verdict, entry.verdict))
@@ -245,8 +250,8 @@ def _saved_state(segment: Segment, name: str, kinds: frozenset[str]) -> MonitorS
     text, first = bytes(segment.state), segment.entries[0]
     stored = decode_json(text, _AlertsOfState, name)
     state = decode_state(text, kinds)
-    values = list(_values_in(msgspec.to_builtins(state, builtin_types=[bytes])))
-    if len(values) > MAX_STATE_VALUES or sum(isinstance(each, bytes) for each in values) > MAX_STATE_ANSWERS:
+    values = _values_in(msgspec.to_builtins(state, builtin_types=[bytes]))
+    if len(values) > MAX_STATE_VALUES or list(map(type, values)).count(bytes) > MAX_STATE_ANSWERS:
         limit = f"{MAX_STATE_VALUES:,} values or {MAX_STATE_ANSWERS:,} answers"
         raise UserError(f"{name}: the monitor's state holds more than the limit of {limit}")
 
@@ -255,12 +260,16 @@ def _saved_state(segment: Segment, name: str, kinds: frozenset[str]) -> MonitorS
     return state
 
 
-def _values_in(value: object) -> Iterator[object]:
-    if isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _values_in(each)
-    else:
-        yield value
+def _values_in(document: object) -> list[object]:
+    values, waiting = [], [document]
+    for each in waiting:  # It grows as it is read.
+        if type(each) is dict:
+            waiting += each.values()
+        elif type(each) is list or type(each) is tuple:
+            waiting += each
+        else:
+            values.append(each)
+    return values
 
 
 def require_same(where: str, recorded: object, recomputed: object) -> None:
