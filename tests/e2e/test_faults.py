@@ -124,7 +124,7 @@ async def test_an_upstream_that_fails_probes_in_every_way_while_a_notifier_hangs
                 await proxy.until(lambda target: not target["round_requested"])
                 await proxy.call("POST", "/api/v1/targets/flagship/probe")
                 await proxy.until(
-                    lambda target, any_of=expected: target["last_failure"].split(":")[0] in any_of
+                    lambda target, any_of=expected: (target["last_failure"] or "").split(":")[0] in any_of
                 )
 
             provider.fault(None)
