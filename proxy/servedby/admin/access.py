@@ -61,7 +61,10 @@ def is_operator(request: web.Request) -> bool:
 
 
 def _is_from_another_site(request: web.Request) -> bool:
-    """Following a link is harmless, since the other site can't read the page that it leads to."""
+    """Whether another site's page sent the request.
+
+    A link is allowed, since that site can't read where it leads.
+    """
     if request.method == hdrs.METH_GET and request.headers.get("Sec-Fetch-Mode") == "navigate":
         return False
     if (site := request.headers.get("Sec-Fetch-Site")) is not None:

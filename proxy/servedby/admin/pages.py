@@ -124,7 +124,10 @@ async def error_page(request: web.Request, status: int, message: str) -> web.Res
 
 
 async def _past(request: web.Request, view: TargetView, twins: Twins) -> _Past:
-    """The cursor belongs to the list that ``older`` names. The other list shows its newest page."""
+    """Read a target's history.
+
+    The cursor applies to the list that ``older`` names, and the other starts at its newest.
+    """
     proxy = request.app[PROXY]
     cursors = {request.query.get("older"): paging(request)[1]}
 

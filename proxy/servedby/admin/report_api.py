@@ -16,7 +16,7 @@ from servedby.report.period import removed_targets, report, with_money
 from servedby.report.spreadsheet import as_csv
 
 DEFAULT_PERIOD = "30d"
-INCIDENTS_SHOWN = 5  # Of each target, on the page for all of them.
+INCIDENTS_SHOWN = 5  # For each target, on the page that shows them all.
 DAYS_SHOWN = 1000  # Lines of the statement on that page: a month of 30 models.
 
 routes = web.RouteTableDef()

@@ -64,7 +64,7 @@ def condition(view: TargetView, failing: Failing | None) -> Condition:
 
 
 def urgency(view: TargetView, failing: Failing | None) -> tuple[int, bool]:
-    """A key to sort by. A target that is well again comes before those that were well all along."""
+    """A key to sort by. Among equals, a target with a recent incident comes first."""
     has_had_incident = view.status.incidents.recent_spell(view.now) is not None
     return list(Condition).index(condition(view, failing)), not has_had_incident
 
@@ -119,7 +119,7 @@ def advice(
             return command("evidence", f"--incident {spell.incident}" if spell else "--since 7d")
         return command("probe") if alert.kind in (Gap.PROBES_FAILING, Gap.NO_RECENT_ROUND) else None
 
-    # What another model brings with it, such as other token counts, needs no step of its own.
+    # Another model also changes token counts and names. Those alarms need no advice of their own.
     if is_about_model := any(each.topic == Topic.MODEL for each in standing):
         standing = [each for each in standing if not (each.topic and DETECTORS[each.kind].follows_model)]
     steps: list[Advice] = []

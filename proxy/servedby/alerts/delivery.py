@@ -16,14 +16,15 @@ log = structlog.get_logger()
 FIRST_RETRY_SECONDS = 2.0
 LONGEST_RETRY_SECONDS = 300.0
 
-# A failure may be the service's outage or its verdict on the notice, and apprise does not tell which.
+# apprise does not say whether a service was down, or rejected this one notice.
 TRIES_IN_ORDER = 3  # Until a notice has failed this often, later ones about the same alert wait for it.
-MOST_TIMES_PASSED = 3  # It is given up once it has failed this often just before another went through.
+MOST_TIMES_PASSED = 3  # A notice is given up when it has failed this often while a later one was delivered.
 
 
 class Waiting(msgspec.Struct, frozen=True):
     notice: Notice
-    row: tuple[int, str, str] | None = None  # In the outbox. A notice about the database can't be stored.
+    # Its row in the outbox. A notice about a database fault has none.
+    row: tuple[int, str, str] | None = None
 
 
 class Delivery:
@@ -74,7 +75,7 @@ class Delivery:
             self._passed.update(set(failed) - passed)
             passed.update(failed)
 
-            # Earlier news of the same alert would now be false.
+            # An earlier notice about the same alert is now out of date, so it is dropped too.
             for each in [
                 each for each in failed if each in earlier or self._passed[each] >= MOST_TIMES_PASSED
             ]:

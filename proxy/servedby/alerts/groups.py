@@ -80,7 +80,10 @@ def target_groups(view: TargetView) -> Iterator[AlertGroup]:
 
 
 def _stands_alone(ticket: Alert, view: TargetView) -> bool:
-    """Not while a pending round may turn a first sign into a page, nor during a page or just after it."""
+    """Whether to announce a ticket.
+
+    It waits while a round may turn it into a page, and until a page is well over.
+    """
     verdict, request = view.status.verdict, view.status.schedule.request
     since_page = verdict.answers_since_page
     if verdict.severity is Severity.PAGE or (since_page is not None and since_page < AFTERMATH_ANSWERS):

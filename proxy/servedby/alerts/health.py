@@ -22,7 +22,7 @@ ROLLOUT_GRACE_SECONDS = 600.0  # Replicas get a new configuration one after anot
 DELIVERY_GRACE_SECONDS = 1800.0  # Notices are kept, so a service's short outage loses none.
 
 STALE_AFTER_REFRESHES = 3
-MOST_NAMES = 5  # Of targets, in one sentence.
+MOST_NAMES = 5  # The most targets that one sentence names.
 
 _DIFFERENCES = {Difference.SETTINGS: ProxyKind.SETTINGS_DIFFER, Difference.BANK: ProxyKind.BANK_DIFFERS}
 
@@ -37,7 +37,7 @@ class Health:
 
         self.reload_error: str | None = None
         self.undelivered_notices = 0
-        self.failed_notices = 0  # Those of them that were tried.
+        self.failed_notices = 0  # The undelivered notices that have been tried at least once.
 
     def alerts(self) -> list[Alert]:
         """All that stands now, also what is too new to be worth a ticket."""

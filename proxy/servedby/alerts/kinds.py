@@ -42,7 +42,7 @@ _ADVICE: dict[str, str] = {
 
 
 def topic(alert: Alert) -> Topic | None:
-    """None unless one of this version's detectors raised it. A newer replica may have more."""
+    """The topic of the alert's detector. It is None for other alerts, and for a newer replica's detectors."""
     return DETECTORS[alert.kind].topic if alert.kind in DETECTORS else None
 
 

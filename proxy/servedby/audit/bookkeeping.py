@@ -50,7 +50,7 @@ def input_of(entry: Entry, now: float) -> Input:
 
 
 def earlier_upstream(connection: Connection, target: str, restart: int) -> str:
-    """The one that the target named before the restart at this position."""
+    """The upstream that the target named before the restart at this position."""
     cause = decode_entry(journal.read_entry(connection, target, restart) or "").cause
     return cause.earlier_upstream if isinstance(cause, Restart) else ""
 

@@ -17,14 +17,15 @@ from servedby.units import DAY
 # The most that may be sent beyond the schedule. Each answer is a chance of a false alarm, so these limits
 # hold even where the budget is generous.
 EXTRA_PROBES_A_DAY = 72
-EXTRA_RUNS_A_DAY = 24  # Of the jobs that are not rounds, together.
+EXTRA_RUNS_A_DAY = 24  # For all the jobs that are not rounds, together.
 
-# Rounds that can wait get this much of the extra probes, and of what the schedule leaves of a budget.
-# Confirmations keep the rest.
+# Rounds that can wait may use this share of the extra probes, and of the budget that the schedule leaves. The
+# rest is kept for confirming a doubt.
 SPARE_SHARE = 2 / 3
 _CANNOT_WAIT = (Trigger.CONFIRMATION, Trigger.CONFIGURATION)
 
-# A schedule that exceeds its budget pauses every day anyway, so rounds that can wait still get this much.
+# If the schedule alone exceeds the budget, it pauses every day anyway. Rounds that can wait then get this
+# share.
 OVERDRAWN_SHARE = 1 / 4
 
 # What a cached token counts for, unless the target's price says. Most providers charge this share.
@@ -165,7 +166,7 @@ class Reservation(msgspec.Struct, frozen=True):
     target: Target
     trigger: Trigger
     at: float  # On the steady clock.
-    sizes: Mapping[str, ProbeSize]  # Of every target that shares a budget with this one, itself included.
+    sizes: Mapping[str, ProbeSize]  # Those of this target, and of all that share a budget with it.
     runs_a_day: float = 0  # As for ``refusal``.
     input_tokens: int = 0  # What each probe sends beyond a number list's prompt.
     cached_tokens: int = 0  # The part of that which should be read from a cache.

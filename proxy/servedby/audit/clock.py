@@ -1,4 +1,4 @@
-"""Time, behind a seam that tests can move."""
+"""The time. Tests replace this class with one that they can move."""
 
 import time
 
@@ -11,5 +11,8 @@ class Clock:
         return time.time()
 
     def steady(self) -> float:
-        """The date as counted from start-up. Budgets and retention use it, so a jump frees neither."""
+        """The date, counted from start-up.
+
+        Budgets and retention use it, so that a jump of the clock affects neither.
+        """
         return self._offset + time.monotonic()

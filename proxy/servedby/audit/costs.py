@@ -19,7 +19,7 @@ Sizes = tuple[ProbeSize, ProbeSize]  # The least and the most that a target's pr
 
 
 def describe(ends: Sequence[Spend], currency: str | None = None) -> str:
-    """Under a cap, either end of a range may hold the larger figure."""
+    """Put a range of costs into words. If a budget caps them, either end may hold the larger figure."""
     probes = _span([end.probes for end in ends], 0)
     text = f"{probes} probe{'s' * (probes != '1')} and {_tokens([end.tokens for end in ends])}"
     if any(costs := [end.cost for end in ends]):
@@ -34,7 +34,7 @@ def probe_costs(target: Target, bank: BankIndex | None) -> list[Spend]:
 
 
 def probe_sizes(target: Target, bank: BankIndex | None, measured: ProbeSize | None) -> tuple[Sizes, str]:
-    """The sizes, and in words what they rest on."""
+    """The least and the largest likely size, and a phrase that says where they come from."""
     if measured and measured.measured:
         return (measured, measured), "going by its own latest probes"
 

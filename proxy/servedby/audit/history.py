@@ -9,7 +9,7 @@ from servedby.detectors.verdict import Event, EventKind
 
 
 def changes_between(old: TargetView, new: TargetView) -> Iterator[Event]:
-    """Both views are of the same moment. An order that runs out by itself has told its length beforehand."""
+    """Both views must be of the same moment. No event is written when a block or a suspension runs out."""
     yield from _guard_changes(old, new)
 
     was_failing, is_failing = (each.status.failed_rounds >= FAILING_AFTER_ROUNDS for each in (old, new))

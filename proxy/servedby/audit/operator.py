@@ -50,7 +50,7 @@ class Operator:
         return kinds
 
     async def suspend_guard(self, target: Target, seconds: float) -> None:
-        """Zero ends a suspension. The operator's last word stands, so a suspension also ends a block."""
+        """Zero seconds end a suspension. A new suspension also ends a block."""
         ended = {"blocked_until": 0.0} if seconds else {}
         await self._edit(
             target, lambda state: state.update(guard_suspended_until=state.now + seconds, **ended)
@@ -58,19 +58,23 @@ class Operator:
         log.warning("guard suspended" if seconds else "guard resumed", target=target.name, seconds=seconds)
 
     async def block(self, target: Target, seconds: float) -> None:
-        """Zero ends a block. A block also ends a suspension."""
+        """Zero seconds end a block. A new block also ends a suspension."""
         ended = {"guard_suspended_until": 0.0} if seconds else {}
         await self._edit(target, lambda state: state.update(blocked_until=state.now + seconds, **ended))
         log.warning("blocked by hand" if seconds else "block ended", target=target.name, seconds=seconds)
 
     async def _edit(self, target: Target, change: Callable[[LockedTarget], T]) -> T:
-        """The scheduler may not have seen this target yet, and would start it over and undo the change."""
+        """Adopt the settings first.
+
+        Otherwise the scheduler might start a new target over, and undo the change.
+        """
 
         def caught_up(state: LockedTarget) -> T:
             self._writer.adopt_settings(state)
             return change(state)
 
-        # As it is now: a reload may have come while the operator's request was being read.
+        # Look the settings up again, because a reload may have come while the operator's request was being
+        # read.
         settings = self._writer.statuses.settings.get(target.name)
         if settings is None:
             raise UserError(f"{target.name} is no longer a target")

@@ -36,7 +36,8 @@ class Runner:
     _paid: Reservation
 
     def __init__(self, writer: StatusWriter, job: Job) -> None:
-        self.holder = secrets.token_hex(8)  # Of the job's lease, which the scheduler renews.
+        # The name under which the job's lease is held. The scheduler renews it.
+        self.holder = secrets.token_hex(8)
         self._writer = writer
         self._job = job
         self._settings = job.settings

@@ -30,7 +30,7 @@ class Subject(msgspec.Struct, frozen=True):
 class TargetSettings(msgspec.Struct, frozen=True):
     target: Target
     subject: Subject
-    digest: str  # Of all that replicas must agree on. Paths and secrets may rightly differ.
+    digest: str  # It covers all that replicas must agree on. Their paths and secrets may differ.
     false_alarm_rate: float
     is_asked_like_reference: bool
     key: tuple[str, SecretSource]  # The upstream, and where the probes' key is kept.
@@ -72,9 +72,10 @@ def settings_of(config: Config) -> dict[str, TargetSettings]:
 
 
 def setup_digest(config: Config, target: Target, pool: ChallengePool, system_prompt: str | None) -> str:
-    """Of all that the operator controls and that may shift the answers. Header values may be rotating keys.
+    """A digest of all the settings that may shift the answers. Header values are left out, since keys rotate.
 
-    A baseline lasts for as long as this does, so a release that changed its form would reset every one.
+    A baseline lasts for as long as this digest stays the same. So a release that changed its form would reset
+    every baseline.
     """
     reference = config.target(target.reference) if target.reference else None
     trusted = reference and (reference.upstream, _request_fields(reference, None))

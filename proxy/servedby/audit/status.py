@@ -47,7 +47,7 @@ class Gap(StrEnum):
 
 
 class Difference(StrEnum):
-    """What this replica has that is not what the database holds in force for a target."""
+    """How this replica differs from the one that audits a target."""
 
     SETTINGS = "settings"
     BANK = "bank"
@@ -89,8 +89,8 @@ class JobStatus(msgspec.Struct, frozen=True, omit_defaults=True):
     failures: int = 0  # Runs in a row that brought no answer at all.
     was_sent: bool = True  # False if the latest run was stopped before it sent anything.
 
-    stretch: float = 1.0  # The gap before the next run, in intervals.
-    due_at: float | None = None  # Ahead of the interval.
+    stretch: float = 1.0  # The time until the next run, in intervals.
+    due_at: float | None = None  # Set if the next run must come before its interval ends.
     paused_until: float = 0.0  # After a 429 for a key that only this job uses.
 
 
@@ -126,7 +126,8 @@ class StoredStatus(msgspec.Struct, frozen=True):
     jobs: dict[str, JobStatus] = {}
     round_seconds: float = 0.0
     budget_refusal: str | None = None
-    rejected_fields: frozenset[str] = frozenset()  # Optional ones, which probes therefore leave out.
+    # Optional fields that the upstream refused. Probes leave them out.
+    rejected_fields: frozenset[str] = frozenset()
     writes_drafts: bool = False  # Then no probe is stopped early, since that could keep only a draft.
 
     effort: str | None = None  # The bank's when the baseline began. Probes use it if the target sets none.
@@ -158,11 +159,14 @@ class StoredStatus(msgspec.Struct, frozen=True):
         return self.jobs.get(name, _NEVER_RUN)
 
     def started_over(self) -> Self:
-        """This status, less all that it says about its subject."""
+        """A status that keeps only the totals and the history, for a target whose subject has changed."""
         return type(self)(counters=self.counters, incidents=self.incidents, entries=self.entries)
 
     def aged(self, now: float) -> Self:
-        """Nothing is written when follow-ups simply stop, so their part of the verdict ends as it is read."""
+        """The status as of ``now``.
+
+        Nothing is written when follow-ups stop, so `verified` expires when it is read.
+        """
         verdict, checked = self.verdict, self.verdict.checked
         if checked is None or not checked.share or now <= checked.until:
             return self
@@ -197,7 +201,7 @@ class TargetView(msgspec.Struct, frozen=True):
     now: float
     reference_is_behind: bool = False
     difference: Difference | None = None  # Another replica then audits the target, and this one follows.
-    is_removed: bool = False  # From the configuration. Only the record and evidence see such a target.
+    is_removed: bool = False  # It has left the configuration. Only reports and evidence see such a target.
     key_paused_until: float = 0.0
     wait: Wait | None = None
     reference_is_silent: bool = False  # It has a reference, and that ``is_silent``.

@@ -69,15 +69,15 @@ class StatusCache:
         return [self._view(name, now) for name in self.settings]
 
     def status(self, name: str) -> StoredStatus:
-        """As stored, whatever its subject."""
+        """The status as it is stored, even if the target's subject has changed since."""
         return self._rows.get(name, _BLANK).status
 
     def is_running(self, name: str, job: str) -> bool:
-        """On any replica."""
+        """Whether any replica is running this job."""
         return lease_of(name, job) in self._leases
 
     def difference(self, name: str, status: StoredStatus, held: Collection[str]) -> Difference | None:
-        """A replica's settings and bank stay in force for as long as it runs, so that none undoes another."""
+        """How this replica differs from the target's owner, which stays the owner for as long as it runs."""
         if status.owner == self.replica or leases.of_replica(status.owner) not in held:
             return None
         if status.settings != self.settings[name].digest:

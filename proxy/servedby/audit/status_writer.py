@@ -135,13 +135,13 @@ class StatusWriter:
         self.database = database
         self.statuses = statuses
         self.clock = clock
-        self.news = asyncio.Event()  # Set by whatever may have made a round due.
+        self.news = asyncio.Event()  # It is set after each change, since a round may now be due.
 
         self._recording: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._scoring = ThreadPoolExecutor(1, "scoring")  # More would only take the processor from traffic.
 
     async def edit(self, settings: TargetSettings, change: Callable[[LockedTarget], T]) -> T:
-        """For changes that need no scoring."""
+        """Make a change that needs no scoring."""
 
         def transaction(connection: Connection) -> tuple[T, LockedTarget]:
             state = LockedTarget(connection, settings, self.clock)
@@ -198,7 +198,7 @@ class StatusWriter:
         """Put these settings and this bank in force, unless those of another running replica are."""
 
         def adopt_bank(state: LockedTarget) -> bool:
-            """And say whether there are answers for it to judge."""
+            """Adopt the bank, and say whether there are answers for it to judge."""
             if bank is None or bank.digest == state.status.bank or not self.adopt_settings(state):
                 return False
             state.update(bank=bank.digest)
@@ -245,7 +245,7 @@ class StatusWriter:
         return settings.policy(expect, status.effort)
 
     def reservation(self, settings: TargetSettings, trigger: Trigger, runs_a_day: float = 0) -> Reservation:
-        """One for a number list, with nothing charged yet."""
+        """A reservation for a probe of the usual size, with nothing charged yet."""
         config, target = self.statuses.config, settings.target
         sharing = (*config.targets, target) if config.budget.is_set else (target,)
         sizes = {each.name: self.statuses.status(each.name).probe_size for each in sharing}

@@ -37,7 +37,8 @@ class WindowRecorder:
         if self._writer.database.error is not None:
             return  # The data plane holds the samples meanwhile.
 
-        # Side by side, or each would wait its own turn behind all the rounds that are being scored.
+        # Several targets are taken at once. Otherwise each would wait behind all the rounds that are being
+        # scored.
         waiting = (view for view in self._writer.statuses.views() if view.status.subject is not None)
 
         async def work() -> None:

@@ -41,7 +41,7 @@ class BankIndex(ModelNames):
 
 
 class Bank(BankIndex):
-    """Never changes: a refresh makes a new one. Making one takes a while, so do that off the event loop."""
+    """A bank never changes, so a refresh makes a new one. That is slow, and belongs off the event loop."""
 
     def __init__(self, snapshot: Snapshot, fit: Fit) -> None:
         super().__init__(fit.entries)

@@ -21,7 +21,7 @@ from servedby.config.schema import BankSettings
 from servedby.files import write_atomically
 from servedby.fingerprint.discriminant.scorer import FIT_VERSION
 
-ENTRIES_KEPT = 8  # In each folder: about a week of revisions for `bank.sha256` to roll back to.
+ENTRIES_KEPT = 8  # In each folder. That keeps about a week of revisions, which `bank.sha256` can pin.
 
 T = TypeVar("T")
 

@@ -32,7 +32,8 @@ class EffortCounts(msgspec.Struct):
     answers: int = 0
     input_tokens: dict[str, list[int]] = {}  # By wording id, one count for each answer.
     output_tokens: list[int] = []  # For lists as long as a probe's. Reasoning is included.
-    reasoning_tokens: list[int] = []  # For somewhat shorter lists too: it takes a multiple to raise a doubt.
+    # Somewhat shorter lists count too, since only a large ratio raises a doubt.
+    reasoning_tokens: list[int] = []
 
 
 class BankEntry(msgspec.Struct, frozen=True):
@@ -94,7 +95,7 @@ class Catalogue:
         return BankEntry(answers, names, model in self._enrolled, tuple(counts))
 
     def wordings(self) -> tuple[Wording, ...]:
-        """Those that most of the bank has answered, so that one batch with a new prompt changes nothing."""
+        """The wordings that most models have answered. So one batch with a new prompt changes nothing."""
         most = max(map(len, self._models_asked.values()), default=0)
         common = (wording for wording, models in self._models_asked.items() if 2 * len(models) > most)
         return tuple(sorted(common, key=lambda wording: wording.id))

@@ -21,7 +21,7 @@ from servedby.fingerprint.tokenizer import TokenizerBank
 
 TOKENIZER_SCHEMA = "tokenizer-bank-v1"
 
-HEAD_BYTES = 64 * KIB  # A batch names its `samples` well within this.
+HEAD_BYTES = 64 * KIB  # A batch has its `samples` key well within this many bytes.
 
 # Called with what went wrong without stopping the load, such as a cache that can't be written.
 OnWarning = Callable[[str], None]

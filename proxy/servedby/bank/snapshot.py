@@ -24,7 +24,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     fetched_at: float
     scorer: ScorerName
     main: BankFile  # The file that the scorer is made from.
-    reference: BankFile | None = None  # Beside ModelTrace's statistics, for its names and prompts.
+    reference: BankFile | None = None  # With ModelTrace's statistics, this file gives the names and prompts.
     enrolled: Annotated[tuple[BankFile, ...], Meta(max_length=MAX_ENROLLED)] = ()
 
     @property

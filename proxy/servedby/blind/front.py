@@ -51,7 +51,8 @@ class BlindTests:
         self._book = RatingBook(database, statuses, clock)
         self.spending = budget.BlindSpending(database)
         self._token: Secret | None = None
-        self._is_closed = False  # The last token is then still recognised, to keep it from an upstream.
+        # While closed, the last token is still recognised, so that it never reaches an upstream.
+        self._is_closed = False
         self.reconfigure(config)
 
     def reconfigure(self, config: Config) -> None:

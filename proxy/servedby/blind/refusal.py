@@ -4,7 +4,7 @@ from servedby.traffic.outcomes import Failure, RequestOutcome
 
 
 class Refusal(Failure):
-    """Its words are always our own, and never depend on which model is hidden."""
+    """Its message is always our own, and never depends on which model is hidden."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(RequestOutcome.REJECTED, status, code, message)

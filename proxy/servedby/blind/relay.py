@@ -61,7 +61,7 @@ _BROKEN = (*BROKEN, *UNREADABLE, UserError)
 
 
 class _Unanswered(Exception):
-    """Its words are for the operator's log. The upstream's own might quote the prompt."""
+    """Its message is our own, and goes to the log. The upstream's message might quote the prompt."""
 
     def __init__(self, cause: str, status: int = 502) -> None:
         super().__init__(cause)

@@ -14,7 +14,7 @@ from servedby.dialects.base import Api
 from servedby.secret import Secret, SecretSource
 
 PUBLISHED_SITE = "https://lm.ikale.io/data/"
-MOST_PARALLEL = 3  # The scorer's POOL_SIZE, which no round exceeds. Forwarding may not import that.
+MOST_PARALLEL = 3  # This equals the scorer's POOL_SIZE, which the forwarding code may not import.
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 Name = Annotated[str, Meta(min_length=1, max_length=200)]

@@ -11,7 +11,7 @@ class Severity(StrEnum):
 
 
 class Proof(Struct, frozen=True):
-    """A small table that bears an alert out. It holds counts, names and ids, and never an app's text."""
+    """A small table of evidence for an alert. It holds counts, names and ids, and never an app's text."""
 
     columns: tuple[str, ...]
     rows: tuple[tuple[str | int | float | None, ...], ...]

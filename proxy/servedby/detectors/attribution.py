@@ -51,7 +51,8 @@ class AttributionMemory(Struct, frozen=True, omit_defaults=True):
     attribution: Reading | None = None
     changes: int = 0
     departure: Departure | None = None
-    # The first answers of the attributed model. While empty, the attribution awaits confirmation.
+    # The first answers of the attributed model, with which later ones are compared. If there are none, the
+    # attribution is not confirmed yet.
     settled: tuple[Packed, ...] = ()
     recent: tuple[Group, ...] = ()
     ungrouped: tuple[Packed, ...] = ()
@@ -92,7 +93,7 @@ def step(memory: AttributionMemory, seen: Observation, context: Context) -> Find
             return Finding(replace(memory, settled=(), recent=(), ungrouped=()), context.standing)
 
         case Accepted():
-            # Identity or drift can be ahead of the attribution, which must not then report the same swap.
+            # Identity or drift may have found the swap first. The attribution must not report it again later.
             if seen.in_question and memory.disagreeing:
                 memory = replace(memory, settled=(), recent=memory.disagreeing)
             return Finding(replace(memory, departure=None))
@@ -143,7 +144,10 @@ def _alert(memory: AttributionMemory, scorer: Scorer, context: Context) -> Alert
 
 
 def _is_in_doubt(memory: AttributionMemory, tests: ChangeTests) -> bool:
-    """Whether more answers would settle something. A misread group that writes as usual needs none."""
+    """Whether more answers would settle something.
+
+    None are needed if a misread group has the usual habits.
+    """
     if not memory.settled:
         return True
     if _may_yet_page(memory):
@@ -218,7 +222,7 @@ def _read_anew(memory: AttributionMemory, tests: ChangeTests) -> AttributionMemo
 
 
 def _read_again(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
-    """With another bank. Recent groups can't move a confirmed attribution."""
+    """Read the kept answers with a new bank. Recent groups can't move a confirmed attribution."""
     recent = tuple(Group(each.answers, read(each.answers, scorer).label) for each in memory.recent)
     memory = _mark_disagreement(replace(memory, recent=recent), scorer)
     return _correct(memory, scorer) if memory.settled else _establish(memory, scorer)
@@ -231,7 +235,7 @@ def _mark_disagreement(memory: AttributionMemory, scorer: Scorer) -> Attribution
 
 
 def _establish(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
-    """Confirm an attribution with no earlier answers to test against, so never as a change."""
+    """Confirm a first attribution. There are no earlier answers to compare with, so it is not a change."""
     for start in reversed(range(len(memory.recent) - 1)):
         groups = memory.recent[start:]
         if reading := _agreed(groups, scorer):
@@ -249,7 +253,10 @@ def _agreed(groups: Sequence[Group], scorer: Scorer) -> Reading | None:
 
 
 def _correct(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
-    """A better reading of the same endpoint replaces the attribution, and is no change."""
+    """Read the settled answers again.
+
+    A better reading replaces the attribution, and does not count as a change.
+    """
     return _mark_disagreement(_relabel(memory, read(memory.settled, scorer), scorer), scorer)
 
 

@@ -104,7 +104,7 @@ def _conclude(memory: DriftMemory, context: Context, *, was_clear: bool) -> Find
     if context.scorer:
         part |= {"reference_changed_too": changed_too, "enforceable": verdict.enforceable and not changed_too}
 
-    # A change that the reference made too can wait for the morning.
+    # A change that the reference made too is only a ticket.
     pages = (each for each in verdict.alerts if each.severity is Severity.PAGE)
     about_model = (each for each in pages if each.kind in (_ATTRIBUTION, _IDENTITY))
     explains = tuple(each.kind for each in about_model if _reference_left(memory, each.before, context))
@@ -157,7 +157,8 @@ def _is_explained(memory: DriftMemory, context: Context) -> bool:
         # A bank that is briefly missing must not turn the ticket that it explained into a page.
         return context.standing is not None and verdict.judged_at is not None
 
-    # One misreading in a month of standing as a ticket must not page, so a confirmed change counts too.
+    # A ticket may stand for a month, and one misreading must not make it a page. So the confirmed attribution
+    # counts too.
     readings = [read(memory.drift.recent[-SHORTEST:], scorer)]
     if verdict.attribution and (verdict.alert(_ATTRIBUTION) or memory.follows_reference):
         readings.append(Reading(verdict.attribution, verdict.family))
@@ -196,7 +197,7 @@ def _reference_left(memory: DriftMemory, model: str | None, context: Context) ->
 def _wants(memory: DriftMemory, context: Context) -> Want:
     drift = memory.drift
     is_learning = drift.state is DriftState.LEARNING
-    # While identity holds, it is the better judge of one odd answer, and asks for more itself.
+    # While identity is a match, it judges one odd answer better than drift does, and asks for more itself.
     is_left_to_identity = drift.state is DriftState.STABLE and context.verdict.identity is IdentityState.MATCH
     if not is_learning and (is_left_to_identity or not drift.is_in_doubt):
         return Want.NOTHING

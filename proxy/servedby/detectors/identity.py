@@ -33,7 +33,7 @@ from servedby.fingerprint.scoring import POOL_SIZE, Scorer
 class IdentityMemory(Struct, frozen=True, omit_defaults=True):
     expect: str | None = None
     identity: Identity = field(default_factory=Identity)
-    # The mismatch rests on more answers than are ever sent together. One round may meet one stray backend.
+    # The mismatch rests on more than one round, since one round may have met one stray backend.
     confirmed: bool = False
     is_named: bool = False  # At some time in this mismatch, the bank has named the substitute.
     suppressed_by: Suppression | None = None
@@ -170,7 +170,7 @@ def _judge(answers: Sequence[Packed], scorer: Scorer, context: Context) -> Ident
 
 
 def _carry_over(memory: IdentityMemory, bank: Reread, scorer: Scorer, context: Context) -> IdentityMemory:
-    """Carry the verdict over to a later bank, which may neither raise a page nor hide one."""
+    """Carry the verdict over to a new bank. A new bank alone must neither raise a page nor end one."""
     was, expect = memory.identity.state, context.policy.expect
     is_same_question = expect == memory.expect
     memory = replace(memory, expect=expect)

@@ -25,8 +25,8 @@ class OddCount(Struct, frozen=True):
 
 
 class InputMemory(Struct, frozen=True, omit_defaults=True):
-    usual: dict[str, int] = {}  # By wording, as is
-    odd: dict[str, OddCount] = {}  # the latest odd count of this streak.
+    usual: dict[str, int] = {}  # The first count for each wording.
+    odd: dict[str, OddCount] = {}  # The latest odd count for each wording, during this streak.
     streak: Streak = Streak()
     source: str = ""  # Whose counts the odd ones differ from. Empty for the target's own past.
     own_past_only: bool = False  # Its difference from the bank or the reference is accepted or explained.
@@ -97,7 +97,7 @@ def _standard(memory: InputMemory, answer: Answer, context: Context) -> tuple[st
 
 
 def _may_be_effort_prompt(memory: InputMemory, context: Context) -> bool:
-    """A little more from the first day, at an effort that the bank has not seen."""
+    """Whether a few tokens were added from the first day, at an effort that the bank has not seen."""
     policy, extra = context.policy, _extra_input(memory)
     entry = context.entries.get(policy.expect or "")
     if entry is None or memory.usual or policy.is_asked_like_reference or not memory.source:

@@ -1,4 +1,4 @@
-"""Apart from ``base``, so that the data plane can make windows without loading the mathematics."""
+"""This is apart from ``base`` so that the data plane can make windows without importing numpy."""
 
 from msgspec import Struct
 

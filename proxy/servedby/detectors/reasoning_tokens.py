@@ -35,7 +35,7 @@ class ReasoningMemory(Struct, frozen=True, omit_defaults=True):
     usual: tuple[int, ...] = ()
     recent: tuple[int, ...] = ()
     streak: Streak = Streak()
-    trusted: tuple[int, ...] = ()  # The reference's latest.
+    trusted: tuple[int, ...] = ()  # The reference's latest counts.
     own_past_only: bool = False  # An operator has accepted its difference from the bank or the reference.
 
 
@@ -53,9 +53,9 @@ def step(memory: ReasoningMemory, seen: Observation, context: Context) -> Findin
     if standard and len(memory.usual) >= RECENT_ANSWERS and differ(standard, memory.usual, OTHERS_RATIO):
         latest = (memory.usual + memory.recent)[-RECENT_ANSWERS:]
         if _are_far(standard, latest, OTHERS_RATIO):
-            # The figures of a standing alert are kept, or every answer would be news.
+            # A standing alert keeps its figures, or every answer would add an event to the history.
             return Finding(memory, context.standing or _alert(source, standard, latest, context))
-        # It has been put right, or the reference has changed too. Its first answers are no standard now.
+        # The difference has ended, or the reference has changed too. So the first answers are learned again.
         return Finding(ReasoningMemory(trusted=memory.trusted))
 
     usual, recent = memory.usual, memory.recent

@@ -30,12 +30,12 @@ CONSISTENT_FOR_SECONDS = DAY  # After the latest sampled request.
 
 
 class NameMemory(Struct, frozen=True, omit_defaults=True):
-    usual: tuple[str, ...] = ()  # Of the probes,
-    streak: Streak = Streak()  # as is this.
+    usual: tuple[str, ...] = ()  # The first names that probes reported.
+    streak: Streak = Streak()  # The probes that reported another name.
     accepted: tuple[str, ...] = ()
 
-    shares: dict[str, OddShare] = {}  # Of the traffic, as are the rest.
-    replies: int = 0  # That named a model, up to as many as could raise a ticket.
+    shares: dict[str, OddShare] = {}  # This field and the next two are about the traffic.
+    replies: int = 0  # The replies that named the right model, counted up to `ENOUGH`.
     replied_at: float = 0.0
 
 

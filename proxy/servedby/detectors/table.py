@@ -52,7 +52,7 @@ DETECTORS = {detector.kind: detector for detector in _ROWS}
 
 
 def recomputable(versions: Mapping[str, int], *, has_same_scorer: bool) -> frozenset[str]:
-    """The detectors that are still as these versions had them, as is everything that they read."""
+    """The detectors that still have these versions, and read only from others that do."""
     same = {kind for kind, each in DETECTORS.items() if versions.get(kind) == each.version}
     same |= {SCORER} if has_same_scorer else set()
     while lost := {each.kind for each in _ROWS if each.kind in same and not same.issuperset(each.reads)}:

@@ -56,7 +56,7 @@ BUILT_IN_WORDINGS = tuple(
 
 
 def wording_of(prompt: str, expected_count: int) -> Wording | None:
-    """Turn a prompt into a template, or return None if the count's place in it is not plain."""
+    """Turn a prompt into a template. Return None if it is not clear where the count stands in it."""
     if expected_count in (1, LARGEST) or COUNT_PLACE in prompt:
         return None
 

@@ -1,7 +1,8 @@
-"""Has an endpoint stopped writing like itself, is that worth a page, and is it back?
+"""Tests whether an endpoint's answers have changed, whether that deserves a page, and whether it has ended.
 
-All three are permutation tests of later answers against earlier ones, so they hold for any exchangeable
-endpoint, however badly the bank reads it. The bank only sharpens them.
+All three are permutation tests of later answers against earlier ones. They assume only that an honest
+endpoint's answers are exchangeable, so they hold however badly the bank reads it. The bank only makes them
+more sensitive.
 """
 
 import functools
@@ -19,18 +20,20 @@ from servedby.fingerprint.permutation import ROUGHLY, Gram, smallest_level
 from servedby.fingerprint.reading import NOT_MODEL, Reading, are_alike
 from servedby.fingerprint.scoring import POOL_SIZE, Scorer
 
-# The line for a change: the least that six answers can show against a full set of settled ones.
+# A change needs the smallest p-value that six answers can reach against a full set of settled ones.
 SETTLED_ANSWERS = 18
 CHANGE_LEVEL = smallest_level(SETTLED_ANSWERS + 6, 6)
 
-# Against fewer, just after a first attribution, it is enough to rank among the most extreme splits.
+# Just after a first attribution there are fewer settled answers. It is then enough that the observed split is
+# among this many of the most extreme ones.
 MOST_EXTREME_SPLITS = 10
 
-# Being read as the same model adds as much to two answers' likeness as sharing a family typically does.
+# Two answers that the bank reads as one model get this much more likeness. That is about as much as sharing a
+# family gives.
 BANK_WEIGHT = 0.2
 
-# Reading every answer singly takes tens of milliseconds, which ordinary answers are spared. Against only
-# a few earlier answers habits say less, so it takes more to pass for ordinary.
+# Having the bank read each answer takes tens of milliseconds, so it is skipped if habits alone give an
+# ordinary p-value. With only a few earlier answers, the p-value must be above this higher level.
 ORDINARY_AMONG_FEW = 0.3
 
 # A group of answers is tested in up to three runs, each by permutation and by the identity test both ways.
@@ -38,7 +41,7 @@ TESTS_AN_ANSWER = 9 / POOL_SIZE
 
 
 class Departure(Struct, frozen=True):
-    """The model that the endpoint left, kept until it is back or the change is accepted."""
+    """The model that answered before a change. It is kept until it returns, or the change is accepted."""
 
     before: Reading
     answers: tuple[Packed, ...]
@@ -67,7 +70,11 @@ class ChangeTests:
         return self._test(earlier, later, level).p_value <= level
 
     def is_back(self, departure: Departure, new: Reading, answers: Sequence[Packed]) -> bool:
-        """By name, or else by habits: `unknown` names no model, and a new bank may rename the old one."""
+        """Whether the earlier model has returned.
+
+        Its name decides, or else its habits do, because `unknown` names no model and a new bank may rename
+        it.
+        """
         if new.family and are_alike(departure.before.label, new.label, self.scorer):
             return True
 
@@ -79,8 +86,8 @@ class ChangeTests:
         if found.p_value <= self._page_level:
             return found.clear or bool(new.family and departure.before.family)
 
-        # Too few answers for a permutation test to reach the line. The identity test's rate stands in, but
-        # it is void for a model that the bank lacks, so the difference must also be plain to see.
+        # There may be too few answers for a permutation test to reach the level, so the identity test is used
+        # too. Its error rate does not hold for a model that the bank lacks, so the effect must also be large.
         return found.clear and (
             new.label == NOT_MODEL
             or self._tells_apart(departure.before.label, departure.answers, answers)

@@ -1,7 +1,7 @@
-"""How far one group of answers stands from another, with no bank.
+"""Measures how much one group of answers differs from another, with no bank.
 
-A discriminant learns which features matter; a permutation test can't, so its blocks have fixed
-weights. These favour the long blocks, whose noise averages out and which no single odd answer sways.
+A discriminant learns which features matter. A permutation test can't, so its blocks of features have fixed
+weights. The long blocks weigh most, because their noise averages out and one odd answer hardly moves them.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ _SIZES = [size for size, _ in BLOCKS]
 _STARTS = np.cumsum([0, *_SIZES[:-1]])
 _SHARES = np.array([weight for _, weight in BLOCKS]) / sum(weight for _, weight in BLOCKS)
 
-# About the longest list asked for: a value first written here counts as much as one never written.
+# This is about the longest list that is asked for. A value that first appears later counts as never written.
 HORIZON = 330
 
 # A feature that varies less than this among the answers is constant, and rounding must not be magnified.
@@ -57,15 +57,16 @@ def likeness(answers: Sequence[Packed]) -> Gram:
     rows = np.array([_habits(answer) for answer in answers], dtype=np.float64)
     rows -= rows.mean(axis=0)
 
-    # So few answers give only a rough idea of a feature's spread, so it is evened out half way.
+    # A few answers give only a rough estimate of a feature's deviation, so it is divided by the root of that.
     rows /= np.sqrt(np.sqrt(np.mean(rows**2, axis=0)) + FLAT)
     return _block_cosines(rows)
 
 
 def oddness_rank(earlier: Sequence[Packed], answer: Packed) -> int:
-    """Where one answer ranks among them all, from 1 for the one that shares their habits least.
+    """Rank one answer among them all. Rank 1 is the answer that shares the others' habits least.
 
-    Habits are measured from an even spread here. Centred among the answers, one stranger would cancel out.
+    Habits are measured from a uniform distribution here. If they were centred on the answers' own mean, one
+    foreign answer would cancel itself out.
     """
     rows = np.array([_habits(each) for each in (*earlier, answer)], dtype=np.float64)
     rows -= np.repeat(np.add.reduceat(rows, _STARTS, axis=1) / _SIZES, _SIZES, axis=1)
@@ -94,7 +95,8 @@ def contrast(gram: Gram, earlier: range, later: range, level: float, rng: np.ran
     return Contrast(p_value(part, len(later), level, rng), effect=float(scale * (between / within - 1)))
 
 
-# Every round tests against the same baseline. At 5 KB a row, this holds a few dozen targets' worth.
+# Every round is tested against the same baseline. A row takes 5 KB, and this holds those of a few dozen
+# targets.
 @lru_cache(maxsize=1024)
 def _habits(answer: Packed) -> NDArray[np.float32]:
     values = unpack_array(answer)

@@ -1,10 +1,9 @@
-"""Is this the model that answered before? Needs no bank.
+"""Tests whether this is still the model that answered before. It needs no bank.
 
-After each answer, the latest few are tested against a frozen baseline, or against a trusted endpoint's
-answers to the same challenges, by permutation. The windows share that answer's false-alarm rate (a union
-bound). Every answer is a look and pays its share, so a window stays valid when doubt picks its start: doubt
-decides only how soon the next answer comes. The bound assumes exchangeable answers, and is an average over
-baselines.
+After each answer, a permutation test compares the latest few with a frozen baseline, or with a trusted
+endpoint's answers to the same challenges. The windows share that answer's false-alarm rate (a union bound).
+Every answer takes its share of the rate, so the bound also holds when a doubt asks for answers sooner. It
+assumes exchangeable answers, and it is an average over baselines.
 """
 
 import functools
@@ -26,13 +25,14 @@ from servedby.fingerprint.sifting import sift
 WINDOWS = {6: 0.5, 9: 0.25, 12: 0.25}
 SHORTEST, LONGEST = min(WINDOWS), max(WINDOWS)
 
-# The largest baseline takes the shortest window down to a rate of 3e-9, and the longest to 3e-15.
+# With the largest baseline, the shortest window can reach a p-value of 3e-9, and the longest 3e-15.
 SMALLEST_BASELINE = 12
 LARGEST_BASELINE = 96
 SHORTEST_PAIRED_WINDOW = 9
 LONGEST_PAIRED_WINDOW = 30
 
-# Just above the least that three answers can show against the smallest baseline, 1 in 455.
+# This level is just above the smallest p-value that three answers can reach against the smallest baseline,
+# which is 1 in 455.
 SUSPECT_WINDOW = 3
 SUSPECT_LEVEL = 1 / 400
 
@@ -40,10 +40,11 @@ SUSPECT_LEVEL = 1 / 400
 # p-value. These set what an honest target costs, and raise no alarm.
 ODD_ANSWER_SHARE = 0.04
 ODD_PAIR_LEVEL = 0.01
-# By now every window has been filled with doubted answers, so more at once would prove nothing new.
+# After this many answers in doubt, every window holds only such answers. More of them would prove nothing.
 LONGEST_DOUBT = LONGEST_PAIRED_WINDOW
 
-# A change is over when the answers are this ordinary again. The gap to the alarm line stops flapping.
+# A change is over when the p-value is above this again. It is far from the alarm line, so an alarm can't
+# flap.
 ORDINARY_LEVEL = 0.05
 
 ROUNDS_IN_A_YEAR = 8760
@@ -62,7 +63,7 @@ class Drift(msgspec.Struct, frozen=True):
     state: DriftState = DriftState.LEARNING
     # The log of the p-value over the log of the alarm line, in the most telling window: 1 is the line.
     score: float = 0.0
-    # Changed by as much as separates different models, and not just measurably.
+    # The change is as large as the difference between two models.
     clear: bool = False
     needed: int = 0
     baseline: tuple[Packed, ...] = ()
@@ -179,7 +180,7 @@ def _judge(drift: Drift, looks: Sequence[_Look], seed: int) -> Drift:
     alarming = [result for level, result in lines if result.p_value <= level]
 
     if drift.state is DriftState.CHANGED and _is_over(drift, results):
-        # The longer windows may still hold the stranger's answers, and would raise the alarm anew.
+        # The longer windows may still hold the other model's answers, which would raise the alarm again.
         return replace(
             drift, state=DriftState.STABLE, score=0.0, clear=False, recent=drift.recent[-SHORTEST:]
         )
@@ -221,7 +222,10 @@ def _odd_run(drift: Drift, gram: Gram, rng: np.random.Generator) -> int:
 
 
 def _is_over(drift: Drift, results: dict[_Look, Contrast]) -> bool:
-    """A clear change can't hide in the shortest window. A faint one must be gone from them all."""
+    """Whether a change has ended.
+
+    The shortest window decides for a clear one, and all of them for a faint one.
+    """
     return bool(results) and all(
         result.p_value > ORDINARY_LEVEL and result.effect < CLEAR_EFFECT / 2
         for look, result in results.items()

@@ -19,7 +19,7 @@ Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Rows = NDArray[np.float32]
 
-# The start of a list is chosen freely, before the wish not to repeat takes over.
+# At the start of a list, a model does not yet have to avoid the values that it has used.
 FIRST_PLACES = 8
 FIRST_STRETCH = 50
 
@@ -78,7 +78,7 @@ def _earliness(values: Integers) -> Floats:
 
 
 def _opening(values: Integers) -> Floats:
-    """The same on a logarithmic scale, on which the first few dozen places count most."""
+    """How early each value appears, on a logarithmic scale. The first few dozen places count most."""
     return -np.log(_first_appearance(values) + 3)
 
 

@@ -22,7 +22,7 @@ from servedby.fingerprint.scoring import POOL_SIZE, Evidence, Scorer
 from servedby.fingerprint.screen import follows_rule
 from servedby.fingerprint.statistics import cusum
 
-# The foreign share that the rivalry is tuned to. It also finds a whole swap, and one answer in ten.
+# The charts are tuned to this share of foreign answers. They also find a whole swap, or one answer in ten.
 FOREIGN_SHARE = 0.25
 
 # The strangeness chart lets an honest model write an odd list, or count, this often.
@@ -32,8 +32,9 @@ STRANGER_UNLIKE = 0.9
 # A mismatch ends after a run of clean answers that the pool seen so far would give only this rarely.
 RELEASE_CHANCE = 0.01
 SHORTEST_RELEASE = 6
-# A whole swap can turn into a mix, so more than one stray round needs a longer run. With three answers in ten
-# foreign, it has a chance of 1 in 1,800. Once the shorter run has come, the rest is asked for at once.
+# A whole swap can turn into a mix, so a mismatch that lasted more than one round needs this longer run of
+# clean answers. A mix with three foreign answers in ten gives such a run once in 1,800 tries. After
+# `SHORTEST_RELEASE` clean answers, the rest are asked for at once.
 RELEASE_AFTER_A_SWAP = 21
 
 # A match needs this share of answers to fit, among the latest few and among twice as many.
@@ -63,7 +64,7 @@ class Share(msgspec.Struct, frozen=True):
 
 
 class AnswerCounts(msgspec.Struct, frozen=True):
-    """Faded counts of the answers since doubt began."""
+    """Counts of the answers since a doubt began. Older answers count for less."""
 
     answers: float = 0.0
     foreign: float = 0.0
@@ -85,7 +86,7 @@ class Identity(msgspec.Struct, frozen=True):
     is_in_doubt: bool = False  # More answers at once would settle something.
     is_unusual: bool = False  # Undecided, as the answers fit neither the expected model nor another.
 
-    charts: dict[str, float] = {}  # The rivalry's.
+    charts: dict[str, float] = {}  # The heights of the charts in `rivalry`.
     strangeness: float = 0.0
     tally: AnswerCounts = AnswerCounts()
     fits: tuple[bool, ...] = ()
@@ -202,7 +203,10 @@ def _strangeness_step(evidence: Evidence) -> float:
 
 
 def _count(tally: AnswerCounts, evidence: Evidence, relative: str | None, strangeness: float) -> AnswerCounts:
-    """Honest answers are sometimes unlike their model, or lean to a relative. That counts only in a doubt."""
+    """Count an answer.
+
+    Honest answers can be unusual or lean to a relative, so that is foreign only during a doubt.
+    """
     leans = evidence.relatives.get(relative or "", 0) > 1
     is_foreign = evidence.odds > 1 or leans or (evidence.is_unlike and strangeness > DOUBT_LINE)
     rival = relative if leans else evidence.rival

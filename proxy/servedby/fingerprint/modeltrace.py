@@ -28,7 +28,7 @@ TWIN_COSINE = 0.4
 
 # Scores are standard scores, so a bank of few or well-separated models may state any sharpness at all.
 HIGHEST_IDENTITY_BETA = 3.5
-# Taken off the log-odds for a rival. A lead of one standard score is then no evidence at all.
+# This is subtracted from the log-odds for a rival, so that a lead of one standard score is no evidence.
 DISCOUNT = 3.5
 
 

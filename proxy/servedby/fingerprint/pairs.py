@@ -17,17 +17,17 @@ from servedby.fingerprint.features import Integers, Rows
 
 Mask = NDArray[np.bool_]
 
-# The room for a shift, in standard deviations of one answer's lead. The bank's own error comes on top, and is
-# about a quarter. In the published bank, another host moves the lead between near relatives by up to half a
-# deviation in all. Another reasoning effort moves the lead of their value features by up to one.
+# The allowance for a shift, in standard deviations of one answer's lead. The bank's own error adds about a
+# quarter. In the published bank, another host moves the lead between near relatives by up to half a deviation
+# in all. Another reasoning effort moves the lead of their value features by up to one.
 HOST_SHIFT = 0.25
 EFFORT_SHIFT = 0.6
 
 # A shifted model comes to resemble its own family most, so there the room is at least this share of the gap.
 FAMILY_SHIFT = 0.25
 
-# A shift that makes one whole group of features look like a rival's is taken to be at least this unlikely,
-# as log-odds. So a group stops a rival only if it clearly speaks for the expected model.
+# We assume that a shift seldom makes one whole group of features look like a rival's: these are the log-odds
+# against it. So a group can overrule a rival only if it clearly favours the expected model.
 RARE_SHIFT = 3.0
 
 
@@ -48,7 +48,7 @@ class Leads:
             leads = scores - scores[:, [model]]
             mean[model], variance[model] = leads.mean(axis=0), leads.var(axis=0, ddof=1)
 
-        # An untested rival is taken to mirror the model.
+        # A model with too few held-out answers gets the figures of the same pair, seen from the other side.
         mean[~is_tested], variance[~is_tested] = mean.T[~is_tested], variance.T[~is_tested]
 
         # A few answers can be alike by luck, so a model's own spread counts only if it is the larger.

@@ -1,10 +1,10 @@
 """A two-sample permutation test whose p-value stays valid, and cheap, far out in the tail.
 
-The statistic is the squared distance between the two groups' means. The only assumption is that the
-answers are exchangeable. Few splits are listed. Many are sampled, and because a plain sample would need
-a billion draws to show p = 1e-9, the sample favours splits whose members resemble each other and is
-weighted back. Counting the observed split among the draws keeps that p-value valid for any number of
-draws and any proposal that ignores the labels (Harrison's correction for importance sampling).
+The statistic is the squared distance between the two groups' means. The only assumption is that the answers
+are exchangeable. If there are few ways to split them, all are tried. Otherwise they are sampled. A plain
+sample would need a billion draws to show p = 1e-9, so the sample favours splits whose members resemble each
+other, and weights correct for that. Counting the observed split among the draws keeps the p-value valid for
+any number of draws and any proposal that ignores the labels (Harrison's correction for importance sampling).
 """
 
 import itertools
@@ -35,7 +35,7 @@ SAMPLING_HEADROOM = 2
 # A mixture, because the best tilt depends on the data.
 TILTS = np.array([0.8, 1.7, 3.5])
 
-# The level to pass when no alarm hangs on the result: the test then stops at its first estimate.
+# Give this level when no alarm depends on the result. The test then stops at its first estimate.
 ROUGHLY = 0.0
 
 # Sums of the same numbers in another order must still count as ties.

@@ -1,4 +1,4 @@
-"""What a bank makes of some answers, reduced to the little that is worth remembering."""
+"""A short summary of which model a bank sees in some answers. It is small enough to store."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,8 @@ from servedby.fingerprint.scoring import Analysis, Decision, Scorer
 UNKNOWN = Decision.UNKNOWN.value
 NOT_MODEL = Decision.NOT_MODEL.value
 
-# A stranger's answers fall to several leaders too, and some pass for known. Seldom do so many.
+# Answers are a mix of known models if the bank can name this share of them. An outside model's answers also
+# have several leaders, but the bank seldom names so many.
 KNOWN_SHARE_OF_A_MIX = 0.75
 
 _IN_WORDS = {
@@ -58,7 +59,7 @@ def with_twins(reading: Reading, scorer: Scorer, expect: str | None) -> Reading:
 
 
 def _commonest_in_mix(answers: Sequence[Numbers], scorer: Scorer) -> Analysis | None:
-    """Read together, the answers of two models are like neither. So they are sorted by their own leaders."""
+    """Group the answers by their own leaders, because the answers of two models together are like neither."""
     groups: defaultdict[str, list[Numbers]] = defaultdict(list)
     for answer in answers:
         for leader in scorer.analyse([answer]).results[:1]:

@@ -24,10 +24,10 @@ ANY_RIVAL = ""  # The key of the first chart. A relative's key is its id.
 # A near relative shows only if it writes most of the answers, so its chart is tuned to this share.
 RELATIVE_SHARE = 0.9
 
-# Less than one plainly foreign answer raises no doubt.
+# A chart raises a doubt from this height, which one clearly foreign answer reaches.
 DOUBT_LINE = 3.0
 
-# What an answer leaves of the evidence before it, so that a slight lean can't add up for ever.
+# Each answer multiplies the earlier evidence by this, so that a slight bias can't add up for ever.
 FADE = 0.9933
 
 Charts = Mapping[str, float]  # A chart that stands at zero is left out.
@@ -42,7 +42,7 @@ class RivalCase(NamedTuple):
 
 
 class Rivalry(NamedTuple):
-    share: float  # Of foreign answers, to which the first chart is tuned.
+    share: float  # The share of foreign answers to which the first chart is tuned.
     rate: float  # The chance of a false alarm that each answer may take.
 
     @property
@@ -64,7 +64,7 @@ class Rivalry(NamedTuple):
         steps = {key: mixture_step(odds, RELATIVE_SHARE) for key, odds in evidence.relatives.items()}
         steps[ANY_RIVAL] = mixture_step(evidence.odds, self.share)
 
-        # An answer with no word on a relative, such as a count, is none of that relative's.
+        # An answer that gives no odds for a relative, such as a count, is evidence against that relative.
         silent = mixture_step(0, RELATIVE_SHARE)
         heights = {
             key: cusum(

@@ -11,7 +11,7 @@ from servedby.fingerprint.numbers import Numbers
 # A scorer is calibrated for up to this many answers scored together.
 POOL_SIZE = 3
 
-# A bank of a few hundred answers can't vouch for anything much rarer than this.
+# One answer's odds are capped at this, because a bank of a few hundred answers can't measure rarer events.
 STRONGEST_ODDS = 500.0
 
 # A model has at most this many near relatives. Each one takes a part of the false-alarm rate.

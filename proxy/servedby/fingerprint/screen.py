@@ -1,8 +1,8 @@
-"""Recognising lists that no language model wrote. Needs no bank.
+"""Recognises lists that no language model wrote. It needs no bank.
 
-A rule leaves a list with no variety. A generator or a shuffle leaves one with no habits, whereas a model
-can't hide its own: above all, it leaps across the range and hardly ever writes two close values in a row.
-Each test for a habit is set so that a generator's 300 numbers fail it about once in a million lists.
+A list that follows a rule has no variety, and a random generator's list has no habits. A model can't hide its
+habits: above all, it jumps across the range and hardly ever writes two close values in a row. Each test for a
+habit is set so that about one generator's list in a million shows that habit by chance.
 """
 
 import math

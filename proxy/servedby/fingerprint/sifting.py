@@ -34,7 +34,7 @@ def distinct(answers: Sequence[Numbers]) -> list[Numbers]:
 
 
 def sift(answers: Sequence[Numbers], seen: bytes) -> Sifted:
-    """Lists that follow a rule always count: they repeat with no cache, and are themselves the finding."""
+    """Sort the answers. A list that follows a rule is always usable, since it repeats without any cache."""
     digests = dict.fromkeys(seen[start : start + DIGEST_SIZE] for start in range(0, len(seen), DIGEST_SIZE))
     usable, repeated, skewed = [], [], []
 

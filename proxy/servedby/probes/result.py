@@ -87,7 +87,7 @@ class ProbeResult(msgspec.Struct, frozen=True, kw_only=True):
     status: int | None = None
     retry_after: float | None = None  # Seconds from `finished_at`.
     attempts: int = 1
-    rejected_fields: tuple[str, ...] = ()  # Optional ones that the upstream refused by name.
+    rejected_fields: tuple[str, ...] = ()  # Optional fields that the upstream refused by name.
     detail: str = ""
 
     @property

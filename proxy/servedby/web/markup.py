@@ -75,7 +75,7 @@ def words(identifier: str) -> str:
 
 
 def or_twins(twins: Sequence[str]) -> str:
-    """What follows a model's name, where no number of answers can tell it from others."""
+    """The words that follow the name of a model that has twins."""
     return f"or its twin{'s' * (len(twins) > 1)} {' and '.join(twins)}"
 
 

@@ -13,9 +13,9 @@ from servedby.web.axis import TimeAxis
 from servedby.web.markup import model_name
 
 MOST_LANES = 6
-SHORTEST_MARK = 0.15  # Of a lane's height, so that an unsure reading still shows.
+SHORTEST_MARK = 0.15  # As a share of a lane's height. An unsure reading must still show.
 NARROWEST_SPAN = 0.25  # So that an hour's mismatch still shows in a year.
-DENSE_FROM = 150  # Points. From here on, thick strokes would run together.
+DENSE_FROM = 150  # With more points than this, thick strokes would run together.
 
 # The drift score's alarm line is at 1. The plot leaves room above it, and cuts off what would flatten it.
 LOWEST_CEILING, HIGHEST_CEILING = 1.4, 3.0

@@ -114,7 +114,10 @@ class Job(ABC):
         state.update_job(self.name, replace(status, stretch=stretch, due_at=due_at))
 
     def recorded(self, view: TargetView) -> tuple[str, NextRun] | None:
-        """Another target whose round is needed now, and the turn to ask of it."""
+        """Called after the run is journaled.
+
+        It may return another target's name, and a round to ask of that target.
+        """
         return None
 
     def _after(self, state: LockedTarget, results: Sequence[ProbeResult], failure: str | None) -> JobStatus:

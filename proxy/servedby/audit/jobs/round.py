@@ -114,7 +114,7 @@ class RoundJob(Job):
         state.update(schedule=schedule)
 
     def recorded(self, view: TargetView) -> tuple[str, NextRun] | None:
-        """More answers prove nothing about drift until the reference has given its own."""
+        """Ask the reference for a round, since drift can only be tested on answers that both have given."""
         request = view.status.schedule.request
         if self.target.reference and request and request.awaits_reference and view.reference_is_behind:
             return self.target.reference, NextRun(request.trigger, request.at)

@@ -1,4 +1,4 @@
-"""An attribution and an identity verdict, for people. ``score`` and ``check`` share it."""
+"""Prints an attribution and an identity verdict. ``score`` and ``check`` share it."""
 
 from collections.abc import Iterator, Mapping
 

@@ -30,8 +30,8 @@ SHARPNESSES = np.geomspace(1 / 256, 4, 41)
 # Scores treat two thousand features as independent, so they need about this much tempering.
 UNCALIBRATED_SHARPNESS = 0.03
 
-# A rival within this many deviations needs a chart of its own, since single answers say too little. Inside a
-# family more room is left for a shift, so that holds for a longer way.
+# A rival that is nearer than this many deviations gets a chart of its own, because one answer says too little
+# about it. The limit is higher inside a family, where more room is left for a shift.
 NEAR = 3.5
 NEAR_IN_FAMILY = 6.0
 
@@ -47,7 +47,7 @@ UNLIKE_RATE = 0.02
 class Tolerance(msgspec.Struct, frozen=True):
     """How far from one model its own answers stray."""
 
-    discount: float  # Taken off the log-odds for the best rival.
+    discount: float  # This is subtracted from the log-odds for the best rival.
     unlike_line: float
     relatives: tuple[int, ...]  # The nearest rivals, which one answer can't tell from the model.
 
@@ -125,7 +125,7 @@ def _find_twins(pairs: Pairs, is_tested: Mask) -> list[tuple[int, ...]]:
 def _fit_tolerances(
     views: Sequence[HeldOut], pairs: Pairs, tested: Sequence[int], twins: Sequence[tuple[int, ...]]
 ) -> dict[int, Tolerance]:
-    """Each model gets the more lenient of its own record and the whole bank's."""
+    """Each model's tolerance comes from its own answers or from the whole bank's, whichever allows more."""
     odds: dict[int, float] = {}
     likeness: dict[int, Rows] = {}
     relatives: dict[int, tuple[int, ...]] = {}
@@ -148,7 +148,7 @@ def _fit_tolerances(
     if not odds:
         return {}
 
-    # A lucky sample earns no less of a discount than odds that average 1 would.
+    # The odds may average less than 1 by luck. That must not make the discount smaller.
     bank_odds = max(1.0, float(np.mean(list(odds.values()))))
     bank_line = min(HIGHEST_UNLIKE_LINE, _low_line(np.concatenate(list(likeness.values()))))
     return {

@@ -1,6 +1,6 @@
-"""How well the discriminant does on a bank, by nested cross-validation.
+"""Measures the discriminant's accuracy on a bank, by nested cross-validation.
 
-Each fit here is the whole of ``fit``, calibration included, on answers apart from the tested ones.
+Each fit includes its own calibration, and sees none of the answers that it is tested on.
 """
 
 from collections import Counter, defaultdict
@@ -26,7 +26,10 @@ CALIBRATION_BINS = 10
 
 
 class Accuracy(msgspec.Struct, frozen=True):
-    """Held-out trials of so many answers each. The leading candidate is judged, even if unknown."""
+    """The results of held-out trials with this number of answers.
+
+    The leader counts even in an `unknown` round.
+    """
 
     answers: int
     trials: int

@@ -52,9 +52,7 @@ class Linear:
 
     first_column: int
     weights: Rows  # Models by features.
-    average: (
-        Rows  # Of the models that were fitted. It is not quite zero, since `Scale` also saw held-out answers.
-    )
+    average: Rows  # The fitted models' mean. It is not quite zero, since `Scale` saw held-out answers too.
     lengths: Rows  # Each model's squared Mahalanobis distance from the bank's average.
 
     def score(self, rows: Rows) -> Rows:
@@ -74,7 +72,7 @@ class HeldOut:
     usable: tuple[Integers, ...]  # For each model, the answers whose fit knew that model, in fold order.
 
     def scores(self, model: int) -> Rows:
-        """Of one model's answers, for every model."""
+        """The scores that one model's answers get for every model."""
         return self.table[self.usable[model]].astype(np.float32)
 
     def likeness(self, model: int) -> Rows:

@@ -32,7 +32,7 @@ class FaintHabits:
     deviations: Rows
 
     def strength(self, answer: Numbers) -> float:
-        """In standard deviations of the generator's own lists."""
+        """How far the answer lies along the direction, in standard deviations of the generator's lists."""
         if _has_repeats(answer) != self.repeats or max(answer) - min(answer) < NARROWEST:
             return 0.0
 
@@ -43,7 +43,7 @@ class FaintHabits:
 
 
 def fit_habits(examples: Sequence[Numbers]) -> tuple[FaintHabits, ...]:
-    """Takes the bank's answers that seem random."""
+    """``examples`` are the bank's answers that seem random."""
     kinds = {
         repeats: [each for each in examples if _has_repeats(each) == repeats] for repeats in (True, False)
     }
@@ -65,14 +65,14 @@ def _fit(examples: Sequence[Numbers], repeats: bool) -> FaintHabits:
     signal = features.with_block_mean(np.maximum(difference**2 - noise, 0))
     direction = difference * signal / (signal + noise) * (variance > 0) / (variance + 1e-12)
 
-    # The lists that gave the direction would lean against it, so others measure how far chance goes.
+    # The direction was fitted to the lists above, which biases their scores. So fresh lists measure chance.
     chance = _simulate(repeats, seed=1) @ direction
     return FaintHabits(repeats, direction, chance.mean(axis=1), chance.std(axis=1, ddof=1) + 1e-6)
 
 
 @functools.cache
 def _simulate(repeats: bool, seed: int) -> Rows:
-    """Lengths by lists by features."""
+    """The features of a generator's lists. The axes are the length, the list and the feature."""
     rng = np.random.default_rng(seed)
     lengths = np.repeat(LENGTHS, SIMULATED_LISTS)
     lists = [tuple((rng.choice(LARGEST, length, replace=repeats) + 1).tolist()) for length in lengths]

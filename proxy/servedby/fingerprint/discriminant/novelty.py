@@ -1,8 +1,9 @@
-"""Whether a round is from a model that the bank lacks. Some bank model always leads, so that says nothing.
+"""Decides whether a round is from a model that the bank lacks.
 
-A model's answers have a profile: how like each bank model they are. A stranger has less likeness to its
-leader than the leader's own answers have, and it departs from the leader's profile. The departure is a
-Mahalanobis distance. The two signs are standardised on held-out rounds, and added.
+Some bank model always has the highest score, so leading proves nothing. Each model's answers have a profile,
+which says how like every bank model they are. An outside model shows two signs: it is less like the leader
+than the leader's own answers are, and its Mahalanobis distance from the leader's profile is large. Both signs
+are standardised on held-out rounds, and then added.
 """
 
 import math
@@ -33,10 +34,10 @@ class Novelty:
     whitening: Rows
     scatter: Rows  # For each model: the variance of its likeness, and its answers' usual squared distance.
     weights: Rows  # Of the two signs, for rounds of one, two and three answers.
-    lines: Rows  # For the same.
+    lines: Rows  # A round with a higher weighted sum is unknown. There is one line for each size of round.
 
     def is_stranger(self, likeness: Rows, leader: int, answers: int) -> bool:
-        """``likeness`` is the mean of so many answers."""
+        """``likeness`` is the mean over the round, which has ``answers`` answers."""
         size = min(answers, POOL_SIZE) - 1
         (signs,) = _signs(likeness[None] - self.profiles[leader], leader, self.whitening, self.scatter)
         return bool(signs @ self.weights[size] > self.lines[size])
@@ -55,7 +56,7 @@ def fit_novelty(held_out: HeldOut, tested: Sequence[int]) -> Novelty:
     whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
 
     def departures(model: int, size: int) -> Rows:
-        """From the mean of the model's other answers, as a fresh round's would be."""
+        """How each round differs from the mean of the model's other answers, as a fresh round would."""
         own = held_out.likeness(model) - profiles[model]
         return round_means(own, size) * np.float32(len(own) / (len(own) - size))
 
@@ -78,7 +79,10 @@ def fit_novelty(held_out: HeldOut, tested: Sequence[int]) -> Novelty:
 
 
 def _line(oddness: Floats, size: int) -> float:
-    """Fewer answers show less, and get a smaller rate. A small bank gets a standard error of room."""
+    """The line for a round of this size.
+
+    A smaller round gets a lower rate, and a small bank gets a margin.
+    """
     rate = UNKNOWN_RATE * size / POOL_SIZE
     line = np.quantile(oddness, 1 - rate, method="weibull")
     return float(line + oddness.std() * QUANTILE_ERROR / math.sqrt(len(oddness) / size))

@@ -62,7 +62,7 @@ class Parameters:
     linears: tuple[Linear, ...]  # For each of `features.VIEWS`. The first ranks the models.
     calibration: Calibration
     habits: tuple[FaintHabits, ...]
-    plain: tuple[int, ...]  # The models that have written lists which seem random.
+    plain: tuple[int, ...]  # The models with a reference answer that seems random.
 
 
 class Discriminant:
@@ -108,7 +108,8 @@ class Discriminant:
         rival = int(best_rival(scores[0], expected))
         odds = _capped(log_odds[rival] - tolerance.discount)
 
-        # Some bank model is always the nearest, even to an answer from outside the bank.
+        # Some bank model is the nearest even to an answer from outside the bank, so it is named only if it
+        # fits.
         is_named = shortfall <= 0 or self._is_like(likeness, rival, is_shifted)
         near = np.where(likeness < LOWEST_LIKENESS, np.minimum(log_odds, 0), log_odds)
 

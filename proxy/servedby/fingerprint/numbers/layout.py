@@ -10,17 +10,18 @@ MOST_NUMBERS = 4_500  # The longest list that a challenge may ask for, with indi
 # Indices rise by one step, except where the model slips or a remark holds a number.
 SHARE_IN_STEP = 0.7
 FEWEST_INDICES = 3
-MOST_STEPS_BY_CHANCE = 4  # So few even steps are indices only if they also start where indices do.
+# With this many even steps or fewer, the numbers are indices only if they also start as indices do.
+MOST_STEPS_BY_CHANCE = 4
 
 # Beside words, fewer numbers in a row than this are part of a sentence: "from 1 to 355".
 SHORTEST_ROW = 4
-LONGEST_EXAMPLE = 12  # And so is a short progression: "I avoided runs like 1, 2, 3, 4, 5".
-# The same words beside more rows than any remark would be are the layout: "Number 12 is 247".
+LONGEST_EXAMPLE = 12  # A short progression is part of a sentence too: "I avoided runs like 1, 2, 3, 4, 5".
+# Words that stand beside more rows than this are layout, and not a remark: "Number 12 is 247".
 MOST_REPEATS_OF_A_REMARK = 40
 # A line break or mark that stands only once, with this many numbers on each side, may part two lists.
 FEWEST_BESIDE_A_DIVIDER = 80
 
-# A pattern that would take more than this share of the numbers has met the values themselves.
+# A pattern that would remove more than this share of the numbers is matching the values, and not labels.
 MOST_LABELS = 0.7
 _LABELS = [
     re.compile(pattern, re.MULTILINE)

@@ -56,7 +56,7 @@ class ProbeKind(ABC):
     may_be_silent = False  # An honest model may answer it with nothing, as it may after a tool result.
 
     def __init__(self, challenge: Challenge) -> None:
-        self.challenge = challenge  # Its result records this.
+        self.challenge = challenge  # It is stored with the result.
 
     @property
     def prompt(self) -> str:

@@ -47,8 +47,8 @@ class ContextProbe(ProbeKind):
             paragraph.insert(len(paragraph) // 2, f"The code of the {name} is {code}.")
             paragraphs.append(" ".join(paragraph))
 
-        # In another order than the text's, so that a model that gives up early misses no one region.
-        # It stands at both ends, because a relay may cut off either.
+        # The question lists the facts in another order than the text does. So a model that gives up early
+        # does not miss one region. The question stands at both ends, because a relay may cut off either.
         question = (
             f"From these notes, give the code of each of these, one to a line: {', '.join(sorted(names))}. "
             "Write unknown for any that you can't find."
