@@ -5,9 +5,18 @@ from msgspec.structs import asdict
 
 from servedby.admin import gate, queries, report_api, sentences
 from servedby.admin.access import require_operator
-from servedby.admin.context import PROXY, TARGET, admin_url, target_of
+from servedby.admin.context import (
+    PROXY,
+    TARGET,
+    admin_url,
+    body_of,
+    duration,
+    paging,
+    period,
+    reply,
+    target_of,
+)
 from servedby.admin.documents import AcceptRequest, GuardOrder, RoundRequested
-from servedby.admin.exchange import body_of, duration, paging, period, reply
 from servedby.audit.operator import OverBudget
 from servedby.config.values import suggestion
 from servedby.detectors.table import DETECTORS
@@ -80,12 +89,14 @@ async def probe(request: web.Request) -> web.StreamResponse:
 @routes.post(f"{TARGET_PATH}/accept")
 async def accept(request: web.Request) -> web.StreamResponse:
     require_operator(request)
-    wish = await body_of(request, AcceptRequest)
-    if wish.kind is not None and wish.kind not in DETECTORS:
-        raise UserError(f"no kind of alarm is called {wish.kind!r}; {suggestion(wish.kind, DETECTORS)}")
+    acceptance = await body_of(request, AcceptRequest)
+    if acceptance.kind is not None and acceptance.kind not in DETECTORS:
+        raise UserError(
+            f"no kind of alarm is called {acceptance.kind!r}; {suggestion(acceptance.kind, DETECTORS)}"
+        )
 
     proxy, before = request.app[PROXY], target_of(request)
-    reached = await proxy.operator.accept(before.target, wish.reason.strip(), wish.kind)
+    reached = await proxy.operator.accept(before.target, acceptance.reason.strip(), acceptance.kind)
     document = queries.target(proxy, admin_url(request), target_of(request))
     return reply(asdict(document) | {"outcome": sentences.accepted(before.status.verdict, reached)})
 

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 
 from servedby.admin.access import require_operator
-from servedby.admin.context import PROXY, Proxy
+from servedby.admin.context import PROXY, Proxy, paging, reply
 from servedby.admin.documents import Page
-from servedby.admin.exchange import paging, reply
 from servedby.store import blind as store
 from servedby.store.database import StoreError
 
@@ -39,7 +38,7 @@ async def notes(request: web.Request) -> web.StreamResponse:
     return reply(Page(found[:limit], start + limit if len(found) > limit else None))
 
 
-async def ratings_if_at_hand(proxy: Proxy) -> "Ratings | None":
+async def ratings_if_available(proxy: Proxy) -> "Ratings | None":
     """For the status page, which must load while the database is away."""
     if proxy.blind is not None:
         with contextlib.suppress(StoreError, TimeoutError):

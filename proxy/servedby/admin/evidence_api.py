@@ -12,8 +12,7 @@ from aiohttp import hdrs, web
 from servedby.admin import pages
 from servedby.admin.access import require_operator
 from servedby.admin.api import TARGET_PATH
-from servedby.admin.context import PROXY
-from servedby.admin.exchange import time_of
+from servedby.admin.context import PROXY, time_of
 from servedby.admin.report_api import recorded_targets
 from servedby.audit.status import TargetView
 from servedby.config.values import Duration
@@ -40,11 +39,7 @@ async def evidence(request: web.Request) -> web.StreamResponse:
         if "text/html" not in request.headers.get(hdrs.ACCEPT, ""):
             raise
         heading = "There is no evidence to download"
-        response = await pages.page(
-            request, "error.html", status=None, heading=heading, message=str(error), can_drop_query=False
-        )
-        response.set_status(HTTPStatus.BAD_REQUEST)
-        return response
+        return await pages.error_page(request, HTTPStatus.BAD_REQUEST, str(error), heading)
 
 
 async def _archive(request: web.Request) -> web.Response:

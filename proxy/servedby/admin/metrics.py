@@ -59,8 +59,8 @@ def _alarms(view: TargetView) -> Samples:
 
 
 def _open_spell(view: TargetView) -> Samples:
-    spell = view.status.incidents.spell
-    return [((), spell.number if spell and spell.ended_at is None else 0)]
+    spell = view.status.incidents.open_spell
+    return [((), spell.number if spell else 0)]
 
 
 def _tokens(view: TargetView) -> Samples:

@@ -9,9 +9,8 @@ from aiohttp import web
 
 from servedby.admin import blind_api, queries
 from servedby.admin.access import is_operator, require_operator
-from servedby.admin.context import PROXY, TARGET, admin_url, target_of
+from servedby.admin.context import DEFAULT_PERIOD, PROXY, TARGET, admin_url, paging, period, target_of
 from servedby.admin.documents import Page
-from servedby.admin.exchange import paging, period
 from servedby.audit.histogram import Fingerprint
 from servedby.audit.journal import Entry, RecordedEvent
 from servedby.audit.status import TargetView
@@ -22,7 +21,6 @@ from servedby.web.timeline import Timeline, timeline
 from servedby.web.twins import Twins
 
 PERIODS = ("24h", "7d", "30d", "1y")
-DEFAULT_PERIOD = "7d"
 EVENTS_A_PAGE = 15
 ROUNDS_A_PAGE = 10
 RELOAD_SECONDS = 30
@@ -61,7 +59,7 @@ async def overview(request: web.Request) -> web.StreamResponse:
         start=cursor or 0,
         limit=limit,
         has_blind_tests=proxy.blind is not None,
-        ratings=await blind_api.ratings_if_at_hand(proxy),
+        ratings=await blind_api.ratings_if_available(proxy),
     )
 
 
@@ -109,15 +107,16 @@ async def icon(_request: web.Request) -> web.StreamResponse:
     return web.Response(text=render(__package__, "icon.svg"), content_type="image/svg+xml")
 
 
-async def error_page(request: web.Request, status: int, message: str) -> web.Response:
+async def error_page(request: web.Request, status: int, message: str, heading: str = "") -> web.Response:
+    """A ``heading`` says that the address itself is right, so the page does not offer to drop its query."""
     phrase = HTTPStatus(status).phrase
     response = await page(
         request,
         "error.html",
         status=None,
-        heading=_ERROR_HEADINGS.get(status, phrase),
+        heading=heading or _ERROR_HEADINGS.get(status, phrase),
         message="" if message == f"{status}: {phrase}" else message,  # aiohttp's own says nothing more.
-        can_drop_query=status == HTTPStatus.BAD_REQUEST and bool(request.query),
+        can_drop_query=status == HTTPStatus.BAD_REQUEST and bool(request.query) and not heading,
     )
     response.set_status(status)
     return response
@@ -131,7 +130,7 @@ async def _past(request: web.Request, view: TargetView, twins: Twins) -> _Past:
     proxy = request.app[PROXY]
     cursors = {request.query.get("older"): paging(request)[1]}
 
-    points = await queries.timeline(proxy, view, period(request, DEFAULT_PERIOD))
+    points = await queries.timeline(proxy, view, period(request))
     fingerprint = await queries.fingerprint(proxy, view)
     events = await queries.events(proxy, view, EVENTS_A_PAGE, cursors.get("events"))
     rounds = None

@@ -17,6 +17,7 @@ from servedby.admin.target_document import (
 )
 from servedby.alerts.kinds import ProxyKind
 from servedby.audit import histogram
+from servedby.audit.budget import by_unit
 from servedby.audit.histogram import Fingerprint
 from servedby.audit.journal import Entry, RecordedEvent, latest_events, latest_rounds
 from servedby.audit.status import CONTEXT_CHECK, FOLLOW_UP, TargetView
@@ -151,11 +152,7 @@ def _guard(proxy: Proxy, view: TargetView) -> GuardDocument:
 def allowances(budget: Budget, spent: Spend) -> list[Allowance]:
     return [
         Allowance(unit, used, limit, None if limit is None else max(limit - used, 0))
-        for unit, used, limit in (
-            ("probes", spent.probes, budget.probes_per_day),
-            ("tokens", spent.tokens, budget.tokens_per_day),
-            ("cost", spent.cost, budget.cost_per_day),
-        )
+        for unit, limit, used in by_unit(budget, spent)
     ]
 
 

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from aiohttp import hdrs, web
 
 from servedby.admin import pages, queries
-from servedby.admin.context import PROXY
-from servedby.admin.exchange import reply, time_of
+from servedby.admin.context import PROXY, no_such_target, reply, time_of
 from servedby.audit.status import TargetView
-from servedby.config.values import suggestion
 from servedby.incidents import sentences as incident_sentences
 from servedby.report import sentences
 from servedby.report.documents import PeriodReport
@@ -65,8 +63,7 @@ async def recorded_targets(request: web.Request, name: str | None) -> list[Targe
 
     chosen = [view for view in views if name in (None, view.target.name)]
     if name is not None and not chosen:
-        hint = suggestion(name[:200], (view.target.name for view in views))
-        raise web.HTTPNotFound(text=f"no target {name[:200]!r}; {hint}")
+        raise no_such_target(name, (view.target.name for view in views))
     return chosen
 
 

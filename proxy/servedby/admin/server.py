@@ -13,9 +13,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, PROCESS_COLLECTOR, gener
 
 from servedby.admin import api, blind_api, evidence_api, pages, report_api, runbooks
 from servedby.admin.access import NoToken, admin_token
-from servedby.admin.context import PROXY, Proxy
+from servedby.admin.context import PROXY, Proxy, reply
 from servedby.admin.documents import ErrorDocument
-from servedby.admin.exchange import reply
 from servedby.admin.metrics import alert_metrics, proxy_metrics, target_metrics
 from servedby.admin.traffic_metrics import traffic_metrics
 from servedby.errors import UserError

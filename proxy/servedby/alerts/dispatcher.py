@@ -92,7 +92,7 @@ class Dispatcher:
                 with contextlib.suppress(StoreError):
                     await self._statuses.refresh()
                     stored = await self._database.write(self._reconcile, self._standing(faults), notifiers)
-            for notice in self._outage_news(faults):
+            for notice in self._outage_notices(faults):
                 for name in _audience(notice, notifiers):
                     self._unstored[name].append(Waiting(notice))
 
@@ -120,19 +120,19 @@ class Dispatcher:
             if view is None or view.status.owner == self._statuses.replica
         }
         is_in_charge = leases.acquire(connection, _LEASE, self._holder, now)
-        ours_to_tell, deployment = standing if is_in_charge else own, self._deployment()
-        anyones = _share(connection, self._holder, ours_to_tell, now) | standing.keys()
+        to_announce, deployment = standing if is_in_charge else own, self._deployment()
+        standing_anywhere = _publish_keys(connection, self._holder, to_announce, now) | standing.keys()
 
         def may_resolve(key: str, notice: Notice) -> bool:
             has_target = self._statuses.config.target(key.partition(":")[2]) is not None
             is_abandoned = now - notice.stood_at > ABANDONED_SECONDS
             return deployment in notice.stood_in or (is_in_charge and (has_target or is_abandoned))
 
-        news = list(_resolve(connection, anyones, notifiers, may_resolve))
+        notices = list(_resolve(connection, standing_anywhere, notifiers, may_resolve))
         admin_url = self._statuses.config.admin.url
-        news += _announce(connection, ours_to_tell, notifiers, admin_url)
-        _claim(connection, ours_to_tell, deployment, now)
-        for name, notice in news:
+        notices += _announce(connection, to_announce, notifiers, admin_url)
+        _claim(connection, to_announce, deployment, now)
+        for name, notice in notices:
             outbox.enqueue(connection, name, now, notice)
 
         ours = {name for name in notifiers if leases.acquire(connection, f"queue:{name}", self._holder, now)}
@@ -150,7 +150,7 @@ class Dispatcher:
             hashlib.sha256(addresses.encode()).hexdigest()[:16] if config.admin.listen.port else self._holder
         )
 
-    def _outage_news(self, faults: list[AlertGroup]) -> Iterator[Notice]:
+    def _outage_notices(self, faults: list[AlertGroup]) -> Iterator[Notice]:
         group = next((each for each in faults if each.key in _ABOUT_THE_DATABASE), None)
         if self._outage is None and group and group.is_due:
             self._outage = notice_of(group, self._statuses.config.admin.url)
@@ -169,7 +169,7 @@ class Dispatcher:
             await asyncio.sleep(TICK_SECONDS)
 
 
-def _share(connection: Connection, replica: str, own: Iterable[str], now: float) -> set[str]:
+def _publish_keys(connection: Connection, replica: str, own: Iterable[str], now: float) -> set[str]:
     """Return the keys that stand at any replica. Each is a lease, so that it ends with its replica."""
     leases.release(connection, f"stands:{replica}")
     for key in own:

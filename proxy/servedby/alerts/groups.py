@@ -63,12 +63,12 @@ def target_groups(view: TargetView) -> Iterator[AlertGroup]:
 
     tickets = [alert for alert in alerts if alert.severity is Severity.TICKET]
     if shift := tuple(alert for alert in tickets if kinds.topic(alert) is Topic.MODEL):
-        yield AlertGroup(f"shift:{name}", shift, any(_stands_alone(alert, view) for alert in shift))
+        yield AlertGroup(f"shift:{name}", shift, any(_is_due(alert, view) for alert in shift))
 
     for alert in tickets:
         if alert not in shift:
             is_covered = bool(shift) and alert.kind in DETECTORS and DETECTORS[alert.kind].follows_model
-            yield AlertGroup(f"{alert.kind}:{name}", (alert,), _stands_alone(alert, view) and not is_covered)
+            yield AlertGroup(f"{alert.kind}:{name}", (alert,), _is_due(alert, view) and not is_covered)
 
     if gap := view.gap:
         yield AlertGroup(f"gap:{name}", (gap,))
@@ -79,7 +79,7 @@ def target_groups(view: TargetView) -> Iterator[AlertGroup]:
         yield AlertGroup(f"{block.kind}:{name}", (block,))
 
 
-def _stands_alone(ticket: Alert, view: TargetView) -> bool:
+def _is_due(ticket: Alert, view: TargetView) -> bool:
     """Whether to announce a ticket.
 
     It waits while a round may turn it into a page, and until a page is well over.

@@ -109,11 +109,8 @@ def _probes_match(verdict: Verdict) -> bool:
 
 def _charges(entry: Entry, step: Step) -> Iterator[tuple[Kind, Totals]]:
     for probe in probes_of(entry):
-        if any(billed := probe.billed_tokens):
-            yield (
-                Kind.PROBES,
-                Totals(1, *billed, probe.usage.cached_tokens or 0, probe.usage.cache_write_tokens or 0),
-            )
+        if any(probe.billed_tokens):
+            yield Kind.PROBES, Totals(1, *probe.bill)
 
     for each in step.disputed.values():
         yield Kind.PADDING, Totals(input_tokens=each.input_tokens, output_tokens=each.output_tokens)

@@ -102,15 +102,20 @@ def rate_a_look(config: Config, target: Target, looks_a_day: float) -> float:
     return min(config.false_alarms_per_year / len(config.targets) / (365 * most), HIGHEST_FALSE_ALARM_RATE)
 
 
+def by_unit(budget: Budget, spend: Spend) -> list[tuple[str, float | None, float]]:
+    """Each unit's name, its cap for a day, and the amount that is spent in it."""
+    return [
+        ("probes", budget.probes_per_day, spend.probes),
+        ("tokens", budget.tokens_per_day, spend.tokens),
+        ("cost", budget.cost_per_day, spend.cost),
+    ]
+
+
 def exceeded_cap(budget: Budget, spend: Spend) -> str | None:
     """The name of a cap that this much spending in a day would break."""
-    for name, cap, amount in (
-        ("probes_per_day", budget.probes_per_day, spend.probes),
-        ("tokens_per_day", budget.tokens_per_day, spend.tokens),
-        ("cost_per_day", budget.cost_per_day, spend.cost),
-    ):
+    for unit, cap, amount in by_unit(budget, spend):
         if cap is not None and round(amount, 9) > cap:
-            return name
+            return f"{unit}_per_day"
     return None
 
 

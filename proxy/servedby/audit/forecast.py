@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from servedby.audit.budget import ProbeSize, cap_without_room, exceeded_cap, probe_cost
+from servedby.audit.budget import ProbeSize, by_unit, cap_without_room, exceeded_cap, probe_cost
 from servedby.audit.costs import Sizes, describe, probe_sizes
 from servedby.audit.jobs.base import Plan
 from servedby.audit.jobs.table import JOBS
@@ -113,9 +113,4 @@ def _warnings(config: Config, sizes: Mapping[str, Sizes]) -> Iterator[str]:
 
 
 def _capped(need: Spend, budget: Budget) -> Spend:
-    limits = zip(
-        (budget.probes_per_day, budget.tokens_per_day, budget.cost_per_day),
-        (need.probes, need.tokens, need.cost),
-        strict=True,
-    )
-    return need * min([1, *(cap / amount for cap, amount in limits if cap and amount)])
+    return need * min([1, *(cap / amount for _, cap, amount in by_unit(budget, need) if cap and amount)])

@@ -160,11 +160,7 @@ class Runner:
 
     def _settle(self, state: LockedTarget, results: tuple[ProbeResult, ...]) -> None:
         counters = state.status.counters
-        sent = [each for each in results if each.attempts]
-        bills = [
-            (*each.billed_tokens, each.usage.cached_tokens or 0, each.usage.cache_write_tokens or 0)
-            for each in sent
-        ]
+        bills = [each.bill for each in results if each.attempts]
         totals = replace(
             counters,
             probes=dict(Counter(counters.probes) + Counter(each.outcome.value for each in results)),

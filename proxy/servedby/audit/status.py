@@ -297,13 +297,9 @@ class TargetView(msgspec.Struct, frozen=True):
     @property
     def follow_up_gap(self) -> Alert | None:
         """Why follow-ups are not doing their work. While probes fail, none is sent, and ``gap`` says why."""
-        job, checked, settings = (
-            self.status.job(FOLLOW_UP),
-            self.status.verdict.checked,
-            self.target.follow_up,
-        )
-        if settings is None:
+        if (settings := self.target.follow_up) is None:
             return None
+        job, checked = self.status.job(FOLLOW_UP), self.status.verdict.checked
 
         intervals = 1 + JITTER if job.was_sent else BUDGET_WAIT_INTERVALS
         is_overdue = abs(self.now - (job.answered_at or 0)) > intervals * settings.interval

@@ -59,7 +59,7 @@ class StatusCache:
         self.config = config
         self.settings = settings_of(config)
         self._rows = {name: self._rows.get(name, _BLANK) for name in self.settings}
-        self._survey()
+        self._find_pauses_and_guards()
 
     def view(self, name: str) -> TargetView | None:
         return self._view(name, self._clock.now()) if name in self.settings else None
@@ -92,7 +92,7 @@ class StatusCache:
 
             rows, spent, self._leases = await self._database.read(self._read, known, now, with_all_spending)
             self._rows.update((name, row) for name, row in rows.items() if name in self.settings)
-            self._survey()
+            self._find_pauses_and_guards()
             if with_all_spending:
                 self._spent, self._spent_at = spent, now
             else:
@@ -101,7 +101,7 @@ class StatusCache:
             if only is None:
                 self.loaded.set()
 
-    def _survey(self) -> None:
+    def _find_pauses_and_guards(self) -> None:
         """Find the paused keys and the guards that may be acting, so that no reader has to look at all."""
         now = self._clock.now()
         self._pauses: dict[tuple[str, SecretSource], Wait] = {}

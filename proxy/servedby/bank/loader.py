@@ -40,9 +40,9 @@ def check_source(settings: BankSettings) -> None:
         check_format(take_snapshot(read_local(settings.source), settings).main)
 
 
-def index_at_hand(settings: BankSettings, data_dir: Path) -> BankIndex | None:
+def local_index(settings: BankSettings, data_dir: Path) -> BankIndex | None:
     """The models of a local or cached bank, if there is one. Nothing is fetched, fitted or written."""
-    if (revision := _revision_at_hand(settings, data_dir)) is None:
+    if (revision := _local_revision(settings, data_dir)) is None:
         return None
     return BankIndex(read_entries(take_snapshot(revision, settings).with_enrolled(Enrolled(data_dir).pack())))
 
@@ -77,7 +77,7 @@ async def load_tokenizer_bank(
     if path is not None:
         return read_tokenizer_bank(read_bytes(path, SIZE_LIMITS[FileKind.TOKENIZERS]), str(path))
 
-    revision = _revision_at_hand(settings, data_dir) or await Loader(settings, data_dir).fetch()
+    revision = _local_revision(settings, data_dir) or await Loader(settings, data_dir).fetch()
     file = revision.file(FileKind.TOKENIZERS)
     return read_tokenizer_bank(file.open().read(), file.name) if file else None
 
@@ -173,7 +173,7 @@ def _kind_of(path: Path) -> FileKind:
     return FileKind.REFERENCE if path.suffix == ".jsonl" or b'"samples"' in head else FileKind.STATISTICS
 
 
-def _revision_at_hand(settings: BankSettings, data_dir: Path) -> Revision | None:
+def _local_revision(settings: BankSettings, data_dir: Path) -> Revision | None:
     if cached := Cache(data_dir).revision(settings):
         return cached.revision
     return None if is_site(settings.source) else read_local(settings.source)

@@ -111,8 +111,10 @@ class BlindTests:
 
         route = (request.method, request.path)
         if route == (hdrs.METH_POST, SESSIONS_PATH):
-            wish = await _document(request, SessionRequest, "the session request")
-            return _json(await self._database.write(sessions.start, self._pool, wish, self._clock.now()), 201)
+            asked = await _document(request, SessionRequest, "the session request")
+            return _json(
+                await self._database.write(sessions.start, self._pool, asked, self._clock.now()), 201
+            )
         if route == (hdrs.METH_POST, RATINGS_PATH):
             return _json(await self._book.add(await _document(request, RatingRequest, "the rating")), 201)
         if route == (hdrs.METH_GET, RATINGS_PATH):

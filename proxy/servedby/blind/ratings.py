@@ -18,11 +18,11 @@ from servedby.blind.documents import (
     RatingSummary,
 )
 from servedby.blind.refusal import Refusal
+from servedby.fingerprint.statistics import Z_95
 from servedby.store import blind as store
 from servedby.store.blind import Hidden, RatedVerdict, ScoreCount
 from servedby.store.database import Database
 
-Z_95 = 1.96
 PADDING = Counter({LOWEST_SCORE: 2, HIGHEST_SCORE: 2})
 
 _NOT_AUDITED = RatedVerdict(attribution=None, identity="unaudited", drift="unaudited")

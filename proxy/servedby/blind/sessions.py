@@ -30,11 +30,11 @@ def hidden_as(target: Target) -> Hidden:
     return Hidden(target.name, target.upstream, target.model)
 
 
-def start(connection: Connection, pool: Pool, wish: SessionRequest, now: float) -> NewSession:
+def start(connection: Connection, pool: Pool, asked: SessionRequest, now: float) -> NewSession:
     store.lock(connection)
-    candidates = _speaking(pool, wish.apis)
-    if wish.other_than is not None:
-        left = existing(connection, wish.other_than).hidden
+    candidates = _speaking(pool, asked.apis)
+    if asked.other_than is not None:
+        left = existing(connection, asked.other_than).hidden
         candidates = [hidden for hidden in candidates if hidden != left]
         if not candidates:
             raise Refusal(409, "no_other_model", "the pool has no other model")

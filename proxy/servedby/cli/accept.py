@@ -31,7 +31,7 @@ def accept(
     if not reason.strip():
         raise UserError("--reason: say why the change was legitimate")
 
-    wish = AcceptRequest(reason, kind)
-    state = AdminClient(admin, config).call("POST", target_path(target, "/accept"), AcceptReply, wish)
+    acceptance = AcceptRequest(reason, kind)
+    state = AdminClient(admin, config).call("POST", target_path(target, "/accept"), AcceptReply, acceptance)
     print_result(f"{state.outcome}\n")
     print_target(state)

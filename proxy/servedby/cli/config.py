@@ -7,7 +7,7 @@ import typer
 
 from servedby import preflight
 from servedby.audit.forecast import forecast, measured_sizes
-from servedby.bank.loader import index_at_hand
+from servedby.bank.loader import local_index
 from servedby.cli.shared.terminal import print_result, warn
 from servedby.config.failover import failover_warnings
 from servedby.config.loading import load_config
@@ -25,7 +25,7 @@ def check(file: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
     """Run the checks that `serve` runs before it listens, and print what the schedule would cost."""
     settings = load_config(file)
     preflight.check(settings, str(file))
-    if bank := index_at_hand(settings.bank, settings.data_dir):
+    if bank := local_index(settings.bank, settings.data_dir):
         preflight.check_expectations(settings, bank, str(file))
 
     print_result(f"{file} is valid.")

@@ -1,4 +1,4 @@
-"""Loads the configuration, fills in the defaults that depend on other keys, and checks its references."""
+"""Loads the configuration, fills in its defaults, and checks that its parts fit together."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from msgspec.inspect import type_info
 from msgspec.structs import replace
 
 from servedby.config import document
-from servedby.config.defaults import apply_defaults
+from servedby.config.document import YamlValue
 from servedby.config.failover import check_failover
 from servedby.config.schema import HEADER_NAME, Config, Target
 from servedby.config.values import Address, Duration, HttpUrl, suggestion
@@ -19,6 +19,9 @@ from servedby.files import MIB, read_text
 from servedby.secret import Secret
 
 MAX_CONFIG_BYTES = 2 * MIB
+
+# A target that names its key in one way takes neither way from the defaults.
+_KEY_SOURCES = {"api_key_env", "api_key_file"}
 
 
 def load_config(path: Path) -> Config:
@@ -41,7 +44,7 @@ def load_config(path: Path) -> Config:
 
     try:
         root = document.parse(text)
-        defaults = apply_defaults(root, parsers)
+        defaults = _apply_defaults(root, parsers)
         config: Config = replace(document.convert(root, type_info(Config), parsers), defaults=defaults)
         if "://" not in config.bank.source:
             config = replace(config, bank=replace(config.bank, source=str(locate(config.bank.source))))
@@ -98,6 +101,34 @@ def check_reloadable(old: Config, new: Config) -> None:
     ):
         if before != after:
             raise UserError(f"{key}: this change needs a restart")
+
+
+def _apply_defaults(root: YamlValue, parsers: document.Parsers) -> dict[str, str]:
+    """Merge the document's defaults into its targets, and return ``Config.defaults``."""
+    sections = root.entries()
+    if (defaults := sections.pop("defaults", None)) is None:
+        return {}
+    document.check_part(defaults, type_info(Target), parsers)
+
+    places: dict[str, str] = {}
+    for target in sections["targets"].items() if "targets" in sections else ():
+        own = target.entries()
+        replaced = _KEY_SOURCES if _KEY_SOURCES & own.keys() else set()
+        shared = {key: value for key, value in defaults.entries().items() if key not in replaced}
+
+        places |= {f"{target.key}.{key}": value.key for key, value in shared.items() if key not in own}
+        target.content = _merged(shared, own)
+    return places
+
+
+def _merged(shared: dict[str, YamlValue], own: dict[str, YamlValue]) -> dict[str, YamlValue]:
+    """Sections merge key by key. Anything else that the target gives, null too, replaces the default."""
+    merged = shared | own
+    for key in shared.keys() & own.keys():
+        default, given = shared[key].content, own[key]
+        if isinstance(default, dict) and (isinstance(given.content, dict) or given.is_blank):
+            merged[key] = YamlValue(_merged(default, given.entries()), given.node, given.key)
+    return merged
 
 
 def _literal(text: str) -> str:

@@ -71,21 +71,23 @@ def step(memory: AttributionMemory, seen: Observation, context: Context) -> Find
     match seen:
         case Answer(is_evidence=True) if context.scorer:
             tests = ChangeTests(context.scorer, context.rate, context.seed)
-            earlier, (memory, group) = memory, _gather(memory, seen)
+            earlier, (memory, group) = memory, _add_answer(memory, seen)
             if group:
                 memory = _update(memory, Group(group, read(group, tests.scorer).label), tests)
 
             wants = Want.PROBE if _is_in_doubt(memory, tests) else Want.NOTHING
             alert = _alert(memory, tests.scorer, context)
-            return Finding(memory, alert, wants, part=_part(memory, context), tells=_news(earlier, memory))
+            return Finding(
+                memory, alert, wants, part=_part(memory, context), tells=_changes_to_tell(earlier, memory)
+            )
 
         case Answer(is_evidence=True) if not memory.settled:  # Kept for the first bank to read.
-            memory, group = _gather(memory, seen)
-            return Finding(_remember(memory, Group(group)) if group else memory, context.standing)
+            memory, group = _add_answer(memory, seen)
+            return Finding(_add_group(memory, Group(group)) if group else memory, context.standing)
 
         case NewBank() if context.scorer:
             reread = Reread(seen.is_first, memory.settled, _answers_of(memory.recent) + memory.ungrouped)
-            memory = _read_again(memory, context.scorer)
+            memory = _read_with_new_bank(memory, context.scorer)
             wants = Want.NOTHING if memory.settled else Want.PROBE
             return Finding(memory, context.standing, wants, part=_part(memory, context), tells=(reread,))
 
@@ -100,14 +102,14 @@ def step(memory: AttributionMemory, seen: Observation, context: Context) -> Find
     return None
 
 
-def _shown(memory: AttributionMemory, context: Context) -> Reading | None:
+def _attribution_with_twins(memory: AttributionMemory, context: Context) -> Reading | None:
     """The attribution with its twins. No answer can choose among them, so the expected one is named first."""
     reading, scorer = memory.attribution, context.scorer
     return with_twins(reading, scorer, context.policy.expect) if reading and scorer else reading
 
 
 def _part(memory: AttributionMemory, context: Context) -> dict[str, object]:
-    reading = _shown(memory, context)
+    reading = _attribution_with_twins(memory, context)
     return {
         "attribution": reading and reading.label,
         "family": reading and reading.family,
@@ -117,7 +119,7 @@ def _part(memory: AttributionMemory, context: Context) -> dict[str, object]:
     }
 
 
-def _news(earlier: AttributionMemory, memory: AttributionMemory) -> tuple[OtherModel, ...]:
+def _changes_to_tell(earlier: AttributionMemory, memory: AttributionMemory) -> tuple[OtherModel, ...]:
     if memory.changes == earlier.changes:
         return ()
     is_back = earlier.departure is not None and memory.departure is None
@@ -129,7 +131,7 @@ def _answers_of(groups: Iterable[Group]) -> tuple[Packed, ...]:
 
 
 def _alert(memory: AttributionMemory, scorer: Scorer, context: Context) -> Alert | None:
-    departure, now = memory.departure, _shown(memory, context)
+    departure, now = memory.departure, _attribution_with_twins(memory, context)
     if departure is None or now is None:
         return None
 
@@ -157,7 +159,7 @@ def _is_in_doubt(memory: AttributionMemory, tests: ChangeTests) -> bool:
     return 0 < len(run) <= GROUPS_TO_DECIDE and not tests.seem_alike(memory.settled, _answers_of(run))
 
 
-def _gather(memory: AttributionMemory, answer: Answer) -> tuple[AttributionMemory, tuple[Packed, ...]]:
+def _add_answer(memory: AttributionMemory, answer: Answer) -> tuple[AttributionMemory, tuple[Packed, ...]]:
     """Add an answer, and return the group that it completes, if any."""
     if answer.stopped_early:  # It may have been a draft. If it is odd, identity or drift will ask for more.
         return memory, ()
@@ -168,7 +170,7 @@ def _gather(memory: AttributionMemory, answer: Answer) -> tuple[AttributionMemor
     return replace(memory, ungrouped=()), answers
 
 
-def _remember(memory: AttributionMemory, latest: Group) -> AttributionMemory:
+def _add_group(memory: AttributionMemory, latest: Group) -> AttributionMemory:
     """Add a group, and drop those that it makes old."""
     recent = (*memory.recent, latest)
     while len(_answers_of(recent[1:])) >= RECENT_ANSWERS:
@@ -178,17 +180,17 @@ def _remember(memory: AttributionMemory, latest: Group) -> AttributionMemory:
 
 def _update(memory: AttributionMemory, latest: Group, tests: ChangeTests) -> AttributionMemory:
     scorer, older = tests.scorer, memory.recent
-    memory = _mark_disagreement(_remember(memory, latest), scorer)
+    memory = _mark_disagreement(_add_group(memory, latest), scorer)
     if not memory.settled:
         return _establish(memory, scorer)
 
     if changed := _find_change(memory, tests):
-        return _weigh_page(changed, tests)
+        return _page_if_proved(changed, tests)
 
-    if reread := _read_anew(memory, tests):
+    if reread := _follow_recent_groups(memory, tests):
         return reread
 
-    memory = _weigh_page(memory, tests)
+    memory = _page_if_proved(memory, tests)
     dropped = _answers_of(older[: len(older) + 1 - len(memory.recent)])
     if not dropped or len(memory.settled) >= SETTLED_ANSWERS:
         return memory
@@ -200,10 +202,10 @@ def _update(memory: AttributionMemory, latest: Group, tests: ChangeTests) -> Att
         return memory
 
     memory = replace(memory, settled=(memory.settled + dropped)[:SETTLED_ANSWERS])
-    return _correct(memory, scorer) if len(memory.settled) == SETTLED_ANSWERS else memory
+    return _reread_settled(memory, scorer) if len(memory.settled) == SETTLED_ANSWERS else memory
 
 
-def _read_anew(memory: AttributionMemory, tests: ChangeTests) -> AttributionMemory | None:
+def _follow_recent_groups(memory: AttributionMemory, tests: ChangeTests) -> AttributionMemory | None:
     """Follow a whole window of groups that read as other bank models, although no change could be proved.
 
     The settled answers may be a mix, from which the return of one of its models never stands out. Or they
@@ -221,11 +223,11 @@ def _read_anew(memory: AttributionMemory, tests: ChangeTests) -> AttributionMemo
     return None
 
 
-def _read_again(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
+def _read_with_new_bank(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
     """Read the kept answers with a new bank. Recent groups can't move a confirmed attribution."""
     recent = tuple(Group(each.answers, read(each.answers, scorer).label) for each in memory.recent)
     memory = _mark_disagreement(replace(memory, recent=recent), scorer)
-    return _correct(memory, scorer) if memory.settled else _establish(memory, scorer)
+    return _reread_settled(memory, scorer) if memory.settled else _establish(memory, scorer)
 
 
 def _mark_disagreement(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
@@ -252,7 +254,7 @@ def _agreed(groups: Sequence[Group], scorer: Scorer) -> Reading | None:
     return pooled if sure and all(are_alike(pooled.label, each.label, scorer) for each in groups) else None
 
 
-def _correct(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
+def _reread_settled(memory: AttributionMemory, scorer: Scorer) -> AttributionMemory:
     """Read the settled answers again.
 
     A better reading replaces the attribution, and does not count as a change.
@@ -299,7 +301,7 @@ def _may_yet_page(memory: AttributionMemory) -> bool:
     return len(memory.answers) <= RECENT_ANSWERS
 
 
-def _weigh_page(memory: AttributionMemory, tests: ChangeTests) -> AttributionMemory:
+def _page_if_proved(memory: AttributionMemory, tests: ChangeTests) -> AttributionMemory:
     departure, new = memory.departure, memory.attribution
     if departure and new and _may_yet_page(memory) and tests.is_worth_a_page(departure, new, memory.answers):
         return replace(memory, departure=replace(departure, pages=True))

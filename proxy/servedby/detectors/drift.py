@@ -24,7 +24,7 @@ from servedby.detectors.verdict import Event, EventKind
 from servedby.fingerprint.drift import LONGEST, SHORTEST, Drift, DriftState, update_drift, update_paired_drift
 from servedby.fingerprint.identity import IdentityState, identity_of
 from servedby.fingerprint.packing import unpack
-from servedby.fingerprint.reading import Reading, are_alike, read
+from servedby.fingerprint.reading import Reading, are_alike, family_of, read
 from servedby.fingerprint.scoring import POOL_SIZE
 
 _ATTRIBUTION, _IDENTITY = attribution.DETECTOR.kind, identity.DETECTOR.kind
@@ -45,7 +45,7 @@ class DriftMemory(Struct, frozen=True, omit_defaults=True):
 
     @property
     def drift(self) -> Drift:
-        return self.paired if self.paired is not None and not self.apart else self.own
+        return self.paired if self.paired and self.follows_reference else self.own
 
 
 def step(memory: DriftMemory, seen: Observation, context: Context) -> Finding[DriftMemory] | None:
@@ -61,7 +61,7 @@ def step(memory: DriftMemory, seen: Observation, context: Context) -> Finding[Dr
         case NewSettings():
             memory = DriftMemory(paired=Drift() if context.policy.has_reference else None)
             reason = "this is the first answer" if seen.is_first else "the probes' settings changed"
-        case OtherModel(is_attributed=True) if _is_spoiled(memory, seen, context):
+        case OtherModel(is_attributed=True) if _needs_new_baseline(memory, seen, context):
             reason = "another model answers than the one it was learned from"
         case Accepted():
             memory, reason = _accepted(memory, seen), "the change was accepted"
@@ -88,7 +88,7 @@ def _accepted(memory: DriftMemory, seen: Accepted) -> DriftMemory:
     return DriftMemory(paired=None if memory.paired is None else Drift())
 
 
-def _is_spoiled(memory: DriftMemory, seen: OtherModel, context: Context) -> bool:
+def _needs_new_baseline(memory: DriftMemory, seen: OtherModel, context: Context) -> bool:
     """Whether the baseline was learned from a substitute that has left, or the change came in its middle."""
     substitute_left = memory.of_substitute and context.verdict.alert(_ATTRIBUTION) is None
     was_learning = not memory.own.recent and not seen.is_back
@@ -180,16 +180,14 @@ def _reference_left(memory: DriftMemory, model: str | None, context: Context) ->
     # One round can't tell near relatives apart, so its reading counts only if it leaves the family.
     trusted = paired.baseline[-LONGEST:]
     latest = read(trusted[-POOL_SIZE:], scorer)
-    family = next((each.family for each in scorer.models if each.id == model), None)
+    family = family_of(model, scorer)
     if family is None:
         return latest.label != model
     if latest.family not in (None, family):
         return True
 
-    rate, is_shifted = (
-        context.policy.false_alarm_rate * identity.DETECTOR.share,
-        identity.is_shifted(context, model),
-    )
+    rate = context.policy.false_alarm_rate * identity.DETECTOR.share
+    is_shifted = identity.is_shifted(context, model)
     judged = identity_of(map(unpack, trusted), scorer, model, rate, is_shifted=is_shifted)
     return judged.state is not IdentityState.MATCH
 

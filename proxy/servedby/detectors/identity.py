@@ -43,7 +43,7 @@ class IdentityMemory(Struct, frozen=True, omit_defaults=True):
         return self.identity.state is IdentityState.MISMATCH
 
     @property
-    def counts(self) -> bool:
+    def raises_alert(self) -> bool:
         return self.confirmed and self.suppressed_by is None
 
 
@@ -75,7 +75,7 @@ def _find(memory: IdentityMemory, seen: Observation, context: Context) -> Findin
             if seen.stopped_early and (after.score > before.score or after.fits[-1:] == (False,)):
                 # The list may have been a draft. It raises a doubt, which only whole replies can settle.
                 return Finding(memory, standing, Want.NOTHING if memory.confirmed else Want.PROBE)
-            memory = _with(memory, after)
+            memory = _with_identity(memory, after)
 
             # A bank that drops the expected model has not cleared the endpoint.
             if memory.identity.state is IdentityState.UNLISTED:
@@ -83,7 +83,7 @@ def _find(memory: IdentityMemory, seen: Observation, context: Context) -> Findin
             return Finding(memory, _alert(memory, context), _wants(memory), grade=_grade(memory, context))
 
         case Reread(is_first_bank=True) if scorer:
-            memory = _with(IdentityMemory(expect), _judge(seen.recent, scorer, context))
+            memory = _with_identity(IdentityMemory(expect), _judge(seen.recent, scorer, context))
             return Finding(memory, _alert(memory, context), _wants(memory))
 
         case Reread() if scorer:
@@ -91,7 +91,7 @@ def _find(memory: IdentityMemory, seen: Observation, context: Context) -> Findin
             return Finding(replace(memory, suppressed_by=None) if standing else memory, standing)
 
         case OtherModel() if scorer and memory.suppressed_by:
-            memory = _with(IdentityMemory(expect), _judge(seen.latest, scorer, context))
+            memory = _with_identity(IdentityMemory(expect), _judge(seen.latest, scorer, context))
             return Finding(memory, _alert(memory, context), _wants(memory))
 
         case OtherModel(is_attributed=True) if memory.identity.state is IdentityState.UNLISTED:
@@ -121,7 +121,7 @@ def _part(memory: IdentityMemory, verdict: Verdict) -> dict[str, object]:
         "foreign_interval": share and (share.low, share.high),
         "clear_mismatch": identity.is_clear,
         "unusual": identity.is_unusual,
-        "enforceable": memory.counts and memory.is_named and not verdict.reference_changed_too,
+        "enforceable": memory.raises_alert and memory.is_named and not verdict.reference_changed_too,
         "accepted": memory.suppressed_by is Suppression.ACCEPTED,
         "suppressed_by": memory.suppressed_by,
     }
@@ -142,7 +142,7 @@ def _grade(memory: IdentityMemory, context: Context) -> Grade | None:
 
 
 def _alert(memory: IdentityMemory, context: Context) -> Alert | None:
-    if not memory.counts:
+    if not memory.raises_alert:
         return None
 
     identity, verdict = memory.identity, context.verdict
@@ -180,15 +180,17 @@ def _carry_over(memory: IdentityMemory, bank: Reread, scorer: Scorer, context: C
     settled = _judge(bank.settled or bank.recent, scorer, context)
     was_quiet = was in (IdentityState.MATCH, IdentityState.UNLISTED)
     if settled.state is IdentityState.MISMATCH or (was_quiet and settled.state is IdentityState.UNDECIDED):
-        return _with(replace(memory, suppressed_by=memory.suppressed_by or Suppression.NEW_BANK), settled)
+        return _with_identity(
+            replace(memory, suppressed_by=memory.suppressed_by or Suppression.NEW_BANK), settled
+        )
 
     if is_same_question and IdentityState.UNLISTED not in (was, settled.state):
         return memory
-    return _with(memory, settled)
+    return _with_identity(memory, settled)
 
 
-def _with(memory: IdentityMemory, identity: Identity) -> IdentityMemory:
-    is_borne_out = identity.tally.answers > POOL_SIZE and identity.tally.clean_run == 0
+def _with_identity(memory: IdentityMemory, identity: Identity) -> IdentityMemory:
+    is_confirmed = identity.tally.answers > POOL_SIZE and identity.tally.clean_run == 0
     is_mismatch = identity.state is IdentityState.MISMATCH
 
     # Vendors move a name on to its next dated release, so that alone is not worth a page.
@@ -197,7 +199,7 @@ def _with(memory: IdentityMemory, identity: Identity) -> IdentityMemory:
     return replace(
         memory,
         identity=replace(identity, is_clear=is_clear),
-        confirmed=is_mismatch and (memory.confirmed or is_borne_out),
+        confirmed=is_mismatch and (memory.confirmed or is_confirmed),
         suppressed_by=None if identity.state is IdentityState.MATCH else memory.suppressed_by,
     )
 

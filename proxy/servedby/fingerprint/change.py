@@ -16,7 +16,7 @@ from servedby.fingerprint.contrast import Contrast, contrast, likeness
 from servedby.fingerprint.drift import ORDINARY_LEVEL, SUSPECT_LEVEL
 from servedby.fingerprint.identity import IdentityState, identity_of
 from servedby.fingerprint.packing import Packed, unpack
-from servedby.fingerprint.permutation import ROUGHLY, Gram, smallest_level
+from servedby.fingerprint.permutation import NO_ALARM_LEVEL, Gram, smallest_level
 from servedby.fingerprint.reading import NOT_MODEL, Reading, are_alike
 from servedby.fingerprint.scoring import POOL_SIZE, Scorer
 
@@ -59,7 +59,7 @@ class ChangeTests:
         self._roots = functools.cache(self._root_probabilities)
 
     def seem_alike(self, earlier: Sequence[Packed], later: Sequence[Packed]) -> bool:
-        return self._test(earlier, later, ROUGHLY).p_value > ORDINARY_LEVEL
+        return self._test(earlier, later, NO_ALARM_LEVEL).p_value > ORDINARY_LEVEL
 
     def has_changed(self, earlier: Sequence[Packed], later: Sequence[Packed]) -> bool:
         level = CHANGE_LEVEL
@@ -79,7 +79,7 @@ class ChangeTests:
             return True
 
         alike = SUSPECT_LEVEL if new.label == departure.before.label else ORDINARY_LEVEL
-        return self._test(departure.answers, answers, ROUGHLY).p_value > alike
+        return self._test(departure.answers, answers, NO_ALARM_LEVEL).p_value > alike
 
     def is_worth_a_page(self, departure: Departure, new: Reading, answers: Sequence[Packed]) -> bool:
         found = self._test(departure.answers, answers, self._page_level)
@@ -106,7 +106,7 @@ class ChangeTests:
         groups = range(len(earlier)), range(len(earlier), len(answers))
         habits = likeness(answers)
 
-        unaided = contrast(habits, *groups, ROUGHLY, self._rng)
+        unaided = contrast(habits, *groups, NO_ALARM_LEVEL, self._rng)
         if unaided.p_value > (ORDINARY_LEVEL if len(earlier) >= SETTLED_ANSWERS else ORDINARY_AMONG_FEW):
             return unaided
 

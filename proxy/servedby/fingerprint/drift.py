@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from servedby.fingerprint.contrast import CLEAR_EFFECT, Contrast, contrast, likeness, oddness_rank
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.packing import Packed, pack
-from servedby.fingerprint.permutation import ROUGHLY, Gram, smallest_level
+from servedby.fingerprint.permutation import NO_ALARM_LEVEL, Gram, smallest_level
 from servedby.fingerprint.sifting import sift
 
 # Each window's length in answers, and its share of the false-alarm rate.
@@ -87,7 +87,7 @@ class _Look(msgspec.Struct, frozen=True):
 
     window: int
     against: int
-    level: float = ROUGHLY
+    level: float = NO_ALARM_LEVEL
 
     @property
     def can_alarm(self) -> bool:
@@ -203,7 +203,7 @@ def _judge(drift: Drift, looks: Sequence[_Look], seed: int) -> Drift:
 def _test(drift: Drift, gram: Gram, look: _Look, rng: np.random.Generator) -> Contrast:
     middle, end = len(drift.baseline), len(gram)
     # Once a change is clear, no precision is needed to see whether it lasts.
-    level = look.level if look.can_alarm and not drift.clear else ROUGHLY
+    level = look.level if look.can_alarm and not drift.clear else NO_ALARM_LEVEL
     return contrast(gram, range(middle - look.against, middle), range(end - look.window, end), level, rng)
 
 

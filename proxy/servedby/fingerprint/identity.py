@@ -16,11 +16,12 @@ from enum import StrEnum
 import msgspec
 from msgspec.structs import replace
 
-from servedby.fingerprint.numbers import Numbers, is_skewed
+from servedby.fingerprint.numbers import Numbers
+from servedby.fingerprint.reading import is_listed
 from servedby.fingerprint.rivalry import ANY_RIVAL, DOUBT_LINE, FADE, Rivalry, suspected_relative
 from servedby.fingerprint.scoring import POOL_SIZE, Evidence, Scorer
-from servedby.fingerprint.screen import follows_rule
-from servedby.fingerprint.statistics import cusum
+from servedby.fingerprint.sifting import shows_only_the_prompt
+from servedby.fingerprint.statistics import Z_95, cusum
 
 # The charts are tuned to this share of foreign answers. They also find a whole swap, or one answer in ten.
 FOREIGN_SHARE = 0.25
@@ -44,8 +45,6 @@ FEWEST_TO_MATCH = 2
 
 # After this many answers with no match and no case against the model, more at once would not help.
 LONGEST_UNDECIDED = 6
-
-_NINETY_FIVE_PERCENT = 1.96
 
 
 class IdentityState(StrEnum):
@@ -181,15 +180,12 @@ def weigh_answer(
     answer: Numbers, scorer: Scorer, expect: str, *, is_shifted: bool = False
 ) -> Evidence | None:
     """An answer's evidence, or None if it gives none. ``Scorer.weigh`` says what ``is_shifted`` means."""
-    # A skewed answer shows the prompt rather than the model.
-    if is_skewed(answer) and not follows_rule(answer):
-        return None
-    return scorer.weigh(answer, expect, is_shifted)
+    return None if shows_only_the_prompt(answer) else scorer.weigh(answer, expect, is_shifted)
 
 
 def _expecting(identity: Identity, scorer: Scorer, expect: str | None) -> Identity:
     """Evidence about one expected model is not held against another."""
-    if all(model.id != expect for model in scorer.models):
+    if not is_listed(expect, scorer):
         return Identity(IdentityState.UNLISTED, expect)
     if identity.expected != expect or identity.state is IdentityState.UNLISTED:
         return Identity(expected=expect)
@@ -240,7 +236,7 @@ def _is_match(fits: tuple[bool, ...]) -> bool:
 
 
 def _wilson(hits: float, total: float) -> Share:
-    square = _NINETY_FIVE_PERCENT**2
+    square = Z_95**2
     centre = (hits + square / 2) / (total + square)
-    reach = _NINETY_FIVE_PERCENT * math.sqrt(hits * (total - hits) / total + square / 4) / (total + square)
+    reach = Z_95 * math.sqrt(hits * (total - hits) / total + square / 4) / (total + square)
     return Share(hits / total, max(centre - reach, 0.0), min(centre + reach, 1.0))

@@ -69,7 +69,6 @@ class ModelTraceBank(msgspec.Struct, frozen=True):
     models: list[BankModel]
     robust: Robust
     calibration: dict[str, Temperature]
-    built_at: str | None = None
 
 
 def _array(name: str, values: Any, *shape: int) -> Floats:

@@ -36,7 +36,7 @@ SAMPLING_HEADROOM = 2
 TILTS = np.array([0.8, 1.7, 3.5])
 
 # Give this level when no alarm depends on the result. The test then stops at its first estimate.
-ROUGHLY = 0.0
+NO_ALARM_LEVEL = 0.0
 
 # Sums of the same numbers in another order must still count as ties.
 ROUNDING = 1e-9

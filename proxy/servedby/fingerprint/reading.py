@@ -53,7 +53,7 @@ def with_twins(reading: Reading, scorer: Scorer, expect: str | None) -> Reading:
     """Fill in the model's twins. If the expected model is one of them, the reading takes its name."""
     twins = scorer.twins(reading.label)
     if expect is not None and expect in twins:
-        family = next(model.family for model in scorer.models if model.id == expect)
+        family = family_of(expect, scorer)
         reading, twins = replace(reading, label=expect, family=family), scorer.twins(expect)
     return replace(reading, twins=tuple(sorted(twins)))
 
@@ -71,8 +71,12 @@ def _commonest_in_mix(answers: Sequence[Numbers], scorer: Scorer) -> Analysis | 
     return max(known, key=lambda analysis: analysis.answers)
 
 
+def family_of(label: str | None, scorer: Scorer) -> str | None:
+    return next((model.family for model in scorer.models if model.id == label), None)
+
+
 def is_listed(label: str | None, scorer: Scorer) -> bool:
-    return any(model.id == label for model in scorer.models)
+    return family_of(label, scorer) is not None
 
 
 def are_alike(one: str | None, other: str | None, scorer: Scorer) -> bool:

@@ -26,8 +26,8 @@ RULE_STEP_SIZES = 4
 FEWEST_DISTINCT = 0.1
 
 HABIT_BINS = 10
-ONE_IN_A_MILLION = 4.75  # In standard deviations.
-CHI_SQUARE_LINE = 77.2  # The same, for three histograms of ten bins: 27 degrees of freedom.
+HABIT_DEVIATIONS = 4.75  # Chance goes this many standard deviations out once in a million times.
+CHI_SQUARE_LINE = 77.2  # It is as rare, for three histograms of ten bins: 27 degrees of freedom.
 
 
 # A new answer is screened alone, and then with each of its neighbours.
@@ -69,7 +69,7 @@ def _commonest(steps: Integers) -> float:
 def _shows_habits(values: Integers) -> bool:
     """Whether the list differs from uniform draws over its own range, with or without replacement."""
     error = math.sqrt(GENERATOR_SMALL_STEPS * (1 - GENERATOR_SMALL_STEPS) / len(values))
-    leaps = _small_steps(values) < max(GENERATOR_SMALL_STEPS - ONE_IN_A_MILLION * error, FEWEST_SMALL_STEPS)
+    leaps = _small_steps(values) < max(GENERATOR_SMALL_STEPS - HABIT_DEVIATIONS * error, FEWEST_SMALL_STEPS)
     return leaps or _has_odd_repeats(values) or _unevenness(values) > CHI_SQUARE_LINE
 
 
@@ -81,7 +81,7 @@ def _has_odd_repeats(values: Integers) -> bool:
 
     mean = span * (1 - 1 / span) ** len(values)
     variance = span * (span - 1) * (1 - 2 / span) ** len(values) + mean - mean**2
-    return (span - distinct - mean) ** 2 > ONE_IN_A_MILLION**2 * (variance + 1)
+    return (span - distinct - mean) ** 2 > HABIT_DEVIATIONS**2 * (variance + 1)
 
 
 def _unevenness(values: Integers) -> float:

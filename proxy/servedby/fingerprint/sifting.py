@@ -27,6 +27,11 @@ class Sifted(msgspec.Struct, frozen=True):
     seen: bytes
 
 
+def shows_only_the_prompt(answer: Numbers) -> bool:
+    """A skewed answer says nothing about the model, unless it also follows a rule, as a count does."""
+    return is_skewed(answer) and not follows_rule(answer)
+
+
 def distinct(answers: Sequence[Numbers]) -> list[Numbers]:
     """The answers that repeat no earlier one."""
     repeated = set(sift(answers, b"").repeated)
@@ -42,7 +47,7 @@ def sift(answers: Sequence[Numbers], seen: bytes) -> Sifted:
         digest = hashlib.blake2b(pack(answer[:COMPARED]), digest_size=DIGEST_SIZE).digest()
         if digest in digests and not follows_rule(answer):
             repeated.append(index)
-        elif is_skewed(answer) and not follows_rule(answer):
+        elif shows_only_the_prompt(answer):
             skewed.append(index)
         else:
             usable.append(index)

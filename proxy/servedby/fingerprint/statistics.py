@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
+Z_95 = 1.96  # A 95% interval reaches this many standard errors to each side.
+
 
 def cusum(height: float, step: float, ceiling: float = math.inf) -> float:
     """Move a CUSUM chart (Page's test) by one observation.

@@ -112,6 +112,11 @@ class ProbeResult(msgspec.Struct, frozen=True, kw_only=True):
         output_tokens = self.usage.output_tokens or shown + HIDDEN_REASONING_TOKENS * self.may_hide_reasoning
         return input_tokens, max(output_tokens, self.most_output_tokens)
 
+    @property
+    def bill(self) -> tuple[int, int, int, int]:
+        """The billed input and output, and how much of the input was read from a cache or written to one."""
+        return *self.billed_tokens, self.usage.cached_tokens or 0, self.usage.cache_write_tokens or 0
+
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
     deadline: float = 300  # Seconds for a whole probe, its retry included.

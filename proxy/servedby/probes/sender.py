@@ -147,22 +147,22 @@ class Sender:
             result = await attempt.run(self._session, deadline, report)
             attempts += 1
             rejected |= frozenset(result.rejected_fields)
-            plainer = probe.request(self.endpoint, self.settings, without | rejected) if rejected else request
+            reduced = probe.request(self.endpoint, self.settings, without | rejected) if rejected else request
 
             is_worth_retry = result.outcome is Outcome.TRANSPORT and attempts == 1 and may_retry is not None
             if is_worth_retry and after(RETRY_PAUSE_SECONDS) < deadline:
                 await asyncio.sleep(RETRY_PAUSE_SECONDS)
-            elif plainer == request:
+            elif reduced == request:
                 break
             if may_retry is not None and not await may_retry():
                 break
-            request = plainer
+            request = reduced
 
         # An error may quote the whole request. If leaving fields out did not help, they are not remembered.
-        learnt = frozenset() if plainer == request and not result.output_size else rejected
-        self._without |= learnt
+        remembered = frozenset() if reduced == request and not result.output_size else rejected
+        self._without |= remembered
         return replace(
-            result, started_at=started_at, attempts=attempts, rejected_fields=tuple(sorted(learnt))
+            result, started_at=started_at, attempts=attempts, rejected_fields=tuple(sorted(remembered))
         )
 
 

@@ -52,8 +52,8 @@ class BlindClient:
 
     def start(self, other_than: NewSession | None = None) -> NewSession:
         """Offering every API makes the whole pool eligible. Which one was drawn is never shown."""
-        wish = SessionRequest(frozenset(Api), other_than.session if other_than else None)
-        return self._call(SESSIONS_PATH, NewSession, wish)
+        asked = SessionRequest(frozenset(Api), other_than.session if other_than else None)
+        return self._call(SESSIONS_PATH, NewSession, asked)
 
     def rate(self, session: NewSession, score: int, note: str) -> RatingReceipt:
         return self._call(RATINGS_PATH, RatingReceipt, RatingRequest(session.session, score, note))

@@ -25,7 +25,7 @@ from servedby.fingerprint.numbers import LARGEST, Numbers
 from servedby.fingerprint.pairs import best_rival
 from servedby.fingerprint.ranking import Ranking, analyse_round, smoothed_shares
 from servedby.fingerprint.scoring import MECHANICAL, POOL_SIZE, STRONGEST_ODDS, Analysis, Evidence, Model
-from servedby.fingerprint.screen import ONE_IN_A_MILLION, is_mechanical, seems_random
+from servedby.fingerprint.screen import HABIT_DEVIATIONS, is_mechanical, seems_random
 
 # Raise this with any change to the features, the fit or the calibration. Cached fits are keyed by it.
 FIT_VERSION = 10
@@ -62,7 +62,7 @@ class Parameters:
     linears: tuple[Linear, ...]  # For each of `features.VIEWS`. The first ranks the models.
     calibration: Calibration
     habits: tuple[FaintHabits, ...]
-    plain: tuple[int, ...]  # The models with a reference answer that seems random.
+    random_writers: tuple[int, ...]  # The models with a reference answer that seems random.
 
 
 class Discriminant:
@@ -90,7 +90,7 @@ class Discriminant:
     def weigh(self, answer: Numbers, expect: str, is_shifted: bool = False) -> Evidence | None:
         model = self._index[expect]
         if not self._screen([answer]):
-            is_excused = model in self._fit.plain and self._habits(answer) > TRACE_OF_HABITS
+            is_excused = model in self._fit.random_writers and self._habits(answer) > TRACE_OF_HABITS
             return None if is_excused else MECHANICAL
 
         profile = self.calibration.profiles[model]
@@ -137,8 +137,8 @@ class Discriminant:
     def _screen(self, answers: list[Numbers]) -> list[Numbers]:
         """Lists that seem random are kept if their faint habits are beyond chance, alone or together."""
         habits = {answer: self._habits(answer) for answer in answers if seems_random(answer)}
-        doubtful = {answer: strength for answer, strength in habits.items() if strength <= ONE_IN_A_MILLION}
-        if sum(doubtful.values()) > ONE_IN_A_MILLION * math.sqrt(len(doubtful)):
+        doubtful = {answer: strength for answer, strength in habits.items() if strength <= HABIT_DEVIATIONS}
+        if sum(doubtful.values()) > HABIT_DEVIATIONS * math.sqrt(len(doubtful)):
             doubtful = {}
         return [
             each for each in answers if (each in habits or not is_mechanical(each)) and each not in doubtful
@@ -153,7 +153,7 @@ class Discriminant:
             sharpness=self.calibration.sharpness[min(len(answers), POOL_SIZE) - 1],
             is_calibrated=self.calibration.profiles[best].is_calibrated,
             is_unknown=is_disputed or self._is_stranger(likeness, best, len(answers)),
-            may_seem_random=best in self._fit.plain,
+            may_seem_random=best in self._fit.random_writers,
         )
 
     def _is_like(self, likeness: Rows, model: int, is_shifted: bool) -> bool:
@@ -214,11 +214,11 @@ def fit(answers: Iterable[ReferenceAnswer]) -> Discriminant:
     del rows  # They are most of the memory that a fit takes.
 
     calibration = calibrate(held_out, models, dealt)
-    plain = [index for index, answer in enumerate(kept) if seems_random(answer.numbers)]
-    habits = fit_habits([kept[index].numbers for index in plain])
-    plain_models = tuple(np.unique(labels[plain]).tolist())
+    seeming_random = [index for index, answer in enumerate(kept) if seems_random(answer.numbers)]
+    habits = fit_habits([kept[index].numbers for index in seeming_random])
+    random_writers = tuple(np.unique(labels[seeming_random]).tolist())
     return Discriminant(
-        Parameters(FIT_VERSION, models, counts, scale, linears, calibration, habits, plain_models)
+        Parameters(FIT_VERSION, models, counts, scale, linears, calibration, habits, random_writers)
     )
 
 
