@@ -84,7 +84,10 @@ class Health:
             yield ProxyKind.BANK_STALE, f"The bank was last refreshed {Duration(age)} ago: {cause}"
 
         if self.reload_error is not None:
-            yield ProxyKind.RELOAD_FAILED, f"The old configuration stays: {self.reload_error}"
+            yield (
+                ProxyKind.RELOAD_FAILED,
+                f"The reload failed, so the old configuration is still in use: {self.reload_error}",
+            )
         if self.failed_notices:
             yield ProxyKind.NOTICES_UNDELIVERED, "A notifier is failing. Its notices are kept and retried."
         yield from self._differences()
@@ -97,5 +100,5 @@ class Health:
                 listed = ", ".join(names[:MOST_NAMES]) + (" and more" if len(names) > MOST_NAMES else "")
                 yield (
                     kind,
-                    f"Another replica audits {listed}: this one does not have the {difference} in force.",
+                    f"Another replica audits {listed}. The two replicas differ in their {difference}.",
                 )

@@ -25,10 +25,10 @@ BLOCKED_BY_HAND = "blocked_by_hand"
 
 # A detector's advice is beside the detector.
 _ADVICE: dict[str, str] = {
-    Gap.PROBES_FAILING: "Check the probe key, the model's name and the upstream, then try a round.",
-    Gap.BUDGET_SPENT: "Raise the budget or lengthen the interval. Probing resumes as spending ages out.",
-    Gap.NO_RECENT_ROUND: "Unless the alert names the cause, read the latest rounds and the log. Try a round.",
-    Gap.FOLLOW_UPS_FAILING: "Traffic is not being tested. Mend the cause, or ask the provider about it.",
+    Gap.PROBES_FAILING: "Check the probe key, the model's name and the upstream, then probe again.",
+    Gap.BUDGET_SPENT: "Raise the budget or lengthen the interval. Probing resumes within a day anyway.",
+    Gap.NO_RECENT_ROUND: "Unless the alert names the cause, read the log and the latest rounds, and probe.",
+    Gap.FOLLOW_UPS_FAILING: "Traffic is not being tested. Fix the cause, or ask the provider about it.",
     BLOCKED_BY_HAND: "Ask whoever set the block whether it is still needed. It ends by itself.",
     ProxyKind.DATABASE_DOWN: "Check the data folder or the database server. Auditing resumes by itself.",
     ProxyKind.DATABASE_CORRUPT: "Check the disk, and restore a backup of the database.",

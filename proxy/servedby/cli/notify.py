@@ -15,7 +15,7 @@ from servedby.config.schema import Config, Notifier
 from servedby.errors import UserError
 from servedby.logs import configure_logging
 
-TRIAL = Notice("[servedby test] Notifications work", "This is a trial. Nothing is wrong.", Tone.TRIAL)
+TRIAL = Notice("[servedby test] Notifications work", "This is a test. Nothing is wrong.", Tone.TRIAL)
 
 app = typer.Typer(no_args_is_help=True)
 

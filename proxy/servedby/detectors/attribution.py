@@ -139,7 +139,7 @@ def _alert(memory: AttributionMemory, scorer: Scorer, context: Context) -> Alert
     before, names = left.label, [in_words(each.label, each.twins) for each in (now, left)]
     summary = f"The answers now come from {names[0]}, no longer from {names[1]}."
     if now.probability is not None:
-        summary += f" By the bank, that is {min(now.probability, 0.99):.0%} likely."
+        summary += f" The bank gives that a probability of {min(now.probability, 0.99):.0%}."
 
     pages = departure.pages and not are_alike(context.policy.expect, now.label, scorer)
     return context.alert(summary, before, now.label, pages=pages, confidence=now.probability)

@@ -31,9 +31,7 @@ def step(memory: RenamingMemory, seen: Observation, context: Context) -> Finding
         memory = replace(memory, renamed_from=None)
 
     if verdict.identity is IdentityState.MISMATCH and verdict.suppressed_by is Suppression.NEW_BANK:
-        summary = (
-            f"By a new bank, the answers are not those of {verdict.expected}. The endpoint has not changed."
-        )
+        summary = f"A new bank reads the answers as not {verdict.expected}'s. The endpoint has not changed."
         return Finding(memory, context.alert(summary, verdict.expected, verdict.identity))
     if memory.renamed_from and now:
         summary = (

@@ -121,7 +121,7 @@ def _likelier_twin(latest: Sequence[int], context: Context) -> str:
     twins = context.scorer.twins(context.policy.expect or "") if context.scorer else ()
     counts = {twin: _in_bank(twin, context) for twin in sorted(twins)}
     alike = [twin for twin, own in counts.items() if own and not _are_far(own, latest, OWN_RATIO)]
-    return f" That is like {' or '.join(alike)}, which writes the same lists." if alike else ""
+    return f" That is like {' or '.join(alike)}, whose fingerprint is the same." if alike else ""
 
 
 DETECTOR = Detector(

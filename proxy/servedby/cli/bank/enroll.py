@@ -80,7 +80,7 @@ def enroll(
     try:
         path = asyncio.run(_collect(enrolment, sender))
     except KeyboardInterrupt:
-        err.print(f"Stopped with {enrolment.collected} answers saved. Run the same command to carry on.")
+        err.print(f"Stopped with {enrolment.collected} answers saved. Run the same command to resume.")
         raise typer.Exit(130) from None
 
     print_result(f"Enrolled {identity.id} with {enrolment.collected} answers: {path}")

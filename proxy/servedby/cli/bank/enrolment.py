@@ -155,7 +155,7 @@ class Enrolment:
     def _stopped(self, results: Sequence[ProbeResult]) -> UserError:
         cause = next((result.detail for result in results if result.detail), "too many answers were unusable")
         progress = f"{self.collected} of {self._size} answers"
-        return UserError(f"stopped with {progress}: {cause.rstrip('.')}. Run this again to carry on")
+        return UserError(f"stopped with {progress}: {cause.rstrip('.')}. Run this again to resume")
 
 
 def _setup(sender: Sender) -> str:

@@ -60,7 +60,7 @@ def fetch(
     # Other commands can do without the cache, but filling it is all that this one is for.
     cached = Cache(folder).revision(settings)
     if is_site(settings.source) and not (cached and cached.revision.has(bank.reference_sha256)):
-        raise UserError(f"the bank is good, but {folder} could not take it; choose another --data-dir")
+        raise UserError(f"the bank is good, but it could not be saved in {folder}; choose another --data-dir")
 
     if as_json:
         print_json(_describe(bank))

@@ -23,7 +23,7 @@ def print_ratings(ratings: Ratings) -> None:
     out.print(table)
     if ratings.withheld:
         out.print(
-            "This session's rating joins its model's row when you move on, or it would give it away.",
+            "This session's rating counts only in Overall for now. In its row it would reveal the model.",
             style="dim",
         )
 

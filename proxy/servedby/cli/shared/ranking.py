@@ -33,7 +33,7 @@ def headline(analysis: Analysis) -> str:
     if analysis.decision is Decision.NOT_MODEL:
         return "not a language model's lists"
     if analysis.decision is Decision.UNKNOWN:
-        return f"unknown: no model of the bank plainly fits, and {analysis.results[0].model} is the nearest"
+        return f"unknown: no model of the bank clearly fits, and {analysis.results[0].model} is the nearest"
 
     # No answer can choose among twins, so the probability is that of them all.
     alike = {analysis.prediction, *analysis.twins}
