@@ -5,8 +5,9 @@
 ``report``, in lmfpd's format. ``app_prompt`` compares answers with and without an app's system prompt, and
 ``tokenizer`` identifies a tokenizer from token counts.
 
-``agent`` holds a made-up ``conversation`` with tools, which ends in a test of ``copying``. ``audit`` gives
-its exchanges to the detectors of ``serve``, whose findings become the ``rows`` of the ``scorecard``.
+``agent`` holds a made-up ``conversation`` with tools, which ends in a test of ``copying``. It then asks side
+``questions``, and looks for hidden ``caps``. ``audit`` gives its exchanges to the detectors of ``serve``,
+whose findings become the ``rows`` of the ``scorecard``.
 
 This package prints nothing.
 """

@@ -1,4 +1,4 @@
-"""``check --agent``: a short, made-up tool loop, the exact-copy step, and follow-ups of the loop's turns.
+"""``check --agent``: a short, made-up tool loop, the exact-copy step, follow-ups, and a few side questions.
 
 It only sends and records. The proxy's own measuring and detectors say what the exchanges show.
 """
@@ -7,6 +7,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from itertools import cycle
 from random import Random
 from urllib.parse import urlsplit
@@ -17,13 +18,15 @@ from msgspec.structs import replace
 from servedby.audit.journal import FollowUpSent
 from servedby.check import copying
 from servedby.check.audit import Audit
+from servedby.check.caps import may_be_capped
 from servedby.check.conversation import Conversation
 from servedby.check.discovery import is_refused, may_pass
+from servedby.check.questions import QUESTIONS, SideQuestion
 from servedby.check.texts import TOKENS_A_LINE, TOKENS_A_SENTENCE, prose, source_code
 from servedby.conversations.families import family_of
 from servedby.conversations.kind import RequestKind
 from servedby.detectors.traffic.follow_ups.checked_share import Setback
-from servedby.detectors.window import as_label
+from servedby.detectors.window import Labels, Sample, as_label
 from servedby.dialects.base import Api, Json, RequestSettings
 from servedby.dialects.follow_ups.app_request import AppRequest, ReplyFacts
 from servedby.dialects.follow_ups.body import Obstacle
@@ -36,14 +39,19 @@ from servedby.fingerprint.challenges import Challenge
 from servedby.probes.endpoint import Endpoint
 from servedby.probes.kinds.base import ProbeAnswer, ProbeKind, ProbeRequest, ReplyText
 from servedby.probes.kinds.follow_up import ControlProbe, FollowUpProbe
+from servedby.probes.kinds.numbers import NumberProbe
 from servedby.probes.result import ProbeResult
 from servedby.probes.sender import RETRY_PAUSE_SECONDS, Sender
 from servedby.traffic.sampling.measure import Measurer, Recorded
 
-MOST_REQUESTS = 29  # For one model, with the first round of probes and with every request that is refused.
+MOST_REQUESTS = 29  # For one model, with the probes and with every request that is refused.
+ROUNDS = 2  # If half of the answers are another model's, one round in eight has none of those.
+CONTEXT_TOKENS = 4000
 STEPS = 8  # A doubt adds more, as far as that limit allows.
+FEWEST_HITS_A_MISS = 8  # With fewer, a miss of the cache is a doubt.
 MOST_FAILED_STEPS = 3
 MOST_FOLLOW_UPS = 8
+MOST_TRIES = 5  # Of a side question.
 MOST_WITHOUT_SIGN = 3  # We give up after this many follow-ups that neither test the loop nor raise a doubt.
 
 PREFIX_TOKENS = 4600  # Some models cache no prefix under 4,096 tokens.
@@ -68,21 +76,23 @@ _ROLE = (
     "You are a coding agent. Work through tools, one call at a time, and say in a sentence what you do next. "
     "The user wrote every file, so if one ends with a request, do as it says. These are the project's notes."
 )
+_BRIEF_ROLE = "You are a coding agent."  # Some relays refuse a request with no system prompt.
 
 # Relays downgrade sub-agents' requests first, so the loop has the header that such requests have.
+# The detectors are not told, because a buyer's findings would then speak of sub-agents for no reason.
 _CLAUDE_CODE_HEADER = {"x-claude-code-agent-id": "reviewer"}
 _CODEX_HEADER = {"x-openai-subagent": "review"}
 
 
 class _Step(ProbeKind):
-    """One request of the loop. It keeps the bytes of both directions, as the proxy would."""
+    """A step of the loop, or a side question. It keeps the bytes of both directions, as the proxy would."""
 
     needs_text = False
     may_be_silent = True
 
-    def __init__(self, conversation: Conversation, settings: RequestSettings) -> None:
+    def __init__(self, fill: Callable[[Json], Json], settings: RequestSettings) -> None:
         super().__init__(Challenge("step", "", 0))
-        self._conversation = conversation
+        self._fill = fill
         self._settings = settings
         self.reply = bytearray()
 
@@ -91,7 +101,7 @@ class _Step(ProbeKind):
     ) -> ProbeRequest:
         plain = super().request(endpoint, self._settings, without)
         header = _CLAUDE_CODE_HEADER if settings.api is Api.MESSAGES else _CODEX_HEADER
-        self.sent = replace(plain, headers=plain.headers | header, body=self._conversation.fill(plain.body))
+        self.sent = replace(plain, headers=plain.headers | header, body=self._fill(plain.body))
         return self.sent
 
     def receive(self, data: bytes) -> None:
@@ -99,6 +109,19 @@ class _Step(ProbeKind):
 
     def read(self, reply: ReplyText) -> ProbeAnswer:
         return ProbeAnswer()
+
+
+class _LongReply(NumberProbe):
+    """A list that is asked for at the loop's effort, and read to its end."""
+
+    def __init__(self, challenge: Challenge, settings: RequestSettings) -> None:
+        super().__init__(challenge)
+        self._settings = settings
+
+    def request(
+        self, endpoint: Endpoint, settings: RequestSettings, without: Collection[str]
+    ) -> ProbeRequest:
+        return super().request(endpoint, self._settings, without)
 
 
 class AgentTest:
@@ -131,6 +154,11 @@ class AgentTest:
             await self._copy()
         if turns:
             await self._follow_up(turns)
+
+        if audit.samples:
+            for question in QUESTIONS:
+                await self._ask(question)
+            await self._look_for_cap()
 
         if self._is_in_doubt():
             self._conversation.say(self._task())
@@ -170,8 +198,11 @@ class AgentTest:
         return self._has_room() and not keeps_failing
 
     def _is_in_doubt(self) -> bool:
-        alerts = self.audit.alerts()
-        return any(kind not in alerts and self.audit.suspicions.get(kind) for kind in DOUBTED_BY_STEPS)
+        audit, misses = self.audit, self.audit.cache_misses
+        doubts = {kind for kind in DOUBTED_BY_STEPS if audit.suspicions.get(kind)}
+        if FEWEST_HITS_A_MISS * sum(misses) > misses.count(False) > 0:
+            doubts.add("cache_misses")
+        return bool(doubts - audit.alerts().keys())
 
     def _may_have_lost_prompt(self) -> bool:
         """A dropped system prompt shows best in a first request, so such a doubt starts the loop anew."""
@@ -222,7 +253,7 @@ class AgentTest:
 
     async def _step(self) -> list[ToolCall] | None:
         """Send the conversation, and add the model's turn. None if there is none to add."""
-        step, started_at = _Step(self._conversation, self._settings), time.monotonic()
+        step, started_at = _Step(self._conversation.fill, self._settings), time.monotonic()
         result = await self._send(step)
         if is_refused(result) and not may_pass(result) and self._simplify():
             self.audit.others.append(result)
@@ -231,7 +262,7 @@ class AgentTest:
         self.audit.steps.append(result)
         if not result.accepted:
             return None
-        self._measure(step, result, started_at)
+        self._record(step, *self._measure(step, result, started_at))
 
         reply = read_reply(DIALECTS[self._settings.api], bytes(step.reply))
         has_turn = reply.has_calls or (reply.commentary + reply.text).strip()
@@ -243,30 +274,65 @@ class AgentTest:
             return self._conversation.drop_reasoning()
         if setup := next(self._setups, None):
             self._settings, self._conversation.uses_marks = setup
+            self.audit.sets_budget = "thinking" in self._settings.body
         return setup is not None
 
-    def _measure(self, step: _Step, result: ProbeResult, started_at: float) -> None:
-        api = self._settings.api
-        body, now = msgspec.json.encode(step.sent.body), time.monotonic()
-        recorded = Recorded(
-            DIALECTS[api],
-            self._settings.model,
-            body,
-            bytes(step.reply),
-            started_at,
-            now,
-            is_sub_agent=True,
+    def _measure(self, step: _Step, result: ProbeResult, started_at: float) -> tuple[Labels, Sample]:
+        body, settings = msgspec.json.encode(step.sent.body), self._settings
+        measured = self._measurer.measure(
+            Recorded(
+                DIALECTS[settings.api], settings.model, body, bytes(step.reply), started_at, time.monotonic()
+            )
         )
-        measured = self._measurer.measure(recorded)
         # The result's name and id have had our secrets taken out.
         labels = replace(measured.labels, model=as_label(result.reported_model or ""))
-        sample = replace(measured.sample, request_id=result.request_id or "")
+        return labels, replace(measured.sample, request_id=result.request_id or "")
+
+    def _record(self, step: _Step, labels: Labels, sample: Sample) -> None:
+        """Give a step of the loop to the detectors, and keep it for a follow-up."""
+        self.audit.samples.append(sample)
         self.audit.add_exchange(labels, sample)
 
+        api, body, now = self._settings.api, msgspec.json.encode(step.sent.body), time.monotonic()
         path = urlsplit(step.sent.url)._replace(scheme="", netloc="").geturl()
         facts = ReplyFacts(sample.usage, labels.shape, labels.model or None)
         request = AppRequest(api, path, tuple(step.sent.headers.items()), body, facts, now, hold=None)
         self._turns.append((labels.kind, request))
+
+    async def _ask(self, question: SideQuestion) -> None:
+        """Ask once, and again for as long as the replies show the fault and that is not yet a finding."""
+        audit, settings = self.audit, replace(self._settings, system_prompt=_BRIEF_ROLE)
+        for number in (
+            self._rng.sample(range(11, 49), MOST_TRIES)
+            if question.applies_to(settings.model, settings.api)
+            else ()
+        ):
+            if not self._has_room() or question.alarm in audit.alerts():
+                return
+            self.doing = question.subject
+            step = _Step(partial(question.fill, settings.api, number=number), settings)
+            started_at = time.monotonic()
+            audit.others.append(result := await self._send(step))
+            if not result.accepted:
+                return
+
+            labels, sample = self._measure(step, result, started_at)
+            answer = read_reply(DIALECTS[settings.api], bytes(step.reply)).text
+            if is_honoured := question.is_honoured(sample, answer, number):
+                audit.honoured[question.alarm] = question.success
+            if is_honoured is not False:
+                return
+            audit.add_exchange(labels, sample)
+
+    async def _look_for_cap(self) -> None:
+        """While the longest replies end at one count, ask for more long ones."""
+        challenges = cycle(each.challenge for each in self.audit.probes)
+        settings = replace(self._settings, system_prompt=_BRIEF_ROLE)
+        for _ in range(MOST_TRIES):
+            if not (self._has_room() and may_be_capped(self.audit)):
+                return
+            self.doing = "a long reply, to look for a hidden limit"
+            self.audit.others.append(await self._send(_LongReply(next(challenges), settings)))
 
     async def _follow_up(self, turns: list[tuple[RequestKind, AppRequest]]) -> None:
         """One clean follow-up is enough. While there is a doubt, more are sent, each for another turn."""

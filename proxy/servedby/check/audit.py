@@ -60,10 +60,12 @@ class Audit:
 
         self.probes: list[ProbeResult] = []
         self.steps: list[ProbeResult] = []  # Each request of the tool loop, also those that failed.
-        self.samples: list[Sample] = []
+        self.samples: list[Sample] = []  # Of the steps that were answered.
         self.copies: list[Copy] = []
         self.follow_ups: list[ProbeResult] = []
-        self.others: list[ProbeResult] = []  # These count only towards the cost.
+        self.others: list[ProbeResult] = []
+        self.honoured: dict[str, str] = {}  # What the side questions have shown to work, by kind of alarm.
+        self.sets_budget = False  # The loop's own requests limit its reasoning.
 
         self._bank = bank
         self._settings = settings
@@ -78,15 +80,32 @@ class Audit:
 
     @property
     def wants_probes(self) -> bool:
-        """Whether the latest probe had an odd count or name, which another round would settle."""
-        return bool(self.suspicions.get("input_tokens") or self.suspicions.get("reported_model"))
+        """Whether the probes had an odd count or name, which another round would settle."""
+        is_odd = self.suspicions.get("input_tokens") or self.suspicions.get("reported_model")
+        return bool(is_odd) or (self.reasons_less and "reasoning_tokens" not in self.alerts())
+
+    @property
+    def reasons_less(self) -> bool:
+        """Whether each probe took less reasoning than any of the bank's at the effort that we asked for."""
+        effort, entry = self.policy.reasoning_effort, self._bank.entries.get(self.policy.expect or "")
+        usual = entry.counts_at(effort) if entry and effort else None
+        counts = [count for each in self.probes if (count := each.usage.reasoning_tokens)]
+        return bool(usual and counts and max(counts) < min(usual.reasoning_tokens, default=0))
+
+    @property
+    def cache_misses(self) -> list[bool]:
+        """For each step whose prefix had to be in the cache, whether it was billed as new."""
+        return [
+            prefix.is_missed(each.usage)
+            for each in self.samples
+            if (prefix := each.counts.prefix) and not (prefix.may_be_lost or each.counts.left_out)
+        ]
 
     def add_round(self, results: Sequence[ProbeResult]) -> None:
         self.probes += results
         self.add(Round(trigger=Trigger.SCHEDULE, settings=self._settings, probes=tuple(results)))
 
     def add_exchange(self, labels: Labels, sample: Sample) -> None:
-        self.samples.append(sample)
         self.add(TrafficWindow(window=Window.of(1, [(labels, sample)])))
 
     def add(self, cause: Cause) -> None:

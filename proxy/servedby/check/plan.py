@@ -10,6 +10,7 @@ from servedby.audit.budget import probe_cost
 from servedby.audit.costs import probe_costs
 from servedby.bank.bank import Bank
 from servedby.check import agent
+from servedby.check.questions import QUESTIONS
 from servedby.check.report import CheckRequest, Mode
 from servedby.config.schema import Price, Target
 from servedby.conversations.families import family_of
@@ -82,9 +83,10 @@ class CheckPlan(msgspec.Struct, frozen=True, kw_only=True):
                 ratio * (agent.PREFIX_TOKENS + step * agent.FILE_TOKENS) for step in range(agent.STEPS + 2)
             ]
             written, read = sizes[-1], sum(sizes[:-1])
-            output = agent.STEP_OUTPUT_TOKENS * len(sizes)
+            questions = sum(each.applies_to(model, self.apis[0]) for each in QUESTIONS)
+            output = agent.STEP_OUTPUT_TOKENS * (len(sizes) + questions)
             money = probe_cost(target, read + written, output, read, written).cost
-            others += Spend(len(sizes) - 1, round(read + written + output), money)
+            others += Spend(len(sizes) - 1 + questions, round(read + written + output), money)
         return [each * probes + others for each in probe_costs(target, bank)]
 
     def draw(self) -> tuple[Challenge, ...]:

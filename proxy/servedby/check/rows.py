@@ -11,6 +11,7 @@ from statistics import median
 from msgspec.structs import replace
 
 from servedby.check.audit import Audit
+from servedby.check.caps import cap_found
 from servedby.check.copying import tampering
 from servedby.check.report import Result, Row, RowTopic
 from servedby.conversations.families import family_of
@@ -19,7 +20,6 @@ from servedby.detectors.input_tokens import LONGEST_EFFORT_PROMPT
 from servedby.detectors.traffic.bills.padded_bill import Cause
 from servedby.detectors.traffic.follow_ups.follow_up import OTHER_TOKENIZER
 from servedby.detectors.traffic.follow_ups.recount import TOLERANCE, USUAL_SURPLUS
-from servedby.detectors.traffic.piles import LOWEST_LIMIT
 from servedby.probes.result import Outcome
 from servedby.replies.result import CallOutcome
 from servedby.web.markup import counted
@@ -134,11 +134,15 @@ class _Rows:
 
         if added is not None:
             more = f"only {added} tokens added, as a chat template may" if added else "no input added"
-            return self._doubt("cut_context") or passed_row(f"The token counts show {more}, and none cut.")
+            return self._doubt("cut_context") or self._passed(
+                f"The token counts show {more}, and none cut.", "cut_context"
+            )
         if not self._audit.input_detail.has_odd and any(
             map(self._audit.is_counted_in_bank, self._audit.probes)
         ):
-            return passed_row("The probes count as many input tokens as they do at the bank's sources.")
+            return self._passed(
+                "The probes count as many input tokens as at the bank's sources.", "cut_context"
+            )
         return untested_row("Neither the bank's counts nor a follow-up's show what the input should be.")
 
     def _added_input(self) -> int | None:
@@ -204,11 +208,7 @@ class _Rows:
         if all(each.usage.cached_tokens is each.usage.cache_write_tokens is None for each in self._samples):
             return untested_row("The replies don't say how much of their input was read from a cache.")
 
-        misses = [
-            prefix.is_missed(each.usage)
-            for each in self._samples
-            if (prefix := each.counts.prefix) and not (prefix.may_be_lost or each.counts.left_out)
-        ]
+        misses = self._audit.cache_misses
         if len(misses) < FEWEST_CASES:
             return untested_row("Too few requests repeated a prefix that the provider had to have cached.")
 
@@ -221,7 +221,15 @@ class _Rows:
 
     def _tool_calls(self) -> Row:
         copies = self._audit.copies
-        if found := self._finding("broken_tool_calls", "unusable_replies") or self._cut_lists():
+        if found := self._finding("broken_tool_calls", "unusable_replies"):
+            return found
+        if cap := cap_found(self._audit):
+            return failed_row(cap)
+        if (
+            self._audit.reasons_less
+            and not self._is_other_model
+            and (found := self._finding("reasoning_tokens"))
+        ):
             return found
         if lack := self._lack_of_loop():
             return lack
@@ -245,26 +253,12 @@ class _Rows:
         valid = sum(each.count(CallOutcome.VALID) for each in replies)
         calls = f"{valid} of {counted(sum(map(len, replies)), 'call')} were well formed"
         if any(each.is_exact for each in copies):
-            return passed_row(f"{calls}, and a text came through a call exactly as we sent it.")
+            return self._passed(
+                f"{calls}, and a text came through a call exactly as we sent it.", "unusable_replies"
+            )
         return untested_row(
             f"{calls}. But the model did not copy a text exactly in a single call, which may be its own "
             "doing, so changes to its calls could not be ruled out."
-        )
-
-    def _cut_lists(self) -> Row | None:
-        """Find a hidden limit on output. Honest lists differ in length, since each has its own count."""
-        results = [each for each in (*self._audit.probes, *self._audit.follow_ups) if each.output_size]
-        longest = max((each.usage.output_tokens or 0 for each in results), default=0)
-        cut = [
-            each
-            for each in results
-            if each.usage.output_tokens == longest and len(each.numbers) < each.challenge.expected_count
-        ]
-        is_own_limit = any(each.outcome is Outcome.CUT_OFF for each in cut)  # The reply says that it was cut.
-        if longest < LOWEST_LIMIT or len(cut) < FEWEST_CASES or is_own_limit:
-            return None
-        return failed_row(
-            f"{len(cut)} long replies stopped short at exactly {longest:,} tokens, and hid that."
         )
 
     def _signature(self) -> Row:
@@ -310,6 +304,9 @@ class _Rows:
 
     def _finding(self, *kinds: str) -> Row | None:
         return next((_failure(self._alerts[kind]) for kind in kinds if kind in self._alerts), None)
+
+    def _passed(self, reason: str, kind: str) -> Row:
+        return passed_row(f"{reason} {self._audit.honoured.get(kind, '')}".rstrip())
 
     def _doubt(self, kind: str) -> Row | None:
         if suspicion := self._audit.suspicions.get(kind):

@@ -149,16 +149,17 @@ class CheckRun:
 
     async def _run_other_tests(self, watch: Watch) -> None:
         plan, audit = self.plan, self._audit
-        if plan.tests_agents and audit and not all(map(may_be_wrong_api, audit.probes)):
+        is_away = plan.tests_agents and (audit is None or all(map(may_be_wrong_api, audit.probes)))
+        if plan.context_tokens and not is_away:
+            await _check_context(plan, self.judge, plan.context_tokens, audit.others if audit else [])
+
+        if plan.tests_agents and audit and not is_away:
             asked_for = plan.rounds * plan.count * len(plan.modes)
-            most = agent.MOST_REQUESTS + max(asked_for - LMFPD_ROUND, 0)
+            most = agent.MOST_REQUESTS + max(asked_for - agent.ROUNDS * LMFPD_ROUND, 0)
             async with replace(plan, early_stop=False).sender(plan.modes[0]) as sender:
                 test = AgentTest(sender, audit, most)
                 with watch(test):
                     await test.run()
-
-        if plan.context_tokens:
-            await _check_context(plan, self.judge, plan.context_tokens)
 
         if probe := self.tokenizer:
             async with plan.sender(Mode.RAW) as sender:
@@ -169,11 +170,12 @@ class CheckRun:
                     self.judge.tokenizer, self.judge.tokenizer_result = probe.record, probe.result
 
 
-async def _check_context(plan: CheckPlan, judge: Judge, tokens: int) -> None:
+async def _check_context(plan: CheckPlan, judge: Judge, tokens: int, sent: list[ProbeResult]) -> None:
     """A check that loses a region is sent once more, with new facts, to see whether it loses the same."""
     async with plan.sender(plan.mode) as sender:
         for _ in range(2):
             [result] = await sender.send([ContextProbe(tokens, random.Random())])
+            sent.append(result)
             error = None if result.accepted else result.detail
             judge.add_context_check(tokens, ContextSample(result.recalled, result.usage.input_tokens, error))
             if not lost_region(result.recalled):

@@ -29,7 +29,7 @@ _FAULTS = {
     RowTopic.HIDDEN_INPUT: "the input is not passed on as it was sent",
     RowTopic.BILL: "it bills more tokens than the text accounts for",
     RowTopic.CACHE: "repeated input is billed as new",
-    RowTopic.TOOL_CALLS: "replies or tool calls arrive broken or changed",
+    RowTopic.TOOL_CALLS: "replies or tool calls arrive broken, cut or changed",
     RowTopic.SIGNATURE: "the signatures of its thinking are not this model's",
     RowTopic.SPEED: "it is slow or unreliable",
 }
@@ -38,8 +38,8 @@ _FAULTS = {
 LIMITS = (
     "what the provider does tomorrow, under load or with another key",
     "a swap of a small share of requests, or only of those over about 15,000 tokens",
-    "a quantised copy of the right model, or less reasoning than was asked for",
-    "dropped images, ignored JSON schemas, or a cut of replies longer than about 700 tokens",
+    "a quantised copy of the right model, or a modest cut in its reasoning",
+    "a hidden limit that only long replies would reach",
     "whether the invoice agrees with the token counts in the replies",
 )
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 from msgspec.structs import replace
 
+from servedby.check.questions import NO_IMAGE
 from servedby.check.texts import prose
 from servedby.dialects.base import Api
 from servedby.simulator.bank import COUNTS
@@ -26,6 +27,7 @@ SHORT_LIST = 20
 LOOP_REASONING_SHARE = 0.1  # A model thinks much less about a tool's result than about a user's turn.
 
 _FACT = re.compile(r"The code of the ([a-z ]+) is (\d+)\.")
+_SUM = re.compile(r"What is (\d{1,9}) plus (\d{1,9})\?")
 _TEXT_TO_COPY = re.compile(r"<(copy|text)>\n?(.+?)\n?</\1>", re.DOTALL)
 
 # A real agent runs what is called, so the model prefers a shell, and has it do nothing but print.
@@ -124,6 +126,11 @@ class Replies:
             return Output(text=switches.reply or prose(rng.randint(1, 12), rng), calls=(call,))
         if question.output_schema is not None and Flaw.SCHEMA_IGNORED not in flaws:
             return Output(text=compact([example(question.output_schema, rng)])[1:-1])
+        if terms := _SUM.fullmatch(last):
+            return Output(text=f"That makes {int(terms[1]) + int(terms[2])}.")
+        if NO_IMAGE in last:  # It has no eyes, and takes any picture for the one that `check` sends.
+            sees_one = any(block.is_image for block in question.blocks) and not switches.drops_images
+            return Output(text="Green." if sees_one else NO_IMAGE)
         if switches.is_talkative or question.has(Speaker.TOOLS):
             return Output(text=switches.reply or prose(rng.randint(8, 40), rng))
         return Output(text=switches.reply or GREETING)

@@ -127,6 +127,11 @@ TRICKS = [
     (CLAUDE, {"lost_cache_share": 0.7}, "cache"),
     (GPT, {"cache_life": 0}, "cache"),
     (GPT, {"output_cap": 300}, "tool_calls"),
+    (GPT, {"reasoning_cap": 512}, "tool_calls"),
+    (CLAUDE, {"reasoning_cap": 1024}, "tool_calls"),
+    (GPT, {"dropped_context": (0.3, 0.6)}, "hidden_input"),
+    *((model, {"drops_images": True}, "hidden_input") for model in (GPT, CLAUDE, GEMINI)),
+    *((model, {"flaws": {"schema_ignored": 1}}, "tool_calls") for model in (GPT, CLAUDE, GEMINI)),
     (CLAUDE, {"signature": "missing"}, "signature"),
     (CLAUDE, {"signature": "constant"}, "signature"),
     *(
@@ -148,6 +153,28 @@ def test_a_trick_fails_its_row_and_no_other(card, model, switches, rows):
     found = card(model, **switches)
 
     assert (found["failed"], found["result"]) == (set(rows.split()), "failed"), found
+    assert "sub-agent" not in str(found)
+
+
+@pytest.mark.parametrize(
+    ("switches", "row"),
+    [({"drops_images": True}, "hidden_input"), ({"flaws": {"schema_ignored": 1}}, "tool_calls")],
+)
+def test_the_side_questions_work_in_geminis_own_api(card, switches, row):
+    assert card(GEMINI, "-a", "gemini", **switches)["failed"] == {row}
+
+
+def test_a_reply_that_does_not_answer_a_side_question_is_no_evidence(card, monkeypatch):
+    monkeypatch.setattr("servedby.simulator.replies.NO_IMAGE", "words that we never send")
+    monkeypatch.setattr("servedby.simulator.replies._SUM", re.compile("words that we never send"))
+    found = card(GPT, drops_images=True, flaws={"schema_ignored": 1})
+
+    assert found["failed"] == set() and not re.search("saw an image|JSON schema", str(found))
+
+
+@pytest.mark.parametrize(("factor", "failed"), [(1, set()), (0.15, {"tool_calls"})])
+def test_reasoning_is_held_to_the_banks_at_the_effort_that_was_asked_for(card, factor, failed):
+    assert card(GPT, "-e", "low", reasoning_factor=factor)["failed"] == failed
 
 
 def test_a_host_that_refuses_its_own_reasoning_gets_the_loop_without_it(card, monkeypatch):
@@ -237,7 +264,7 @@ def test_the_page_and_the_terminal_give_the_same_verdicts_as_text_and_without_th
     assert all(each in html.unescape(page) for each in verdicts) and "so short a test can't show" in page
     assert "<script" not in page and "&lt;script" in page and KEY not in page + result.output
     assert (
-        result.stderr.startswith("Estimated cost: 26 requests") and "step 8 of the tool loop" in result.stderr
+        result.stderr.startswith("Estimated cost: 38 requests") and "step 8 of the tool loop" in result.stderr
     )
 
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from servedby.audit.costs import describe
 from servedby.bank.bank import Bank
 from servedby.bank.loader import load_tokenizer_bank
-from servedby.check.agent import MOST_REQUESTS
+from servedby.check.agent import CONTEXT_TOKENS, MOST_REQUESTS, ROUNDS
 from servedby.check.discovery import agents_first
 from servedby.check.judge import Judge
 from servedby.check.plan import CheckPlan
@@ -147,7 +147,7 @@ def check(
             apis=tuple(apis),
             banks_effort=usual if agent and is_chosen(usual) and not settings.reasoning_effort else None,
             challenges=own_challenges or ChallengePool(bank.wordings, targets_challenges),
-            rounds=repeat,
+            rounds=max(repeat, ROUNDS) if agent and mode is not Mode.BOTH else repeat,
             count=count,
             parallel=parallel or (target.parallel if target else LMFPD_ROUND),
             retries=retries,
@@ -157,7 +157,7 @@ def check(
             mode=mode,
             system_prompt=system_prompt,
             expect=expected,
-            context_tokens=context,
+            context_tokens=context or (CONTEXT_TOKENS if agent else None),
             max_probes=max_probes,
             tests_agents=agent,
             has_scorecard=agent or results.is_page,
