@@ -17,7 +17,8 @@ from benchmarks.identity_figures import by_runs
 from servedby.conversations.kind import RequestKind
 from servedby.detectors.base import Answer, Context, Finding, Observation, Policy
 from servedby.detectors.traffic.follow_ups import follow_up
-from servedby.detectors.traffic.follow_ups.follow_up import FollowUp, FollowUpMemory
+from servedby.detectors.traffic.follow_ups.memory import FollowUpMemory
+from servedby.detectors.traffic.follow_ups.reading import FollowUp
 from servedby.detectors.verdict import TrafficState, Verdict
 from servedby.detectors.window import KindInput, Window
 from servedby.dialects.base import Api

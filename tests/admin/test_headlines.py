@@ -184,12 +184,18 @@ def test_the_checked_share_is_given_with_the_reasons_for_the_rest_and_is_never_r
     print_target(target)
 
     assert "not verified: follow-ups speak for 79%" in target.summary
-    assert "15% of the input are untested, because they allow a fallback model" in target.summary
+    assert "15% of the input are not verified, because they allow a fallback model" in target.summary
     for text in (page_of(target), capsys.readouterr().out):
         assert "79% checked" in text and [text.count(reason) for reason, _ in untested] == [1, 1]
     diverging = following(TrafficState.DIVERGES, share=0.799, untested=untested)
     assert [reason in " ".join(diverging.limits) for reason, _ in untested] == [True, True]
     assert "the same model for 94%" in following(TrafficState.VERIFIED, share=0.94).summary
+
+
+def test_the_headline_says_why_traffic_is_not_verified_when_the_share_does_not():
+    waiting = following(TrafficState.CONSISTENT, share=0.97, reservation="sub-agents are new")
+    assert "speak for 97% of apps' recent input tokens, but sub-agents are new." in waiting.summary
+    assert "no recent request has come" in following(TrafficState.UNCHECKED).summary
 
 
 def test_follow_ups_that_cannot_be_sent_close_the_gate_with_their_cause():

@@ -181,8 +181,7 @@ async def test_requests_of_a_tested_kind_are_held_only_just_before_a_follow_up(t
             await chat(work)
             return bool(work.rig.app.plane.recent_requests.held("flagship"))
 
-        await chat(work)
-        while work.view.status.verdict.checked.wanted:
+        for _ in range(4):
             await chat(work)
         assert not await holds()
         await work.wait(work.view.due_at("follow_up", 6 * HOUR) - work.view.now - GATHER_SECONDS / 2)
@@ -247,3 +246,28 @@ async def test_a_budget_that_lets_no_follow_up_go_is_a_ticket(tmp_path, provider
             await work.step(each, pause=600)
 
         assert "tokens_per_day" in work.view.follow_up_gap.summary and work.view.gap is None
+
+
+async def test_long_conversations_with_no_cache_leave_room_for_the_schedule(tmp_path, provider):
+    provider.switch(cache_life=0)
+    async with office(tmp_path, provider, budget={"tokens_per_day": 330_000}) as work:
+        worker = agent(system_tokens=34_000)
+        for each in team(Api.CHAT, 10, system_tokens=34_000):
+            await work.step(each)
+        sent = len(work.follow_ups)
+        assert (work.states[-1], work.view.status.job("follow_up").failure) == ("verified", None)
+
+        await work.wait(7 * HOUR)
+        await work.step(worker)
+        assert len(work.follow_ups) == sent + 1
+
+
+async def test_the_longer_of_two_recent_requests_of_a_kind_is_the_one_held(tmp_path, provider):
+    async with office(tmp_path, provider) as work:
+        provider.fault("overloaded")  # No follow-up goes while probes fail.
+        await work.wait(2 * HOUR)
+        for words in (10_000, 25_000, 12_000):
+            await chat(work, "word " * words)
+        [held] = work.rig.app.plane.recent_requests.held("flagship").values()
+
+    assert held.body.count(b"word") == 25_000

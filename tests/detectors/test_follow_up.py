@@ -1,13 +1,15 @@
 """Timelines of a target's follow-ups."""
 
+import random
+
 import pytest
 from msgspec.structs import replace
 
 from benchmarks import follow_up_figures
 from benchmarks.accuracy import PUBLISHED, read_answers
 from servedby.conversations.kind import RequestKind
-from servedby.detectors.traffic.follow_ups.follow_up import FollowUp
-from servedby.detectors.window import KindInput, Window
+from servedby.detectors.traffic.follow_ups.reading import FollowUp
+from servedby.detectors.window import KindInput, Labels, Sample, Window
 from servedby.dialects.base import Api
 from servedby.dialects.follow_ups.app_request import ReplyFacts
 from servedby.dialects.shape import Shape
@@ -30,12 +32,21 @@ def target(model=PRO, **settings):
 
 
 def traffic(timeline, tokens, bar=""):
-    return timeline.see(Window(inputs=tuple(KindInput(kind, bar, 10, each) for kind, each in tokens.items())))
+    """So many tokens of each kind, in short requests."""
+    inputs = (KindInput(kind, bar, max(10, each // 5000), each) for kind, each in tokens.items())
+    return timeline.see(Window(inputs=tuple(inputs)))
 
 
-def follow(timeline, model, times=1, kind=CHAT, *, off_by=0, cached=5000, ids="a-", is_control=False):
+def requests(timeline, kind, *lengths):
+    samples = [(Labels(Shape(Api.CHAT, False), kind=kind), Sample(usage=Usage(each))) for each in lengths]
+    return timeline.see(Window.of(len(lengths), samples, [KindInput(kind, "", len(lengths), sum(lengths))]))
+
+
+def follow(
+    timeline, model, times=1, kind=CHAT, *, tokens=5000, off_by=0, cached=5000, ids="a-", is_control=False
+):
     for _ in range(times):
-        usage = Usage(RAW) if is_control else Usage(5000, cached_tokens=4000)
+        usage = Usage(RAW) if is_control else Usage(tokens, cached_tokens=4000)
         counted = (
             Usage() if off_by is None else Usage(usage.input_tokens + RAW + 12 + off_by, cached_tokens=cached)
         )
@@ -80,13 +91,55 @@ def test_verified_needs_four_fifths_of_the_input(barred, state):
     assert timeline.verdict.checked.untested == (("they are odd", barred / 100_000),)
 
 
-def test_a_follow_up_speaks_for_no_request_that_is_much_longer():
-    timeline = follow(traffic(target(), {LOOP: 50_000}), PRO, 2, LOOP)  # Ten requests of 5,000 tokens.
-    assert traffic(timeline, {LOOP: 60_000}).verdict.traffic == "verified"
+@pytest.mark.parametrize(
+    ("tested", "reach"), [(10_000, 18_000), (80_000, 100_000), (110_000, 128_000), (190_000, 200_000)]
+)
+def test_a_follow_up_speaks_for_no_request_that_is_much_longer_or_past_a_common_line(tested, reach):
+    timeline = follow(requests(target(), LOOP, *[tested] * 9), PRO, 2, LOOP, tokens=tested)
+    assert requests(timeline, LOOP, reach).verdict.traffic == "verified"
 
-    verdict = traffic(timeline, {LOOP: 70_000}).verdict
-    assert (verdict.traffic, verdict.checked.least_tokens) == ("consistent", ((LOOP, 6250),))
-    assert follow(timeline, PRO, 1, LOOP).verdict.traffic == "consistent"
+    verdict = requests(timeline, LOOP, reach + 1).verdict
+    assert (verdict.traffic, verdict.checked.least_tokens) == ("consistent", ((LOOP, reach),))
+    assert follow(timeline, PRO, 1, LOOP, tokens=tested).verdict.traffic == "consistent"
+    assert follow(timeline, PRO, 1, LOOP, tokens=reach + 1).verdict.traffic == "verified"
+
+
+def test_short_follow_ups_do_not_speak_for_the_long_requests_that_came_before_them():
+    timeline = requests(target(), LONG_LOOP, 110_000, 110_000, 110_000, 170_000)
+    verdict = follow(timeline, PRO, 2, LONG_LOOP, tokens=110_000).verdict
+
+    assert (verdict.traffic, verdict.checked.share) == ("consistent", 0.66)
+    assert "above 128,000 tokens" in verdict.checked.untested[0][0]
+
+
+def test_refusing_only_long_follow_ups_is_trouble_that_short_ones_do_not_end():
+    timeline = follow(requests(target(), LONG_LOOP, 110_000, 170_000), PRO, 2, LONG_LOOP, tokens=110_000)
+    for _ in range(4):
+        timeline.see(FollowUp((), ReplyFacts(), ReplyFacts(Usage(170_000)), RAW, LONG_LOOP))
+
+    assert "above 128,000" in follow(timeline, PRO, 1, LONG_LOOP, tokens=110_000).verdict.checked.trouble
+
+
+def test_a_kind_that_no_test_includes_goes_before_heavier_ones_and_before_any_second_test():
+    timeline = traffic(target(), {LONG_LOOP: 700_000, LOOP: 280_000, SUB_AGENT: 20_000})
+
+    assert wanted(follow(timeline, PRO, 1, LONG_LOOP)) == (SUB_AGENT, LOOP, LONG_LOOP)
+
+
+def test_a_doubt_has_the_follow_ups_to_itself_for_a_minute_with_the_kinds_that_include_it():
+    timeline = traffic(target(), {LONG_LOOP: 90_000, TASK: 9000, LOOP: 9000, SUB_AGENT: 1000})
+    checked = follow(timeline, BASALT, 1, LOOP).verdict.checked
+    assert (set(checked.urgent), checked.urgent_until) == ({LOOP, LONG_LOOP, SUB_AGENT}, timeline.now + 60)
+
+    assert follow(timeline, PRO, 1, LONG_LOOP).verdict.checked.urgent == (LOOP,)
+
+
+def test_a_page_leaves_the_sizes_that_passed_tested():
+    timeline = follow(traffic(target(), {LOOP: 90_000, LONG_LOOP: 10_000}), PRO, 2, LOOP)
+    checked = follow(timeline, BASALT, 4, LONG_LOOP).verdict.checked
+
+    assert timeline.alerts == {"follow_up": "page"}
+    assert (checked.share, checked.untested) == (0.9, (("their follow-ups have raised a doubt", 0.1),))
 
 
 def test_the_main_kind_is_wanted_again_if_the_schedule_has_passed_it_over():
@@ -98,6 +151,7 @@ def test_the_main_kind_is_wanted_again_if_the_schedule_has_passed_it_over():
 def test_a_small_new_kind_holds_the_verdict_back_for_an_interval_at_most():
     timeline = follow(traffic(target(), {LOOP: 97_000, SUB_AGENT: 3000}), PRO, 2, LOOP)
     assert (timeline.verdict.traffic, wanted(timeline)) == ("consistent", (SUB_AGENT,))
+    assert timeline.verdict.checked.reservation.startswith(f"{SUB_AGENT} are new")
 
     assert timeline.serve(PRO, 7).verdict.traffic == "verified"
 
@@ -232,15 +286,15 @@ def test_real_answers_under_long_prompts_tell_their_model_from_another_familys(c
     assert caught >= 0.9 * swaps
 
 
-def test_six_real_answers_of_the_cheaper_model_of_a_family_page(corpus):
+@pytest.mark.parametrize("targets", [1, 10_000])
+def test_six_real_answers_of_the_cheaper_model_of_a_family_page_at_any_rate(corpus, targets):
     in_bank = read_answers(corpus / "unified_reference.jsonl")
-    target = follow_up_figures.Target("gpt-6-sol", fit(in_bank), 1)
-    seen = {each.numbers for each in in_bank}
-    answers = [each for each in read_answers(corpus / PUBLISHED) if each.model.id == "gpt-6-luna"]
-    for answer in [each for each in answers if each.numbers not in seen][-6:]:
-        alert = target.see(FollowUp(answer.numbers, ReplyFacts(), ReplyFacts(), None)).alert
+    scorer, seen, rng = fit(in_bank), {each.numbers for each in in_bank}, random.Random(0)
+    answers = [each.numbers for each in read_answers(corpus / PUBLISHED) if each.model.id == "gpt-6-luna"]
+    unseen = [each for each in answers if each not in seen]
 
-    assert (alert.severity, alert.after) == ("page", "gpt-6-luna")
+    runs = (rng.sample(unseen, 6) for _ in range(20))
+    assert {follow_up_figures.worst_alert(each, "gpt-6-sol", scorer, targets) for each in runs} == {"page"}
 
 
 def test_real_answers_that_lean_to_the_cheaper_model_are_a_ticket_and_ask_for_more(corpus):
@@ -286,6 +340,7 @@ def test_a_doubt_about_a_rare_kind_holds_up_neither_the_others_nor_the_verdict_f
     assert wanted(timeline) == (TASK, LOOP)
 
     assert follow(timeline, PRO, 2, LOOP).verdict.traffic == "unchecked"
+    assert f"a doubt about {TASK}" in timeline.verdict.checked.reservation
     assert (timeline.serve(PRO, 7).verdict.traffic, wanted(timeline)) == ("verified", (TASK,))
 
 

@@ -32,7 +32,8 @@ def remarks(view: TargetView, guard: GuardDocument) -> Iterator[Remark]:
         yield Remark(_wait(view, view.wait))
 
     if settings.follow_up and not view.follow_up_gap and (failure := status.job(FOLLOW_UP).failure):
-        yield Remark(f"The latest follow-up failed: {failure}", "warn")
+        outcome = "failed" if status.job(FOLLOW_UP).was_sent else "was not sent"
+        yield Remark(f"The latest follow-up {outcome}: {failure.removeprefix('not sent: ')}", "warn")
     if settings.context_check and (failure := status.job("context_check").failure):
         yield Remark(f"The latest context check failed: {failure}", "warn")
     for kind, fault in status.verdict.recent_faults(view.now).items():

@@ -11,7 +11,7 @@ from servedby.bank.bank import Bank
 from servedby.config.schema import OnMismatch
 from servedby.detectors import drift
 from servedby.detectors.base import Topic
-from servedby.detectors.traffic.follow_ups.follow_up import OTHER_TOKENIZER
+from servedby.detectors.traffic.follow_ups.alarm import OTHER_TOKENIZER
 from servedby.detectors.verdict import TrafficState, Verdict
 from servedby.fingerprint.drift import DriftState
 from servedby.fingerprint.identity import IdentityState
@@ -194,10 +194,12 @@ def _traffic(view: TargetView, state: Condition, offers_follow_up: bool) -> str:
     if view.status.failed_rounds:
         return ""  # The reader should deal with the failing probes first.
     if view.checked_share is not None and verdict.traffic is not TrafficState.DIVERGES:
+        if not (view.checked_share or view.untested):
+            return "Traffic is not verified: no recent request has come for follow-ups to test."
         reasons = [
             untested(reason, share) for reason, share in view.untested[:1] if share >= WORTH_A_HEADLINE
         ]
-        return " ".join([_follow_ups(view.checked_share, verdict.traffic, state), *reasons])
+        return " ".join([_follow_ups(view.checked_share, verdict, state), *reasons])
     if verdict.traffic is TrafficState.DIVERGES:
         return "Set follow_up to test which model traffic gets." if offers_follow_up else ""
     if state.needs_attention:
@@ -209,14 +211,16 @@ def _traffic(view: TargetView, state: Condition, offers_follow_up: bool) -> str:
     return finding + ("; set follow_up to test it." if offers_follow_up else ".")
 
 
-def _follow_ups(share: float, traffic: TrafficState, state: Condition) -> str:
+def _follow_ups(share: float, verdict: Verdict, state: Condition) -> str:
     tested = f"{part(share)} of apps' recent input tokens"
-    if traffic is not TrafficState.VERIFIED:
-        return f"Traffic is not verified: follow-ups speak for {tested}."
+    if verdict.traffic is not TrafficState.VERIFIED:
+        reservation = verdict.checked.reservation if verdict.checked and share else ""
+        but = f", but {reservation}" if reservation else ""
+        return f"Traffic is not verified: follow-ups speak for {tested}{but}."
     if state.needs_attention:
         return f"Follow-ups speak for {tested}."
     return f"Follow-ups show the same model for {tested}."
 
 
 def untested(reason: str, share: float) -> str:
-    return f"Requests with {part(share)} of the input are untested, because {reason}."
+    return f"Requests with {part(share)} of the input are not verified, because {reason}."

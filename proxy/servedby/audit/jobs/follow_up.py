@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable
 
 from msgspec.structs import replace
 
+from servedby.audit.budget import cap_without_room, probe_cost, scheduled_per_day
 from servedby.audit.jobs.base import Job, Pay, Plan, Tools
 from servedby.audit.journal import FollowUpSent, Round, latest_rounds
 from servedby.audit.schedule import JITTER, NextRun, Trigger
@@ -19,7 +20,7 @@ from servedby.backoff import backoff
 from servedby.config.schema import Target
 from servedby.conversations.kind import RequestKind
 from servedby.detectors.base import Policy
-from servedby.detectors.traffic.follow_ups.checked_share import FIRST_WIDE_SIZE, Checked
+from servedby.detectors.traffic.follow_ups.checked_share import Checked
 from servedby.dialects.follow_ups.app_request import AppRequest, ReplyFacts
 from servedby.dialects.follow_ups.body import Obstacle
 from servedby.dialects.follow_ups.places import Place
@@ -33,6 +34,8 @@ AGENT_TOKENS = 150_000  # Most of an agent's requests are about this long, so th
 
 # A scorer repeats its mistakes on one wording, so follow-ups draw on this many probes' challenges.
 RAW_PROBES = 4
+
+KEPT_FOR_A_DOUBT = 4  # Of the day's probes. So many follow-ups are enough to prove most swaps.
 
 FIRST_TRIAL_GAP = 5.0
 QUICK_TRIALS = 4  # This many may follow each other at once, while they turn out to be of the wrong kind.
@@ -131,16 +134,25 @@ class FollowUpJob(Job):
         checked, held = _checked(view), self._held
         least = dict(checked.least_tokens)
         long_enough = {kind: each for kind, each in held.items() if _input_tokens(each) > least.get(kind, 0)}
-        held = long_enough if checked.is_exclusive else held
-
-        choices = [kind for kind in checked.wanted if kind in long_enough]
-        if choices or (checked.wanted and view.due_at(self.name, self._plan.interval) > view.now):
-            return choices
+        wanted = [kind for kind in checked.wanted if kind in long_enough]
+        if view.now < checked.urgent_until:
+            return [kind for kind in wanted if kind in checked.urgent]
+        if checked.wanted and view.due_at(self.name, self._plan.interval) > view.now:
+            return [kind for kind in wanted if kind in checked.urgent or self._leaves_room(view, held[kind])]
+        if checked.is_exclusive:
+            return [kind for kind in checked.next_up if kind in long_enough]
 
         # A kind that the verdict has yet to hear of has never been tested.
-        unheard = [] if checked.is_exclusive else [kind for kind in held if kind not in checked.next_up]
+        unheard = [kind for kind in held if kind not in checked.next_up]
         unheard.sort(key=lambda kind: -_input_tokens(held[kind]))
-        return unheard + [kind for kind in checked.next_up if kind in held]
+        return wanted or unheard + [kind for kind in checked.next_up if kind in held]
+
+    def _leaves_room(self, view: TargetView, original: AppRequest) -> bool:
+        """Whether the budget has room for this follow-up, and then still for a doubt or for the schedule."""
+        size, cached = view.status.probe_size, self._cached_tokens(original)
+        cost = probe_cost(self.target, _input_tokens(original), size.output_tokens, cached)
+        spent = view.spent.extra + cost + replace(cost, probes=KEPT_FOR_A_DOUBT)
+        return cap_without_room(self.target.budget, scheduled_per_day(self.target, size), spent) is None
 
     def _cached_tokens(self, original: AppRequest) -> int:
         """What the original left in the cache. Another key than the app's may not share it."""
@@ -196,8 +208,8 @@ def kinds_not_to_hold(
 ) -> dict[str, Container[RequestKind]]:
     """For each target that has follow-ups.
 
-    A request of a new kind, or a long one that outgrows its kind's test, is wanted at once. So those are
-    always held.
+    A request of a new kind, or one that outgrows its kind's test, is wanted at once. So only the smallest
+    size is ever left out.
     """
     skipped: dict[str, Container[RequestKind]] = {}
     for view in views:
@@ -205,7 +217,7 @@ def kinds_not_to_hold(
             name, checked = view.target.name, _checked(view)
             is_near = view.due_at(FOLLOW_UP, plan.interval) < view.now + GATHER_SECONDS
             needs_any = is_near or checked.is_exclusive or statuses.is_running(name, FOLLOW_UP)
-            tested = {kind for kind in checked.next_up if kind.size < FIRST_WIDE_SIZE}
+            tested = {kind for kind in checked.next_up if not kind.size}
             skipped[name] = () if needs_any else tested - set(checked.wanted)
     return skipped
 

@@ -1,4 +1,4 @@
-"""The latest request of each kind that succeeded. It is held briefly, and only if a follow-up may need it."""
+"""A recent request of each kind that succeeded. It is held briefly, and only if a follow-up may need it."""
 
 import time
 from collections.abc import Container, Mapping
@@ -46,6 +46,9 @@ class RecentRequests:
         if not (body and self.wants(target)) or kind in self._skipped[target]:
             return
 
+        if _is_better(self._held[target].get(kind), kind, body):
+            return
+
         self.drop(target, kind)
         if (hold := self._memory.hold()).resize(len(body)):
             headers = tuple(head.headers.items())
@@ -67,3 +70,10 @@ class RecentRequests:
             if excess > 0:
                 self.drop(target, kind)
             excess -= size
+
+
+def _is_better(held: AppRequest | None, kind: RequestKind, body: bytes) -> bool:
+    """A follow-up speaks for shorter requests too, so a longer one is kept for half of its time."""
+    if held is None or not kind.size:
+        return False
+    return len(held.body) > len(body) and time.monotonic() - held.ended_at < HELD_SECONDS / 2

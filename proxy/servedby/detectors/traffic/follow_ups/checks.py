@@ -7,15 +7,13 @@ that is an assumption, which is stated below.
 
 import math
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from servedby.conversations.kind import RequestKind
-from servedby.detectors.alert import Proof
-from servedby.detectors.traffic.follow_ups.checked_share import Setback
+from servedby.detectors.traffic.follow_ups.kinds import Setback
 from servedby.dialects.usage import Usage
 from servedby.fingerprint.rivalry import RivalCase, case_against
 from servedby.fingerprint.scoring import STRONGEST_ODDS, Evidence
@@ -35,7 +33,11 @@ RECOUNT_ODDS = 100.0
 TOOL_TEMPLATE_TOKENS = 100
 TOOL_TEMPLATE_ODDS = 10.0
 
-PROOF_ROWS = 12
+# Whatever the rate, it is an alarm if this many answers in a row favour the same other model, and together
+# weigh as much as two of the strongest. By the normal curves of `fingerprint.pairs`, an honest model that has
+# shifted as far as they allow gives such a run less than once in a million follow-ups.
+UNANIMOUS_RUN = 6
+UNANIMOUS_ODDS = STRONGEST_ODDS**2
 
 
 class Check(Struct, frozen=True, omit_defaults=True):
@@ -60,6 +62,10 @@ class Check(Struct, frozen=True, omit_defaults=True):
     def reads_as(self) -> str | None:
         """Another bank model. A context can move a fingerprint, so being like no model is no sign."""
         return (self.evidence and self.evidence.odds > 1 and self.evidence.rival) or self.leans_to
+
+    @property
+    def shows_nothing(self) -> bool:
+        return self.evidence is None and self.surplus is None
 
     @property
     def is_foreign(self) -> bool:
@@ -96,9 +102,13 @@ class Charts(NamedTuple):
     @classmethod
     def of(cls, checks: Sequence[Check], rate: float) -> "Charts":
         counted = [each for each in checks if each.surplus is not None and each.off_by is not None]
+        answers = [each.evidence for each in checks if each.evidence]
+        case = case_against(answers, DIVERTED_SHARE, rate)
+        if case.score < 1 and (rival := _unanimous_rival(answers[-UNANIMOUS_RUN:])):
+            case = RivalCase(rival, 1.0, is_in_doubt=False)
         return cls(
             checks,
-            case_against([each.evidence for each in checks if each.evidence], DIVERTED_SHARE, rate),
+            case,
             _height(map(_recount_odds, counted)) / LOWEST_LINE,
             _height(STRONGEST_ODDS * each.has_two_signs for each in counted)
             / max(math.log(2 / rate), LOWEST_LINE),
@@ -123,6 +133,13 @@ def with_leanings(checks: Sequence[Check], named: str | None) -> tuple[Check, ..
     )
 
 
+def _unanimous_rival(answers: Sequence[Evidence]) -> str | None:
+    if len(answers) < UNANIMOUS_RUN or (rival := answers[-1].rival) is None:
+        return None
+    odds = [max(each.relatives.get(rival, 0), each.odds * (each.rival == rival)) for each in answers]
+    return rival if min(odds) > 1 and math.prod(odds) >= UNANIMOUS_ODDS else None
+
+
 def _recount_odds(check: Check) -> float:
     if not check.off_by:
         return 0.0
@@ -134,34 +151,3 @@ def _height(odds: Iterable[float]) -> float:
     for each in odds:
         height = cusum(height, mixture_step(each, DIVERTED_SHARE))
     return height
-
-
-def proof_of(checks: Sequence[Check], model: str) -> Proof:
-    def reading(check: Check) -> str:
-        if check.evidence is None:
-            return "no reading"
-        return check.reads_as or (model if check.evidence.fits else "unclear")
-
-    rows = (
-        (
-            f"{datetime.fromtimestamp(each.at, UTC):%Y-%m-%d %H:%M:%S}",
-            str(each.kind),
-            reading(each),
-            each.original_tokens,
-            each.usage.input_tokens,
-            each.usage.cached_tokens,
-            None if each.surplus is None else each.off_by,
-            each.request_id,
-        )
-        for each in checks[-PROOF_ROWS:]
-    )
-    columns = (
-        "Time (UTC)",
-        "Follow-up of",
-        "Reads as",
-        "App's input",
-        "Its input",
-        "Cached",
-        "Recount off by",
-    )
-    return Proof((*columns, "Request id"), tuple(rows))
