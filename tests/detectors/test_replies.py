@@ -140,6 +140,7 @@ def test_broken_calls_are_found_in_every_api(api, flaw):
     [
         ("anthropic/claude-opus-4.8", {}, "", "claude-opus-4-7", True),
         ("claude-opus-4", {}, "claude-opus-4", "claude-opus-4-1-20250805", True),
+        ("claude-fable-5", {}, "claude-fable-5", "claude-sonnet-5", True),
         ("claude-opus-4-8-max", {}, OPUS, HAIKU, True),
         ("claude", {"expect": "claude-opus-4.8"}, "claude", HAIKU, True),
         (OPUS, {}, HAIKU, HAIKU, False),  # It admits the swap.
@@ -312,6 +313,7 @@ def test_a_model_that_ends_every_task_with_an_empty_turn_needs_a_share_of_certai
         ("It is closed.", False),
         ("Ticket {} is closed.", False),
         ("Your help desk", False),
+        ("Ticket {} is closed.\n\nYour help desk", False),
         ("See part {} of", True),
     ],
 )

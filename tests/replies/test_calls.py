@@ -54,6 +54,10 @@ def test_a_tool_that_was_not_offered():
     assert outcome(ARGUMENTS, name="store") == ("not_offered",)
 
 
+def test_markup_in_a_tools_name_is_the_hosts_fault():
+    assert outcome(ARGUMENTS, name="save<|channel|>commentary") == ("not_json",)
+
+
 @pytest.mark.parametrize("ending", [{"finish": "length"}, {"tokens": 50, "max_tokens": 50}])
 def test_a_call_that_was_cut_with_its_reply_is_no_fault(ending):
     assert outcome(ARGUMENTS[:-4], **ending) == ()
@@ -90,6 +94,16 @@ def test_tools_can_be_declared_in_the_conversation_and_take_free_text():
         f"[TOOL_CALLS]save[ARGS]{ARGUMENTS}",
         f'<|python_tag|>{{"name": "save", "parameters": {ARGUMENTS}}}',
         f'{{"name": "save", "arguments": {ARGUMENTS}}}',
+        f'<tool_call>{{"arguments": {{"text": "{"Beans. " * 40}"}}, "name": "save"}}</tool_call>',
+        f"<|any_begin|>save<|any_arguments|>{ARGUMENTS}<|any_end|>",
+        f"[Tool call: save({ARGUMENTS})]",
+        f'[{{"tool_call_id": "0", "tool_name": "save", "parameters": {ARGUMENTS}}}]',
+        f'{{"type": "tool_use", "id": "1", "name": "save", "input": {ARGUMENTS}}}',
+        f"save{ARGUMENTS}",
+        "call:save{path:a.txt,text:Beans}",
+        '[save(path="a.txt", text="Beans")]',
+        "<save>\n<path>a.txt</path>\n</save>",
+        f"Action: save\nAction Input: {ARGUMENTS}",
         '```tool_code\nprint(default_api.save(path="a.txt"))\n```',
     ],
 )
@@ -120,6 +134,14 @@ def test_a_call_left_in_the_reasoning():
         ("<tool_call> is the tag that a model writes before it asks to save a file.", {}),
         ("The tags are:\n- <tool_call> for a call, such as one to save a file\n- <tool_response>", {}),
         (f"Like this:\n{HERMES}", {"messages": [{"role": "user", "content": "Show me a tool_call tag."}]}),
+        (f"A model writes {HERMES} and the host parses that \N{THUMBS UP SIGN}", {}),
+        (f"For example:\n{HERMES}", {}),
+        (f"Your log shows it\n> {HERMES.replace(chr(10), '')}", {}),
+        ('You would write:\nsave(path="a.txt")', {}),
+        (json.dumps({"name": "save", "parameters": SCHEMA}), {}),  # A definition, and not a call.
+        (f'{{"plan": [{{"tool": "save", "args": {ARGUMENTS}}}]}}', {}),
+        ("- [Functions](save.md)", {}),
+        ("vector<function<void()>> hooks = all(save)", {}),
         (HERMES.replace("save", "other"), {}),
         (HERMES, {"tools": []}),  # The app parses the markup itself.
         (HERMES, {"tool_choice": "none"}),

@@ -1,6 +1,7 @@
 """Replies that are empty, off their schema or garbled, and honest ones that look a little like them."""
 
 import json
+from random import Random
 
 import pytest
 
@@ -18,6 +19,10 @@ WORDS = [
 NUMBERS = [str(number * 97 % 355 + 1) for number in range(300)]
 
 
+def asking(text):
+    return [{"role": "user", "content": text}]
+
+
 @pytest.mark.parametrize(
     ("reply", "expected"),
     [
@@ -26,6 +31,9 @@ NUMBERS = [str(number * 97 % 355 + 1) for number in range(300)]
         ({"message": {"reasoning": "Beans."}}, "only_reasoning"),
         ({"text": "<think>Beans.</think>\n"}, "only_reasoning"),
         ({"text": "<think>Beans do."}, "only_reasoning"),
+        ({"text": "Beans.</think>\n"}, "only_reasoning"),
+        ({"text": "[THINK]Beans.[/THINK]"}, "only_reasoning"),
+        ({"text": "<thought>Beans.</thought>", "messages": asking("Put it in <thought> tags.")}, None),
         ({"messages": AFTER_A_RESULT, "tokens": 80}, "empty"),  # What was billed has been lost.
         ({"messages": AFTER_A_RESULT, "tokens": 15}, "empty"),
         ({"messages": AFTER_A_RESULT, "tool_choice": "required"}, "empty"),
@@ -62,6 +70,8 @@ def test_a_reply_that_gives_no_reason_to_end(api, body, expected):
     [
         ({"text": "Buy beans."}, "off_schema"),
         ({"text": f"```json\n{ARGUMENTS}\n```"}, "off_schema"),
+        ({"text": "3 kinds of bean do well."}, "off_schema"),
+        ({"text": f"[{ARGUMENTS}]"}, "off_schema"),
         ({"text": '{"note": "Buy beans."}'}, "off_schema"),
         ({"text": ARGUMENTS}, None),
         ({"text": f"{ARGUMENTS}\n{ARGUMENTS}"}, None),
@@ -88,6 +98,13 @@ def test_a_reply_that_is_too_deep_or_too_long_is_skipped():
         ("Caf<0xC3><0xA9> au lait<0x0A>", "tokenizer_marks"),
         ("今天\ufffd\ufffd气很\ufffd，我们\ufffd\ufffd公园。", "tokenizer_marks"),  # noqa: RUF001
         ("That is all.<|im_end|>", "tokenizer_marks"),
+        *(
+            (f"That is all (for now){mark}", "tokenizer_marks")
+            for mark in ("</s>", "<eos>", "<turn|>", "[PAD7]")
+        ),
+        ("That is all. <|eot_id|>", "tokenizer_marks"),
+        ("ä½łå¥½ãĢĤ", "tokenizer_marks"),  # Chinese, with a letter for each byte.
+        ("```pythonĊforĠxĠinĠxs:ĊĠĠĠĠprint(x)Ċ```", "tokenizer_marks"),
         ("<|channel|>final<|message|>That is all.", "tokenizer_marks"),
         ("".join(word * 2 for word in WORDS), "doubled_chunks"),
         ("".join(f"{number}{number}, , " for number in NUMBERS), "doubled_chunks"),
@@ -99,6 +116,10 @@ def test_a_reply_that_is_too_deep_or_too_long_is_skipped():
         ('GPT-2 splits it into ["The", "Ġold", "Ġmill", "Ġstood"], where Ġ marks a space.', None),
         ("The raw text is:\n```\nTheĠoldĠmillĠstoodĠhere<|im_end|>\n```", None),
         ("ChatML ends a turn with <|im_end|> and then a line end.", None),
+        ("Its tokens are:\n<|im_start|>\n<|im_end|>", None),
+        ("It costs <s>10</s>", None),
+        ("Rīgā ļoti ātri; Łódź, żółć; žluťoučký kůň; «déjà» à 25 °C", None),
+        ("AABBCCDDEE", None),
         ("Load: ▁▂▁▁▃▇▁▂▁▁", None),
         ("The bell rang twice. " * 50, None),
         ("=" * 120 + "\nTitle\n" + "=" * 120, None),
@@ -135,15 +156,22 @@ def test_a_follow_up_that_is_answered_with_a_call_is_not_empty(api, body):
 def test_a_loop_that_runs_to_the_limit():
     assert chat("Well" + " so" * 60, finish="length").damage == "endless_repeat"
     assert chat(message={"reasoning": "Wait" + " wait" * 900}, finish="length").damage == "endless_repeat"
+    assert chat(calls=[("save", '{"text": "' + "\\n" * 900)], finish="length").damage == "endless_repeat"
     assert chat("Well" + " so" * 60).damage is None
 
 
+@pytest.mark.parametrize("text", ["The list ends.<|DONE|>", "It has caf\ufffd, na\ufffdve and \ufffdber."])
+def test_a_mark_that_the_request_showed_is_no_damage(text):
+    assert chat(text).damage == "tokenizer_marks"
+    assert chat(text, messages=asking("Fix this: \ufffd. Then write <|DONE|>.")).damage is None
+
+
 def test_a_stream_that_repeats_only_some_chunks():
-    pieces = [
-        piece for place, word in enumerate(WORDS * 4) for piece in [word] * (2 if place % 7 == 6 else 1)
-    ]
+    words = [f" {number}th" for number in range(40)]
+    pieces = [piece for place, word in enumerate(words) for piece in [word] * (2 if place % 7 == 6 else 1)]
     assert streamed(pieces).damage == "doubled_chunks"
     assert streamed(list(", ".join(NUMBERS))).damage is None  # Some tokenizers send each digit by itself.
+    assert streamed(Random(0).choices([a + b for a in "ACGT" for b in "ACGT"], k=400)).damage is None
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,18 @@ def thinking(sealed, text="Hm.", **more):
     )
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        "claude#{}".format,
+        '[{{"signature": "{}"}}]'.format,
+        lambda text: base64.b64encode(text.encode()).decode(),
+    ],
+)
+def test_a_gateway_may_wrap_a_signature(wrap):
+    assert model_named_by(wrap(signature(HAIKU, 10, Random()))) == HAIKU
+
+
 def test_the_same_reply_from_a_cache_is_no_reuse():
     sealed = signature(OPUS, 10, Random())
     assert [thinking(sealed, text).seal for text in ("Hm.", "Hm.", "Ah.")] == ["signed", "signed", "repeated"]

@@ -1,6 +1,7 @@
 """Says of each tool call in a reply whether it is valid, and if not, why."""
 
 import itertools
+import re
 import zlib
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ MOST_TOOLS = 2000
 
 # These finish reasons say that the model made a call. If the reply has none, the host could not read it.
 _CALLED = ("tool_calls", "tool_use", "function_call", "malformed_function_call")
+_MARKUP = re.compile("[<>{|]")
 
 
 class Judged(NamedTuple):
@@ -84,6 +86,8 @@ def _judge(call: ToolCall, offer: ToolOffer, most_work: int) -> Judged:
     try:
         is_free_text = call.is_freeform or (tool is not None and tool.is_freeform)
         arguments = {} if is_free_text else _arguments_of(call)
+        if tool is None and _MARKUP.search(call.name):
+            raise ValueError("the host has left markup in the name")
         if tool is None:
             return Judged(CallOutcome.SKIPPED if offer.may_hold_more else CallOutcome.NOT_OFFERED)
         if is_free_text or not tool.schema:

@@ -1,12 +1,14 @@
 """Runs every check on one reply."""
 
+import re
+
 from servedby.dialects.base import Api, Finish, Json
 from servedby.dialects.prompt import Prompt
 from servedby.dialects.reply import Reply
 from servedby.dialects.settings import Settings
 from servedby.dialects.turn import Reasoning, Role
 from servedby.replies.calls import checksum, judge_calls
-from servedby.replies.damage import ends_a_sentence, is_endless, text_damage
+from servedby.replies.damage import ends_a_sentence, is_endless, shown_by, text_damage
 from servedby.replies.result import COUNTING_STEP, CallOutcome, Damage, ReplyCheck
 from servedby.replies.schema import LONGEST_VALUE, Skipped, first_value
 from servedby.replies.signature import read_seals
@@ -20,7 +22,8 @@ NEAR_THE_LIMIT = 0.95
 MOST_TOKENS_OF_SILENCE = 12
 
 _NO_SETTINGS = Settings()
-_END_OF_THINKING = "</think>"
+# Some hosts leave the reasoning in the text, between tags such as <think> or [THINK].
+_THINKING = re.compile(r"\s*([<\[◁])((?:\w{1,12}:)?(?:think(?:ing)?|thought)[>\]▷])", re.IGNORECASE)
 _CLOSINGS = ("```", "}", "]", ">", "|")  # Code, JSON, markup and tables end in these.
 
 
@@ -47,7 +50,7 @@ def check_reply(prompt: Prompt | None, reply: Reply) -> ReplyCheck:
         return ReplyCheck(seal=seal, signed_by=signed_by)
 
     text = reply.text
-    answer = text.partition(_END_OF_THINKING)[2] if _has_inline_thinking(text) else text
+    answer = _answer_in(text, prompt)
     written = reply.commentary + answer if answer.strip() or reply.has_calls else _last_thought(reply, blocks)
     judged, tool_set = judge_calls(prompt, reply, written, is_complete=is_complete) if prompt else ([], 0)
     outcomes = tuple(each.outcome for each in judged)
@@ -63,7 +66,7 @@ def check_reply(prompt: Prompt | None, reply: Reply) -> ReplyCheck:
         has_thought = blocks or reply.usage.reasoning_tokens or text.strip()
         damage = Damage.ONLY_REASONING if has_thought else Damage.EMPTY
     elif CallOutcome.LEFT_IN_TEXT not in outcomes:  # Its markup is full of a tokenizer's marks.
-        damage = _garbling(reply, text, blocks, was_cut=not is_complete)
+        damage = _garbling(prompt, reply, text, blocks, was_cut=not is_complete)
 
     if must_fit_schema and damage is None:
         try:
@@ -72,7 +75,7 @@ def check_reply(prompt: Prompt | None, reply: Reply) -> ReplyCheck:
             must_fit_schema, is_skipped = False, True
 
     ends_abruptly = not is_at_limit and _ends_abruptly(reply, text, outcomes)
-    may_be_fixed = ends_abruptly and reply.finish is Finish.STOP
+    may_be_fixed = ends_abruptly and reply.finish is Finish.STOP and not outcomes
     return ReplyCheck(
         calls=outcomes,
         tools=tuple(each.tool for each in judged),
@@ -83,7 +86,7 @@ def check_reply(prompt: Prompt | None, reply: Reply) -> ReplyCheck:
         must_fit_schema=must_fit_schema,
         has_text=bool(text),
         ends_abruptly=ends_abruptly,
-        text_checksum=checksum(text) if may_be_fixed and not outcomes else 0,
+        text_checksum=checksum(text.rstrip().rpartition("\n")[2]) if may_be_fixed else 0,
         is_skipped=is_skipped,
         seal=seal,
         signed_by=signed_by,
@@ -106,8 +109,12 @@ def _has_stopped(reply: Reply) -> bool:
     return reply.is_stream or (reply.api is Api.CHAT and reply.usage.output_tokens is not None)
 
 
-def _has_inline_thinking(text: str) -> bool:
-    return text.lstrip().startswith("<think>")
+def _answer_in(text: str, prompt: Prompt | None) -> str:
+    """The text after any reasoning that was left in it. A chat template may have written the opening tag."""
+    if tag := _THINKING.match(text):
+        answer = text.partition(f"{tag[1]}/{tag[2]}")[2]
+        return text if not answer.strip() and prompt and tag[0].strip() in shown_by(prompt) else answer
+    return "" if text.rstrip().endswith("</think>") else text
 
 
 def _last_thought(reply: Reply, blocks: list[Reasoning]) -> str:
@@ -131,10 +138,16 @@ def _must_answer(prompt: Prompt | None, reply: Reply, blocks: list[Reasoning]) -
     return billed > MOST_TOKENS_OF_SILENCE and not blocks
 
 
-def _garbling(reply: Reply, text: str, blocks: list[Reasoning], *, was_cut: bool) -> Damage | None:
-    if text:
-        return text_damage(text, reply.pieces, was_cut=was_cut)
-    return Damage.ENDLESS_REPEAT if blocks and is_endless(blocks[-1].text, was_cut=was_cut) else None
+def _garbling(
+    prompt: Prompt | None, reply: Reply, text: str, blocks: list[Reasoning], *, was_cut: bool
+) -> Damage | None:
+    # A model can also fall into a loop in its reasoning or in a call, and then never ends its reply.
+    ends = (
+        [*(each.text for each in blocks[-1:]), *(each.arguments for each in reply.calls)] if was_cut else []
+    )
+    if ends and is_endless(ends[-1], was_cut=True):
+        return Damage.ENDLESS_REPEAT
+    return text_damage(text, reply.pieces, prompt, was_cut=was_cut) if text else None
 
 
 def _has_form(answer: str, schema: Json) -> bool:
@@ -146,10 +159,10 @@ def _has_form(answer: str, schema: Json) -> bool:
         value, _ = first_value(answer)
     except ValueError:
         return False
+    if not isinstance(value, dict):  # Prose can start with a number, or with words in quotes.
+        return value is None or str(schema.get("type")).lower() != "object"
     required = schema.get("required")
-    return not (isinstance(required, list) and isinstance(value, dict)) or all(
-        str(name) in value for name in required
-    )
+    return not isinstance(required, list) or all(str(name) in value for name in required)
 
 
 def _ends_abruptly(reply: Reply, text: str, outcomes: tuple[CallOutcome, ...]) -> bool:

@@ -65,7 +65,7 @@ class ReplyCheck(Struct, frozen=True, omit_defaults=True):
     must_fit_schema: bool = False
     has_text: bool = False
     ends_abruptly: bool = False  # In mid-sentence or in a call, and not at the request's own limit.
-    text_checksum: int = 0  # If it ends in mid-sentence. One fixed answer does that at one length.
+    text_checksum: int = 0  # Of its last line, if that ends in mid-sentence, as a fixed sign-off does.
     is_skipped: bool = False  # It is too large or too odd to check.
 
     seal: Seal | None = None

@@ -14,7 +14,9 @@ from servedby.dialects.turn import Reasoning, SealKind
 from servedby.replies.result import Seal
 
 _NAME_PATH = (2, 1, 6)  # The numbers of the nested protobuf fields that lead to the name.
-_HEAD_CHARACTERS = 1024  # The name stands near the start, and the rest can be very long.
+# The name stands near the start, and the rest can be very long.
+_BASE64 = re.compile(r"(?<![\w+/-])[\w+/-]{20,1024}", re.ASCII)
+_WRAPPING_CHARACTERS = 65_536
 _FIXED_SIZES = {1: 8, 5: 4}  # In bytes, by protobuf's wire type.
 _VARINT, _BYTES = 0, 2
 
@@ -79,14 +81,22 @@ def _is_reuse(block: Reasoning, reply: Reply) -> bool:
 
 def _whole_field(signature: str, path: tuple[int, ...]) -> bytes:
     """Empty unless the signature's start holds all of this field."""
-    head = signature[:_HEAD_CHARACTERS]
     try:
-        data = base64.b64decode(head + "=" * (-len(head) % 4), altchars=b"-_", validate=True)
+        data = _decoded(signature)
+        if data.startswith(b"E"):  # Gemini's field holds bytes, so a gateway encodes a signature once more.
+            data = _decoded(data.decode())
         for number in path:
             data, length = _field(data, number)
     except (ValueError, LookupError):
         return b""
     return data if len(data) == length else b""
+
+
+def _decoded(signature: str) -> bytes:
+    """The start of its base64. Some gateways put a label before that, or wrap it in JSON."""
+    found = _BASE64.search(signature, 0, _WRAPPING_CHARACTERS)
+    head = found[0] if found else ""
+    return base64.b64decode(head + "=" * (-len(head) % 4), altchars=b"-_")
 
 
 def _field(message: bytes, wanted: int) -> tuple[bytes, int]:

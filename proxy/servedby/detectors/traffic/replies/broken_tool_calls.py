@@ -25,7 +25,7 @@ TOLERATED = 0.015
 FEWEST_SHARED_CALLS = 5  # A rate from fewer calls is of no use to other upstreams' targets.
 
 _HOSTS_FAULTS = {
-    CallOutcome.NOT_JSON: "had arguments that were cut or were not JSON",
+    CallOutcome.NOT_JSON: "had a garbled name, or arguments that were cut or were not JSON",
     CallOutcome.LEFT_IN_TEXT: "was left in the text as markup",
 }
 _COUNTED = frozenset((*_HOSTS_FAULTS, CallOutcome.SKIPPED))

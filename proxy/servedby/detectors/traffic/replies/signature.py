@@ -39,7 +39,7 @@ MOST_ACCEPTED = 16
 PROBES = "probes"
 REQUESTS = "requests"  # Apps' requests, and follow-ups of them.
 
-_CLAUDE_WORDS = frozenset(("claude", "opus", "sonnet", "haiku"))
+_CLAUDE_WORDS = frozenset(("claude", "opus", "sonnet", "haiku", "fable", "mythos"))
 _OTHER_VENDORS_WORDS = frozenset(("gpt", "gemini", "grok", "deepseek", "kimi", "glm", "qwen", "minimax"))
 _SEAL_WORDS = {
     Seal.MISSING: "had thinking with no signature, which Anthropic would refuse on the next turn",
