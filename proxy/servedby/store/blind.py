@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from servedby.store.spending import MINUTES_A_DAY
-from servedby.store.statements import accumulate, insert_into, serialise
+from servedby.store.statements import accumulate, put, serialise
 from servedby.store.tables import blind_key, blind_ratings, blind_sessions, blind_spending
 
 MOST_SESSIONS = 50_000  # Past this, the ones unused for longest are forgotten. Their ratings stay.
@@ -80,9 +80,16 @@ def begin(connection: Connection, name: str, hidden: Hidden, api: str, now: floa
     connection.execute(delete(blind_sessions).where(blind_sessions.c.name.in_(oldest)))
 
     session = Session(secrets.token_hex(16), hidden, api, requests=0)
-    row = {"id": session.id, "api": api, "requests": 0, "used_at": now, **asdict(hidden)}
-    statement = insert_into(connection, blind_sessions).values(name=name, **row)
-    connection.execute(statement.on_conflict_do_update(index_elements=["name"], set_=row))
+    put(
+        connection,
+        blind_sessions,
+        name=name,
+        id=session.id,
+        api=api,
+        requests=0,
+        used_at=now,
+        **asdict(hidden),
+    )
     return session
 
 

@@ -100,7 +100,7 @@ class Database:
 
     def _transact(self, work: Callable[[Connection], T], writes: bool) -> T:
         try:
-            with self._open().execution_options(writes=writes).begin() as connection:
+            with self._open().connect().execution_options(writes=writes) as connection, connection.begin():
                 if writes and self.error is not None:
                     _prove_writable(connection)
                 return work(connection)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Collection
 
-from sqlalchemy import ColumnElement, Connection, delete, or_, select, update
+from sqlalchemy import Connection, bindparam, delete, or_, select, update
 
 from servedby.store.database import Database, StoreError
 from servedby.store.statements import insert_into
@@ -15,6 +15,16 @@ RENEW_SECONDS = 2.0
 RENEWALS_A_SWEEP = 3
 
 _IS_REPLICA = leases.c.name.startswith("replica:")
+
+# A lease that ends too far ahead was written before the clock was set back.
+_NOW = bindparam("now", type_=leases.c.until.type)
+_IS_HELD = leases.c.until.between(_NOW, _NOW + 3 * LEASE_SECONDS)
+
+# These run all the time, and building a statement takes longer than running it.
+_HELD = select(leases.c.name).where(_IS_HELD | _IS_REPLICA)
+_OVERDUE = select(leases.c.name).where(_IS_REPLICA, ~_IS_HELD)
+_SWEEP = delete(leases).where(_IS_REPLICA, ~_IS_HELD, leases.c.name.in_(bindparam("names")))
+_RENEW = update(leases).where(leases.c.holder.in_(bindparam("holders"))).values(until=_NOW + LEASE_SECONDS)
 
 
 def of_target(name: str) -> str:
@@ -30,16 +40,16 @@ def of_replica(replica: str | None) -> str:
 def acquire(connection: Connection, name: str, holder: str, now: float) -> bool:
     """Take or extend a lease."""
     terms = {"holder": holder, "until": now + LEASE_SECONDS}
-    is_free = or_(leases.c.holder == holder, ~_is_held(now))
+    is_free = or_(leases.c.holder == holder, ~_IS_HELD)
 
     statement = insert_into(connection, leases).values(name=name, **terms)
     taking = statement.on_conflict_do_update(index_elements=["name"], set_=terms, where=is_free)
-    return connection.execute(taking.returning(leases.c.name)).first() is not None
+    return connection.execute(taking.returning(leases.c.name), {"now": now}).first() is not None
 
 
 def held(connection: Connection, now: float) -> set[str]:
     """The names of the leases that somebody holds. A replica's counts until it is released or swept."""
-    return set(connection.scalars(select(leases.c.name).where(_is_held(now) | _IS_REPLICA)))
+    return set(connection.scalars(_HELD, {"now": now}))
 
 
 def sweep(connection: Connection, now: float, overdue: Collection[str]) -> set[str]:
@@ -47,9 +57,8 @@ def sweep(connection: Connection, now: float, overdue: Collection[str]) -> set[s
 
     After an outage or a jump of the clock every lease is overdue, so once is no sign that a replica died.
     """
-    is_overdue = _IS_REPLICA & ~_is_held(now)
-    connection.execute(delete(leases).where(is_overdue, leases.c.name.in_(overdue)))
-    return set(connection.scalars(select(leases.c.name).where(is_overdue)))
+    connection.execute(_SWEEP, {"now": now, "names": list(overdue)})
+    return set(connection.scalars(_OVERDUE, {"now": now}))
 
 
 def release_others(connection: Connection, database: Database, replica: str) -> None:
@@ -59,7 +68,7 @@ def release_others(connection: Connection, database: Database, replica: str) -> 
 
 
 def renew(connection: Connection, holders: Collection[str], now: float) -> None:
-    connection.execute(update(leases).where(leases.c.holder.in_(holders)).values(until=now + LEASE_SECONDS))
+    connection.execute(_RENEW, {"now": now, "holders": list(holders)})
 
 
 async def hand_back(database: Database, holder: str) -> None:
@@ -72,8 +81,3 @@ async def hand_back(database: Database, holder: str) -> None:
 def release(connection: Connection, holder: str) -> bool:
     """Give a lease up. False means that another took it over, so the holder's work must be dropped."""
     return connection.execute(delete(leases).where(leases.c.holder == holder)).rowcount > 0
-
-
-def _is_held(now: float) -> ColumnElement[bool]:
-    """A lease that ends too far ahead was written before the clock was set back."""
-    return leases.c.until.between(now, now + 3 * LEASE_SECONDS)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, insert, or_, select, update
 
 from servedby.store import tables
-from servedby.store.statements import insert_into
+from servedby.store.statements import put
 from servedby.store.tables import runs, spans
 
 # A running proxy says so at least this often, and each second while it has traffic.
@@ -64,9 +64,7 @@ def first_spans(connection: Connection) -> dict[str, float]:
 def note_running(
     connection: Connection, replica: str, started_at: float, now: float, *, is_stopped: bool = False
 ) -> None:
-    news = {"ended_at": now, "is_stopped": is_stopped}
-    statement = insert_into(connection, runs).values(replica=replica, started_at=started_at, **news)
-    connection.execute(statement.on_conflict_do_update(index_elements=["replica"], set_=news))
+    put(connection, runs, replica=replica, started_at=started_at, ended_at=now, is_stopped=is_stopped)
 
 
 def read_runs(connection: Connection) -> dict[str, tuple[float, float]]:

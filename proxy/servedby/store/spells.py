@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Connection, and_, select
 
 from servedby.config.schema import Price
 from servedby.store import tables, traffic
-from servedby.store.statements import encode, insert_into
+from servedby.store.statements import encode, put
 from servedby.store.tables import spells
 from servedby.totals import Totals
 
@@ -40,9 +40,7 @@ def save(
     connection: Connection, target: str, incident: int, number: int, bounds: Bounds, spell: object
 ) -> None:
     key = {"target": target, "incident": incident, "number": number}
-    row = {"document": encode(spell), **bounds._asdict()}
-    statement = insert_into(connection, spells).values(key | row)
-    connection.execute(statement.on_conflict_do_update(index_elements=list(key), set_=row))
+    put(connection, spells, **key, document=encode(spell), **bounds._asdict())
 
 
 def read(connection: Connection, since: float, target: str | None) -> list[tuple[str, str, list[Carried]]]:

@@ -75,6 +75,9 @@ def last_day(
 
     The target that it is ``seen_by`` is shown the others' bills without their excess.
     """
+    if targets is not None and not targets:
+        return {}
+
     minute, row = int(now // 60), spending.c
     is_other = case((row.target != seen_by, 1), else_=0) if seen_by else literal(0)
     amounts = (row.probes, row.tokens - is_other * row.excess_tokens, row.cost - is_other * row.excess_cost)

@@ -4,7 +4,7 @@ import functools
 import zlib
 
 import msgspec
-from sqlalchemy import Connection, Table, func, select
+from sqlalchemy import Connection, Insert, Table, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 
@@ -19,9 +19,14 @@ def insert_into(connection: Connection, table: Table) -> postgresql.Insert | sql
     return _insert(connection.dialect.name, table)
 
 
+def put(connection: Connection, table: Table, **row: object) -> None:
+    """Insert a row, or set these columns in the row that has the same primary key."""
+    connection.execute(_upsert(connection.dialect.name, table, tuple(row), adds=False), row)
+
+
 def accumulate(connection: Connection, table: Table, **row: object) -> None:
     """Insert a row, or add its amounts to the row that has the same primary key."""
-    connection.execute(_accumulation(connection.dialect.name, table), row)
+    connection.execute(_upsert(connection.dialect.name, table, tuple(row), adds=True), row)
 
 
 def _insert(dialect: str, table: Table) -> postgresql.Insert | sqlite.Insert:
@@ -29,10 +34,14 @@ def _insert(dialect: str, table: Table) -> postgresql.Insert | sqlite.Insert:
 
 
 @functools.cache  # Building this statement takes longer than running it.
-def _accumulation(dialect: str, table: Table) -> postgresql.Insert | sqlite.Insert:
+def _upsert(dialect: str, table: Table, columns: tuple[str, ...], *, adds: bool) -> Insert:
     statement = _insert(dialect, table)
-    sums = {each.name: each + statement.excluded[each.name] for each in table.c if not each.primary_key}
-    return statement.on_conflict_do_update(index_elements=table.primary_key, set_=sums)
+    changes = {
+        name: table.c[name] + statement.excluded[name] if adds else statement.excluded[name]
+        for name in columns
+        if not table.c[name].primary_key
+    }
+    return statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes)
 
 
 def encode(document: object) -> str:

@@ -2,10 +2,13 @@
 
 from collections.abc import Collection, Mapping
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, bindparam, select
 
 from servedby.store.statements import encode, insert_into, serialise
 from servedby.store.tables import targets
+
+# It runs every second, and building a statement takes longer than running it.
+_REVISIONS = select(targets.c.name, targets.c.revision).where(targets.c.name.in_(bindparam("names")))
 
 
 def lock_status(connection: Connection, name: str) -> str | None:
@@ -39,8 +42,7 @@ def save(connection: Connection, name: str, status: object, memory: object | Non
 
 def changed_since(connection: Connection, known: Mapping[str, int]) -> dict[str, tuple[int, str | None]]:
     """The revision and status of each named target that is not at the given revision. 0 is no row."""
-    revisions = select(targets.c.name, targets.c.revision).where(targets.c.name.in_(known))
-    stored = dict(connection.execute(revisions).all())
+    stored = dict(connection.execute(_REVISIONS, {"names": list(known)}).all())
     changed: dict[str, tuple[int, str | None]] = {
         name: (0, None) for name, revision in known.items() if stored.get(name, 0) != revision
     }
