@@ -1,5 +1,6 @@
 """The life of one request: route it, ask the guard, send it, and relay the reply."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable
@@ -113,9 +114,8 @@ class _Forwarding:
             log_fault("relaying a reply", error)
             reply.break_off()
         finally:
-            watcher.finished(exchange)
-            self._body.close()
-            self._note_result()
+            # Counting waits until the other replies that have arrived have gone out.
+            asyncio.get_running_loop().call_soon(self._finish)
         return reply
 
     async def _forward(self) -> None:
@@ -236,8 +236,10 @@ class _Forwarding:
             result = FailoverResult.BUSY if failure.code == BUSY else otherwise
             self._forwarder.results.add_failover(block.target.name, result)
 
-    def _note_result(self) -> None:
+    def _finish(self) -> None:
         exchange, results = self._exchange, self._forwarder.results
+        self._forwarder.watcher.finished(exchange)
+        self._body.close()
         results.add(exchange.upstream, exchange.model, exchange.outcome, self._status)
         if self._failed_over and (result := result_at_spare(exchange.outcome, self._status)):
             results.add_failover(self._failed_over, result)

@@ -68,7 +68,8 @@ def lines_of(own_headers: dict[str, str]) -> bytes:
 def _end_to_end(raw_headers: RawHeaders, headers: CIMultiDictProxy[str], dropped: frozenset[bytes]) -> bytes:
     if "Connection" in headers:
         dropped |= _connection_options(headers) - _FRAMING
-    return b"".join([b"%b: %b\r\n" % header for header in raw_headers if header[0].lower() not in dropped])
+    lines = [b": ".join(header) for header in raw_headers if header[0].lower() not in dropped]
+    return b"\r\n".join([*lines, b""])
 
 
 def _connection_options(headers: CIMultiDictProxy[str]) -> set[bytes]:

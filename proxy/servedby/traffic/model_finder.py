@@ -91,6 +91,11 @@ def model_of(document: bytes) -> str:
         return ""
     if first := _FIRST_FIELD.match(document):
         return first[1].decode()
+
+    # SDKs write the model after the conversation. If the rest reads as an object, the field is at the top.
+    if (at := document.rfind(b'"model":')) > 0 and document[at - 1] in b", ":
+        with contextlib.suppress(*UNREADABLE):
+            return _decode_request(b"{" + document[at:]).model
     try:
         return _decode_request(document).model
     except UNREADABLE:  # The scanner also reads what only a lenient server would, such as NaN.
