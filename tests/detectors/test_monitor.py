@@ -120,6 +120,15 @@ def test_a_model_that_was_wrong_from_the_start_pages_and_its_correction_does_not
     assert timeline.recover(PRO).alerts == {"attribution_changed": "ticket", "drift": "ticket"}
 
 
+@pytest.mark.parametrize(("substitute", "is_guarded"), [(BASALT, True), (MINI, True), (STRANGER, False)])
+def test_a_page_before_the_first_attribution_starts_the_guard_for_a_bank_model(substitute, is_guarded):
+    timeline = Timeline()
+    while not timeline.ever_paged:
+        timeline.serve([substitute])
+
+    assert (timeline.verdict.attribution, timeline.verdict.enforceable) == (None, is_guarded)
+
+
 def test_a_mixed_pool_pages_with_its_share():
     timeline = Timeline().serve(PRO, 3).serve([PRO, BASALT, PRO], 6)
     low, high = timeline.verdict.foreign_interval

@@ -25,8 +25,8 @@ from servedby.detectors.base import (
 )
 from servedby.detectors.verdict import Suppression, Verdict
 from servedby.fingerprint.identity import Identity, IdentityState, identity_of, update_identity
-from servedby.fingerprint.packing import Packed, unpack
-from servedby.fingerprint.reading import UNKNOWN, in_words
+from servedby.fingerprint.packing import Packed, pack, unpack
+from servedby.fingerprint.reading import UNKNOWN, are_alike, in_words, read
 from servedby.fingerprint.scoring import POOL_SIZE, Scorer
 
 
@@ -36,6 +36,8 @@ class IdentityMemory(Struct, frozen=True, omit_defaults=True):
     # The mismatch rests on more than one round, since one round may have met one stray backend.
     confirmed: bool = False
     is_named: bool = False  # At some time in this mismatch, the bank has named the substitute.
+    # A new target can page before it has an attribution. Until then, these answers name the substitute.
+    foreign: tuple[Packed, ...] = ()
     suppressed_by: Suppression | None = None
 
     @property
@@ -52,10 +54,10 @@ def step(memory: IdentityMemory, seen: Observation, context: Context) -> Finding
         return None
 
     # Once the guard may act, it may until the mismatch ends, however the substitute changes meanwhile.
-    memory, verdict = finding.memory, context.verdict
-    is_named = memory.confirmed and (memory.is_named or _names_substitute(memory, verdict))
+    memory = finding.memory
+    is_named = memory.confirmed and (memory.is_named or _names_substitute(memory, context))
     memory = replace(memory, is_named=is_named)
-    return dataclasses.replace(finding, memory=memory, part=_part(memory, verdict))
+    return dataclasses.replace(finding, memory=memory, part=_part(memory, context.verdict))
 
 
 def is_shifted(context: Context, model: str | None) -> bool:
@@ -76,6 +78,7 @@ def _find(memory: IdentityMemory, seen: Observation, context: Context) -> Findin
                 # The list may have been a draft. It raises a doubt, which only whole replies can settle.
                 return Finding(memory, standing, Want.NOTHING if memory.confirmed else Want.PROBE)
             memory = _with_identity(memory, after)
+            memory = replace(memory, foreign=_foreign_answers(memory, seen, context.verdict))
 
             # A bank that drops the expected model has not cleared the endpoint.
             if memory.identity.state is IdentityState.UNLISTED:
@@ -104,11 +107,19 @@ def _find(memory: IdentityMemory, seen: Observation, context: Context) -> Findin
     return None
 
 
-def _names_substitute(memory: IdentityMemory, verdict: Verdict) -> bool:
+def _names_substitute(memory: IdentityMemory, context: Context) -> bool:
     """Traffic is never refused over `unknown`, since that may be the expected model after an update."""
-    if verdict.attribution in (None, UNKNOWN):
-        return False
-    return memory.identity.suspect is not None or verdict.attribution != memory.expect
+    named, suspect, scorer = context.verdict.attribution, memory.identity.suspect, context.scorer
+    if named is None and scorer and memory.foreign:
+        return suspect is not None and are_alike(read(memory.foreign, scorer).label, suspect, scorer)
+    return named not in (None, UNKNOWN) and (suspect is not None or named != memory.expect)
+
+
+def _foreign_answers(memory: IdentityMemory, answer: Answer, verdict: Verdict) -> tuple[Packed, ...]:
+    tally = memory.identity.tally
+    if verdict.attribution or not tally.foreign:
+        return ()
+    return memory.foreign if tally.clean_run else (*memory.foreign, pack(answer.numbers))[-2 * POOL_SIZE :]
 
 
 def _part(memory: IdentityMemory, verdict: Verdict) -> dict[str, object]:
