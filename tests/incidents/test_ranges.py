@@ -7,6 +7,7 @@ import sqlite3
 
 import pytest
 
+from servedby.incidents import spell
 from servedby.store import journal, retention
 from tests.audit.apps import app_request, prose, send
 from tests.evidence.test_export import download, probes_in
@@ -52,6 +53,11 @@ def assert_holds(incident, provider):
         assert incident[name]["least"] * (1 - 1e-9) <= truth <= incident[name]["most"] * (1 + 1e-9), name
 
 
+def least_of(incident, requests):
+    """The lower figure, if this many requests came between the first bad answer and the last."""
+    return int(spell.Tested(**incident["spells"][0]["tested"]).least_share(requests) * requests)
+
+
 async def swap_for_two_rounds(rig, provider, **fields):
     provider.swap(IMPOSTOR)
     await apps(rig, 2, **fields)
@@ -83,7 +89,7 @@ async def test_joining_slices_changes_no_range_and_an_accepted_swap_has_not_ende
         accepted, page, overview = await only_incident(rig), await rig.get("/report"), await rig.get("/")
 
     assert_holds(incident, provider)
-    assert (incident["requests"], incident["caveats"]) == ({"least": 6, "most": 9}, [])
+    assert (incident["requests"], incident["caveats"]) == ({"least": least_of(incident, 6), "most": 9}, [])
     assert accepted["requests"]["is_open"] and accepted["caveats"] == ["unfinished"]
     assert "Incident 1, accepted" in page and "It was not seen to end" in page
     assert "was still answering" in overview and "ended at" not in overview
@@ -180,7 +186,7 @@ async def test_a_locked_database_does_not_move_an_answers_date(tmp_path, provide
         incident = await only_incident(rig)
 
     assert_holds(incident, provider)
-    assert incident["requests"] == {"least": 6, "most": 8}
+    assert (incident["requests"]["least"], incident["requests"]["most"]) == (least_of(incident, 6), 8)
 
 
 async def test_a_killed_proxy_loses_a_second_of_counts_at_most_and_the_range_says_so(tmp_path, provider):
@@ -263,7 +269,8 @@ async def test_the_incident_of_a_renamed_target_ends_and_collects_no_more(tmp_pa
             incident = await serve_honestly(rig)
 
     assert_holds(incident, provider)
-    assert (incident["ending"], incident["requests"]) == ("removed", {"least": 6, "most": 8, "is_open": True})
+    assert incident["ending"] == "removed"
+    assert incident["requests"] == {"least": least_of(incident, 6), "most": 8, "is_open": True}
 
 
 async def test_after_a_move_the_wrong_time_stands_under_the_old_upstream(tmp_path, provider):

@@ -1,6 +1,7 @@
 """The dates of a spell, from the real monitor's steps over simulated answers an hour apart."""
 
 import copy
+import math
 import types
 
 import msgspec
@@ -202,3 +203,38 @@ def test_a_mix_counts_from_before_the_good_answers_that_it_could_have_given(targ
     spell = target.spell
     assert spell.not_before < began_at < spell.last_good_at and not spell.is_start_open
     assert 0.1 < spell.tested.least_share(requests=1000) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "requests", "least"),
+    [
+        (0, 7, 10**6, 0.01 ** (1 / 5)),  # With no good answer, the Clopper-Pearson bound has this form.
+        (0, 102, 10**6, 0.01 ** (1 / 100)),
+        (5, 7, 10**6, 0.1504),  # That bound for five in ten.
+        (0, 7, 5, 0.2),  # Five bad answers and no bad request come once in 252 tries.
+        (0, 2, 100, 0),
+        (0, 30, 0, 0),
+    ],
+)
+def test_the_least_share_is_the_exact_bound(good, bad, requests, least):
+    assert Counted(0, 1, good, bad).least_share(requests) == pytest.approx(least, abs=1e-3)
+
+
+@pytest.mark.parametrize("share", [0.5, 0.8, 0.9, 0.97])
+@pytest.mark.parametrize("answers", [4, 12, 40])
+def test_the_least_share_of_a_mix_is_too_high_once_in_a_hundred_times_at_most(share, answers):
+    too_high = sum(
+        math.comb(answers, bad) * share**bad * (1 - share) ** (answers - bad)
+        for bad in range(answers + 1)
+        if Counted(0, 1, answers - bad, bad + 2).least_share(10**6) > share
+    )
+    assert too_high <= 0.01
+
+
+def test_one_good_answer_does_not_stop_the_count_of_an_open_spell(target):
+    target.ask(BASALT, 12)
+    back_at = target.ask(PRO)
+    assert target.spell.not_after(back_at + HOUR) == back_at + HOUR
+
+    target.recover()
+    assert (target.spell.not_after(target.now), target.spell.may_have_gone_on) == (back_at, False)

@@ -79,9 +79,10 @@ async def test_an_incident_encloses_its_swap_and_its_traffic_and_outlasts_retent
         (incident,) = before["incidents"]
         assert swapped_at - HOUR < incident["last_good_at"] < swapped_at < incident["first_bad_at"]
         assert back_at - HOUR < incident["last_bad_at"] < back_at < incident["ended_at"]
-        assert (incident["requests"], incident["served"]) == ({"least": 4, "most": 14}, [IMPOSTOR])
-        assert incident["input_tokens"]["least"] == 4 * usage["prompt_tokens"]
-        assert incident["cost"] == {
+        assert incident["requests"] == {"least": 1, "most": 14, "is_open": True}
+        assert (incident["served"], incident["caveats"]) == ([IMPOSTOR], ["short"])
+        assert incident["input_tokens"]["least"] == usage["prompt_tokens"]
+        assert incident["cost"] == {"is_open": True} | {
             end: incident["input_tokens"][end] + 2 * incident["output_tokens"][end]
             for end in ("least", "most")
         }

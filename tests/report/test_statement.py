@@ -113,9 +113,9 @@ async def test_disputed_tokens_are_priced_apart_and_two_targets_do_not_double_th
     disputed, truth = line["disputed"], provider.wrongly_served()
     assert disputed["padding"] == {"tokens": 100, "cost": 1.5}
     assert disputed["lost_cache"] == {"tokens": 3000, "cost": pytest.approx(2 * (3 - 0.3) + (3.75 - 0.3))}
-    assert disputed["wrong_model_requests"] == {"least": 2, "most": 4}
+    assert disputed["wrong_model_requests"] == {"least": 0, "most": 4}
     assert disputed["wrong_model_cost"]["most"] == pytest.approx(truth["cost"])
-    assert "1.50 for 100 tokens" in page and "2 to 4 requests" in page
+    assert "1.50 for 100 tokens" in page and "up to 4 requests" in page.lower()
 
 
 async def test_a_models_name_is_no_formula_in_the_csv(tmp_path, provider):

@@ -22,6 +22,7 @@ class Caveat(StrEnum):
 
     START = "start"  # No good observation shows when it began.
     UNFINISHED = "unfinished"  # The counting stopped while the other model still answered.
+    SHORT = "short"  # Too few answers to rule out a mix that went on after the first good one.
     CRASH = "crash"
     ESTIMATED = "estimated"  # Replies had no usage, and an estimate can't see hidden reasoning.
     UNCOUNTED = "uncounted"  # Replies had no usage, and no estimate either.

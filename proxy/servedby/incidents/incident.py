@@ -148,8 +148,10 @@ def _caveats(measured: list[tuple[Spell, list[Carried]]], crashes: list[float]) 
     for spell, carried in measured:
         if spell.is_start_open:
             yield Caveat.START
-        if spell.ending not in (None, Ending.RECOVERED) and spell.first_good_at is None:
+        if spell.ending not in (None, Ending.RECOVERED) and (spell.first_good_at is None or spell.is_mix):
             yield Caveat.UNFINISHED
+        if spell.may_have_gone_on:
+            yield Caveat.SHORT
         if any(spell.not_before - UNSAVED_SECONDS < at < spell.not_after(NOT_YET) for at in crashes):
             yield Caveat.CRASH
 

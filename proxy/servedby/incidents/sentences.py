@@ -18,6 +18,7 @@ _UNENDED = {
 _CAVEATS = {
     Caveat.START: "It may have begun earlier than the good answers can show.",
     Caveat.UNFINISHED: "The other model was still answering when the count stopped.",
+    Caveat.SHORT: "So few answers can't rule out a mix that went on after the first good one.",
     Caveat.CRASH: "A proxy crashed in this time, and its last counts were lost.",
     Caveat.ESTIMATED: "Some replies had no usage, so their tokens are estimated, without hidden reasoning.",
     Caveat.UNCOUNTED: "Some replies had no usage, and their tokens are not counted.",
@@ -97,11 +98,9 @@ def method(incident: Incident) -> str:
     tested = incident.spells[-1].tested
     if tested is None:
         least = "Nothing shows what share of the requests got the other model."
-    elif tested.good:
+    else:
         share = f"{tested.bad:,} of {tested.good + tested.bad:,} answers were bad"
         least = f"{share}, and the lower figure is the least share of the traffic that fits this."
-    else:
-        least = "No answer between the bad ones was good, so the lower figure is all traffic of that time."
     return " ".join([least, *(_CAVEATS[each] for each in incident.caveats)])
 
 

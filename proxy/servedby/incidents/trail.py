@@ -1,6 +1,5 @@
 """One detector's good and bad observations of one kind of request. A spell takes its dates from these."""
 
-import math
 from typing import Self
 
 from msgspec import Struct
@@ -11,7 +10,6 @@ from servedby.incidents.spell import Tested
 
 # A mix with a foreign share of a quarter gives this many good answers in a row once in a hundred times.
 GOOD_TIMES_KEPT = 16
-CHANCE_OF_AN_EARLIER_START = 0.01
 
 
 class Trail(Struct, frozen=True, omit_defaults=True):
@@ -74,9 +72,7 @@ class Trail(Struct, frozen=True, omit_defaults=True):
 
         A mix gives good answers too. So it may have begun before several of those.
         """
-        share, needed = self.tested.share, math.inf
-        if share > 0:
-            needed = 1 if share == 1 else math.ceil(math.log(CHANCE_OF_AN_EARLIER_START) / math.log1p(-share))
+        needed = self.tested.longest_good_run(GOOD_TIMES_KEPT + 1) if self.good else 1
         if needed > len(self.good_at):
             return min(self.good_at, default=0.0), True
-        return sorted(self.good_at)[-int(needed)], False
+        return sorted(self.good_at)[-needed], False
