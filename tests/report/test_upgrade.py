@@ -12,7 +12,7 @@ from tests.support.postgres import Postgres
 from tests.support.rig import HOUR, Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL
 from tests.support.small_bank import fresh_answers
-from tests.test_stored_database import move_to_postgres, paused_at, restore
+from tests.test_stored_database import move_to_postgres, paused_at, restore, upgraded
 
 
 async def test_a_past_incident_appears_and_later_entries_recompute_at_once(tmp_path, provider, monkeypatch):
@@ -99,3 +99,36 @@ async def test_an_old_mix_counts_to_its_end_and_drift_that_named_no_model_has_no
 
     assert mix["requests"]["most"] == stored["targets"]["flagship"]["incidents"][0]["requests"]["most"] + 7
     assert (drift["requests"]["least"], drift["requests"]["most"]) == (0, 5)
+
+
+@pytest.mark.parametrize(("release", "backend"), [("0.1.0-paging", "sqlite"), ("0.2.0", "postgresql")])
+async def test_the_statement_has_the_probes_from_before_the_upgrade(
+    release, backend, tmp_path, provider, monkeypatch
+):
+    database, stored = restore(release, tmp_path, provider.url)
+    rig = Rig(tmp_path, hourly(tmp_path, provider.url, **stored["configuration"]))
+    async with upgraded(backend, database, stored, rig, monkeypatch):
+        totals = (await rig.get("/api/v1/report?since=30d"))["statement"]["totals"]
+
+    counters = [each["target"]["counters"] for each in stored["targets"].values()]
+    spent = sum(each["input_tokens"] + each["output_tokens"] for each in counters)
+    assert sum(line["probes"]["tokens"] for line in totals) == spent > 0
+
+
+async def test_old_probes_count_at_the_upstream_that_got_them(tmp_path, provider, monkeypatch):
+    database, stored = restore("0.2.0", tmp_path, provider.url)
+    with contextlib.closing(sqlite3.connect(database)) as connection, connection:
+        connection.execute("""
+            UPDATE journal SET kind = 'restart', document = json_set(
+                document, '$.cause', json_object('kind', 'restart', 'earlier_upstream', 'old')
+            )
+            WHERE kind = 'acceptance'
+        """)
+
+    config = hourly(tmp_path, provider.url, **stored["configuration"])
+    async with paused_at(stored, Rig(tmp_path, config), monkeypatch) as rig:
+        totals = (await rig.get("/api/v1/report?since=30d"))["statement"]["totals"]
+
+    moved = {line["upstream"]: line["probes"]["tokens"] for line in totals if line["model"] == IMPOSTOR}
+    counters = stored["targets"]["accepted"]["target"]["counters"]
+    assert moved["old"] + moved["main"] == counters["input_tokens"] + counters["output_tokens"] > moved["old"]

@@ -1,6 +1,8 @@
-"""Adds the columns that the statement needs, and rewrites spells so that their ranges can be open."""
+"""Adds what the statement needs, counts past probes for it, and lets the ranges of spells be open."""
 
 import json
+import math
+from collections import Counter, defaultdict
 from typing import Any
 
 from alembic import op
@@ -11,6 +13,7 @@ down_revision = "0005"
 
 Json = dict[str, Any]
 
+DAY = 86_400
 NOT_YET = 1e11
 MOSTLY = 0.9  # A smaller foreign share was a mix.
 MOST_ANSWERS = 30  # The foreign share was worked out from about this many of the latest answers.
@@ -40,6 +43,8 @@ def upgrade() -> None:
         status["incidents"] = _tracker(old, _rewrite_spells(connection, name))
         update = text("UPDATE targets SET status = :status WHERE name = :name")
         connection.execute(update, {"name": name, "status": json.dumps(status)})
+        if subject := status.get("subject"):
+            _charge_probes(connection, name, subject["upstream"])
 
 
 def _add_columns() -> None:
@@ -63,6 +68,46 @@ def _add_columns() -> None:
     )
 
 
+def _charge_probes(connection: Connection, target: str, upstream: str) -> None:
+    """The journal is read backwards, because a restart names the upstream before it. 0.1's name none."""
+    query = text("""
+        SELECT at, document FROM journal
+        WHERE target = :target AND kind IN ('round', 'follow_up', 'context_check', 'restart')
+        ORDER BY position DESC
+    """)
+    days: defaultdict[tuple[int, str, str], Counter[str]] = defaultdict(Counter)
+    for at, document in connection.execute(query, {"target": target}):
+        cause = json.loads(document)["cause"]
+        if cause["kind"] == "restart":
+            upstream = cause.get("earlier_upstream", "")
+        elif upstream:
+            model = cause["settings"]["model"] if "settings" in cause else cause["policy"]["model"]
+            for probe in cause["probes"]:
+                if probe["outcome"] != "not_sent" and (probe.get("status") or 0) < 300:
+                    days[int(at // DAY), upstream, model].update(_bill(probe))
+
+    insert = text("""
+        INSERT INTO charges
+        VALUES (:day, :upstream, :model, '', :target, 'probes', :requests, :input, :output, :cached, 0)
+    """)
+    for (day, upstream, model), bill in days.items():
+        connection.execute(
+            insert, {"day": day, "upstream": upstream, "model": model, "target": target, **bill}
+        )
+
+
+def _bill(probe: Json) -> dict[str, int]:
+    """As 0.2 charged it to the budget."""
+    usage = probe.get("usage", {})
+    output = usage.get("output_tokens") or math.ceil(probe.get("output_size", 0) / 2)
+    return {
+        "requests": 1,
+        "input": usage.get("input_tokens") or math.ceil(probe.get("input_size", 0) / 3),
+        "output": max(output, probe.get("most_output_tokens", 0)),
+        "cached": usage.get("cached_tokens") or 0,
+    }
+
+
 def _rewrite_spells(connection: Connection, target: str) -> Json | None:
     """Returns the target's latest spell, if it has one."""
     query = text("SELECT document FROM spells WHERE target = :target ORDER BY incident, number")
@@ -75,11 +120,12 @@ def _rewrite_spells(connection: Connection, target: str) -> Json | None:
     spell: Json | None = None
     for document in connection.scalars(query, {"target": target}).all():
         spell = _spell(connection, target, json.loads(document), spell["ended_at"] if spell else None)
-        is_mix = spell["tested"] and spell["tested"]["good"]  # One good answer does not end a mix.
+        # One good answer may be part of a mix. It is the end only if the spell then recovered.
+        is_clean_end = spell["ending"] == "recovered" and not (spell["tested"] and spell["tested"]["good"])
         row = {key: spell[key] for key in ("incident", "number", "not_before")} | {
             "target": target,
             "document": json.dumps(spell),
-            "not_after": (None if is_mix else spell["first_good_at"]) or spell["ended_at"] or NOT_YET,
+            "not_after": (spell["first_good_at"] if is_clean_end else None) or spell["ended_at"] or NOT_YET,
             "evidence_from": spell["last_good_at"] or spell["first_bad_at"],
             "evidence_until": spell["ended_at"] or NOT_YET,
         }
