@@ -160,6 +160,17 @@ async def test_a_429_for_the_apps_key_pauses_follow_ups_and_no_probe(tmp_path, p
         assert (len(work.follow_ups), work.view.status.counters.rounds > rounds) == (1, True)
 
 
+async def test_a_follow_up_leaves_the_apps_key_alone_while_the_app_is_told_to_wait(tmp_path, provider):
+    async with office(tmp_path, provider) as work:
+        provider.switch(fault="rate_limited", retry_after=300, fault_hits_traffic=True, fault_times=1)
+        assert [await chat(work), await chat(work)] == [429, 200]
+        await work.wait(200)
+        assert not work.follow_ups
+
+        await work.wait(110)
+        assert work.follow_ups
+
+
 async def test_a_flood_of_one_kind_pushes_no_other_out_of_memory(tmp_path, provider):
     async with office(tmp_path, provider) as work:
         await chat(work)

@@ -5,7 +5,7 @@ import pytest
 from servedby.audit.scheduler import LONGEST_YIELD, MOST_PROBES_AT_ONCE, YIELD_SECONDS
 from servedby.simulator.provider import Provider
 from tests.support.rig import HOUR, Rig, hourly
-from tests.support.serving import MODEL
+from tests.support.serving import MODEL, PROBE_KEY
 from tests.support.waiting import eventually
 
 
@@ -61,7 +61,7 @@ async def test_probes_yield_for_as_long_as_an_app_is_told_to_wait(tmp_path, prov
         rig.clock.passed += due_at - rig.clock.now() - 5
 
         provider.switch(fault="rate_limited", retry_after=asked, fault_hits_traffic=True, fault_times=1)
-        assert (await rig.chat())[0] == 429
+        assert (await rig.chat(key=PROBE_KEY))[0] == 429
         await rig.app.scheduler.tick()
         rig.clock.passed += waited - 20
         await rig.settle()
@@ -69,6 +69,19 @@ async def test_probes_yield_for_as_long_as_an_app_is_told_to_wait(tmp_path, prov
 
         rig.clock.passed += 2 * YIELD_SECONDS
         await eventually(lambda: provider.probes > sent)
+
+
+async def test_a_429_for_another_key_than_the_probes_delays_no_round(tmp_path, provider):
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+        due_at, sent = (await rig.idle())["next_round_at"], provider.probes
+        rig.clock.passed += due_at - rig.clock.now() - 5
+
+        provider.switch(fault="rate_limited", retry_after=HOUR, fault_hits_traffic=True, fault_times=1)
+        assert (await rig.chat(key="sk-an-app-out-of-quota"))[0] == 429
+        await rig.app.scheduler.tick()
+        rig.clock.passed += 6
+        await rig.settle()
+        assert provider.probes > sent
 
 
 async def test_an_absurd_bill_stops_its_own_target_alone(tmp_path, provider):

@@ -117,10 +117,10 @@ async def test_reported_names_are_counted_up_to_a_cap(rig):
 
 async def test_a_refusal_is_no_sample_and_a_rate_limit_is_remembered(rig):
     await rig.start()
-    assert rig.plane.take_rate_limit("main") is None
+    assert rig.plane.take_rate_limit("main", of_probe_key=False) is None
 
     assert await window_of(rig, ask(), reply(status="429 Too Many Requests")) is None
-    assert [rig.plane.take_rate_limit("main") for _ in range(2)] == [0, None]
+    assert [rig.plane.take_rate_limit("main", of_probe_key=False) for _ in range(2)] == [0, None]
 
 
 async def test_a_reply_that_finds_no_room_in_memory_is_forwarded_unread(rig):

@@ -39,7 +39,7 @@ GAP_A_TARGET = 0.02
 LONGEST_GAP = 2.0
 GAPS_SHARE = 0.5  # Of the shortest interval, so that the gaps always leave room for every scheduled round.
 
-YIELD_SECONDS = 30.0  # Probes wait this long after an app has seen a 429, unless it was told to wait longer.
+YIELD_SECONDS = 30.0  # Probes with an app's key wait this long after its 429, unless it was told longer.
 LONGEST_YIELD = 600.0  # Otherwise an upstream could stop its own audit by refusing an app now and then.
 
 FIRST_PROBE_GAP = 60.0  # While traffic fails, it asks for probes. The gap doubles up to the interval.
@@ -53,7 +53,7 @@ class Traffic(Protocol):
     @property
     def recent_requests(self) -> HeldRequests: ...
 
-    def take_rate_limit(self, upstream: str) -> float | None: ...
+    def take_rate_limit(self, upstream: str, *, of_probe_key: bool) -> float | None: ...
 
     def wants_probe(self, target: str) -> bool: ...
 
@@ -71,30 +71,35 @@ class _Pace:
     def __init__(self) -> None:
         self.last_start = 0.0
         self._gap = 0.0
-        self._yields_until = 0.0
+        # A pause belongs to the key that got it. These are for the probes' key, and for all others.
+        self._probe_key_waits = self._app_key_waits = 0.0
 
-    def look(self, views: Sequence[TargetView], apps_wait: float | None) -> None:
-        """``views`` are all of its targets. ``apps_wait`` is None unless an app has just got a 429."""
-        now = views[0].now
-        if apps_wait is not None:
-            self._yields_until = max(self._yields_until, now + max(apps_wait, YIELD_SECONDS))
+    def look(self, views: Sequence[TargetView], traffic: Traffic) -> None:
+        """``views`` are all of its targets."""
+        now, upstream = views[0].now, views[0].target.upstream
 
-        # A time that lies ahead was noted before the clock was set back.
+        def after_429(until: float, *, of_probe_key: bool) -> float:
+            wait = traffic.take_rate_limit(upstream, of_probe_key=of_probe_key)
+            return until if wait is None else max(until, now + max(wait, YIELD_SECONDS))
+
+        # A time that lies too far ahead may also have been noted before the clock was set back.
+        self._probe_key_waits = min(after_429(self._probe_key_waits, of_probe_key=True), now + LONGEST_YIELD)
+        self._app_key_waits = min(after_429(self._app_key_waits, of_probe_key=False), now + LONGEST_YIELD)
         self.last_start = min(self.last_start, now)
-        self._yields_until = min(self._yields_until, now + LONGEST_YIELD)
 
         shortest = min(view.target.interval for view in views)
         self._gap = min(GAP_A_TARGET * (len(views) - 1), LONGEST_GAP, GAPS_SHARE * shortest / len(views))
 
-    def yields_until(self, turn: NextRun) -> float:
-        return min(self._yields_until, turn.at + LONGEST_YIELD)
+    def yields_until(self, turn: NextRun, job: Job) -> float:
+        until = max(self._probe_key_waits, 0 if job.uses_probe_key else self._app_key_waits)
+        return min(until, turn.at + LONGEST_YIELD)
 
-    def earliest(self, turn: NextRun, view: TargetView) -> float:
+    def earliest(self, turn: NextRun, job: Job, view: TargetView) -> float:
         """An operator's round waits for nothing, and a confirmation waits for no gap."""
         if turn.trigger is Trigger.OPERATOR:
             return turn.at
         gap_ends = 0 if turn.trigger is Trigger.CONFIRMATION else self.last_start + self._gap
-        return max(turn.at, view.key_paused_until, self.yields_until(turn), gap_ends)
+        return max(turn.at, view.key_paused_until, self.yields_until(turn, job), gap_ends)
 
 
 class Scheduler:
@@ -211,7 +216,7 @@ class Scheduler:
     def _start_jobs(self, upstream: str, views: Sequence[TargetView]) -> float:
         """Each upstream has its own limits, so a silent one holds up no other."""
         now, pace, delay = views[0].now, self._paces[upstream], POLL_SECONDS
-        pace.look(views, self._traffic.take_rate_limit(upstream))
+        pace.look(views, self._traffic)
         running = {
             slot: each for slot, each in self._tasks.items() if each.settings.target.upstream == upstream
         }
@@ -220,9 +225,9 @@ class Scheduler:
         is_full = False  # Then nothing overtakes the job that found no room.
         for turn, job, view in sorted(self._turns(views), key=self._place_in_line):
             probes, wait = min(turn.trigger.probes, view.target.parallel), None
-            if (earliest := pace.earliest(turn, view)) > now:
+            if (earliest := pace.earliest(turn, job, view)) > now:
                 delay = min(delay, earliest - now)
-                if pace.yields_until(turn) == earliest > turn.at:
+                if pace.yields_until(turn, job) == earliest > turn.at:
                     wait = Wait(WaitCause.APPS_RATE_LIMITED, earliest)
             elif turn.trigger is Trigger.INTERVAL and job.name in busy_jobs:
                 continue  # These may be long, so an upstream gets one of a kind at a time.

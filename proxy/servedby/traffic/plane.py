@@ -84,9 +84,12 @@ class DataPlane:
         """What a target's traffic has shown since the last call. Call it on the event loop."""
         return self._watcher.take_window(target)
 
-    def take_rate_limit(self, upstream: str) -> float | None:
-        """The longest wait that it has asked of apps since the last call. None if none got a 429."""
-        return self._watcher.take_rate_limit(upstream)
+    def take_rate_limit(self, upstream: str, *, of_probe_key: bool) -> float | None:
+        """The longest wait that it has asked of apps with the probes' key, or with another, since last time.
+
+        None if no such app got a 429.
+        """
+        return self._watcher.take_rate_limit(upstream, of_probe_key=of_probe_key)
 
     def wants_probe(self, target: str) -> bool:
         """Whether the target's traffic is failing in a way that a probe could explain."""

@@ -61,6 +61,7 @@ class Exchange(msgspec.Struct):
     accepted: bool = False  # The upstream answered with a success or an upgrade.
     # A hang-up cancels the handler, which leaves this as it is.
     outcome: RequestOutcome = RequestOutcome.CANCELLED
+    told_to_wait: float | None = None  # Seconds, after a 429.
     spare: Target | None = None  # After a failover.
     observer: Observer | None = None
     head: RequestHead | None = None  # As sent to `upstream`: after a failover, with the spare's key.
@@ -77,7 +78,7 @@ class Watcher:
         self._samplers: dict[str, Sampler] = {}  # By target.
         self._subjects: dict[str, object] = {}  # What each of them has sampled.
         self._short_full_at = 0.0
-        self._rate_limits: dict[str, float] = {}
+        self._rate_limits: dict[tuple[str, bool], float] = {}  # By upstream, and whether probes use the key.
         self._is_probe_key = is_probe_key
         self.reconfigure(config)
 
@@ -108,8 +109,8 @@ class Watcher:
         sampler = self._samplers.get(target)
         return sampler.take_window() if sampler else None
 
-    def take_rate_limit(self, upstream: str) -> float | None:
-        return self._rate_limits.pop(upstream, None)
+    def take_rate_limit(self, upstream: str, *, of_probe_key: bool) -> float | None:
+        return self._rate_limits.pop((upstream, of_probe_key), None)
 
     def started(self) -> None:
         self._ledger.in_flight += 1
@@ -131,8 +132,7 @@ class Watcher:
     def replying(self, exchange: Exchange, status: int, headers: CIMultiDictProxy[str]) -> Observer | None:
         """Return what must be fed the reply."""
         if status == HTTPStatus.TOO_MANY_REQUESTS:
-            wait = retry_after(headers, time.time()) or 0.0
-            self._rate_limits[exchange.upstream] = max(wait, self._rate_limits.get(exchange.upstream, 0.0))
+            exchange.told_to_wait = retry_after(headers, time.time()) or 0.0
 
         observer = exchange.observer = observer_for(
             exchange.dialect, exchange.route, status, headers, self._memory
@@ -154,8 +154,11 @@ class Watcher:
 
         try:
             # A key that the upstream refused says nothing about how apps are served.
-            if exchange.accepted:
-                self._compare_key(exchange.upstream, exchange.model, keys)
+            if exchange.accepted and keys and not self._has_probe_key(exchange, keys):
+                self._note_foreign_key(exchange.upstream)
+            if exchange.told_to_wait is not None:
+                limited = exchange.upstream, self._has_probe_key(exchange, keys or ("",))
+                self._rate_limits[limited] = max(exchange.told_to_wait, self._rate_limits.get(limited, 0.0))
         except Exception as error:
             log_fault("comparing keys", error)
 
@@ -277,18 +280,15 @@ class Watcher:
                 facts = ReplyFacts(sample.usage, labels.shape, labels.model or None)
                 self.recent.add(target.name, labels.kind, exchange.head, recorded.request, facts)
 
-    def _compare_key(self, upstream: str, model: str, keys: tuple[str, ...]) -> None:
-        for key in keys:
-            if self._is_probe_key(upstream, model, key) is not False:
-                return
+    def _has_probe_key(self, exchange: Exchange, keys: tuple[str, ...]) -> bool:
+        """If probes have no key, nothing shows that the upstream tells them from apps."""
+        return any(self._is_probe_key(exchange.upstream, exchange.model, key) is not False for key in keys)
 
-        if keys:
-            self._ledger.note_foreign_key(upstream)
-            if upstream not in self._warned:
-                self._warned.add(upstream)
-                log.warning(
-                    "apps use a key other than the probes'; a relay may route by key", upstream=upstream
-                )
+    def _note_foreign_key(self, upstream: str) -> None:
+        self._ledger.note_foreign_key(upstream)
+        if upstream not in self._warned:
+            self._warned.add(upstream)
+            log.warning("apps use a key other than the probes'; a relay may route by key", upstream=upstream)
 
 
 def _calls_model(exchange: Exchange) -> bool:

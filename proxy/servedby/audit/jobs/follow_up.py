@@ -52,6 +52,7 @@ class FollowUpJob(Job):
         super().__init__(settings, plan, tools)
         self._held = tools.requests.held(self.target.name)
         self._with_apps_key = self.target.follow_up is not None and self.target.follow_up.key == "app"
+        self.uses_probe_key = not self._with_apps_key
         self._kind: RequestKind | None = None  # None for a control.
 
     @staticmethod
@@ -78,6 +79,7 @@ class FollowUpJob(Job):
             return
         self._raw, self._checked = self._tools.rng.choice(raw_probes), _checked(view)
         if self._checked.control is not None:
+            self.uses_probe_key = True
             pay(1, self._raw.usage.input_tokens or 0)
             return
 
@@ -86,7 +88,7 @@ class FollowUpJob(Job):
         first = state.status.job(self.name).failures % len(choices)
         for kind in choices[first:] + choices[:first]:
             if pay(1, _input_tokens(self._held[kind]), self._cached_tokens(self._held[kind])):
-                self._kind, self.uses_probe_key = kind, not self._with_apps_key
+                self._kind = kind
                 self._tools.requests.drop(self.target.name, kind)
                 return
 
