@@ -1,6 +1,7 @@
 """Reading a signature, wherever it travels."""
 
 import base64
+import json
 from random import Random
 
 import msgspec
@@ -63,6 +64,19 @@ def thinking(sealed, text="Hm.", **more):
 )
 def test_a_gateway_may_wrap_a_signature(wrap):
     assert model_named_by(wrap(signature(HAIKU, 10, Random()))) == HAIKU
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_signature_is_read_in_any_field_but_not_in_what_the_model_wrote(stream):
+    def name_in(message):
+        body = json.dumps({"choices": [{"delta": message, "finish_reason": "stop"}]})
+        return checked("chat", {"messages": []}, f"data: {body}\n\n" if stream else body).signed_by
+
+    sealed = signature(HAIKU, 10, Random())
+    block = {"type": "thinking", "thinking": "Hm.", "signature": sealed}
+    assert name_in({"reasoning_opaque": sealed}) == name_in({"content_blocks": [block]}) == HAIKU
+    assert name_in({"content": sealed}) == name_in({"content": json.dumps(block)}) == ""
+    assert name_in({"tool_calls": [{"function": {"name": "save", "arguments": block}}]}) == ""
 
 
 def test_the_same_reply_from_a_cache_is_no_reuse():

@@ -20,6 +20,10 @@ MOST_EVENTS_SEARCHED = 8
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-oneapi-request-id")
 _STARTS_AS_JSON = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[]")
 
+# Each gateway has a field of its own for Claude's signature, so it is also looked for by its form.
+_SIGNATURE = re.compile(rb'"(E[\w+/-]{100,}=*)"')
+_SHORTEST_SIGNED = 300  # Bytes. Most events are shorter, and need no search.
+
 # Any other error is a bug of ours, and must not pass for a malformed reply.
 _NOT_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 
@@ -50,6 +54,8 @@ class ReplyReader:
     def read_event(self, data: bytes) -> bool:
         """Return whether the event could be read."""
         reply = self.reply
+        if not reply.text_size and len(data) > _SHORTEST_SIGNED:  # Thinking comes before the answer.
+            self._look_for_signature(data)
         try:
             inner = (_opened(data, self._envelope) or data) if self._envelope else data
             self._dialect.read_event(inner, reply)
@@ -73,10 +79,15 @@ class ReplyReader:
         except _NOT_JSON:
             reply.is_malformed = True
 
+        self._look_for_signature(data)
         is_unread = (reply.lacks_answer or reply.is_malformed) and reply.error is None
         if is_unread and self._search(data, lambda each: each.read_whole, _has_answer):
             reply.is_malformed, reply.has_ended = False, True
         return reply
+
+    def _look_for_signature(self, data: bytes) -> None:
+        if not (self.reply.stray_signature or self.reply.has_seal) and (found := _SIGNATURE.search(data)):
+            self.reply.stray_signature = found[1].decode()
 
     def _read_other_event(self, data: bytes) -> bool:
         """One event is not JSON by design, and ends the stream. Relays send it in every dialect."""

@@ -48,6 +48,7 @@ class Reply(msgspec.Struct, eq=False):
     finish: Finish | None = None
     finish_reason: str = ""  # The upstream's own word, in lower case.
     error: str | None = None
+    stray_signature: str = ""  # The first value, in any field, that starts as Claude's signatures do.
 
     pieces: list[str] = []  # Of the answer, as they came.
     text_size: int = 0

@@ -55,6 +55,9 @@ def model_named_by(signature: str) -> str:
 
 def read_seals(reply: Reply, blocks: list[Reasoning], *, is_complete: bool) -> tuple[Seal | None, str]:
     """How the reply's thinking is signed, and the model that its last signature names."""
+    if (stray := reply.stray_signature) and not reply.has_seal and _is_claudes(stray, reply):
+        blocks = [Reasoning("".join(each.text for each in blocks), stray, SealKind.SIGNATURE)]
+
     # A gateway that speaks OpenAI's or Google's API passes the signature on in that API's own field.
     names = [model_named_by(block.seal) if block.kind is not SealKind.REDACTED else "" for block in blocks]
     signed = [
@@ -69,6 +72,12 @@ def read_seals(reply: Reply, blocks: list[Reasoning], *, is_complete: bool) -> t
 
     reuses = [_is_reuse(block, reply) for block in signed]
     return Seal.REPEATED if any(reuses) else Seal.SIGNED, next(filter(None, reversed(names)), "")
+
+
+def _is_claudes(stray: str, reply: Reply) -> bool:
+    """Whether it has Anthropic's form, and is not one that the model has only copied from a file."""
+    written = (reply.text, *(call.arguments for call in reply.calls))
+    return bool(_whole_field(stray, _NAME_PATH[:-1])) and not any(stray in each for each in written)
 
 
 def _is_reuse(block: Reasoning, reply: Reply) -> bool:
