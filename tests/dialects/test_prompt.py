@@ -135,6 +135,13 @@ def test_a_request_is_whole_unless_the_server_adds_or_drops_input(api, fields, i
     assert read(api, USER, **fields).settings.is_whole is is_whole
 
 
+@pytest.mark.parametrize(
+    ("limit", "read_as"), [(10**12, 10**12), (-1, -1), (10**400, None), ("9" * 400, None)]
+)
+def test_an_output_limit_that_no_float_can_hold_is_not_read(limit, read_as):
+    assert read("messages", USER, max_tokens=limit).settings.output_limit == read_as
+
+
 def test_a_turn_that_cannot_be_read_spoils_no_other():
     prompt = read("chat", 7, {"role": "user", "content": [[1] * 200_000]}, USER)
 

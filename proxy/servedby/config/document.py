@@ -165,6 +165,7 @@ def _struct(value: YamlValue, wanted: inspect.StructType, parsers: Parsers) -> o
         return msgspec.convert(values, wanted.cls)
     except msgspec.ValidationError as error:
         cause, _, path = str(error).partition(" - at `$.")
+        cause = cause.replace("`float`", "a number").replace("`int`", "a whole number")
         raise entries.get(re.split(r"\W", path)[0], value).error(cause[0].lower() + cause[1:]) from None
 
 

@@ -1,6 +1,6 @@
 """What an app's request asks of the provider, apart from its turns and tools."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -11,6 +11,7 @@ from servedby.dialects.turn import cache_seconds
 MOST_FALLBACKS = 10
 
 ToolChoice = Literal["auto", "none", "required"]
+Limit = Annotated[int, msgspec.Meta(ge=-(2**53), le=2**53)]  # Any such number can be used as a float.
 
 # The fields that `common_settings` reads. Gateways take them in any dialect.
 COMMON_FIELDS = (
@@ -22,9 +23,9 @@ COMMON_FIELDS = (
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     is_known: bool = True  # False if they are of a form that we can't read.
-    output_limit: int | None = None
+    output_limit: Limit | None = None
     effort: str | None = None  # A level of reasoning.
-    thinking_budget: int | None = None  # In tokens.
+    thinking_budget: Limit | None = None  # In tokens.
     tier: str | None = None
     provider: Any = None  # The hosts that it asks a router for.
 
