@@ -133,7 +133,8 @@ class HonestTarget:
             read, cached[host] = 0 if is_lost else min(cached[host], billed), billed
             dropped = 0 if in_loop else size.reasoning - added.reasoning
             growth = bounds.added_to_input(billed - before, added, family, dropped=dropped)
-            step = Growth(before, growth, in_loop - was_in_loop, bounds.template_difference(size, family))
+            template, droppable = bounds.template_difference(size, family), 0 if in_loop else size.reasoning
+            step = Growth(before, growth, in_loop - was_in_loop, template, droppable=droppable)
 
             calls = is_agent and rng.random() < 0.85
             written, output = self._text(150, quirk, calls)

@@ -3,7 +3,7 @@ import random
 import msgspec
 
 from servedby.audit.journal import Restart, entry_of
-from servedby.conversations.counts import Billed, Counts, Growth, Prefix, Style
+from servedby.conversations.counts import Billed, Counts, Growth, Parts, Prefix
 from servedby.conversations.kind import RequestKind
 from servedby.detectors.table import DETECTORS
 from servedby.detectors.window import MOST_SAMPLES, Labels, Sample, Window
@@ -24,7 +24,7 @@ def varied_sample(rng):
         effort=rng.choice(["low", "high"]),
         kind=RequestKind(Api.CHAT, *(rng.random() < 0.5 for _ in range(3)), size=rng.randrange(4)),
     )
-    billed = Billed(rng.randrange(100, 4000), 1000, 900, 1500, 50, rng.choice(list(Style)))
+    billed = Billed(rng.randrange(100, 4000), 1000, 900, 1500, 50, Parts(1000, 500, 20, 30, 0, 0))
     step, prefix = Growth(20_000, billed, rng.randint(-1, 1), 500), Prefix(20_000, False)
     counts = Counts(
         rng.getrandbits(32), 0, billed, step, prefix, output=billed, reasoning=billed.tokens, sealed=billed

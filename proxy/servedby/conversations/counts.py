@@ -1,21 +1,26 @@
 """What an exchange was billed, beside what its text can account for. It is journaled, and holds no text."""
 
 from enum import IntEnum
+from typing import NamedTuple
 
 from msgspec import Struct
 
+from servedby.conversations.families import EXACT_MOST
 from servedby.dialects.usage import Usage
 
 _SHORTFALL = 0.1
 FEWEST_MISSING = 20  # In tokens. Our count of a short text can be off by a few.
 
 
-class Style(IntEnum):
-    """A closed tokenizer keeps about one ratio to the public one on texts of one style."""
+class Parts(NamedTuple):
+    """What a count is made of. A host bills each part at a rate of its own."""
 
-    NONE = 0  # No ratio can be told, or the tokenizer is public.
-    PROSE = 1
-    CODE = 2
+    text: int  # As we count it.
+    code: int  # A part of the text.
+    turns: int  # The most tokens that hosts take to frame its turns,
+    calls: int  # and its calls of tools.
+    tools: int  # The most that their definitions take.
+    reasoning: int  # The most that reasoning takes, where we can't count it.
 
 
 class Billed(Struct, frozen=True, array_like=True, gc=False):
@@ -26,7 +31,7 @@ class Billed(Struct, frozen=True, array_like=True, gc=False):
     least: int
     most: int
     framing: int  # The part of `most` that is not text: special tokens, tools and earlier reasoning.
-    style: Style = Style.NONE
+    parts: Parts | None = None  # None where they would not tell the count, as for an image or a rare script.
 
     @property
     def excess(self) -> int:
@@ -38,6 +43,11 @@ class Billed(Struct, frozen=True, array_like=True, gc=False):
     @property
     def width(self) -> int:
         return self.most - self.least
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether its text was counted with the model's own tokenizer."""
+        return self.most - self.framing <= round(EXACT_MOST * self.text)
 
     @property
     def is_cut(self) -> bool:
@@ -53,6 +63,9 @@ class Growth(Struct, frozen=True, array_like=True, gc=False):
     border: int  # 1 from a user's turn to a tool result, -1 the other way, and otherwise 0.
     template: int  # About the most by which two hosts' templates could differ on this request.
     adds_image: bool = False
+    droppable: int = 0  # The reasoning that a provider may have left out from now on.
+    # What was added beside a long reply. The reply's own count is known, so these bounds are much closer.
+    beside_reply: Billed | None = None
 
 
 class Prefix(Struct, frozen=True, array_like=True, gc=False):
@@ -91,4 +104,6 @@ class Counts(Struct, frozen=True, omit_defaults=True, gc=False):
     output: Billed | None = None  # Without the reasoning.
     may_hide_reasoning: bool = False  # The output's count may include reasoning of which there is no trace.
     reasoning: int | None = None  # None if the reply does not say whether there was any.
-    sealed: Billed | None = None  # The reasoning, held to its sealed copy. Its `text` is in characters.
+    sealed: Billed | None = (
+        None  # The reasoning, with the answer if they are billed as one, held to its seal.
+    )

@@ -85,7 +85,6 @@ _CLAUDE = Family(
     call=40,
     argument=20,
     image=500,
-    seal_rate=2.0,
     seals_its_text=True,
     caches_by_itself=False,
 )

@@ -25,6 +25,7 @@ _SURE_SHARE_OF_LIFE = 0.8
 _LONGEST_LIFE = 3600  # A longer one is only ever offered as a best effort.
 _SHORTEST_CACHED = 600  # Providers cache from 1,024 tokens, which can be this few by our count.
 _CACHE_BLOCK = 128  # Some cache in blocks, and bill the last part of one as new.
+_LONG_REPLY = 500  # In tokens. The bounds of a shorter one are close enough.
 
 
 class Request(Struct, frozen=True):
@@ -137,15 +138,28 @@ class _Follower:
 
         growth = (self._usage.input_tokens or 0) - earlier.input_tokens
         dropped = earlier.size.reasoning if has_user_turn else 0
-        brings_tools = added.tools or (added.calls and not (earlier.size.calls or size.tools))
-        once = self._family.tool_prompt if brings_tools else 0
+        brings_tools = bool(added.tools or (added.calls and not (earlier.size.calls or size.tools)))
         return Growth(
             earlier.input_tokens,
-            bounds.added_to_input(growth, added, self._family, once=once, dropped=dropped),
+            bounds.added_to_input(growth, added, self._family, brings_tools=brings_tools, dropped=dropped),
             self._request.prompt.ends_in_tool_result - earlier.ends_in_tool_result,
             bounds.template_difference(size, self._family),
             added.images > 0,
+            size.reasoning if has_user_turn else 0,
+            None if brings_tools else self._beside_reply(earlier, growth, added, dropped),
         )
+
+    def _beside_reply(self, earlier: Earlier, growth: int, added: Size, dropped: int) -> Billed | None:
+        """A reply that comes back unchanged adds the tokens that it was billed as output."""
+        if not (earlier.long_reply and self._new):
+            return None
+        (text, tokens), family = earlier.long_reply, self._family
+        reply = self._size_of_added([turn for turn in self._new if turn.role is Role.ASSISTANT])
+        if reply.text != text or bounds.output(tokens, reply, family, 0).excess:
+            return None
+        # A call may be framed otherwise in the input than in the output.
+        rest = difference(added, reply._replace(turns=0, calls=0))
+        return bounds.added_to_input(growth - tokens, rest, family, dropped=dropped)
 
     def _prefix(self, earlier: Earlier, whole: Billed) -> Prefix | None:
         is_alive = earlier.cached_from <= self._request.started_at <= earlier.cached_until
@@ -153,8 +167,10 @@ class _Follower:
             return None
         may_be_lost = self._has_user_turn() and (earlier.has_tool_results or earlier.size.reasoning > 0)
         is_new_host = self._host not in earlier.hosts
+        # A gateway may answer the same request with its stored reply, whose usage is that of the first time.
+        may_be_stored = self._is_continued and not (self._new or earlier.was_cached)
         tokens = min(earlier.cacheable, whole.tokens, whole.most)  # Padding is not in the cache.
-        return Prefix(tokens, may_be_lost or is_new_host, earlier.conversation)
+        return Prefix(tokens, may_be_lost or is_new_host or may_be_stored, earlier.conversation)
 
     def _left_out(self, prefix: Earlier, opening: Earlier, size: Size) -> LeftOut:
         """Some gateways report only the input that was not read from the cache."""
@@ -198,14 +214,17 @@ class _Follower:
             settings,
             0 if is_low else tokens,
             self._most_reasoning(),
+            self._long_reply(),
             ends_in_tool_result,
             ends_in_tool_result or size.calls > 0,
             was_billed_in_full,
+            was_cached=bool(usage.cached_tokens or usage.cache_write_tokens),
             hosts=bytes({*(prefix.hosts if self._is_continued else ()), self._host}),
             opening=opening,
         )
         if self._is_continued and self._known == len(pieces):  # The same request has come again.
             entry.cached_from, entry.cached_until = prefix.cached_from, prefix.cached_until
+            entry.was_cached |= prefix.was_cached
         if seconds := self._cache_seconds(whole=True):
             self._note_cache(entry, seconds, tokens)
         else:
@@ -221,6 +240,14 @@ class _Follower:
             return usage.reasoning_tokens + family.reasoning_step
         answer = round(family.usual * self._request.written.text)
         return max(usage.output_tokens - answer, 0) if usage.output_tokens else None
+
+    def _long_reply(self) -> tuple[int, int] | None:
+        """Only where our own count of it is rough, and its bill can hold no reasoning."""
+        usage, family, written = self._usage, self._family, self._request.written
+        if written.text < _LONG_REPLY or family.is_exact or written.reasoning or usage.reasoning_tokens:
+            return None
+        may_hide_reasoning = family.may_reason and not self._request.prompt.dialect.declares_reasoning
+        return (written.text, usage.output_tokens) if usage.output_tokens and not may_hide_reasoning else None
 
     def _note_cache(self, entry: Earlier, seconds: int, tokens: int) -> None:
         """A provider that says how much it has cached is taken at its word."""

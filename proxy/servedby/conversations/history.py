@@ -44,6 +44,7 @@ class Earlier(Struct, gc=False):
     settings: int = 0  # A checksum of those that can change the count or empty the cache.
     input_tokens: int = 0  # As reported. 0 if that is no count of the whole request.
     most_reasoning: int | None = None  # Of its reply, in tokens.
+    long_reply: tuple[int, int] | None = None  # Its text as we count it, and its billed tokens.
     ends_in_tool_result: bool = False
     has_tool_results: bool = False
     was_billed_in_full: bool = False
@@ -51,6 +52,7 @@ class Earlier(Struct, gc=False):
     cacheable: int = 0  # The tokens that the provider should now have in its cache,
     cached_from: float = 0.0  # and for how long.
     cached_until: float = 0.0
+    was_cached: bool = False  # A reply to this very request has reported a read or a write.
     hosts: bytes = b""  # A byte for each host that has served it, since each has its own cache.
     opening: "Earlier | None" = None
 

@@ -1,8 +1,10 @@
 """Is a prefix that was sent moments ago billed as new, again and again?
 
-Some hosts' caches miss now and then by design. So the share of misses that is tolerated, and the evidence
-that is needed, both grow with the share that this target has had while all was well.
+The test is a CUSUM of log-likelihood ratios: that most hits are being lost, against the share of misses that
+this target has had while all was well. Misses are assumed to be independent, except for a restart.
 """
+
+import math
 
 from msgspec import Struct
 
@@ -14,18 +16,21 @@ from servedby.detectors.traffic.cases import Case, OpenCase
 from servedby.detectors.traffic.shares import groups_of, suspicion_in
 from servedby.detectors.window import Labels, Sample, Window
 
-# At a target that has had no misses. Inside a tool loop, a vendor's own cache misses once in 500 requests.
-TOLERATED = 0.2
-ENOUGH = 7
-MOST_TOLERATED = 0.75
-ENOUGH_FOR_EACH_SHARE = 30  # A usual share of a tenth asks for three more misses.
+LOST_SHARE = 0.5  # Of the hits. The test is quickest for this loss, and finds one from about half of it.
+# Inside a tool loop, a vendor's own cache misses once in 500 requests. Honest misses come in runs, though.
+LEAST_USUAL, MOST_USUAL = 0.06, 0.6
 PAST_REQUESTS = 200  # The usual share is a moving average over about this many,
-FIRST_REQUESTS = 20  # and starts as if this many had gone as at the vendor.
+FIRST_REQUESTS = 12  # and starts as if this many had gone as at the vendor.
+
+# Every request is a chance for a false ticket. So the odds that are needed grow with the number so far.
+ODDS_A_REQUEST = 5000
+MOST_COUNTED = 10_000
 
 # When a provider restarts, every live conversation misses once. A ticket needs a second miss of one
 # prefix, or more misses than that is likely to explain.
 MISSES_AT_ONCE = 25
 MOST_ROUTES = 32
+UNCACHED_TO_TELL = 7
 
 COLUMNS = ("Request", "Sent before", "Read from the cache", "Written to it", "Input")
 _NEVER_CACHES = "No reply has reported any use of a cache, so repeated input seems to be billed in full."
@@ -37,9 +42,10 @@ class CacheMemory(Struct, frozen=True, omit_defaults=True):
 
     past: tuple[float, float] = (0.0, 0.0)  # Misses and requests, while no ticket stood.
     pending: tuple[int, int] = (0, 0)  # The same since the case began. They join the past if it ends quietly.
+    counted: int = 0  # The requests that have joined it, up to `MOST_COUNTED`.
 
     caching: tuple[str, ...] = ()  # The routes that have reported a read or a write.
-    uncached: int = 0  # Repeated prefixes, up to `ENOUGH`, while there is no such route.
+    uncached: int = 0  # Repeated prefixes, up to `UNCACHED_TO_TELL`, while there is no such route.
 
 
 def step(memory: CacheMemory, seen: Observation, context: Context) -> Finding[CacheMemory]:
@@ -52,7 +58,7 @@ def step(memory: CacheMemory, seen: Observation, context: Context) -> Finding[Ca
 
     alert = cache.alert()
     disputed = cache.case.claim() if alert else None
-    limit = _NEVER_CACHES if cache.uncached >= ENOUGH and not cache.caching else ""
+    limit = _NEVER_CACHES if cache.uncached >= UNCACHED_TO_TELL and not cache.caching else ""
     memory = cache.memory()
     return Finding(memory, alert, limit=limit, suspicion=suspicion_in(memory.case.shares), disputed=disputed)
 
@@ -63,13 +69,12 @@ class _Cache:
     def __init__(self, memory: CacheMemory, context: Context) -> None:
         self._context = context
         self._past, self._pending, self._missed = memory.past, memory.pending, memory.missed
-        self.caching, self.uncached = memory.caching, memory.uncached
+        self._counted, self.caching, self.uncached = memory.counted, memory.caching, memory.uncached
         self._open(memory.case)
 
     def memory(self) -> CacheMemory:
-        return CacheMemory(
-            self.case.stored(), self._missed, self._past, self._pending, self.caching, self.uncached
-        )
+        past = (self._past, self._pending, self._counted)
+        return CacheMemory(self.case.stored(), self._missed, *past, self.caching, self.uncached)
 
     def note(self, labels: Labels, sample: Sample) -> None:
         usage, prefix = sample.usage, sample.counts.prefix
@@ -77,10 +82,11 @@ class _Cache:
         if (usage.cached_tokens or usage.cache_write_tokens) and route not in self.caching:
             self.caching = (*self.caching, route)[-MOST_ROUTES:]
 
-        if prefix is None or prefix.may_be_lost or sample.counts.left_out:
+        if prefix is None or sample.counts.left_out:
             return
         if route not in self.caching:
-            self.uncached = min(self.uncached + 1, ENOUGH)
+            self.uncached = min(self.uncached + 1, UNCACHED_TO_TELL)
+        if route not in self.caching or prefix.may_be_lost:
             return
 
         if not self.case.has_odd:
@@ -104,8 +110,10 @@ class _Cache:
     def _open(self, case: Case) -> None:
         expected = FIRST_REQUESTS * family_of(self._context.policy.model).usual_misses
         usual = (self._past[0] + expected) / (self._past[1] + FIRST_REQUESTS)
-        tolerated, enough = min(TOLERATED + usual, MOST_TOLERATED), ENOUGH + ENOUGH_FOR_EACH_SHARE * usual
-        self.case = OpenCase(case, self._context, tolerated, enough)
+        usual = min(max(usual, LEAST_USUAL), MOST_USUAL)
+        of_miss, of_hit = math.log(1 + LOST_SHARE * (1 - usual) / usual), -math.log(1 - LOST_SHARE)
+        needed = math.log(ODDS_A_REQUEST * (self._counted + FIRST_REQUESTS))
+        self.case = OpenCase(case, self._context, of_hit / (of_hit + of_miss), needed / of_miss)
 
     def _note_miss(self, groups: tuple[str, ...], sample: Sample, prefix: Prefix) -> None:
         read, written = sample.usage.cached_tokens or 0, sample.usage.cache_write_tokens or 0
@@ -130,7 +138,7 @@ class _Cache:
         else:
             kept = (1 - 1 / PAST_REQUESTS) ** requests
             self._past = (round(kept * self._past[0] + misses, 2), round(kept * self._past[1] + requests, 2))
-            self._pending = (0, 0)
+            self._pending, self._counted = (0, 0), min(self._counted + requests, MOST_COUNTED)
             self._open(self.case.stored())
 
     def _cost(self) -> str:

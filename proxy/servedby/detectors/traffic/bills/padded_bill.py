@@ -5,17 +5,17 @@ family is known to take, and to the target's own past. Reasoning is held to the 
 Each cause has a case of its own, so that accepting one does not hide the next.
 """
 
-import statistics
 from enum import StrEnum
 
 from msgspec import Struct
 
 from servedby.conversations.bounds import UNBOUNDED_TOKENS
-from servedby.conversations.counts import Billed, Counts, Style
+from servedby.conversations.counts import Billed, Counts, Parts
 from servedby.conversations.families import family_of
 from servedby.detectors.alert import Proof
 from servedby.detectors.base import Accepted, Answer, Context, Detector, Disputed, Finding, Observation, Topic
 from servedby.detectors.traffic.cases import Case, OpenCase, sum_of
+from servedby.detectors.traffic.rates import Rates
 from servedby.detectors.traffic.shares import groups_of, suspicion_in
 from servedby.detectors.window import Labels, Sample, Window
 
@@ -23,10 +23,13 @@ TOLERATED = 0.25
 # A short text hides in what a host may add to it, and many such must not outweigh the others.
 LONG_ENOUGH = "requests with enough text to tell"
 TEXT_TO_FRAMING = 5
+MOSTLY_FRAMING = 3  # A step with this many times as much framing as text is not judged at all.
 
 # A rise by a quarter must show. From one piece of work to the next, the ratio moves by about a tenth.
 RISE = 1.16
-BLOCK = 8  # The past is the highest median that this many counts in a row have had.
+LEAST_PADDING = 1.25  # A count in which this much would not show is left out.
+SHORTEST_TEXT = 40  # A shorter text can be off by as much for one odd word, or another tool's framing.
+SETTLED = 0.04  # The past is known once it tells a count to within this share.
 
 USUAL_PROBE = 150  # In tokens.
 LONGEST_PROBE = 450  # With any tokenizer.
@@ -43,6 +46,7 @@ COST_SLACK = 1.02  # A stated cost is rounded, and so are the prices that people
 DOLLARS = ("USD", "$", "US$")  # Replies state their cost in these.
 
 COLUMNS = ("Request", "Of", "Billed", "At most")
+ABOVE_BOUND = "the latest {billed} tokens, where its text takes at most {most}"
 
 
 class Cause(StrEnum):
@@ -51,6 +55,7 @@ class Cause(StrEnum):
     ADDED = "added input"
     INPUT_ROSE = "input rose"
     OUTPUT_ROSE = "output rose"
+    REASONING_ROSE = "reasoning rose"
     TWICE = "input counted twice"
     HIDDEN = "hidden prompt"
     REASONING = "reasoning"
@@ -61,8 +66,9 @@ _SENTENCES = {
     Cause.INPUT: "were billed more input than their text accounts for",
     Cause.OUTPUT: "were billed more output than their text accounts for",
     Cause.ADDED: "were billed more input than was added to their conversation",
-    Cause.INPUT_ROSE: "were billed more input than such text used to take",
-    Cause.OUTPUT_ROSE: "were billed more output than such text used to take",
+    Cause.INPUT_ROSE: "were billed more input than such text usually takes",
+    Cause.OUTPUT_ROSE: "were billed more output than such text usually takes",
+    Cause.REASONING_ROSE: "were billed more output with reasoning than such text usually takes",
     Cause.TWICE: "had their cached input counted twice",
     Cause.HIDDEN: "were billed for hidden input, such as a hidden prompt",
     Cause.REASONING: "were billed more reasoning than its sealed copy can hold",
@@ -71,23 +77,19 @@ _SENTENCES = {
 
 # These are finer tests for the same causes. Honest counts fail them more often: a step of a conversation does
 # whenever it goes to a host whose template is longer. So most requests must fail.
-_FINER = {Cause.ADDED: Cause.INPUT, Cause.INPUT_ROSE: Cause.INPUT, Cause.OUTPUT_ROSE: Cause.OUTPUT}
+_FINER = {
+    Cause.ADDED: Cause.INPUT,
+    Cause.INPUT_ROSE: Cause.INPUT,
+    Cause.OUTPUT_ROSE: Cause.OUTPUT,
+    Cause.REASONING_ROSE: Cause.REASONING,
+}
 TOLERATED_IF_FINER = 0.6
-
-
-class Past(Struct, frozen=True, array_like=True):
-    """The ratio of billed tokens to ours, for one side of the bill and one style of text."""
-
-    ratio: float = 0.0  # 0 until it is known.
-    block: tuple[float, ...] = ()
-
-
-_PAST_NAMES = {(cause, style): f"{_FINER[cause]} {style.name.lower()}" for cause in _FINER for style in Style}
+_ROSE = {Cause.INPUT: (Cause.INPUT_ROSE,), Cause.OUTPUT: (Cause.OUTPUT_ROSE, Cause.REASONING_ROSE)}
 
 
 class BillMemory(Struct, frozen=True, omit_defaults=True):
     cases: dict[Cause, Case] = {}
-    pasts: dict[str, Past] = {}
+    pasts: dict[Cause, Rates] = {}  # Of the input and of the output.
     unexplained: tuple[float, ...] = ()  # The latest ratios of replies that may hide their reasoning.
 
     own_prompt: int = 0  # The tokens before every probe of a model in the bank. `input_tokens` judges those.
@@ -184,8 +186,9 @@ class _Bills:
         if counts.output:
             self._note_output(groups, sample, counts.output)
         if sealed := counts.sealed:
-            example = f"the latest {{billed}} tokens, where {sealed.text:,} sealed characters hold {{most}}"
+            example = "the latest {billed} tokens, where the seal leaves room for {most}"
             self._judge(Cause.REASONING, groups, sample, sealed, sealed.most, example)
+            self._note_rates(Cause.REASONING_ROSE, groups, sample, sealed)
         if counts.input and counts.input.framing < UNBOUNDED_TOKENS:  # Media and servers' tools cost extra.
             self._note_cost(groups, sample)
 
@@ -205,11 +208,13 @@ class _Bills:
             self._judge(Cause.INPUT, groups, sample, whole, most)
 
         # What was added is known more exactly than the whole, whose tools each host writes in its own way.
-        if added and added.text and added.framing < UNBOUNDED_TOKENS:
+        if counts.step and counts.step.droppable:
+            return
+        if added and added.framing < MOSTLY_FRAMING * added.text:
             example = "the latest grew by {billed} tokens, where what was added takes at most {most}"
             self._judge(Cause.ADDED, groups, sample, added, added.most, example)
         if (billed := added or whole) and not (self._hidden or self._own_prompt):
-            self._note_ratio(Cause.INPUT_ROSE, groups, sample, billed)
+            self._note_rates(Cause.INPUT_ROSE, groups, sample, billed)
 
     def _note_hidden(self, groups: tuple[str, ...], sample: Sample, whole: Billed, excess: int) -> int:
         """Return the tokens that a hidden prompt explains. Padding grows with the text, and that does not."""
@@ -233,35 +238,30 @@ class _Bills:
 
     def _note_output(self, groups: tuple[str, ...], sample: Sample, output: Billed) -> None:
         if sample.counts.may_hide_reasoning:
-            self._unexplained = (*self._unexplained, round(output.tokens / output.most, 3))[-STEADY_RATIOS:]
+            past = self._pasts.get(Cause.OUTPUT)
+            usual = max(past.expected(output.parts), 1) if past and output.parts else output.most
+            self._unexplained = (*self._unexplained, round(output.tokens / usual, 3))[-STEADY_RATIOS:]
             if 0 < output.excess < SHORTEST_REASONING or not _is_steady(self._unexplained):
-                self.cases[Cause.OUTPUT].note_ordinary((*groups, LONG_ENOUGH))
+                for cause in (Cause.OUTPUT, Cause.OUTPUT_ROSE):
+                    self.cases[cause].note_ordinary((*groups, LONG_ENOUGH))
+                if not output.excess:
+                    self._learn(Cause.OUTPUT, output)
                 return
         self._judge(Cause.OUTPUT, groups, sample, output, output.most)
-        self._note_ratio(Cause.OUTPUT_ROSE, groups, sample, output)
+        self._note_rates(Cause.OUTPUT_ROSE, groups, sample, output)
 
-    def _note_ratio(self, cause: Cause, groups: tuple[str, ...], sample: Sample, billed: Billed) -> None:
-        if not billed.style or billed.excess < 0:
-            return
+    def _note_rates(self, cause: Cause, groups: tuple[str, ...], sample: Sample, billed: Billed) -> None:
+        side = Cause.INPUT if cause is Cause.INPUT_ROSE else Cause.OUTPUT
+        if (past := self._pasts.get(side)) and (held := _held_to_past(billed, past, side)):
+            self._judge(cause, groups, sample, billed, *held)
+            if billed.tokens > held[0]:
+                return
+        self._learn(side, billed)
 
-        # Hosts add anything from none of the framing to all of it.
-        framing = billed.framing // 2
-        ratio, key = (billed.tokens - framing) / billed.text, _PAST_NAMES[cause, billed.style]
-        past = self._pasts.get(key, Past())
-        if past.ratio:
-            most = round(RISE * past.ratio * billed.text) + framing
-            example = ""
-            if billed.tokens > most:
-                example = f"the latest {ratio:.2f} times our count, where it used to be {past.ratio:.2f}"
-            self._judge(cause, groups, sample, billed, most, example)
-
-        block = (*past.block, round(ratio, 3))
-        if len(block) < BLOCK:
-            self._pasts[key] = Past(past.ratio, block)
-        elif max(self.cases[cause].score, self.cases[_FINER[cause]].score) > 1:
-            self._pasts[key] = Past(past.ratio)  # What may be padded must not become the past.
-        else:
-            self._pasts[key] = Past(max(past.ratio, statistics.median(block)))
+    def _learn(self, side: Cause, billed: Billed) -> None:
+        """What may be padded must not become the past."""
+        if (parts := _parts_of(billed)) and not any(self.cases[each].score > 1 for each in _ROSE[side]):
+            self._pasts[side] = self._pasts.get(side, Rates()).after(parts, billed.tokens)
 
     def _note_cost(self, groups: tuple[str, ...], sample: Sample) -> None:
         policy, usage = self._context.policy, sample.usage
@@ -286,7 +286,7 @@ class _Bills:
         sample: Sample,
         billed: Billed,
         most: int,
-        example: str = "the latest {billed} tokens, where its text takes at most {most}",
+        example: str = ABOVE_BOUND,
     ) -> None:
         case = self.cases[cause]
         if billed.framing and billed.text >= TEXT_TO_FRAMING * billed.framing:
@@ -296,13 +296,45 @@ class _Bills:
             return
 
         tokens = sample.weight * (billed.tokens - most)
-        is_output = cause in (Cause.OUTPUT, Cause.OUTPUT_ROSE, Cause.REASONING)
+        is_output = _FINER.get(cause, cause) in (Cause.OUTPUT, Cause.REASONING)
         case.note_odd(
             groups,
             example.format(billed=f"{billed.tokens:,}", most=f"{most:,}"),
             (sample.request_id, _FINER.get(cause, cause).value, billed.tokens, most),
             Disputed(output_tokens=tokens) if is_output else Disputed(input_tokens=tokens),
         )
+
+
+def _parts_of(billed: Billed) -> Parts | None:
+    """An exact count needs no past, and one that is too low says nothing of it."""
+    return billed.parts if billed.text and billed.excess >= 0 and not billed.is_exact else None
+
+
+def _held_to_past(billed: Billed, past: Rates, side: Cause) -> tuple[int, str] | None:
+    """The most that a count may be, and an example. None if padding would not show in it.
+
+    The past also tells how this host frames a text. That brings the family's bound closer, even where the
+    past itself was padded.
+    """
+    if not (parts := _parts_of(billed)) or billed.text < SHORTEST_TEXT:
+        return None
+
+    usual, counted = past.expected(parts), parts._replace(tools=0, reasoning=0)
+    plain = past.expected(counted)
+    # Tools and reasoning may take all that they are allowed, since a new setting can change their rates.
+    # But a count with no room for the reasoning that was sent back shows that this host leaves it out.
+    reasoning: float = parts.reasoning
+    if side is Cause.INPUT and billed.tokens < (plain + reasoning) / RISE:
+        reasoning = RISE * max(past.expected(parts._replace(tools=0)) - plain, 0)
+
+    risen = RISE * plain
+    bound = billed.most - billed.framing + RISE * past.expected(counted._replace(text=0, code=0))
+    most = round(min(risen, bound) + parts.tools + reasoning)
+    if most >= LEAST_PADDING * usual or past.doubt(parts) >= SETTLED * usual:
+        return None
+    if bound < risen:
+        return most, ABOVE_BOUND
+    return most, f"the latest {{billed}} tokens, where it used to take about {usual:,.0f}"
 
 
 def _is_constant(counts: Counts, whole: Billed, excess: int, last: tuple[int, int]) -> bool:

@@ -25,7 +25,7 @@ OTHERS_TO_RAISE = 6
 # A relay's limit lies somewhere between two of these, so requests just below each are left out.
 SIZES = (2_000, 4_000, 8_000, 16_000, 32_000, 64_000, 128_000, 256_000)
 
-WIDEST_EXACT = 0.06  # Of a count's bounds, as a share of it. An honest count lies near their middle.
+WIDEST_EXACT = 0.09  # Of a count's bounds, as a share of it. An honest count lies near their middle.
 
 LOST_CACHE, MISCOUNT = "lose the cache", "are counted by another tokenizer"
 COLUMNS = ("Request", "Kind", "Of", "Billed", "Expected")

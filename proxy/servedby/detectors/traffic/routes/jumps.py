@@ -4,6 +4,9 @@ From one request to the next, the input count grows by what was added. If it mov
 has counted the whole conversation. That is honest where a router mixes hosts whose templates differ, but then
 the jumps come anywhere, and go either way. So jumps are a finding only if one rule explains them, and they
 are well above those that it leaves unexplained.
+
+A jump is firm if no honest text could cause it. A smaller one only departs from the target's own rates, as an
+odd text does too, so it can only support a firm one.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,14 +16,17 @@ from statistics import median
 from msgspec import Struct
 from msgspec.structs import replace
 
-from servedby.conversations.counts import Growth
+from servedby.conversations.counts import Billed, Growth, Parts
 from servedby.detectors.alert import Proof
 from servedby.detectors.traffic.cases import Row
+from servedby.detectors.traffic.rates import OUTLIER, Rates
 from servedby.detectors.traffic.shares import STALE_SECONDS, TOOL_RESULTS
 from servedby.detectors.window import Labels, Sample
+from servedby.fingerprint.statistics import share_above
 
 LEAST_JUMP = 0.01  # As a share of the conversation. No honest step has been off by that much.
 FEWEST_TOKENS = 50  # A step can be off by less for framing that we don't know of.
+OTHER_RATE = 0.07  # What another tokenizer makes of the added text alone is no jump.
 
 KEPT = 40
 ABOVE_STRAYS = 2  # The jumps that count are this many times as large as those that the rule does not explain.
@@ -29,17 +35,16 @@ SIZE_SLACK = 1.25  # A relay may sort requests by their bytes, so that its limit
 
 JUMPS_TO_RAISE = 4
 JUMPS_AT_SIZE = 2
-# A conversation passes a size only once. So one jump is enough, if it is this large a share, and no template
-# could explain it. Either way, a conversation must then stay at the new count for this many steps.
-CLEAR_JUMP = 0.03
+# A conversation passes a size only once. So one jump can be enough, if its share is within these, and the
+# conversation then stays at the new count. A larger rise is likelier to be padding that has just begun.
+CLEAR_JUMP, PADDING_JUMP = 0.03, 0.15
 STEPS_TO_STAY = 8
-PADDING_JUMP = (
-    0.15  # One rise this large is likelier to be padding that has just begun, which is `padded_bill`'s.
-)
+# Rates differ above a size if this share of the pairs of a step above it and one below it says so.
+PAIRS_TO_DIFFER = 0.8
 
 # A mix of hosts is ruled out by other steps in which such a jump would have shown, and did not. Where there
 # are too few of those, it takes many more jumps that agree.
-CALM_KEPT = 30
+CALM_KEPT = 60
 CALM_STEPS = 12
 JUMPS_WITHOUT_CALM = 14
 
@@ -52,31 +57,49 @@ class Jump(Struct, frozen=True, array_like=True):
     kind: str
     conversation: int
     step: Growth
+    tokens: int  # What it probably is.
+    least: int  # Its size, whatever the text was. It is 0 if an odd text could be the cause.
     stayed: int = 0  # Later steps of its conversation that were quiet.
     quiet_borders: int = 0  # Later steps of any conversation that were quiet, to or from a tool result,
     quiet_passes: int = 0  # and past its size.
-
-    @property
-    def tokens(self) -> int:
-        return self.step.added.excess
 
     @property
     def share(self) -> float:
         return self.tokens / self.step.before
 
     @property
-    def likely_tokens(self) -> int:
-        """Its size, from the middle of its step's bounds."""
-        return abs(self.tokens) + self.step.added.width // 2
+    def is_large(self) -> bool:
+        return self._is_large(self.tokens)
 
     @property
-    def is_large(self) -> bool:
-        return abs(self.tokens) > max(LEAST_JUMP * self.step.before, FEWEST_TOKENS)
+    def is_firm(self) -> bool:
+        return self._is_large(self.least)
+
+    @property
+    def is_clear(self) -> bool:
+        return abs(self.share) > CLEAR_JUMP and self.share < PADDING_JUMP
+
+    @property
+    def exceeds_template(self) -> bool:
+        return self.is_firm and abs(self.tokens) > self.step.template
+
+    def _is_large(self, tokens: int) -> bool:
+        return abs(tokens) > max(LEAST_JUMP * self.step.before, FEWEST_TOKENS)
+
+
+class Calm(Struct, frozen=True, array_like=True):
+    """A quiet step that crossed no border."""
+
+    before: int
+    width: int  # Of the range in which it was expected.
+    tokens: int
+    parts: Parts | None
 
 
 class JumpMemory(Struct, frozen=True, omit_defaults=True):
+    rates: Rates = Rates()
     jumps: tuple[Jump, ...] = ()
-    calm: tuple[int, ...] = ()  # The widths of the bounds of the latest quiet steps that crossed no border.
+    calm: tuple[Calm, ...] = ()
     raised: str = ""  # The rule that was found.
     accepted: tuple[str, ...] = ()
 
@@ -90,13 +113,17 @@ class Rule(Struct, frozen=True):
     by_size: bool
 
     @property
+    def firm(self) -> int:
+        return sum(jump.is_firm for jump in self.jumps)
+
+    @property
     def summary(self) -> str:
         latest, times = self.jumps[-1], len(self.jumps)
         share = latest.share * (1 if self.by_size else latest.step.border)
         return (
             f"{self.requests.capitalize()} seem to be served by something else: the count of a conversation "
             f"jumped {'once' if times == 1 else f'{times} times'} as it went over to them or back, "
-            f"and is at least {abs(share):.0%} {'higher' if share > 0 else 'lower'} for them."
+            f"and is about {abs(share):.0%} {'higher' if share > 0 else 'lower'} for them."
             f"{' The provider may also have changed how it counts at that moment.' if times == 1 else ''}"
         )
 
@@ -104,9 +131,10 @@ class Rule(Struct, frozen=True):
     def proof(self) -> Proof:
         rows: list[Row] = []
         for jump in self.jumps:
-            before, added = jump.step.before, jump.step.added
-            counts = (before + each for each in (0, added.tokens, added.least, added.most))
-            rows.append((jump.request_id, jump.kind, *counts))
+            added = _closest(jump.step)
+            now = jump.step.before + jump.step.added.tokens
+            least, most = (now - added.tokens + each for each in (added.least, added.most))
+            rows.append((jump.request_id, jump.kind, jump.step.before, now, least, most))
         return Proof(COLUMNS, tuple(rows))
 
 
@@ -116,13 +144,21 @@ def note(memory: JumpMemory, labels: Labels, sample: Sample, at: float) -> JumpM
     if step is None or not step.added.text or step.adds_image:
         return memory
 
-    if step.added.excess:
-        jump = Jump(at, sample.request_id, str(labels.kind), conversation, step)
-        return replace(memory, jumps=(*memory.jumps, jump)[-KEPT:])
+    added, rates, slack = _closest(step), memory.rates, round(OTHER_RATE * step.added.text)
+    least, most = _expected(step, rates, slack)
+    excess, parts = max(abs(added.excess) - slack, 0), None if step.droppable else added.parts
+    if parts and not excess:
+        rates = rates.after(parts, added.tokens)
 
-    jumps = tuple(_after_quiet(jump, step, conversation) for jump in memory.jumps)
-    calm = memory.calm if step.border else (*memory.calm, step.added.width)[-CALM_KEPT:]
-    return replace(memory, jumps=jumps, calm=calm)
+    if beyond := added.tokens - min(max(added.tokens, least), most):
+        doubt = max(most - least - step.droppable, 0) // 2
+        likely = beyond + (doubt if beyond > 0 else -doubt)
+        jump = Jump(at, sample.request_id, str(labels.kind), conversation, step, likely, excess)
+        return replace(memory, rates=rates, jumps=(*memory.jumps, jump)[-KEPT:])
+
+    jumps = tuple(_after_quiet(jump, step, most - least, conversation) for jump in memory.jumps)
+    calm = () if step.border else (Calm(step.before, most - least, added.tokens, parts),)
+    return replace(memory, rates=rates, jumps=jumps, calm=(*memory.calm, *calm)[-CALM_KEPT:])
 
 
 def finding(memory: JumpMemory, at: float) -> Rule | None:
@@ -133,7 +169,7 @@ def finding(memory: JumpMemory, at: float) -> Rule | None:
 def doubted(memory: JumpMemory, at: float) -> set[str]:
     """The kinds of request that a rule puts elsewhere, as soon as two jumps agree on it."""
     rules = [rule for rule in _rules(memory, at) if rule.name not in memory.accepted]
-    likely = (rule for rule in rules if len(rule.jumps) > 1 or rule.name == memory.raised)
+    likely = (rule for rule in rules if rule.firm > 1 or rule.name == memory.raised)
     return {jump.kind for rule in likely for jump in rule.jumps if rule.by_size or jump.step.border > 0}
 
 
@@ -141,9 +177,24 @@ def accept(memory: JumpMemory) -> JumpMemory:
     return replace(memory, raised="", accepted=(*memory.accepted, memory.raised)) if memory.raised else memory
 
 
-def _after_quiet(jump: Jump, step: Growth, conversation: int) -> Jump:
+def _closest(step: Growth) -> Billed:
+    return step.beside_reply or step.added
+
+
+def _expected(step: Growth, rates: Rates, slack: int) -> tuple[int, int]:
+    """The least and the most that a step adds at this target, if the same tokenizer counts the rest."""
+    added = _closest(step)
+    least, most = added.least, added.most
+    if added.parts:
+        usual, error = rates.expected(added.parts), OUTLIER * rates.error(added.parts)
+        ends = (usual - error - step.droppable, usual + error)
+        least, most = (min(max(round(each), least), most) for each in ends)
+    return least - slack, most + slack
+
+
+def _after_quiet(jump: Jump, step: Growth, width: int, conversation: int) -> Jump:
     stays = conversation == jump.conversation and jump.stayed < STEPS_TO_STAY
-    would_show = step.added.width < jump.likely_tokens * min(step.before / jump.step.before, 1)
+    would_show = width < abs(jump.tokens) * min(step.before / jump.step.before, 1)
     is_border = would_show and bool(step.border) and jump.quiet_borders < CHANCES_TO_END
     passes = would_show and step.before <= jump.step.before < step.before + step.added.tokens
     passes = passes and conversation != jump.conversation and jump.quiet_passes < CHANCES_TO_END
@@ -161,21 +212,21 @@ def _rules(memory: JumpMemory, at: float) -> Iterator[Rule]:
     large = [jump for jump in memory.jumps if jump.is_large and at - jump.at < STALE_SECONDS]
 
     def standing_out(fits: Callable[[Jump], bool], *, strays_allowed: int) -> list[Jump]:
-        strays = sorted((abs(jump.tokens) for jump in memory.jumps if not fits(jump)), reverse=True)
+        strays = sorted((jump.least for jump in memory.jumps if not fits(jump)), reverse=True)
         floor = ABOVE_STRAYS * strays[strays_allowed] if len(strays) > strays_allowed else 0
         return [jump for jump in large if fits(jump) and abs(jump.tokens) > floor]
 
     for sign in (1, -1) if large else ():
         jumps = standing_out(partial(_is_at_border, sign), strays_allowed=1)
-        if jumps := [jump for jump in jumps if jump.quiet_borders < CHANCES_TO_END]:
+        if jumps := [jump for jump in jumps if jump.is_firm and jump.quiet_borders < CHANCES_TO_END]:
             yield Rule("tool results", TOOL_RESULTS, jumps, by_size=False)
 
     if large:
-        largest = max(large, key=lambda jump: abs(jump.tokens))
+        largest = max(large, key=lambda jump: (jump.least, abs(jump.share)))
         alike = [jump for jump in large if _is_at_same_size(jump, largest)]
         # A router that stays with each host for a while makes small jumps, a few of which agree by chance.
-        is_firm = len(alike) > JUMPS_AT_SIZE and abs(largest.tokens) > largest.step.template
-        jumps = standing_out(partial(_is_at_same_size, largest), strays_allowed=is_firm)
+        is_sure = len(alike) > JUMPS_AT_SIZE and largest.exceeds_template
+        jumps = standing_out(partial(_is_at_same_size, largest), strays_allowed=is_sure)
         if jumps := [jump for jump in jumps if jump.quiet_passes < CHANCES_TO_END]:
             size = float(f"{min(jump.step.before for jump in jumps):.2g}")
             yield Rule("size", f"requests of over about {size:,.0f} tokens", jumps, by_size=True)
@@ -199,19 +250,32 @@ def _stands(rule: Rule, memory: JumpMemory) -> bool:
 
 
 def _is_proved(rule: Rule, memory: JumpMemory) -> bool:
-    size = median(jump.likely_tokens for jump in rule.jumps)
-    if sum(width < size for width in memory.calm) < CALM_STEPS:
-        return len(rule.jumps) >= JUMPS_WITHOUT_CALM
-    if len(rule.jumps) >= JUMPS_TO_RAISE or not rule.by_size:
-        return len(rule.jumps) >= JUMPS_TO_RAISE
+    size, firm = median(abs(jump.tokens) for jump in rule.jumps), rule.firm
+    if sum(each.width < size for each in memory.calm) < CALM_STEPS:
+        return firm >= JUMPS_WITHOUT_CALM
+    if not rule.by_size:
+        return firm >= JUMPS_TO_RAISE
 
-    # Fewer jumps are enough for a size, unless a template could explain them and the router has made others.
-    has_others = sum(abs(jump.tokens) > FEWEST_TOKENS for jump in memory.jumps) > len(rule.jumps)
-    telling = (jump for jump in rule.jumps if not has_others or abs(jump.tokens) > jump.step.template)
-    conversations = {jump.conversation for jump in telling if jump.stayed}
-    return len(conversations) >= JUMPS_AT_SIZE or any(map(_speaks_alone, rule.jumps))
+    # Fewer jumps are enough for a size, if their conversations have stayed at the new count.
+    lasting = [jump for jump in rule.jumps if jump.stayed and (jump.is_clear or jump.exceeds_template)]
+    if firm >= JUMPS_TO_RAISE or (firm and len({jump.conversation for jump in lasting}) >= JUMPS_AT_SIZE):
+        return True
+    return any(_speaks_alone(jump, memory) for jump in lasting)
 
 
-def _speaks_alone(jump: Jump) -> bool:
-    is_large = abs(jump.share) > CLEAR_JUMP and abs(jump.tokens) > jump.step.template
-    return is_large and jump.share < PADDING_JUMP and jump.stayed >= STEPS_TO_STAY and not jump.quiet_passes
+def _speaks_alone(jump: Jump, memory: JumpMemory) -> bool:
+    if not (jump.is_firm and jump.is_clear and jump.stayed >= STEPS_TO_STAY) or jump.quiet_passes:
+        return False
+    return jump.exceeds_template or _has_other_rate(jump, memory)
+
+
+def _has_other_rate(jump: Jump, memory: JumpMemory) -> bool:
+    """Whether the steps above its size are off by as much as the jump. No template explains both."""
+    above, below = list[float](), list[float]()
+    for each in memory.calm:
+        if each.parts and (usual := memory.rates.expected(each.parts)) > 0:
+            (above if each.before > jump.step.before else below).append(each.tokens / usual / jump.share)
+
+    if min(len(above), len(below)) < STEPS_TO_STAY:
+        return False
+    return share_above(above, below) >= PAIRS_TO_DIFFER and 1 / 2 < median(above) - median(below) < 2
