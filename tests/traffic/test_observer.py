@@ -47,6 +47,26 @@ async def test_tokens_and_times_are_counted_in_every_dialect_streamed_or_compres
     assert (sum(tally.duration.counts), sum(tally.first_token.counts)) == (2, 1)
 
 
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("/v1/messages/count_tokens", None),
+        ("/v1/responses/input_tokens", None),
+        (f"/v1beta/models/{MODEL}:countTokens", None),
+        ("/v1/responses/compact", (1, 1, 3, 1)),
+    ],
+)
+async def test_a_token_count_is_no_call_to_the_model_and_an_unread_call_lacks_usage(rig, path, expected):
+    await rig.start()
+    ask = request(path, f'{{"model": "{MODEL}"}}'.encode())
+    for status in ("200 OK", *["503 Service Unavailable"] * 3):
+        await rig.exchange(ask, reply(b"{}", status=status))
+    await rig.outcomes()
+
+    totals = rig.ledger.take_totals().get(("main", MODEL))
+    assert (totals and (totals.requests, totals.succeeded, totals.failed, totals.unreported)) == expected
+
+
 @settings(max_examples=60)
 @given(
     api=st.sampled_from(list(PATHS)),

@@ -130,6 +130,7 @@ class _Forwarding:
 
         exchange.upstream = destination.upstream
         exchange.route = Route.WEBSOCKET if upgrade else destination.route
+        exchange.may_run_model = bool(upgrade) or destination.may_run_model
         exchange.dialect = None if upgrade else destination.dialect
         exchange.head = RequestHead(request.method, destination.target, request.headers, request.raw_headers)
         try:
@@ -240,7 +241,8 @@ class _Forwarding:
         exchange, results = self._exchange, self._forwarder.results
         self._forwarder.watcher.finished(exchange)
         self._body.close()
-        results.add(exchange.upstream, exchange.model, exchange.outcome, self._status)
+        if exchange.may_run_model:
+            results.add(exchange.upstream, exchange.model, exchange.outcome, self._status)
         if self._failed_over and (result := result_at_spare(exchange.outcome, self._status)):
             results.add_failover(self._failed_over, result)
 

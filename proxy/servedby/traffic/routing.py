@@ -22,6 +22,9 @@ _LONGEST_REMEMBERED = 200
 
 _AZURE_DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
 
+# These calls name a model, but it does not run, and they cost nothing. Many relays don't offer them.
+_TOKEN_COUNTS = ("/count_tokens", "/input_tokens", ":countTokens", "/tokenize")
+
 
 class Destination(msgspec.Struct, frozen=True, gc=False):
     upstream: str
@@ -30,6 +33,7 @@ class Destination(msgspec.Struct, frozen=True, gc=False):
     dialect: Dialect | None  # The one that reads the reply.
     model_in_path: str  # Some dialects name the model there, and so does Azure.
     default_deployment: str  # What the upstream's URL names.
+    may_run_model: bool
 
     def model(self, named: str) -> str:
         """The model that is asked for, given the one that the request names."""
@@ -72,6 +76,7 @@ class Router:
         path = path.removeprefix(mount.prefix)
         dialect, route = (route_of(path) if method == "POST" else None) or (None, Route.OTHER)
         model = (dialect and dialect.model_in_path(path)) or _deployment_in(path)
+        may_run_model = method == "POST" and not path.endswith(_TOKEN_COUNTS)
 
         if mount.path:
             path = _below(mount.path, path)
@@ -79,7 +84,7 @@ class Router:
             mark, query = "?", _with_defaults(query, mount.query)
 
         target = (path or "/") + mark + query
-        return Destination(mount.upstream, target, route, dialect, model, mount.deployment)
+        return Destination(mount.upstream, target, route, dialect, model, mount.deployment, may_run_model)
 
     def _mount_of(self, path: str) -> _Mount:
         for mount in self._mounts:

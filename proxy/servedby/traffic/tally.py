@@ -25,7 +25,7 @@ _UPSTREAMS_FAULT = set(RequestOutcome) - {
 _KEPT_AS_THEY_ARE = (
     *("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens", "reasoning_tokens"),
     *("stated_cost", "stated_tokens", "checked_replies", "unusable_replies", "timed_tokens", "timed_seconds"),
-    *("unreported", "estimates", "estimated_input_tokens", "estimated_output_tokens"),
+    *("unreported", "estimates", "estimated_input_tokens", "estimated_output_tokens", "succeeded", "failed"),
 )
 
 
@@ -43,7 +43,7 @@ class Tally:
     def __init__(self) -> None:
         self.requests: Counter[tuple[str, RequestOutcome]] = Counter()
         self.reported: Counter[str] = Counter()
-        self.accepted = 0
+        self.accepted = self.succeeded = self.failed = 0  # Of the requests that may have run the model.
         self.unobserved = 0
         self.input_tokens = 0
         self.cached_tokens = 0
@@ -70,6 +70,11 @@ class Tally:
         self.first_token = Histogram()
         self._taken = Totals()
         self._taken_at = (0, 0, 0, 0)
+
+    def add_call(self, outcome: RequestOutcome, *, accepted: bool) -> None:
+        self.accepted += accepted
+        self.succeeded += outcome is RequestOutcome.OK
+        self.failed += outcome in _UPSTREAMS_FAULT
 
     def add_usage(self, usage: Usage) -> None:
         read, written = usage.input_tokens or 0, usage.output_tokens or 0
@@ -115,19 +120,14 @@ class Tally:
 
     def take_totals(self) -> Totals | None:
         """What was added since the last call. It is called each second, and most tallies have nothing new."""
-        progress = (self.requests.total(), self.checked_replies, self.estimates, self.input_tokens)
+        progress = (self.accepted + self.failed, self.checked_replies, self.estimates, self.input_tokens)
         if progress == self._taken_at:
             return None
 
-        outcomes: Counter[RequestOutcome] = Counter()
-        for (_, outcome), count in self.requests.items():
-            outcomes[outcome] += count
         valid = self.tool_calls["valid"]
         now = Totals(
             **{name: getattr(self, name) for name in _KEPT_AS_THEY_ARE},
             requests=self.accepted,
-            succeeded=outcomes[RequestOutcome.OK],
-            failed=sum(outcomes[each] for each in _UPSTREAMS_FAULT),
             valid_tool_calls=valid,
             invalid_tool_calls=self.tool_calls.total() - valid - self.tool_calls["skipped"],
             first_tokens=sum(self.first_token.counts),

@@ -58,6 +58,7 @@ class Exchange(msgspec.Struct):
     route: str = Route.OTHER
     dialect: Dialect | None = None
     model: str = ""
+    may_run_model: bool = False  # Only such requests count for incidents and for the statement.
     accepted: bool = False  # The upstream answered with a success or an upgrade.
     # A hang-up cancels the handler, which leaves this as it is.
     outcome: RequestOutcome = RequestOutcome.CANCELLED
@@ -190,11 +191,12 @@ class Watcher:
                 tally.add_reported(as_label(without_keys(observer.reply.model, keys)))
 
         tally.requests[exchange.route, exchange.outcome] += 1
-        tally.accepted += exchange.accepted
-        is_ok, is_websocket = exchange.outcome is RequestOutcome.OK, exchange.route is Route.WEBSOCKET
-        if is_ok and not is_websocket:
+        is_ok = exchange.outcome is RequestOutcome.OK
+        if is_ok and exchange.route is not Route.WEBSOCKET:
             tally.duration.add(seconds)
-        tally.unreported += exchange.accepted and is_websocket
+        if exchange.may_run_model:
+            tally.add_call(exchange.outcome, accepted=exchange.accepted)
+            tally.unreported += exchange.accepted and not observer  # Such as a WebSocket, or a compaction.
         if not (observer and _calls_model(exchange)):
             return
 
