@@ -279,7 +279,8 @@ def test_traffic_that_diverges_closes_the_gate(identity, severity, result):
 def test_any_page_closes_the_gate(kind):
     for verdict in every_state():
         paging = replace(verdict, alerts=(Alert(kind, Severity.PAGE, NOW),))
-        assert judge(document(view_of(paging))).result == "mismatch"
+        silent = replace(paging, answered_at=NOW - 10**6, judged_at=NOW - 10**6)
+        assert {judge(document(view_of(each))).result for each in (paging, silent)} == {"mismatch"}
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from servedby.admin.target_document import TargetDocument
 from servedby.audit.status import Gap
 from servedby.config.values import Duration
 from servedby.detectors.alert import Severity
-from servedby.detectors.base import Topic
 from servedby.detectors.verdict import TrafficState
 from servedby.fingerprint.identity import IdentityState
 from servedby.report.documents import PeriodReport
@@ -17,13 +16,13 @@ def judge(target: TargetDocument, max_age: float | None = None) -> GateDocument:
     """Without ``max_age``, a verdict may be as old as the target's own interval allows."""
     verdict, age = target.verdict, target.age_seconds
     reason = " ".join([target.summary, *(alert.summary for alert in target.alerts if alert.topic is None)])
-    paging_topics = {alert.topic for alert in target.alerts if alert.severity is Severity.PAGE}
 
-    if Topic.TRAFFIC in paging_topics:  # The age below is that of the probes, which say nothing of this.
+    # A page stands however old it is, or an upstream could soften it by not answering probes.
+    if any(alert.severity is Severity.PAGE for alert in target.alerts):
         return GateDocument(Gate.MISMATCH, reason)
     if age is not None and not (target.fresh if max_age is None else age <= max_age):
         return GateDocument(Gate.CANNOT_TELL, f"the verdict is {Duration(age)} old")
-    if paging_topics or (age is not None and verdict.identity is IdentityState.MISMATCH):
+    if age is not None and verdict.identity is IdentityState.MISMATCH:
         return GateDocument(Gate.MISMATCH, reason)
 
     is_match = age is not None and verdict.identity is IdentityState.MATCH
