@@ -42,7 +42,11 @@ def test_times_add_up_as_the_sets_of_their_hours_do(one, other):
 )
 def test_the_hours_of_the_day_in_words(spells, text):
     by_hour = Times((start * HOUR, end * HOUR) for start, end in spells).by_hour()
-    assert sentences.hours(SimpleNamespace(wrong_seconds_by_hour=by_hour)) == text
+    for count, expected in ((2, text), (1, "")):
+        incidents = [SimpleNamespace(spells=[None] * count)]
+        assert (
+            sentences.hours(SimpleNamespace(wrong_seconds_by_hour=by_hour, incidents=incidents)) == expected
+        )
 
 
 @pytest.fixture

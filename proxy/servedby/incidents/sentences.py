@@ -95,11 +95,12 @@ def cost(incident: Incident, currency: str | None) -> str:
 
 def method(incident: Incident) -> str:
     """What the lower figure rests on, and why the truth may be above the higher one."""
-    tested = incident.spells[-1].tested
-    if tested is None:
+    tested = [each.tested for each in incident.spells if each.tested]
+    if not tested:
         least = "Nothing shows what share of the requests got the other model."
     else:
-        share = f"{tested.bad:,} of {tested.good + tested.bad:,} answers were bad"
+        bad, good = sum(each.bad for each in tested), sum(each.good for each in tested)
+        share = f"{bad:,} of {good + bad:,} answers were bad"
         least = f"{share}, and the lower figure is the least share of the traffic that fits this."
     return " ".join([least, *(_CAVEATS[each] for each in incident.caveats)])
 

@@ -36,7 +36,7 @@ ITEM_COLUMNS = ("new input", "cache reads", "cache writes", "output", "estimated
 DISPUTE_COLUMNS = ("padding", "lost cache", "wrong model")
 STATEMENT_NOTE = (
     "Costs are at the configured price. Estimated tokens are those of replies without usage. "
-    "Probes are servedby's own requests, which are on the invoice too. They are counted from version 0.3 on."
+    "Probes are servedby's own requests, which are on the invoice too."
 )
 DISPUTE_NOTE = (
     "These are parts of the cost, and may overlap. Padding and lost cache are the least that sampled "
@@ -100,7 +100,10 @@ def earlier(endpoint: EarlierEndpoint) -> str:
 
 
 def hours(target: TargetReport) -> str:
-    """The hours of the day that hold most of the wrong time."""
+    """The hours of the day that hold most of the wrong time. One spell shows no such pattern."""
+    if sum(len(each.spells) for each in target.incidents) < 2:
+        return ""
+
     by_hour = target.wrong_seconds_by_hour
     is_busy = [seconds > BUSY_HOUR * max(by_hour) for seconds in by_hour]
     if all(is_busy):
