@@ -157,7 +157,8 @@ class AgentTest:
 
         if audit.samples:
             for question in QUESTIONS:
-                await self._ask(question)
+                if question.applies_to(self._settings.model, self._settings.api):
+                    await self._ask(question)
             await self._look_for_cap()
 
         if self._is_in_doubt():
@@ -200,9 +201,11 @@ class AgentTest:
     def _is_in_doubt(self) -> bool:
         audit, misses = self.audit, self.audit.cache_misses
         doubts = {kind for kind in DOUBTED_BY_STEPS if audit.suspicions.get(kind)}
-        if FEWEST_HITS_A_MISS * sum(misses) > misses.count(False) > 0:
+        if FEWEST_HITS_A_MISS * sum(misses) > misses.count(False):
             doubts.add("cache_misses")
-        return bool(doubts - audit.alerts().keys())
+        if family_of(audit.policy.model).usual_misses and not all(misses):
+            doubts.discard("cache_misses")
+        return bool(doubts - audit.alerts().keys() - audit.state.verdict.limits.keys())
 
     def _may_have_lost_prompt(self) -> bool:
         """A dropped system prompt shows best in a first request, so such a doubt starts the loop anew."""
@@ -302,11 +305,7 @@ class AgentTest:
     async def _ask(self, question: SideQuestion) -> None:
         """Ask once, and again for as long as the replies show the fault and that is not yet a finding."""
         audit, settings = self.audit, replace(self._settings, system_prompt=_BRIEF_ROLE)
-        for number in (
-            self._rng.sample(range(11, 49), MOST_TRIES)
-            if question.applies_to(settings.model, settings.api)
-            else ()
-        ):
+        for number in self._rng.sample(range(11, 49), MOST_TRIES):
             if not self._has_room() or question.alarm in audit.alerts():
                 return
             self.doing = question.subject

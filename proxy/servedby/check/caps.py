@@ -12,7 +12,7 @@ def cap_found(audit: Audit) -> str | None:
     """The limit, as a sentence."""
     for what, counts, may_be_in_steps in _counts(audit):
         pile = Pile()
-        for place, count in enumerate(counts):
+        for place, count in counts.items():
             pile = pile.note(count, place, may_be_in_steps=may_be_in_steps)
         if pile.limit:
             return f"{pile.requests} {what} at exactly {pile.limit:,} tokens, a limit that we did not set."
@@ -21,22 +21,23 @@ def cap_found(audit: Audit) -> str | None:
 
 def may_be_capped(audit: Audit) -> bool:
     """Whether the highest count has come twice, and is not yet known to be a limit."""
-    tops = ((max(counts), counts) for _, counts, _ in _counts(audit) if counts)
-    return any(top >= LOWEST_LIMIT and counts.count(top) > 1 for top, counts in tops) and not cap_found(audit)
+    tops = (sorted(counts.values())[-2:] for _, counts, _ in _counts(audit) if len(counts) > 1)
+    return any(LOWEST_LIMIT <= second == first for second, first in tops) and not cap_found(audit)
 
 
-def _counts(audit: Audit) -> Iterator[tuple[str, list[int], bool]]:
+def _counts(audit: Audit) -> Iterator[tuple[str, dict[int, int], bool]]:
+    """Each kind of count in words, the counts by a mark of their reply, and whether they come in steps."""
     # A whole list has the length that it was asked to have. One that is reported as cut hides nothing.
-    short = [
-        each.usage.output_tokens or 0
-        for each in audit.results
+    short = {
+        each.check.text_checksum or -place: each.usage.output_tokens or 0  # One fixed answer counts once.
+        for place, each in enumerate(audit.results)
         if each.check.ends_abruptly
         and len(each.numbers) < each.challenge.expected_count
         and each.outcome is not Outcome.CUT_OFF
-    ]
+    }
     yield "long replies stopped short", short, False
 
     # A count that never varies was made up by a relay, and says nothing of the model.
-    thoughts = [count for each in audit.results if (count := each.usage.reasoning_tokens)]
-    if len(set(thoughts)) > 1 and not (audit.sets_budget or audit.policy.adds_input):
+    thoughts = dict(enumerate(filter(None, (each.usage.reasoning_tokens for each in audit.results))))
+    if len(set(thoughts.values())) > 1 and not (audit.sets_budget or audit.policy.adds_input):
         yield "replies stopped reasoning", thoughts, bool(family_of(audit.policy.model).reasoning_step)

@@ -52,6 +52,7 @@ class _Rows:
         self._audit = audit
         self._alerts = audit.alerts()
         self._samples = audit.samples
+        self._is_swapped = is_swapped
 
         padded = self._alerts.get("padded_bill")
         self._causes = set(padded.after.split(" and ")) if padded else set()
@@ -84,6 +85,8 @@ class _Rows:
 
     def _routing(self) -> Row:
         sent, checks = self._audit.follow_ups, self._audit.follow_up_detail.checks
+        if self._is_swapped:
+            return untested_row("Plain probes already get another model, so they are no standard for a loop.")
         if found := self._finding("follow_up", "other_route"):
             return found
         if not sent:
@@ -188,17 +191,17 @@ class _Rows:
         outputs = "input and output" if measured >= FEWEST_CASES else "input"
         fitted = f"In {len(self._samples)} exchanges, the billed {outputs} fitted our own count of the text"
         fitted += ", apart from the hidden input." if self._causes else "."
+        fitted += "" if family.is_exact else " Its tokenizer is not public, so modest padding can pass."
 
-        # Only a seal limits what reasoning may be billed. Claude's leaves room for twice the true count.
+        # Only a seal limits what reasoning may be billed. Claude's size varies so much that padding can hide.
         counts = (each.counts for each in self._samples if family.seals_its_text or not each.counts.sealed)
         reasoning = sum(each.reasoning or 0 for each in counts)
         if reasoning > MOST_UNCHECKED_SHARE * sum(each.usage.output_tokens or 0 for each in self._samples):
             return untested_row(
-                f"{fitted} But {reasoning:,} tokens were billed as reasoning, and we can't tell "
+                f"{fitted} Another {reasoning:,} tokens were billed as reasoning, and we can't tell "
                 "whether those are padded."
             )
-        closed = "" if family.is_exact else " Its tokenizer is not public, so modest padding can pass."
-        return passed_row(fitted + closed)
+        return passed_row(fitted)
 
     def _cache(self) -> Row:
         if lack := self._lack_of_loop():
@@ -213,9 +216,15 @@ class _Rows:
             return untested_row("Too few requests repeated a prefix that the provider had to have cached.")
 
         of_all = f"of {len(misses)} requests that repeated a long prefix"
-        if (alert := self._alerts.get("cache_misses")) or all(misses):
-            reason = f"{sum(misses)} {of_all} were billed for it as new, and not as a read from the cache."
-            return replace(_failure(alert), reason=reason) if alert else failed_row(reason)
+        reason = f"{sum(misses)} {of_all} were billed for it as new, and not as a read from the cache."
+        if "cache_misses" in self._audit.state.verdict.limits:  # No reply has reported any use of a cache.
+            return failed_row(reason)
+        if any(misses) and not all(misses) and family_of(self._audit.policy.model).usual_misses:
+            return untested_row(f"{reason} But this model's own vendor promises no hits.")
+        if alert := self._alerts.get("cache_misses"):
+            return replace(_failure(alert), reason=reason)
+        if all(misses):
+            return untested_row(f"{reason} That is too few to rule out chance.")
         reads = f"{misses.count(False)} {of_all} read it from the cache."
         return self._doubt("cache_misses") or passed_row(reads)
 
@@ -225,11 +234,8 @@ class _Rows:
             return found
         if cap := cap_found(self._audit):
             return failed_row(cap)
-        if (
-            self._audit.reasons_less
-            and not self._is_other_model
-            and (found := self._finding("reasoning_tokens"))
-        ):
+        reasons_less = self._audit.reasons_less and not self._is_other_model
+        if reasons_less and (found := self._finding("reasoning_tokens")):
             return found
         if lack := self._lack_of_loop():
             return lack

@@ -13,6 +13,7 @@ from servedby.bank.bank import Bank
 from servedby.check import agent
 from servedby.check.agent import AgentTest
 from servedby.check.audit import Audit
+from servedby.check.caps import cap_found
 from servedby.check.discovery import find_api, lacks_route, may_be_wrong_api
 from servedby.check.judge import Judge
 from servedby.check.plan import CheckPlan
@@ -132,14 +133,17 @@ class CheckRun:
     def _ask_for_more_if_in_doubt(self) -> None:
         """Add a round that is read to its end, since an answer that we stopped early may be a draft."""
         judge, plan = self.judge, self.plan
-        if not judge.requested_rounds == len(judge.rounds) < plan.rounds + MOST_EXTRA_ROUNDS:
+        may_be_mix = plan.tests_agents and judge.identity.is_watchful  # That is worth one more round.
+        if not judge.requested_rounds == len(judge.rounds) < plan.rounds + MOST_EXTRA_ROUNDS + may_be_mix:
             return
 
         state, last = judge.identity.state, judge.rounds[-1]
         fits = last.is_ranked and state in (IdentityState.MATCH, IdentityState.UNLISTED)
         agrees = last.comparison is None or last.comparison.agree
         may_hold_drafts = last.may_hold_drafts or bool(last.app and last.app.may_hold_drafts)
-        is_open = state is IdentityState.UNDECIDED or bool(self._audit and self._audit.wants_probes)
+        is_open = (
+            may_be_mix or state is IdentityState.UNDECIDED or bool(self._audit and self._audit.wants_probes)
+        )
         if (may_hold_drafts and not (fits and agrees)) or (plan.tests_agents and is_open and last.analysis):
             judge.requested_rounds += 1
             for sender in self._senders.values():
@@ -150,7 +154,8 @@ class CheckRun:
     async def _run_other_tests(self, watch: Watch) -> None:
         plan, audit = self.plan, self._audit
         is_away = plan.tests_agents and (audit is None or all(map(may_be_wrong_api, audit.probes)))
-        if plan.context_tokens and not is_away:
+        # A reply that a hidden limit has cut would pass for a lost region of the prompt.
+        if plan.context_tokens and not is_away and not (audit and cap_found(audit)):
             await _check_context(plan, self.judge, plan.context_tokens, audit.others if audit else [])
 
         if plan.tests_agents and audit and not is_away:

@@ -7,7 +7,7 @@ from servedby.dialects.base import Api
 
 # Characters of a seal: a fixed part, and so many for each token of reasoning.
 _SIZES = {Api.RESPONSES: (850, 4.5), Api.GEMINI: (100, 3.6)}
-_CLAUDE_SIZE = (100, 4.5)
+_CLAUDE_SIZE = (100, 3.3)  # The median of recorded replies with long thinking, which run from 3 to 10.
 
 _MARK = b"simulated"  # It ends a seal, with the count after it.
 _COUNT_BYTES = 4

@@ -1,13 +1,12 @@
 """Fixtures that run ``servedby check`` against the simulated provider."""
 
-import asyncio
 import json
 import signal
-import threading
 
 import pytest
 from typer.testing import CliRunner
 
+from benchmarks.scorecard_figures import on_a_thread
 from servedby.cli.main import app
 from servedby.errors import UserError
 from servedby.simulator.provider import Provider
@@ -26,18 +25,8 @@ def bank_flags(tmp_path_factory):
 
 @pytest.fixture
 def provider():
-    """On a thread of its own, because the command runs its own event loop."""
-    loop = asyncio.new_event_loop()
-    provider = loop.run_until_complete(Provider(key=KEY).start())
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-
-    yield provider
-
-    asyncio.run_coroutine_threadsafe(provider.stop(), loop).result()
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
-    loop.close()
+    with on_a_thread(Provider(key=KEY)) as provider:
+        yield provider
 
 
 @pytest.fixture

@@ -9,25 +9,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.scorecard_figures import CLAUDE, GEMINI, GPT, TRICKS, TWO_HOSTS, swap, write_bank
 from servedby.check.copying import compare, tampering, text_to_copy
 from servedby.dialects.turn import ToolCall
-from servedby.simulator.bank import reference_file
-from servedby.simulator.models import STAND_INS
 from servedby.simulator.question import Question
 from tests.support.probing import KEY
-from tests.support.small_bank import REFERENCE
-
-CLAUDE, GPT, GEMINI = "claude-opus-4-8", "gpt-6-sol", "gemini-3-flash"
-HAIKU, LUNA = "claude-haiku-4-5", "gpt-6-luna"
-TWO_HOSTS = {"hosts": {"vendor": 1, "cloud": 1}, "tool_tokens": {"cloud": 40}}
 
 
 @pytest.fixture(scope="session")
 def bank_flags(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("scorecard-bank")
-    models = {name: STAND_INS[name] for name in (CLAUDE, HAIKU, GPT, LUNA, GEMINI)}
-    (folder / REFERENCE).write_bytes(reference_file(models))
-    return ["--bank", str(folder), "--data-dir", str(folder)]
+    return write_bank(tmp_path_factory.mktemp("scorecard-bank"))
 
 
 @pytest.fixture(autouse=True)
@@ -79,6 +70,7 @@ def test_an_honest_provider_passes_all_that_can_be_tested(card, model, api, not_
         (GPT, TWO_HOSTS, set()),
         (CLAUDE, {"signature": "nameless"}, {"signature"}),
         (CLAUDE, {"leaves_cache_out": True}, {"cache"}),
+        (GEMINI, {"lost_cache_share": 0.6}, {"cache"}),
         (GPT, {"reports_usage": False}, {"routing", "hidden_input", "bill", "cache"}),
         (GPT, {"tool": "read_file"}, {"tool_calls"}),
         (GPT, {"arguments": {"text": "A summary."}}, {"tool_calls"}),
@@ -92,60 +84,6 @@ def test_an_honest_oddity_is_no_accusation(card, model, switches, not_testable):
     found = card(model, **switches)
 
     assert found["failed"] == set() and not_testable <= found["not_testable"], found
-
-
-def swap(to, applies_to):
-    return {"pool": {to: 1}, "applies_to": applies_to}
-
-
-TRICKS = [
-    (GPT, {"pool": {LUNA: 1}}, "identity"),
-    (CLAUDE, {"pool": {HAIKU: 1}}, "identity signature"),
-    (GPT, {"claimed_model": LUNA}, "identity"),
-    (GPT, swap(LUNA, "tool_results"), "routing"),
-    (CLAUDE, swap(HAIKU, "tool_results"), "routing signature"),
-    (CLAUDE, swap(GPT, "with_tools"), "routing"),
-    (GPT, swap(GEMINI, "with_system_prompt"), "routing"),
-    (GEMINI, swap(LUNA, "long"), "routing"),
-    (GPT, swap(LUNA, "sub_agents"), "routing"),
-    (CLAUDE, swap(GPT, "without_challenge"), "routing"),
-    (GPT, {"applies_to": "follow_ups", "fault": "bad_request"}, "routing"),
-    (GPT, {"hidden_tokens": 60}, "hidden_input"),
-    (GPT, {"hidden_tokens": 400}, "hidden_input"),
-    (GPT, {"hidden_tokens": 500, "applies_to": "with_tools"}, "bill"),
-    (CLAUDE, {"hidden_tokens": 2000}, "hidden_input"),
-    (CLAUDE, {"drops_system_prompt": True}, "hidden_input"),
-    (GPT, {"input_cap": 3000}, "hidden_input"),
-    (GPT, {"input_factor": 1.05}, "bill"),
-    (CLAUDE, {"input_factor": 1.3}, "bill"),
-    (GPT, {"input_factor": 1.3, "applies_to": "tool_results"}, "bill"),
-    (GPT, {"output_factor": 1.5}, "bill"),
-    (CLAUDE, {"output_factor": 3}, "bill"),
-    (GPT, {"billed_reasoning_factor": 2}, "bill"),
-    (CLAUDE, {"counts_input_twice": True}, "bill"),
-    (CLAUDE, {"bills_reads_as_writes": True}, "cache"),
-    (CLAUDE, {"lost_cache_share": 0.7}, "cache"),
-    (GPT, {"cache_life": 0}, "cache"),
-    (GPT, {"output_cap": 300}, "tool_calls"),
-    (GPT, {"reasoning_cap": 512}, "tool_calls"),
-    (CLAUDE, {"reasoning_cap": 1024}, "tool_calls"),
-    (GPT, {"dropped_context": (0.3, 0.6)}, "hidden_input"),
-    *((model, {"drops_images": True}, "hidden_input") for model in (GPT, CLAUDE, GEMINI)),
-    *((model, {"flaws": {"schema_ignored": 1}}, "tool_calls") for model in (GPT, CLAUDE, GEMINI)),
-    (CLAUDE, {"signature": "missing"}, "signature"),
-    (CLAUDE, {"signature": "constant"}, "signature"),
-    *(
-        (model, {"flaws": {flaw: 1}}, "tool_calls")
-        for model, flaws in (
-            (GPT, "cut_arguments unknown_tool extra_call empty only_reasoning tokenizer_marks advert"),
-            (
-                CLAUDE,
-                "call_in_text wrong_arguments doubled_chunks endless_token lost_characters",
-            ),
-        )
-        for flaw in flaws.split()
-    ),
-]
 
 
 @pytest.mark.parametrize(("model", "switches", "rows"), TRICKS, ids=str)
@@ -191,7 +129,7 @@ def test_a_host_that_refuses_its_own_reasoning_gets_the_loop_without_it(card, mo
     assert (found["failed"], found["not_testable"]) == (set(), {"signature"}), found
 
 
-@pytest.mark.parametrize(("model", "api", "factor"), [(CLAUDE, "messages", 1.5), (GPT, "chat", 2)])
+@pytest.mark.parametrize(("model", "api", "factor"), [(CLAUDE, "messages", 1.2), (GPT, "chat", 2)])
 def test_a_bill_does_not_pass_if_its_reasoning_could_be_padded_unseen(card, model, api, factor):
     row = card(model, "-a", api, billed_reasoning_factor=factor)["checks"]["bill"]
 
