@@ -364,7 +364,8 @@ class AgentTest:
         found, sent = audit.follow_up_detail, len(audit.follow_ups)
         if audit.state.verdict.alert("follow_up") or sent >= MOST_FOLLOW_UPS:
             return False
-        if found.is_in_doubt:
+        # One answer of a near relative can pass for the right model's.
+        if found.is_in_doubt or (audit.is_signed_by_another and sent < MOST_WITHOUT_SIGN):
             return True
         is_settled = any(each.setback in (None, Setback.NO_COUNTS, Setback.NO_MODEL) for each in found.checks)
         # A follow-up that met another host was unlucky, so it does not count as a try.

@@ -93,6 +93,11 @@ class Audit:
         return bool(usual and counts and max(counts) < min(usual.reasoning_tokens, default=0))
 
     @property
+    def is_signed_by_another(self) -> bool:
+        alert = self.state.verdict.alert("signature")
+        return bool(alert and alert.before)
+
+    @property
     def cache_misses(self) -> list[bool]:
         """For each step whose prefix had to be in the cache, whether it was billed as new."""
         return [

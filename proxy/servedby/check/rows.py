@@ -64,9 +64,7 @@ class _Rows:
             del self._alerts["follow_up"]
 
         # Token counts are no evidence once another model is known to answer.
-        signature = self._alerts.get("signature")
-        is_signed_by_another = bool(signature and signature.before)
-        self._is_other_model = is_swapped or is_signed_by_another or "follow_up" in self._alerts
+        self._is_other_model = is_swapped or audit.is_signed_by_another or "follow_up" in self._alerts
 
     def all(self) -> dict[RowTopic, Row]:
         rows = {
@@ -107,6 +105,8 @@ class _Rows:
             return untested_row(
                 f"{odd} of {counted(len(sent), 'follow-up')} looked odd, which proves nothing yet."
             )
+        if self._audit.is_signed_by_another:
+            return untested_row("Follow-ups did not tell the loop's model from the one that probes get.")
         if clean:
             where = "after a tool's result" if clean.kind.ends_in_tool_result else "that offers tools"
             return passed_row(

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.scorecard_figures import CLAUDE, GEMINI, GPT, TRICKS, TWO_HOSTS, swap, write_bank
+from benchmarks.scorecard_figures import CLAUDE, GEMINI, GPT, HAIKU, TRICKS, TWO_HOSTS, swap, write_bank
 from servedby.check.copying import compare, tampering, text_to_copy
 from servedby.dialects.turn import ToolCall
 from servedby.simulator.question import Question
+from servedby.simulator.seals import signature
 from tests.support.probing import KEY
 
 
@@ -146,6 +147,13 @@ def test_answers_under_an_apps_prompt_alone_do_not_fail_identity(check, provider
     result = check("-m", GPT, "--mode", "app", "--system-prompt-file", "prompt.txt", "--output", "card.html")
 
     assert re.search("Identity: not testable. These are not .* --mode both", result.stdout)
+
+
+def test_routing_does_not_pass_while_another_model_signs_the_loop(card, monkeypatch):
+    monkeypatch.setattr("servedby.simulator.replies.signature", lambda _, *rest: signature(HAIKU, *rest))
+    found = card(CLAUDE)
+
+    assert found["failed"] == {"signature"} and "routing" in found["not_testable"]
 
 
 def test_a_lesser_tier_fails_speed(card):
