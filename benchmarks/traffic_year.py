@@ -117,7 +117,7 @@ class HonestTarget:
         )
         difficulty = work.difficulty * rng.lognormvariate(0, 0.5)
         size, tokens = self._text(work.size, quirk)
-        size, opening = size._replace(tools=work.tools * is_agent), size.text
+        size = size._replace(tools=work.tools * is_agent)
 
         host, cached, thoughts = self._host(), [0] * len(HOSTS), 0
         before, added, in_loop, was_in_loop = 0, Size(), False, False
@@ -143,7 +143,7 @@ class HonestTarget:
             counts = Counts(
                 name,
                 turn,
-                bounds.whole_input(billed, size, family, opening),
+                bounds.whole_input(billed, size, family),
                 step if turn else None,
                 Prefix(before, may_be_lost, name) if before >= family.shortest_cached else None,
                 output=bounds.output(output, written, family, 0),

@@ -229,6 +229,17 @@ def test_less_reasoning_is_no_finding_at_a_lower_effort_or_for_much_shorter_requ
     assert Traffic().send(300, size=6000).send(300, CHEATS["reasoning cut"][1], size=500).alerts == {}
 
 
+@pytest.mark.parametrize(("tools", "alerts"), [(2000, {"cut_reasoning": "ticket"}), (3000, {})])
+def test_less_reasoning_is_no_finding_in_an_app_with_other_tools(tools, alerts):
+    def offering(tools, reasoning):
+        given = bounds.whole_input(6000, Size(3000, tools=tools, turns=1), FAMILY)
+        return lambda *sample: reasoned(reasoning)(*counted(input=given)(*sample))
+
+    traffic = Traffic().send(100, offering(2000, lambda tokens: tokens), size=3000)
+
+    assert traffic.send(100, offering(tools, lambda tokens: tokens // 8), size=3000).alerts == alerts
+
+
 @pytest.mark.parametrize("victims", VICTIMS)
 @pytest.mark.parametrize(
     "shape", [THIRD, replace(OWN, stream=False, usage_fields=(*OWN.usage_fields, "claude_x"))]

@@ -1,7 +1,5 @@
 """The fewest and the most tokens that an honest host bills for something of a known size."""
 
-from msgspec.structs import replace
-
 from servedby.conversations.counts import Billed, Parts
 from servedby.conversations.families import Family
 from servedby.conversations.sizes import Size
@@ -12,8 +10,6 @@ _LEAST_ON_UNUSUAL, _MOST_ON_UNUSUAL = 0.4, 5.0
 UNBOUNDED_TOKENS = 1_000_000  # Stands for a part whose tokens the request does not show.
 
 _MOST_UNUSUAL = 0.1  # A text with a larger share of it keeps to no rate.
-
-_CALLS_TO_AVERAGE = 3
 
 # How far two hosts' templates for one model are taken to differ: for a tool's JSON, and for each turn.
 _TEMPLATE_SHARE_OF_TOOLS = 0.3
@@ -36,12 +32,7 @@ def added_to_input(
     return _billed(tokens, size, family, parts, dropped)
 
 
-def whole_input(tokens: int, size: Size, family: Family, opening: int = 0) -> Billed:
-    """``opening`` is the part of the text that is its system prompt."""
-    if size.calls > _CALLS_TO_AVERAGE and size.text and family.most > family.most_on_average:
-        # The many texts of a tool loop average out, but a system prompt is one text.
-        most = family.most_on_average + (family.most - family.most_on_average) * opening / size.text
-        family = replace(family, most=most)
+def whole_input(tokens: int, size: Size, family: Family) -> Billed:
     has_tools = bool(size.tools or size.calls)
     return added_to_input(tokens, size, family, template=family.template, brings_tools=has_tools)
 

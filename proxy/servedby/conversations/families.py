@@ -24,7 +24,6 @@ class Family(Struct, frozen=True):
     # Its tokens for each one that we count, on English and on code.
     least: float = 0.85
     most: float = 1.8
-    most_on_average: float = 1.7  # Over the many texts of a tool loop.
     usual: float = 1.05  # For estimates.
 
     # The most tokens that a host adds to the text,
@@ -97,11 +96,10 @@ _FAMILIES = {
     r"gpt-4(?:o|[.-]?[15](?!\d))": replace(_OPENAI, end=4, may_reason=False),
     "gpt-[34]": replace(_OPENAI, vocabulary=OLDER_VOCABULARY, end=4, may_reason=False),
     # Claude has had a tokenizer that makes more tokens since version 4.7.
-    r"claude\D*(?:3|4(?![.-][7-9](?!\d)))": replace(_CLAUDE, most=1.5, most_on_average=1.4, usual=1.2),
+    r"claude\D*(?:3|4(?![.-][7-9](?!\d)))": replace(_CLAUDE, most=1.5, usual=1.2),
     "claude": _CLAUDE,
     "gemini": Family(
         most=1.45,
-        most_on_average=1.35,
         template=8,
         tool_prompt=50,
         call=20,

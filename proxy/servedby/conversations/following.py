@@ -118,7 +118,7 @@ class _Follower:
 
         if form := self._settings.output_format:  # Some providers put its schema in the prompt.
             size = size._replace(tools=size.tools + self._request.tokenizer.count(as_text(form)).all)
-        whole = bounds.whole_input(tokens, size, self._family, opening.size.text)
+        whole = bounds.whole_input(tokens, size, self._family)
         is_low = whole.is_cut
         is_alike = self._earlier is not None and prefix.settings == self._settings_checksum
 

@@ -2,7 +2,7 @@
 
 Reasoning lengths scatter widely, so recent ones are compared with the usual ones by rank (Mann-Whitney, by
 its normal approximation). Easier tasks take less reasoning too, so a fall counts only while requests and
-answers are about as long as before.
+answers are about as long as before, and the same tools are offered.
 """
 
 import math
@@ -26,7 +26,8 @@ LEAST_REASONING = 100  # A fall from less saves nobody anything.
 FALL_TO_RAISE = 3.0
 FALL_TO_STAND = 2.0
 Z_TO_RAISE = 5.0  # One in three million, since the test is repeated at every request.
-SAME_WORKLOAD = 2.0  # The medians of two lengths are within this factor.
+# The medians of each length are within this factor. An app's tools hardly vary, so others mean another app.
+SAME_WORKLOAD = {"request": 2.0, "answer": 2.0, "tools": 1.2}
 LENGTH_SLACK = 20
 
 # The turns of one conversation are not independent, so the test takes only two in this many.
@@ -40,6 +41,7 @@ class ReasoningSample(Struct, frozen=True, array_like=True):
     reasoning: int
     request: int
     answer: int
+    tools: int = 0
 
 
 class ReasoningGroup(Struct, frozen=True, omit_defaults=True):
@@ -94,7 +96,8 @@ def _describe(labels: Labels) -> str:
 
 def _advance(group: ReasoningGroup, tokens: int, sample: Sample) -> ReasoningGroup:
     request, answer = sample.counts.input, sample.counts.output
-    new = ReasoningSample(tokens, request.text if request else 0, answer.text if answer else 0)
+    tools = request.parts.tools if request and request.parts else 0
+    new = ReasoningSample(tokens, request.text if request else 0, answer.text if answer else 0, tools)
     usual, recent = group.usual, group.recent
     if len(usual) < FEWEST_USUAL:
         usual = (*usual, new)
@@ -123,9 +126,9 @@ def _median(samples: tuple[ReasoningSample, ...]) -> int:
 
 
 def _is_same_workload(usual: tuple[ReasoningSample, ...], recent: tuple[ReasoningSample, ...]) -> bool:
-    for length in ("request", "answer"):
+    for length, factor in SAME_WORKLOAD.items():
         medians = [statistics.median(getattr(each, length) for each in group) for group in (usual, recent)]
-        if max(medians) > SAME_WORKLOAD * min(medians) + LENGTH_SLACK:
+        if max(medians) > factor * min(medians) + LENGTH_SLACK:
             return False
     return True
 
