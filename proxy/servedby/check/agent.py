@@ -321,6 +321,7 @@ class AgentTest:
                 audit.honoured[question.alarm] = question.success
             if is_honoured is not False:
                 return
+            audit.ignored.add(question.alarm)
             audit.add_exchange(labels, sample)
 
     async def _look_for_cap(self) -> None:

@@ -65,6 +65,7 @@ class Audit:
         self.follow_ups: list[ProbeResult] = []
         self.others: list[ProbeResult] = []
         self.honoured: dict[str, str] = {}  # What the side questions have shown to work, by kind of alarm.
+        self.ignored: set[str] = set()  # The kinds whose side question was not honoured.
         self.sets_budget = False  # The loop's own requests limit its reasoning.
 
         self._bank = bank

@@ -25,6 +25,7 @@ from servedby.replies.result import CallOutcome
 from servedby.web.markup import counted
 
 FEWEST_CASES = 4  # Fewer exchanges than this could not have failed a row, and so don't pass it.
+PROOF_ROWS = 3  # On a phone, each takes several lines.
 SLOWEST_TOKENS_A_SECOND = 10  # At this speed, one ordinary file takes an agent several minutes.
 MOST_UNCHECKED_SHARE = 0.1  # A bill does not pass if more of its output is reasoning that we can't check.
 
@@ -129,7 +130,8 @@ class _Rows:
         if self._probes_count_high() and self._is_extra_input():
             return _failure(self._alerts["input_tokens"])
         if found := self._finding("cut_context"):
-            return found
+            unseen = "The model said that it got no image. " * ("cut_context" in self._audit.ignored)
+            return replace(found, reason=unseen + found.reason)
         if Cause.INPUT in self._causes:
             return untested_row("Too much input is billed, which may be padding or a prompt that is added.")
         if suspicion := self._audit.suspicions.get("input_tokens"):
@@ -331,7 +333,7 @@ class _Rows:
 
 def _failure(alert: Alert) -> Row:
     """An alert speaks of sampled requests. That word is dropped, since a check looks at all of them."""
-    proof = alert.proof and replace(alert.proof, rows=alert.proof.rows[-FEWEST_CASES:])
+    proof = alert.proof and replace(alert.proof, rows=alert.proof.rows[-PROOF_ROWS:])
     return Row(Result.FAILED, alert.summary.replace("sampled ", ""), proof)
 
 

@@ -96,11 +96,16 @@ def test_a_trick_fails_its_row_and_no_other(card, model, switches, rows):
 
 
 @pytest.mark.parametrize(
-    ("switches", "row"),
-    [({"drops_images": True}, "hidden_input"), ({"flaws": {"schema_ignored": 1}}, "tool_calls")],
+    ("switches", "row", "words"),
+    [
+        ({"drops_images": True}, "hidden_input", "got no image"),
+        ({"flaws": {"schema_ignored": 1}}, "tool_calls", "JSON schema"),
+    ],
 )
-def test_the_side_questions_work_in_geminis_own_api(card, switches, row):
-    assert card(GEMINI, "-a", "gemini", **switches)["failed"] == {row}
+def test_the_side_questions_work_in_geminis_own_api(card, switches, row, words):
+    found = card(GEMINI, "-a", "gemini", **switches)
+
+    assert found["failed"] == {row} and words in found["checks"][row]["reason"]
 
 
 def test_a_reply_that_does_not_answer_a_side_question_is_no_evidence(card, monkeypatch):
