@@ -122,14 +122,14 @@ class HonestTarget:
         host, cached, thoughts = self._host(), [0] * len(HOSTS), 0
         before, added, in_loop, was_in_loop = 0, Size(), False, False
         for turn in range(1 + int(rng.expovariate(1 / 60 if is_agent else 1 / 4))):
-            host = self._host() if rng.random() < self._switch_share else host
+            last_host, host = host, self._host() if rng.random() < self._switch_share else host
             billed = tokens + thoughts + round(size.tools * self._templates[host])
             if billed > LONGEST_CONVERSATION:
                 return
 
             may_be_lost = not in_loop and (is_agent or self._reasons)
             is_lost = rng.random() < (LOST_AT_USERS_TURN if may_be_lost else self._miss_share)
-            may_be_lost = may_be_lost or not cached[host]
+            may_be_lost = may_be_lost or host != last_host
             read, cached[host] = 0 if is_lost else min(cached[host], billed), billed
             dropped = 0 if in_loop else size.reasoning - added.reasoning
             growth = bounds.added_to_input(billed - before, added, family, dropped=dropped)

@@ -219,11 +219,12 @@ class _Follower:
             ends_in_tool_result or size.calls > 0,
             was_billed_in_full,
             was_cached=bool(usage.cached_tokens or usage.cache_write_tokens),
-            hosts=bytes({*(prefix.hosts if self._is_continued else ()), self._host}),
+            hosts=bytes([self._host]),
             opening=opening,
         )
         if self._is_continued and self._known == len(pieces):  # The same request has come again.
             entry.cached_from, entry.cached_until = prefix.cached_from, prefix.cached_until
+            entry.hosts = bytes({*prefix.hosts, self._host})
             entry.was_cached |= prefix.was_cached
         if seconds := self._cache_seconds(whole=True):
             self._note_cache(entry, seconds, tokens)

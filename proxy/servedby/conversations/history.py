@@ -53,7 +53,7 @@ class Earlier(Struct, gc=False):
     cached_from: float = 0.0  # and for how long.
     cached_until: float = 0.0
     was_cached: bool = False  # A reply to this very request has reported a read or a write.
-    hosts: bytes = b""  # A byte for each host that has served it, since each has its own cache.
+    hosts: bytes = b""  # A byte for each host that has served all of it, since each has its own cache.
     opening: "Earlier | None" = None
 
     raw: bytes = b""  # The two checksums of each piece.

@@ -212,7 +212,7 @@ def _rules(memory: JumpMemory, at: float) -> Iterator[Rule]:
     large = [jump for jump in memory.jumps if jump.is_large and at - jump.at < STALE_SECONDS]
 
     def standing_out(fits: Callable[[Jump], bool], *, strays_allowed: int) -> list[Jump]:
-        strays = sorted((jump.least for jump in memory.jumps if not fits(jump)), reverse=True)
+        strays = sorted((abs(jump.tokens) for jump in memory.jumps if jump.least and not fits(jump)))[::-1]
         floor = ABOVE_STRAYS * strays[strays_allowed] if len(strays) > strays_allowed else 0
         return [jump for jump in large if fits(jump) and abs(jump.tokens) > floor]
 
@@ -256,8 +256,11 @@ def _is_proved(rule: Rule, memory: JumpMemory) -> bool:
     if not rule.by_size:
         return firm >= JUMPS_TO_RAISE
 
-    # Fewer jumps are enough for a size, if their conversations have stayed at the new count.
-    lasting = [jump for jump in rule.jumps if jump.stayed and (jump.is_clear or jump.exceeds_template)]
+    # Fewer jumps are enough for a size, if their conversations have stayed at the new count. But they tell
+    # nothing if a template could explain them, and the router has made others.
+    has_others = sum(jump.least > 0 and jump not in rule.jumps for jump in memory.jumps) > 1
+    telling = (jump for jump in rule.jumps if jump.exceeds_template or (jump.is_clear and not has_others))
+    lasting = [jump for jump in telling if jump.stayed]
     if firm >= JUMPS_TO_RAISE or (firm and len({jump.conversation for jump in lasting}) >= JUMPS_AT_SIZE):
         return True
     return any(_speaks_alone(jump, memory) for jump in lasting)
