@@ -10,6 +10,7 @@ from servedby.audit.jobs.table import JOBS
 from servedby.audit.journal import latest_rounds
 from servedby.audit.status_writer import StatusWriter
 from servedby.bank.bank import BankIndex
+from servedby.errors import UserError
 from servedby.evidence.verify import verify
 from servedby.probes.kinds.token_count import TokenCountProbe
 from servedby.probes.result import HIDDEN_REASONING_TOKENS
@@ -54,6 +55,18 @@ async def test_a_row_in_the_table_is_scheduled_charged_and_journaled(tmp_path, p
         assert rig.app.statuses.view("flagship").spent.long_probes == 1
         await rig.command("evidence", "flagship", "-o", tmp_path / "evidence.zip")
     assert verify(tmp_path / "evidence.zip").replay.last.verdict.identity == "match"
+
+
+async def test_the_failure_of_any_job_is_shown(tmp_path, provider, greeting, monkeypatch):
+    def unreadable(self):
+        raise UserError("cannot read greetings.txt")
+
+    monkeypatch.setattr(GreetingJob, "probes", unreadable)
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+        await rig.settle()
+        page = await rig.get("/targets/flagship")
+
+    assert "The latest greeting was not sent: cannot read greetings.txt" in page
 
 
 async def test_a_pause_holds_for_the_key_that_got_it_and_says_so(tmp_path, provider, monkeypatch):

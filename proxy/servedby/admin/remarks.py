@@ -7,7 +7,8 @@ from servedby.admin.documents import Allowance, Remark
 from servedby.admin.sentences import untested
 from servedby.admin.target_document import GuardDocument
 from servedby.admin.triage import acceptance_in_force
-from servedby.audit.status import FOLLOW_UP, TargetView, Wait, WaitCause
+from servedby.audit.jobs.table import JOBS
+from servedby.audit.status import FOLLOW_UP, ROUND, TargetView, Wait, WaitCause
 from servedby.config.values import Duration
 from servedby.incidents.sentences import spell_news
 from servedby.traffic.results import FailoverResult
@@ -31,17 +32,24 @@ def remarks(view: TargetView, guard: GuardDocument) -> Iterator[Remark]:
     if view.wait:
         yield Remark(_wait(view, view.wait))
 
-    if settings.follow_up and not view.follow_up_gap and (failure := status.job(FOLLOW_UP).failure):
-        outcome = "failed" if status.job(FOLLOW_UP).was_sent else "was not sent"
-        yield Remark(f"The latest follow-up {outcome}: {failure.removeprefix('not sent: ')}", "warn")
-    if settings.context_check and (failure := status.job("context_check").failure):
-        yield Remark(f"The latest context check failed: {failure}", "warn")
+    yield from _failed_jobs(view)
     for kind, fault in status.verdict.recent_faults(view.now).items():
         failure = f"The {words(kind)} check failed {roughly(view.now - fault.at)} ago ({fault.error})."
         text = f"{failure} That is a bug in servedby, and the log has the details. The other checks go on."
         yield Remark(text, "warn", "runbooks#servedbydetectorfailed")
     if view.difference:
         yield Remark(f"This is another replica's verdict: the two differ in their {view.difference}.", "warn")
+
+
+def _failed_jobs(view: TargetView) -> Iterator[Remark]:
+    """Failed rounds have an alert of their own, and so have follow-ups that keep failing."""
+    for job in JOBS:
+        latest = view.status.job(job.name)
+        has_alert = job.name == ROUND or (job.name == FOLLOW_UP and latest.failure and view.follow_up_gap)
+        if latest.failure and not has_alert and job.plan(view.target):
+            name = "follow-up" if job.name == FOLLOW_UP else words(job.name)
+            outcome = "failed" if latest.was_sent else "was not sent"
+            yield Remark(f"The latest {name} {outcome}: {latest.failure.removeprefix('not sent: ')}", "warn")
 
 
 def _wait(view: TargetView, wait: Wait) -> str:
