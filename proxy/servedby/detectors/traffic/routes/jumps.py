@@ -212,7 +212,7 @@ def _rules(memory: JumpMemory, at: float) -> Iterator[Rule]:
     large = [jump for jump in memory.jumps if jump.is_large and at - jump.at < STALE_SECONDS]
 
     def standing_out(fits: Callable[[Jump], bool], *, strays_allowed: int) -> list[Jump]:
-        strays = sorted((abs(jump.tokens) for jump in memory.jumps if jump.least and not fits(jump)))[::-1]
+        strays = sorted(abs(jump.tokens) for jump in memory.jumps if jump.least and not fits(jump))[::-1]
         floor = ABOVE_STRAYS * strays[strays_allowed] if len(strays) > strays_allowed else 0
         return [jump for jump in large if fits(jump) and abs(jump.tokens) > floor]
 
