@@ -18,7 +18,8 @@ from servedby.detectors.table import DETECTORS
 from servedby.detectors.verdict import Verdict
 from tests.alerts.replica import ADMIN, Replica, page, ticket
 from tests.conftest import ROOT
-from tests.support.rig import DAY
+from tests.support.rig import DAY, Rig, hourly
+from tests.support.serving import IMPOSTOR
 from tests.support.waiting import free_port
 from tests.support.webhook import Webhook
 
@@ -39,6 +40,24 @@ async def test_a_ticket_that_grows_into_a_page_is_not_resolved_and_the_page_is_o
 
     await replica.raises()
     assert webhook.titles("resolved") == ["[servedby resolved] flagship: drift"]
+
+
+async def test_a_resolution_says_when_the_other_model_is_still_there(tmp_path, provider, webhook):
+    config = hourly(tmp_path, provider.url, notify=[{"url": webhook.url}])
+    config["targets"].append(config["targets"][0] | {"name": "dropped"})
+    provider.swap(IMPOSTOR)
+    async with Rig(tmp_path, config) as rig:
+        await rig.settle()
+        await rig.call("POST", "/api/v1/targets/flagship/accept", json={"reason": "agreed"})
+        rig.write(config | {"targets": config["targets"][:1]})
+        await rig.app.reload()
+        await rig.settle()
+
+    said = {
+        each["title"].split()[2]: each["message"] for each in webhook.notices if each["type"] == "success"
+    }
+    assert f"accepted the change. At that time {IMPOSTOR} was still answering." in said["flagship:"]
+    assert said["dropped:"].startswith("The target has left the configuration")
 
 
 async def test_a_page_covers_its_tickets_and_their_aftermath(replica, webhook):

@@ -27,7 +27,7 @@ from servedby.alerts.delivery import Delivery, Waiting
 from servedby.alerts.groups import AlertGroup, page_covers, target_groups
 from servedby.alerts.health import Health
 from servedby.alerts.kinds import ProxyKind
-from servedby.alerts.notices import notice_of
+from servedby.alerts.notices import notice_of, why_resolved
 from servedby.alerts.notify import EVERY_NOTIFIER, Notice, identify
 from servedby.audit.clock import Clock
 from servedby.audit.status import TargetView
@@ -128,7 +128,7 @@ class Dispatcher:
             is_abandoned = now - notice.stood_at > ABANDONED_SECONDS
             return deployment in notice.stood_in or (is_in_charge and (has_target or is_abandoned))
 
-        notices = list(_resolve(connection, standing_anywhere, notifiers, may_resolve))
+        notices = list(_resolve(connection, standing_anywhere, notifiers, may_resolve, self._statuses))
         admin_url = self._statuses.config.admin.url
         notices += _announce(connection, to_announce, notifiers, admin_url)
         _claim(connection, to_announce, deployment, now)
@@ -193,6 +193,7 @@ def _resolve(
     standing: set[str],
     notifiers: Notifiers,
     may_resolve: Callable[[str, Notice], bool],
+    statuses: StatusCache,
 ) -> Addressed:
     for key, notice in _announced(connection).items():
         if (key in standing and not notice.is_taken_over) or not may_resolve(key, notice):
@@ -201,7 +202,8 @@ def _resolve(
         if not page_covers(key, standing):
             outbox.forget(connection, key)
             told = _audience(notice, notifiers) if EVERY_NOTIFIER in notice.told else notice.told
-            yield from ((name, notice.resolved()) for name in told)
+            resolution = notice.resolved(why_resolved(key, statuses.view(key.partition(":")[2])))
+            yield from ((name, resolution) for name in told)
         elif not notice.is_taken_over:
             outbox.remember(connection, key, replace(notice, is_taken_over=True))
 

@@ -9,6 +9,7 @@ from servedby.audit.status import Gap, TargetView
 from servedby.config.schema import OnMismatch
 from servedby.detectors.alert import Alert, Severity
 from servedby.detectors.base import Topic
+from servedby.incidents.sentences import spell_news
 from servedby.probes.remedies import remedy
 
 _TRAFFIC_PAGES = {
@@ -47,6 +48,15 @@ def notice_of(group: AlertGroup, admin_url: str, view: TargetView | None = None)
     key = "servedby-" + hashlib.sha256(f"{admin_url} {group.key}".encode()).hexdigest()[:24]
     title, body = f"[servedby {first.severity}] {subject}", "\n".join(filter(None, lines))
     return Notice(title, body, tone, key, first.severity, finding="\n".join([*summaries, link]))
+
+
+def why_resolved(key: str, view: TargetView | None) -> str:
+    """``view`` is that of the target which the group's key names, if it is still configured."""
+    prefix, _, name = key.partition(":")
+    if view is None:
+        return "The target has left the configuration, so it is no longer watched." if name else ""
+    spell = view.status.incidents.spell
+    return f"Incident {spell.incident} {spell_news(spell)}" if spell and prefix == "page" else ""
 
 
 def _advice(alert: Alert, view: TargetView | None) -> str:

@@ -62,11 +62,11 @@ class Notice(msgspec.Struct, frozen=True):
     def is_for(self, notifier: Notifier) -> bool:
         return self.severity is Severity.PAGE or notifier.min_severity == "ticket"
 
-    def resolved(self) -> Self:
+    def resolved(self, why: str = "") -> Self:
+        """What was found may still be true, as after an acceptance. So only the alert has ended."""
         title = f"[servedby resolved] {self.title.partition('] ')[2]}"
-        return replace(
-            self, title=title, body=f"No longer the case:\n{self.finding or self.body}", tone=Tone.RESOLVED
-        )
+        body = f"{why} This alert no longer stands:\n{self.finding or self.body}".lstrip()
+        return replace(self, title=title, body=body, tone=Tone.RESOLVED)
 
 
 def identify(notifier: Notifier) -> str:
