@@ -158,6 +158,23 @@ async def test_the_lower_figure_of_a_mix_follows_its_share(tmp_path, provider):
     assert incident["requests"]["least"] > provider.wrongly_served()["requests"] / 10
 
 
+async def test_a_swap_for_another_targets_key_claims_none_of_the_apps_traffic(
+    tmp_path, provider, monkeypatch
+):
+    monkeypatch.setenv("OTHER_KEY", "sk-other-key")
+    config = hourly(tmp_path, provider.url, target={"price": PRICE})
+    config["targets"].append(config["targets"][0] | {"name": "other", "api_key_env": "OTHER_KEY"})
+    async with Rig(tmp_path, config) as rig:
+        await rig.settle()
+        provider.swap(IMPOSTOR)
+        for _ in range(2):
+            await rig.next_round("other")
+            await apps(rig, 6)
+        incident = await only_incident(rig, "other")
+
+    assert incident["requests"] == {"least": 0, "most": 12}
+
+
 async def test_a_locked_database_does_not_move_an_answers_date(tmp_path, provider, monkeypatch):
     monkeypatch.setattr("servedby.store.sqlite.LOCK_WAIT_SECONDS", 0.1)  # So that the write fails at first.
     async with priced(tmp_path, provider) as rig:

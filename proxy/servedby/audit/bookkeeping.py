@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from servedby.audit.journal import Acceptance, Entry, Restart, TrafficWindow, decode_entry, probes_of
+from servedby.audit.settings import TargetSettings
 from servedby.audit.status import StoredStatus, TargetView, decode_status
 from servedby.config.schema import Target
 from servedby.config.values import Duration
@@ -25,14 +26,22 @@ from servedby.totals import Totals
 
 
 def note_entry(
-    connection: Connection, target: Target, status: StoredStatus, entry: Entry, step: Step, now: float
+    connection: Connection,
+    settings: TargetSettings,
+    status: StoredStatus,
+    entry: Entry,
+    step: Step,
+    now: float,
 ) -> Tracker:
     """``status`` already holds the entry's verdict."""
+    target = settings.target
     spans.note_verdict(connection, target.name, entry.position, _span(target, status, now))
     for kind, totals in _charges(entry, step):
         charges.add(connection, target, entry.at, kind, totals)
 
-    after = advance(status.incidents, input_of(entry, now), step, target)
+    after = advance(
+        status.incidents, input_of(entry, now), step, target, has_own_route=settings.has_own_route
+    )
     if after.spell and after.spell != status.incidents.spell:
         save_spell(connection, target.name, after.spell)
     return after

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 import msgspec
@@ -35,6 +36,8 @@ class TargetSettings(msgspec.Struct, frozen=True):
     is_asked_like_reference: bool
     key: tuple[str, SecretSource]  # The upstream, and where the probes' key is kept.
     currency: str | None = None
+    # Traffic is counted by upstream and model. Its probes may take a route that only some of that takes.
+    has_own_route: bool = False
 
     def policy(self, expect: str | None, effort: str | None = None) -> Policy:
         """``effort`` is the one that probes ask for, if the target sets none."""
@@ -59,6 +62,11 @@ class TargetSettings(msgspec.Struct, frozen=True):
 
 
 def settings_of(config: Config) -> dict[str, TargetSettings]:
+    routes = defaultdict(set)
+    for each in config.targets:
+        route = each.api, config.probe_key(each), "provider" in each.body
+        routes[each.upstream, each.model].add(route)
+
     settings = {}
     for target in config.targets:
         url = config.upstreams[target.upstream].url
@@ -67,7 +75,10 @@ def settings_of(config: Config) -> dict[str, TargetSettings]:
         reference = config.target(target.reference or "")
         is_alike = reference is not None and _asking(reference) == _asking(target)
         rate, key = false_alarm_rate(config, target), (target.upstream, config.probe_key(target))
-        settings[target.name] = TargetSettings(target, subject, digest, rate, is_alike, key, config.currency)
+        has_own_route = "provider" in target.body or len(routes[target.upstream, target.model]) > 1
+        settings[target.name] = TargetSettings(
+            target, subject, digest, rate, is_alike, key, config.currency, has_own_route
+        )
     return settings
 
 

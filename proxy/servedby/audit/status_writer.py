@@ -97,7 +97,7 @@ class LockedTarget:
             journal.add_event(self.connection, name, entry.position, event.at, event)
 
         self.update(entries=entry.position + 1, verdict=entry.verdict, methods=entry.methods)
-        self.update(incidents=note_entry(self.connection, self.target, self.status, entry, step, self.now))
+        self.update(incidents=note_entry(self.connection, self.settings, self.status, entry, step, self.now))
         self.update(analysis=entry.analysis or self.status.analysis)
         if isinstance(cause, Acceptance) and not _SHOWN_AS_ACCEPTED.isdisjoint(cause.kinds):
             self.update(acceptance=AcceptedChange(cause.reason, at))

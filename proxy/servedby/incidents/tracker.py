@@ -75,7 +75,9 @@ class Tracker(Struct, frozen=True, omit_defaults=True):
         return {at for each in times for at in each if at}
 
 
-def advance(tracker: Tracker, seen: Input, step: Step, target: Target) -> Tracker:
+def advance(
+    tracker: Tracker, seen: Input, step: Step, target: Target, *, has_own_route: bool = False
+) -> Tracker:
     at, verdict = seen.at, step.state.verdict
     if seen.is_restart:
         ended = end(tracker, at, Ending.RECONFIGURED).spell
@@ -116,7 +118,7 @@ def advance(tracker: Tracker, seen: Input, step: Step, target: Target) -> Tracke
         spell = replace(spell, severity=Severity.PAGE)
 
     spell = replace(spell, bases=tuple(dict.fromkeys([*spell.bases, *standing])))
-    tracker = replace(tracker, spell=_dated(spell, tracker, target))
+    tracker = replace(tracker, spell=_dated(spell, tracker, has_own_route))
     return (
         tracker if alerts else end(tracker, at, Ending.ACCEPTED if seen.is_acceptance else Ending.RECOVERED)
     )
@@ -234,7 +236,7 @@ def _open(tracker: Tracker, standing: list[str], at: float, verdict: Verdict, ta
     )
 
 
-def _dated(spell: Spell, tracker: Tracker, target: Target) -> Spell:
+def _dated(spell: Spell, tracker: Tracker, has_own_route: bool) -> Spell:
     trails = [each for each in tracker.trails.values() if each.basis in spell.bases and each.first_bad_at]
     first_bad_at = min(each.first_bad_at or 0 for each in trails)
 
@@ -248,9 +250,9 @@ def _dated(spell: Spell, tracker: Tracker, target: Target) -> Spell:
     recoveries = [each.first_good_at or 0 for each in trails]
 
     # Follow-ups go where the doubt is, so they are no fair sample. Drift alone can't tell a mix from a swap.
-    # The traffic of a target that is pinned to one host is counted together with that of the other hosts.
+    # The traffic of a target with its own host, key or API is counted together with that of the others.
     unfair = (FOLLOW_UPS,) if spell.served else (FOLLOW_UPS, DRIFT)
-    fair = [each for each in trails if each.basis not in unfair and "provider" not in target.body]
+    fair = [each for each in trails if each.basis not in unfair and not has_own_route]
     return replace(
         spell,
         tested=max(fair, key=lambda each: each.bad).tested if fair else None,
