@@ -22,6 +22,7 @@ from servedby.dialects.base import Api
 from servedby.probes.kinds.follow_up import LEAD_IN
 from servedby.simulator.agent import Agent
 from servedby.simulator.provider import Provider
+from servedby.traffic.sampling.recent import HELD_SECONDS
 from tests.support.rig import DAY, HOUR, Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL
 
@@ -50,8 +51,17 @@ class Office:
     def alerts(self) -> dict[str, str]:
         return {each.kind: each.severity.value for each in self.view.status.verdict.alerts}
 
-    async def wait(self, seconds: float) -> None:
+    def _skip(self, seconds: float) -> None:
+        """Held requests age by the real clock, so they are dropped here when they would be too old."""
         self.rig.clock.passed += seconds
+        if seconds >= HELD_SECONDS:
+            for target in self.rig.app.statuses.settings:
+                recent = self.rig.app.plane.recent_requests
+                while held := recent.held(target):
+                    recent.drop(target, held.popitem()[1])
+
+    async def wait(self, seconds: float) -> None:
+        self._skip(seconds)
         await self.rig.settle()
         self.follow_ups += [each for each in self.provider.received if LEAD_IN.strip() in str(each.body)]
         self.provider.received.clear()
@@ -61,7 +71,7 @@ class Office:
         exchange = await agent.step(self._http, f"{self.rig.url}/v1")
         await self.wait(0)
         self.states.append(self.view.status.verdict.traffic)
-        self.rig.clock.passed += pause
+        self._skip(pause)
         return exchange.status
 
     async def until_alert(self, agents: Iterable[Agent], severity: str = "page") -> bool:

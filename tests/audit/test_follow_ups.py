@@ -6,7 +6,6 @@ import json
 import pytest
 
 from benchmarks.agent_figures import APP_KEY, SWAPS, agent, office, team
-from servedby.audit.jobs.follow_up import GATHER_SECONDS
 from servedby.dialects.base import Api
 from servedby.evidence.verify import verify
 from tests.support.rig import DAY, HOUR, Rig, hourly
@@ -131,11 +130,11 @@ async def test_a_target_whose_requests_cannot_be_followed_up_says_why_and_starve
         assert "None of the apps' requests can be followed up" in work.view.follow_up_gap.summary
 
 
-async def test_a_challenge_that_is_ignored_moves_to_another_place(tmp_path, provider):
+async def test_a_challenge_that_is_ignored_moves_to_another_place_at_once(tmp_path, provider):
     provider.switch(ignores_challenge_in=["tool_result"])
     async with office(tmp_path, provider) as work:
         for each in turns(agent(Api.MESSAGES, effort=None), 6):
-            await work.step(each, pause=120)
+            await work.step(each, pause=0)
     assert work.states[-1] == "verified"
 
 
@@ -185,20 +184,6 @@ async def test_a_flood_of_one_kind_pushes_no_other_out_of_memory(tmp_path, provi
     assert sorted(kind.has_tools for kind in held) == [False, True]
 
 
-async def test_requests_of_a_tested_kind_are_held_only_just_before_a_follow_up(tmp_path, provider):
-    async with office(tmp_path, provider) as work:
-
-        async def holds():
-            await chat(work)
-            return bool(work.rig.app.plane.recent_requests.held("flagship"))
-
-        for _ in range(4):
-            await chat(work)
-        assert not await holds()
-        await work.wait(work.view.due_at("follow_up", 6 * HOUR) - work.view.now - GATHER_SECONDS / 2)
-        assert await holds()
-
-
 async def test_streams_without_counts_are_not_verified_and_the_reason_is_given(tmp_path, provider):
     async with office(tmp_path, provider) as work:
         for _ in range(3):
@@ -233,7 +218,7 @@ async def test_cached_input_counts_a_tenth_and_what_does_not_fit_is_not_sent(tmp
         assert work.follow_ups == [] and "tokens_per_day" in work.view.status.job("follow_up").failure
 
         await work.step(worker)
-        await work.wait(120)
+        await work.wait(90)
         assert len(work.follow_ups) == 1 and 8000 < work.view.spent.total.tokens - before < 25_000
 
 
@@ -271,14 +256,3 @@ async def test_long_conversations_with_no_cache_leave_room_for_the_schedule(tmp_
         await work.wait(7 * HOUR)
         await work.step(worker)
         assert len(work.follow_ups) == sent + 1
-
-
-async def test_the_longer_of_two_recent_requests_of_a_kind_is_the_one_held(tmp_path, provider):
-    async with office(tmp_path, provider) as work:
-        provider.fault("overloaded")  # No follow-up goes while probes fail.
-        await work.wait(2 * HOUR)
-        for words in (10_000, 25_000, 12_000):
-            await chat(work, "word " * words)
-        [held] = work.rig.app.plane.recent_requests.held("flagship").values()
-
-    assert held.body.count(b"word") == 25_000

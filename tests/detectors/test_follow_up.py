@@ -28,7 +28,11 @@ SUB_AGENT = RequestKind(has_tools=True, ends_in_tool_result=True, is_sub_agent=T
 
 
 def target(model=PRO, **settings):
-    return traffic(Timeline(model, follow_up_interval=6 * HOUR, **settings).serve(model, 3), {CHAT: 1})
+    return Timeline(model, follow_up_interval=6 * HOUR, **settings).serve(model, 3)
+
+
+def chats():
+    return traffic(target(), {CHAT: 50_000})
 
 
 def traffic(timeline, tokens, bar=""):
@@ -42,11 +46,9 @@ def requests(timeline, kind, *lengths):
     return timeline.see(Window.of(len(lengths), samples, [KindInput(kind, "", len(lengths), sum(lengths))]))
 
 
-def follow(
-    timeline, model, times=1, kind=CHAT, *, tokens=5000, off_by=0, cached=5000, ids="a-", is_control=False
-):
+def follow(timeline, model, times=1, kind=CHAT, *, tokens=5000, off_by=0, cached=5000, ids="a-", **facts):
     for _ in range(times):
-        usage = Usage(RAW) if is_control else Usage(tokens, cached_tokens=4000)
+        usage = Usage(RAW) if facts.get("is_control") else Usage(tokens, cached_tokens=4000)
         counted = (
             Usage() if off_by is None else Usage(usage.input_tokens + RAW + 12 + off_by, cached_tokens=cached)
         )
@@ -55,7 +57,7 @@ def follow(
             ReplyFacts(counted, Shape(Api.CHAT, False, ids)),
         )
         numbers = EVERY_MODEL[model].answer(310, timeline.rng) if model else ()
-        timeline.see(FollowUp(numbers, reply, original, RAW, kind, is_control=is_control))
+        timeline.see(FollowUp(numbers, reply, original, RAW, kind, **facts))
     return timeline
 
 
@@ -64,7 +66,7 @@ def wanted(timeline):
 
 
 def test_two_that_fit_verify_the_traffic_for_a_while():
-    timeline = follow(target(), PRO)
+    timeline = follow(chats(), PRO)
     assert (timeline.verdict.traffic, wanted(timeline)) == ("consistent", (CHAT,))
     assert follow(timeline, PRO).verdict.traffic == "verified"
 
@@ -156,6 +158,29 @@ def test_a_small_new_kind_holds_the_verdict_back_for_an_interval_at_most():
     assert timeline.serve(PRO, 7).verdict.traffic == "verified"
 
 
+def test_a_new_kind_holds_the_verdict_back_however_small_and_before_any_window_has_counted_it():
+    timeline = follow(traffic(target(), {LOOP: 1_000_000}), PRO, 2, LOOP, waiting=((SUB_AGENT, 2000),))
+    assert (timeline.verdict.traffic, wanted(timeline)) == ("consistent", (SUB_AGENT,))
+
+    assert traffic(timeline, {SUB_AGENT: 2000}).verdict.traffic == "consistent"
+    assert follow(timeline, PRO, 1, SUB_AGENT).verdict.traffic == "verified"
+
+
+def test_a_new_kind_starts_from_the_place_that_worked_for_requests_with_the_same_ending():
+    timeline = follow(follow(target(), None, 1, LOOP), PRO, 1, LOOP)
+
+    checked = traffic(timeline, {LOOP: 9000, LONG_LOOP: 9000, TASK: 9000}).verdict.checked
+    assert dict(checked.rotations) == {LOOP: 1, LONG_LOOP: 1}
+
+
+def test_a_ticket_asks_for_no_retries_of_the_kinds_that_bear_it_out():
+    timeline = follow(traffic(target(), {LOOP: 9000, TASK: 9000}), PRO, is_control=True)
+    follow(follow(follow(timeline, PRO, 4, LOOP, off_by=300), PRO, 1, TASK, off_by=300), PRO, 1, off_by=300)
+
+    assert (timeline.alerts, wanted(timeline)) == ({"follow_up": "ticket"}, ())
+    assert "They were of 3 kinds" in timeline.verdict.alerts[0].summary
+
+
 def test_a_kind_that_another_detector_doubts_is_tested_again_at_once():
     timeline = follow(follow(traffic(target(), {LOOP: 9000, TASK: 1}), PRO, 2, LOOP), PRO, 1, TASK)
     verdict = replace(timeline.verdict, doubts={"another": (str(TASK),)})
@@ -176,14 +201,14 @@ def test_refusing_the_follow_ups_of_one_kind_ends_its_test_and_is_trouble():
 
 
 def test_fingerprints_verify_nothing_until_there_is_a_recount():
-    timeline = follow(target(), PRO, 3, off_by=None)
+    timeline = follow(chats(), PRO, 3, off_by=None)
     assert (timeline.verdict.traffic, timeline.verdict.checked.share) == ("consistent", 0)
 
     assert follow(timeline, PRO, 2).verdict.traffic == "verified"
 
 
 def test_one_foreign_answer_asks_for_more_of_its_kind_and_raises_nothing():
-    timeline = follow(follow(target(), PRO, 2), BASALT)
+    timeline = follow(follow(chats(), PRO, 2), BASALT)
     assert (timeline.alerts, timeline.verdict.traffic, wanted(timeline)) == ({}, "unchecked", (CHAT,))
 
     follow(timeline, PRO, 12)
@@ -252,7 +277,7 @@ def test_recounts_that_are_off_both_ways_show_a_router(offsets, alerts):
 
 
 def test_a_control_explains_an_upstreams_own_prompt():
-    timeline = follow(follow(target(), PRO, off_by=-150), PRO, off_by=-150, is_control=True)
+    timeline = follow(follow(chats(), PRO, off_by=-150), PRO, off_by=-150, is_control=True)
 
     assert (follow(timeline, PRO, 8, off_by=-150).alerts, timeline.verdict.traffic) == ({}, "verified")
 

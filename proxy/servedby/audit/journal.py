@@ -120,6 +120,7 @@ class FollowUpSent(_Cause, frozen=True, kw_only=True, tag="follow_up"):
     place: str = ""  # Of the challenge.
     adds_turn: bool = True
     is_control: bool
+    waiting: tuple[tuple[RequestKind, int], ...] = ()  # The kind and input of each request that is held.
 
     def step(self, state: MonitorState, context: Context) -> Step:
         [probe] = self.probes
@@ -133,6 +134,7 @@ class FollowUpSent(_Cause, frozen=True, kw_only=True, tag="follow_up"):
             self.adds_turn,
             self.is_control,
             probe.request_id,
+            self.waiting,
         )
         return monitor.observe(
             state, seen, context, _replies(self.probes, are_follow_ups=not self.is_control)

@@ -12,7 +12,7 @@ import msgspec
 import structlog
 
 from servedby.audit.jobs.base import HeldRequests, Job, Tools
-from servedby.audit.jobs.follow_up import Trials, kinds_not_to_hold
+from servedby.audit.jobs.follow_up import Trials
 from servedby.audit.jobs.table import JOBS
 from servedby.audit.runner import Runner
 from servedby.audit.schedule import NextRun, Trigger
@@ -162,7 +162,7 @@ class Scheduler:
         await self._statuses.refresh()
         await self._probe_failing_traffic()
         views = self._statuses.views()
-        self._tools.requests.hold_for(kinds_not_to_hold(views, self._statuses))
+        self._tools.requests.hold_for(view.target.name for view in views if view.target.follow_up)
         self._start_catch_ups(views)
 
         by_upstream = defaultdict(list)

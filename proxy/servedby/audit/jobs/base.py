@@ -5,7 +5,7 @@ A job that goes at an interval needs only a ``name``, a ``plan`` and its ``probe
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
 from msgspec.structs import replace
@@ -44,11 +44,11 @@ class Pay(Protocol):
 class HeldRequests(Protocol):
     """The apps' latest requests, which the data plane holds."""
 
-    def hold_for(self, skipped: Mapping[str, Container[RequestKind]]) -> None: ...
+    def hold_for(self, targets: Iterable[str]) -> None: ...
 
     def held(self, target: str) -> dict[RequestKind, AppRequest]: ...
 
-    def drop(self, target: str, kind: RequestKind) -> None: ...
+    def drop(self, target: str, request: AppRequest) -> None: ...
 
 
 class Tools(NamedTuple):

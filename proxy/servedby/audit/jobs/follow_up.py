@@ -4,7 +4,7 @@ The detector's part of the verdict says which kinds of request are wanted, and h
 """
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -14,7 +14,6 @@ from servedby.audit.journal import FollowUpSent, Round, latest_rounds
 from servedby.audit.schedule import JITTER, NextRun, Trigger
 from servedby.audit.settings import TargetSettings
 from servedby.audit.status import FOLLOW_UP, TargetView
-from servedby.audit.status_cache import StatusCache
 from servedby.audit.status_writer import LockedTarget
 from servedby.backoff import backoff
 from servedby.config.schema import Target
@@ -29,7 +28,6 @@ from servedby.probes.kinds.follow_up import ControlProbe, FollowUpProbe
 from servedby.probes.result import BYTES_PER_INPUT_TOKEN, ProbeResult
 from servedby.probes.sender import Sender
 
-GATHER_SECONDS = 60.0  # Requests are held from this long before a follow-up is due, to choose among.
 AGENT_TOKENS = 150_000  # Most of an agent's requests are about this long, so the forecast assumes it.
 
 # A scorer repeats its mistakes on one wording, so follow-ups draw on this many probes' challenges.
@@ -89,7 +87,7 @@ class FollowUpJob(Job):
         for kind in choices[first:] + choices[:first]:
             if pay(1, _input_tokens(self._held[kind]), self._cached_tokens(self._held[kind])):
                 self._kind = kind
-                self._tools.requests.drop(self.target.name, kind)
+                self._tools.requests.drop(self.target.name, self._held[kind])
                 return
 
     def probes(self) -> list[FollowUpProbe | ControlProbe]:
@@ -117,7 +115,7 @@ class FollowUpJob(Job):
 
     def entry(self, results: tuple[ProbeResult, ...], policy: Policy) -> FollowUpSent:
         probe, usage = self._probe, self._raw.usage
-        is_control = isinstance(probe, ControlProbe)
+        is_control, held = isinstance(probe, ControlProbe), self._tools.requests.held(self.target.name)
         return FollowUpSent(
             policy=policy,
             probes=results,
@@ -129,7 +127,16 @@ class FollowUpJob(Job):
             place=probe.place.value,
             adds_turn=probe.place.adds_turn,
             is_control=is_control,
+            waiting=tuple((kind, _input_tokens(each)) for kind, each in held.items()),
         )
+
+    def ended(
+        self, state: LockedTarget, turn: NextRun, results: Sequence[ProbeResult], failure: str | None
+    ) -> None:
+        """A reply with no list is no reason to back off. The detector asks for a few tries elsewhere."""
+        super().ended(state, turn, results, failure)
+        if any(each.shape for each in results):
+            state.update_job(self.name, replace(state.status.job(self.name), due_at=None))
 
     def _choices(self, view: TargetView) -> list[RequestKind]:
         """The held kinds that may go when the next follow-up is due, the best first."""
@@ -150,10 +157,10 @@ class FollowUpJob(Job):
         return wanted or unheard + [kind for kind in checked.next_up if kind in held]
 
     def _leaves_room(self, view: TargetView, original: AppRequest) -> bool:
-        """Whether the budget has room for this follow-up, and then still for a doubt or for the schedule."""
+        """Whether the budget has room for this follow-up, and then still for a doubt's probes."""
         size, cached = view.status.probe_size, self._cached_tokens(original)
         cost = probe_cost(self.target, _input_tokens(original), size.output_tokens, cached)
-        spent = view.spent.extra + cost + replace(cost, probes=KEPT_FOR_A_DOUBT)
+        spent = view.spent.extra + replace(cost, probes=1 + KEPT_FOR_A_DOUBT)
         return cap_without_room(self.target.budget, scheduled_per_day(self.target, size), spent) is None
 
     def _cached_tokens(self, original: AppRequest) -> int:
@@ -205,25 +212,6 @@ class Trials:
         return not FollowUpJob(statuses.settings[name], plan, self._tools).has_request(view)
 
 
-def kinds_not_to_hold(
-    views: Iterable[TargetView], statuses: StatusCache
-) -> dict[str, Container[RequestKind]]:
-    """For each target that has follow-ups.
-
-    A request of a new kind, or one that outgrows its kind's test, is wanted at once. So only the smallest
-    size is ever left out.
-    """
-    skipped: dict[str, Container[RequestKind]] = {}
-    for view in views:
-        if plan := FollowUpJob.plan(view.target):
-            name, checked = view.target.name, _checked(view)
-            is_near = view.due_at(FOLLOW_UP, plan.interval) < view.now + GATHER_SECONDS
-            needs_any = is_near or checked.is_exclusive or statuses.is_running(name, FOLLOW_UP)
-            tested = {kind for kind in checked.next_up if not kind.size}
-            skipped[name] = () if needs_any else tested - set(checked.wanted)
-    return skipped
-
-
 def _checked(view: TargetView) -> Checked:
     return view.status.verdict.checked or Checked()
 
@@ -235,7 +223,7 @@ def _due_at(view: TargetView, plan: Plan) -> float:
         _checked(view),
         view.due_at(FOLLOW_UP, plan.interval),
     )
-    if status.failures or not (checked.wanted or checked.control is not None):
+    if status.due_at or not (checked.wanted or checked.control is not None):
         return due_at
     return min(due_at, max(view.now, status.paused_until))
 

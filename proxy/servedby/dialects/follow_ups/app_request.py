@@ -15,7 +15,7 @@ class ReplyFacts(msgspec.Struct, frozen=True):
     model: str | None = None
 
 
-class AppRequest(msgspec.Struct, frozen=True):
+class AppRequest(msgspec.Struct, frozen=True, eq=False):
     api: Api
     path: str  # With its query, as the upstream got it.
     headers: tuple[tuple[str, str], ...]

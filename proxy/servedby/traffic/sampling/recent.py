@@ -1,7 +1,7 @@
-"""A recent request of each kind that succeeded. It is held briefly, and only if a follow-up may need it."""
+"""A few recent requests of each kind that succeeded, held briefly for the targets that have follow-ups."""
 
 import time
-from collections.abc import Container, Mapping
+from collections.abc import Iterable
 
 from servedby.conversations.kind import RequestKind
 from servedby.dialects.follow_ups.app_request import AppRequest, ReplyFacts
@@ -10,70 +10,63 @@ from servedby.traffic.heads import RequestHead
 from servedby.traffic.memory import Memory
 
 HELD_SECONDS = 120.0  # Well inside the five minutes of the shortest prompt cache.
+HELD_OF_A_KIND = 4  # A sub-agent may be gone before its first follow-up is back. So many can prove a swap.
 MOST_HELD_BYTES = 16 * MIB  # For all targets. The rest of the memory for copies is needed for measuring.
 
 
 class RecentRequests:
-    """A request replaces only the earlier one of its own kind, so a flood of one kind pushes out no other.
+    """A request replaces only one of its own kind, so a flood of one kind pushes out no other.
 
-    It belongs to the event loop's thread, apart from ``drop``.
+    It belongs to the event loop's thread, apart from ``held`` and ``drop``.
     """
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._skipped: Mapping[str, Container[RequestKind]] = {}
-        self._held: dict[str, dict[RequestKind, AppRequest]] = {}
+        self._held: dict[str, dict[AppRequest, RequestKind]] = {}
 
-    def hold_for(self, skipped: Mapping[str, Container[RequestKind]]) -> None:
-        """From now on, hold requests for these targets alone, and not the kinds that are named for each."""
+    def hold_for(self, targets: Iterable[str]) -> None:
+        """From now on, hold requests for these targets alone. This also drops those that are too old."""
         oldest = time.monotonic() - HELD_SECONDS
-        self._skipped, self._held = skipped, {target: self._held.get(target, {}) for target in skipped}
-        for target in skipped:
-            for kind, request in self.held(target).items():
-                if kind in skipped[target] or request.ended_at < oldest:
-                    self.drop(target, kind)
+        self._held = {target: self._held.get(target, {}) for target in targets}
+        for target in self._held:
+            for request, _ in self._ranked(target):
+                if request.ended_at < oldest:
+                    self.drop(target, request)
 
     def held(self, target: str) -> dict[RequestKind, AppRequest]:
-        return self._held.get(target, {}).copy()
+        """The best of each kind."""
+        return {kind: request for request, kind in self._ranked(target)}
 
-    def drop(self, target: str, kind: RequestKind) -> None:
-        self._held.get(target, {}).pop(kind, None)
-
-    def wants(self, target: str) -> bool:
-        return target in self._held
+    def drop(self, target: str, request: AppRequest) -> None:
+        self._held.get(target, {}).pop(request, None)
 
     def add(self, target: str, kind: RequestKind, head: RequestHead, body: bytes, reply: ReplyFacts) -> None:
-        if not (body and self.wants(target)) or kind in self._skipped[target]:
+        if not (body and target in self._held and (hold := self._memory.hold()).resize(len(body))):
             return
 
-        if _is_better(self._held[target].get(kind), kind, body):
-            return
-
-        self.drop(target, kind)
-        if (hold := self._memory.hold()).resize(len(body)):
-            headers = tuple(head.headers.items())
-            self._held[target][kind] = AppRequest(
-                kind.api, head.target, headers, body, reply, time.monotonic(), hold
-            )
+        headers = tuple(head.headers.items())
+        self._held[target][
+            AppRequest(kind.api, head.target, headers, body, reply, time.monotonic(), hold)
+        ] = kind
+        for request in [each for each, its_kind in self._ranked(target) if its_kind == kind][
+            :-HELD_OF_A_KIND
+        ]:
+            self.drop(target, request)
         if self._memory.used > MOST_HELD_BYTES:
             self._make_room()
 
+    def _ranked(self, target: str) -> list[tuple[AppRequest, RequestKind]]:
+        """The best come last: fresh, and then long, since a follow-up speaks for shorter requests too."""
+        fresh_from = time.monotonic() - HELD_SECONDS / 2
+        held = self._held.get(target, {}).copy()
+        return sorted(held.items(), key=lambda each: (each[0].ended_at > fresh_from, len(each[0].body)))
+
     def _make_room(self) -> None:
-        """The largest requests go first, so that they can't keep the small kinds out."""
-        held = [
-            (len(each.body), target, kind)
-            for target in self._held
-            for kind, each in self.held(target).items()
-        ]
-        excess = sum(size for size, _, _ in held) - MOST_HELD_BYTES
-        for size, target, kind in sorted(held, reverse=True):
+        """Spare requests go first. Then the largest do, so that they can't keep the small kinds out."""
+        best = {each for target in self._held for each in self.held(target).values()}
+        held = {each: target for target in self._held for each, _ in self._ranked(target)}
+        excess = sum(len(each.body) for each in held) - MOST_HELD_BYTES
+        for request in sorted(held, key=lambda each: (each in best, -len(each.body))):
             if excess > 0:
-                self.drop(target, kind)
-            excess -= size
-
-
-def _is_better(held: AppRequest | None, kind: RequestKind, body: bytes) -> bool:
-    """A follow-up speaks for shorter requests too, so a longer one is kept for half of its time."""
-    if held is None or not kind.size:
-        return False
-    return len(held.body) > len(body) and time.monotonic() - held.ended_at < HELD_SECONDS / 2
+                self.drop(held[request], request)
+            excess -= len(request.body)

@@ -1,5 +1,6 @@
 """The alarm that a run of follow-ups raises, in words and with its proof."""
 
+from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -16,6 +17,7 @@ OTHER_TOKENIZER = "another tokenizer"  # Stands for the model that apps get, whe
 TICKET_SCORE = 0.5
 FEWEST_FOR_TICKET = 6
 
+KINDS_NAMED = 2
 PROOF_ROWS = 12
 _COLUMNS = (
     "Time (UTC)",
@@ -67,7 +69,11 @@ def _other_tokenizer(checks: Sequence[Check], *, has_second_sign: bool) -> str:
 
 
 def _which(checks: Sequence[Check]) -> str:
-    kinds = dict.fromkeys(str(each.kind) for each in reversed(checks) if not each.is_clean)
+    kinds = [
+        str(kind) for kind, _ in Counter(each.kind for each in checks if not each.is_clean).most_common()
+    ]
+    if len(kinds) > KINDS_NAMED:
+        return f" They were of {len(kinds)} kinds, such as {kinds[0]}."
     return f" They were of {', and of '.join(kinds)}." if kinds else ""
 
 

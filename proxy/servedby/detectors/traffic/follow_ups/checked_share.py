@@ -27,7 +27,7 @@ VERIFIED_SHARE = 0.8
 
 FRESH_INTERVALS = 3  # All tests end this long after the last one that passed.
 
-SMALLEST_SHARE = 0.005  # A kind with less of the input is left to the schedule.
+SMALLEST_SHARE = 0.005  # A kind with less of the input is seldom tested again.
 UNTESTED_SHARE = 0.05  # Follow-ups go ahead of the schedule until no more than this is waiting for one.
 DOUBTED_SHARE = 0.5  # A kind that another detector doubts is chosen as often as one with this share.
 LEAST_ATTENTION = 0.15  # A small kind is chosen as often as one with this share.
@@ -114,11 +114,12 @@ class Coverage:
         """Why the traffic may not be called verified yet, whatever its share.
 
         The share alone would let a relay swap a small kind, such as sub-agents. So a kind that is unlike all
-        the tested ones holds the verdict back, for as long as its first follow-up may take. So do the results
-        that the first few requests with tools are likely to bring.
+        the tested ones holds the verdict back, for an interval at most, while it has requests to try. So do
+        the results that the first few requests with tools are likely to bring.
         """
-        if new := next((each for each in self._waiting if self._is_new(each) and self._is_young(each)), None):
-            return f"{new.name} are new, and no follow-up of them has passed yet"
+        for each in self._waiting:
+            if self._is_new(each) and self._is_young(each) and each.tries < max(each.requests, 1):
+                return f"{each.name} are new, and no follow-up of them has passed yet"
         if not any(each.kind.ends_in_tool_result for each in self._parts) and any(
             each.kind.has_tools and each.requests < FEW_REQUESTS and self._is_young(each)
             for each in self._parts
@@ -151,10 +152,10 @@ class Coverage:
         )
 
     def _split(self, kinds: Kinds) -> Iterator[_Part]:
-        tests = {each.kind: self._standing(each) for each in kinds.tests}
+        tests = {kind: self._standing(kinds.test_of(kind)) for kind in {each.kind for each in kinds.inputs}}
         groups = defaultdict[tuple[RequestKind, str, bool], list[Input]](list)
         for each in kinds.inputs:
-            reach = 0 if each.bar else tests.setdefault(each.kind, Test(each.kind)).reach
+            reach = 0 if each.bar else tests[each.kind].reach
             groups[each.kind, each.bar, 0 < reach < each.longest].append(each)
 
         total = sum(each.tokens for each in kinds.inputs) or 1.0
@@ -215,9 +216,7 @@ class Coverage:
         return part.test.passes < MAIN_TESTS and part.share > MAIN_SHARE
 
     def _is_new(self, part: _Part) -> bool:
-        """Whether it matters, and has an API, a size, a length or another trait that no test has met."""
-        if self._weight(part) < SMALLEST_SHARE:
-            return False
+        """Whether it has an API, a size, a length or another trait that no test has met."""
         if part.is_beyond:
             return not self._is_included(part)
         met = {trait for each in self._passed for trait in enumerate(astuple(each.kind))}

@@ -138,7 +138,9 @@ def _is_over(checks: Sequence[Check], found: str | None, rate: float) -> bool:
     return has_fallen or (before.score == 0 and not Charts.of(latest, rate).is_in_doubt)
 
 
-def aimed(checked: Checked, memory: FollowUpMemory, interval: float, *, pages: bool) -> Checked:
+def aimed(
+    checked: Checked, memory: FollowUpMemory, interval: float, *, has_alarm: bool, pages: bool
+) -> Checked:
     """Put the doubt ahead of the share. While a page stands, only what could end it is worth a follow-up."""
     if (suspect := memory.suspect) is None:
         return checked
@@ -159,9 +161,11 @@ def aimed(checked: Checked, memory: FollowUpMemory, interval: float, *, pages: b
     if pages:
         return replace(checked, wanted=urgent, next_up=kinds, is_exclusive=True)
 
+    # Kinds that have borne out a ticket are left to the schedule, since retries would use up the day's.
+    settled = {suspect, *urgent, *(each.kind for each in memory.latest if has_alarm and not each.is_clean)}
     return replace(
         checked,
         urgent_until=signs[-1].at + SHORTEST_TIME if urgent and signs else 0.0,
-        wanted=urgent + tuple(each for each in checked.wanted if each != suspect and each not in urgent),
+        wanted=urgent + tuple(each for each in checked.wanted if each not in settled),
         next_up=tuple(dict.fromkeys((suspect, *checked.next_up))),
     )

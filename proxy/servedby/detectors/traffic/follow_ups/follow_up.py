@@ -66,6 +66,8 @@ def step(memory: FollowUpMemory, seen: Observation, context: Context) -> Finding
         case Accepted() if standing:
             memory, standing = replace(memory, accepted=standing.after, is_urgent=False), None
         case FollowUp():
+            own = () if seen.is_control else ((seen.kind, seen.original.usage.input_tokens or 0),)
+            memory = replace(memory, kinds=memory.kinds.after_requests((*own, *seen.waiting), context.at))
             return _after_follow_up(memory, seen, context, interval)
 
     # A doubt about a kind that no longer comes can't be settled, and says nothing of today's traffic.
@@ -113,7 +115,7 @@ def _finding(
         traffic, reservation = TrafficState.DIVERGES, ""
 
     pages = bool(alert) and any(each and each.severity is Severity.PAGE for each in (alert, context.standing))
-    checked = doubt.aimed(coverage.checked(), memory, interval, pages=pages)
+    checked = doubt.aimed(coverage.checked(), memory, interval, has_alarm=bool(alert), pages=pages)
     return Finding(
         memory,
         alert,

@@ -6,7 +6,7 @@ its line at any length, so a follow-up speaks only for requests that are not muc
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from enum import StrEnum
 from typing import Self
 
@@ -105,7 +105,14 @@ class Kinds(Struct, frozen=True, omit_defaults=True):
     counted_at: float = 0.0
 
     def test_of(self, kind: RequestKind) -> Test:
-        return next((each for each in self.tests if each.kind == kind), Test(kind))
+        """A new test puts its challenge where the latest one did for requests that end in the same way."""
+        ending, rotation = (kind.api, kind.ends_in_tool_result), 0
+        for each in self.tests:
+            if each.kind == kind:
+                return each
+            if (each.kind.api, each.kind.ends_in_tool_result) == ending:
+                rotation = each.rotation
+        return Test(kind, rotation=rotation)
 
     def last_seen(self, kind: RequestKind) -> float:
         return max((each.last_at for each in self.inputs if each.kind == kind), default=0.0)
@@ -140,17 +147,18 @@ class Kinds(Struct, frozen=True, omit_defaults=True):
         tests = (replace(each.without_passes(), tries=0) if each.kind in new else each for each in self.tests)
         return replace(self, tests=tuple(tests), doubted=doubted)
 
+    def after_requests(self, requests: Iterable[tuple[RequestKind, int]], at: float) -> Self:
+        """Note the kind and length of requests whose window may be yet to come. It will count them."""
+        inputs = (*(Input(kind, "", tokens, at, at) for kind, tokens in requests), *self.inputs)
+        return replace(self, inputs=tuple({_key(each): each for each in inputs}.values()))
+
     def after_follow_up(
         self, kind: RequestKind, tokens: int, at: float, setback: Setback | None, interval: float
     ) -> Self:
-        """``tokens`` is the input of the app's request. The window that counts it may be yet to come."""
+        """``tokens`` is the input of the app's request."""
         test = self.test_of(kind)
         test = test.after_setback(setback, tokens, at) if setback else test.after_pass(tokens, at, interval)
-
-        inputs = self.inputs
-        if not any(each.kind == kind and not each.bar for each in inputs):
-            inputs += (Input(kind, "", tokens, at, at),)
-        return replace(self, inputs=inputs, tests=(*(each for each in self.tests if each.kind != kind), test))
+        return replace(self, tests=(*(each for each in self.tests if each.kind != kind), test))
 
 
 def patience(interval: float) -> float:

@@ -25,6 +25,7 @@ class FollowUp(Observation, frozen=True):
     adds_turn: bool = True
     is_control: bool = False
     request_id: str | None = None
+    waiting: tuple[tuple[RequestKind, int], ...] = ()  # The kind and input of the requests that are held.
 
 
 def take_answer(memory: FollowUpMemory, seen: FollowUp, context: Context) -> tuple[FollowUpMemory, Check]:
