@@ -6,10 +6,12 @@ with the parts, and an outlier is clipped, so that no one count can move the rat
 """
 
 import math
+from collections.abc import Iterator
 from operator import mul
 from typing import Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from servedby.conversations.counts import Parts
 
@@ -33,26 +35,44 @@ OUTLIER = 3  # In standard deviations.
 _SCATTER_COUNTS = 12  # The scatter is a moving average over about this many counts,
 _LEAST_SCATTER = 0.2  # and a calm run is no promise that the next text is like the last.
 
+# Fitting is slow, and the rates soon settle. After the first counts it takes only one in every few.
+_FIRST_COUNTS, _COUNTS_APART = 100, 17
+_DRIFT = 0.003  # Of the text's rate from one of those to the next, so that it follows a slow change of work.
+
 
 class Rates(Struct, frozen=True, omit_defaults=True):
     rates: tuple[float, ...] = _FIRST_RATES  # In the order of `Parts`.
     covariance: tuple[tuple[float, ...], ...] = _FIRST_COVARIANCE
     scatter: float = 1.0  # The variance of this target's errors, as a multiple of the usual one.
+    counts: int = 0
+
+    def shares(self, parts: Parts) -> Iterator[float]:
+        """The tokens that each part is expected to take."""
+        return map(mul, self.rates, parts)
 
     def expected(self, parts: Parts) -> float:
-        return math.fsum(map(mul, self.rates, parts))
+        return math.fsum(self.shares(parts))
 
     def doubt(self, parts: Parts) -> float:
         """The standard deviation of `expected`. It shrinks as counts of similar texts come in."""
-        return math.sqrt(self.scatter * max(sum(map(mul, self._leverage(parts), parts)), 0.0))
+        return math.sqrt(self.scatter * max(math.fsum(map(mul, self._leverage(parts), parts)), 0.0))
 
     def error(self, parts: Parts) -> float:
         """The standard deviation of one honest count about `expected`."""
-        return math.hypot(self.doubt(parts), math.sqrt(self.scatter) * _noise(parts))
+        doubt = self.doubt(parts) if self.counts < _FIRST_COUNTS else 0
+        return math.hypot(doubt, math.sqrt(self.scatter) * _noise(parts))
 
     def after(self, parts: Parts, tokens: int) -> Self:
+        if self.counts < _FIRST_COUNTS:
+            return self._fitted(parts, tokens)
+        if self.counts % _COUNTS_APART:
+            return replace(self, counts=self.counts + 1)
+        (variance, *first_row), *rows = self.covariance
+        return replace(self, covariance=((variance + _DRIFT**2, *first_row), *rows))._fitted(parts, tokens)
+
+    def _fitted(self, parts: Parts, tokens: int) -> Self:
         leverage = self._leverage(parts)
-        variance = sum(map(mul, leverage, parts)) + _noise(parts) ** 2
+        variance = math.fsum(map(mul, leverage, parts)) + _noise(parts) ** 2
         limit = OUTLIER * math.sqrt(variance)
         error = min(max(tokens - self.expected(parts), -limit), limit)
 
@@ -65,10 +85,11 @@ class Rates(Struct, frozen=True, omit_defaults=True):
                 for row, gain in zip(self.covariance, gains, strict=True)
             ),
             max(scatter, _LEAST_SCATTER),
+            self.counts + 1,
         )
 
     def _leverage(self, parts: Parts) -> list[float]:
-        return [sum(map(mul, row, parts)) for row in self.covariance]
+        return [math.fsum(map(mul, row, parts)) for row in self.covariance]
 
 
 def _noise(parts: Parts) -> float:

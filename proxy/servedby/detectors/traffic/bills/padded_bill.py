@@ -85,6 +85,7 @@ _FINER = {
 }
 TOLERATED_IF_FINER = 0.6
 _ROSE = {Cause.INPUT: (Cause.INPUT_ROSE,), Cause.OUTPUT: (Cause.OUTPUT_ROSE, Cause.REASONING_ROSE)}
+_NO_PAST = Rates()
 
 
 class BillMemory(Struct, frozen=True, omit_defaults=True):
@@ -244,24 +245,34 @@ class _Bills:
             if 0 < output.excess < SHORTEST_REASONING or not _is_steady(self._unexplained):
                 for cause in (Cause.OUTPUT, Cause.OUTPUT_ROSE):
                     self.cases[cause].note_ordinary((*groups, LONG_ENOUGH))
-                if not output.excess:
-                    self._learn(Cause.OUTPUT, output)
+                if not output.excess and (parts := _parts_of(output)):
+                    self._learn(Cause.OUTPUT, parts, output.tokens)
                 return
         self._judge(Cause.OUTPUT, groups, sample, output, output.most)
         self._note_rates(Cause.OUTPUT_ROSE, groups, sample, output)
 
     def _note_rates(self, cause: Cause, groups: tuple[str, ...], sample: Sample, billed: Billed) -> None:
         side = Cause.INPUT if cause is Cause.INPUT_ROSE else Cause.OUTPUT
-        if (past := self._pasts.get(side)) and (held := _held_to_past(billed, past, side)):
-            self._judge(cause, groups, sample, billed, *held)
-            if billed.tokens > held[0]:
-                return
-        self._learn(side, billed)
+        if not (parts := _parts_of(billed)):
+            return
 
-    def _learn(self, side: Cause, billed: Billed) -> None:
+        past = self._pasts.get(side, _NO_PAST)
+        most = _most_by_past(billed, parts, past, side)
+        if (billed.tokens > most or self.cases[cause].has_odd) and billed.text >= SHORTEST_TEXT:
+            usual = past.expected(parts)
+            if most < LEAST_PADDING * usual and past.doubt(parts) < SETTLED * usual:
+                example = f"the latest {{billed}} tokens, where it used to take about {usual:,.0f}"
+                self._judge(cause, groups, sample, billed, most, example if most > usual else ABOVE_BOUND)
+                if billed.tokens > most:
+                    return
+        self._learn(side, parts, billed.tokens)
+
+    def _learn(self, side: Cause, parts: Parts, tokens: int) -> None:
         """What may be padded must not become the past."""
-        if (parts := _parts_of(billed)) and not any(self.cases[each].score > 1 for each in _ROSE[side]):
-            self._pasts[side] = self._pasts.get(side, Rates()).after(parts, billed.tokens)
+        for cause in _ROSE[side]:
+            if self.cases[cause].has_odd and self.cases[cause].score > 1:
+                return
+        self._pasts[side] = self._pasts.get(side, _NO_PAST).after(parts, tokens)
 
     def _note_cost(self, groups: tuple[str, ...], sample: Sample) -> None:
         policy, usage = self._context.policy, sample.usage
@@ -307,34 +318,22 @@ class _Bills:
 
 def _parts_of(billed: Billed) -> Parts | None:
     """An exact count needs no past, and one that is too low says nothing of it."""
-    return billed.parts if billed.text and billed.excess >= 0 and not billed.is_exact else None
+    return billed.parts if billed.text and billed.tokens >= billed.least and not billed.is_exact else None
 
 
-def _held_to_past(billed: Billed, past: Rates, side: Cause) -> tuple[int, str] | None:
-    """The most that a count may be, and an example. None if padding would not show in it.
+def _most_by_past(billed: Billed, parts: Parts, past: Rates, side: Cause) -> int:
+    """The past also tells how this host frames a text.
 
-    The past also tells how this host frames a text. That brings the family's bound closer, even where the
-    past itself was padded.
+    That brings the family's bound closer, even where the past itself was padded.
     """
-    if not (parts := _parts_of(billed)) or billed.text < SHORTEST_TEXT:
-        return None
+    text, code, turns, calls, _, reasoning = past.shares(parts)
+    framing = turns + calls
+    most = min(RISE * (text + code), billed.most - billed.framing) + RISE * framing
 
-    usual, counted = past.expected(parts), parts._replace(tools=0, reasoning=0)
-    plain = past.expected(counted)
     # Tools and reasoning may take all that they are allowed, since a new setting can change their rates.
     # But a count with no room for the reasoning that was sent back shows that this host leaves it out.
-    reasoning: float = parts.reasoning
-    if side is Cause.INPUT and billed.tokens < (plain + reasoning) / RISE:
-        reasoning = RISE * max(past.expected(parts._replace(tools=0)) - plain, 0)
-
-    risen = RISE * plain
-    bound = billed.most - billed.framing + RISE * past.expected(counted._replace(text=0, code=0))
-    most = round(min(risen, bound) + parts.tools + reasoning)
-    if most >= LEAST_PADDING * usual or past.doubt(parts) >= SETTLED * usual:
-        return None
-    if bound < risen:
-        return most, ABOVE_BOUND
-    return most, f"the latest {{billed}} tokens, where it used to take about {usual:,.0f}"
+    is_left_out = side is Cause.INPUT and RISE * billed.tokens < text + code + framing + parts.reasoning
+    return round(most + parts.tools + (RISE * max(reasoning, 0) if is_left_out else parts.reasoning))
 
 
 def _is_constant(counts: Counts, whole: Billed, excess: int, last: tuple[int, int]) -> bool:

@@ -69,11 +69,11 @@ class Jump(Struct, frozen=True, array_like=True):
 
     @property
     def is_large(self) -> bool:
-        return self._is_large(self.tokens)
+        return abs(self.tokens) > max(LEAST_JUMP * self.step.before, FEWEST_TOKENS)
 
     @property
     def is_firm(self) -> bool:
-        return self._is_large(self.least)
+        return self.is_large and self.least > FEWEST_TOKENS
 
     @property
     def is_clear(self) -> bool:
@@ -82,9 +82,6 @@ class Jump(Struct, frozen=True, array_like=True):
     @property
     def exceeds_template(self) -> bool:
         return self.is_firm and abs(self.tokens) > self.step.template
-
-    def _is_large(self, tokens: int) -> bool:
-        return abs(tokens) > max(LEAST_JUMP * self.step.before, FEWEST_TOKENS)
 
 
 class Calm(Struct, frozen=True, array_like=True):
@@ -156,7 +153,7 @@ def note(memory: JumpMemory, labels: Labels, sample: Sample, at: float) -> JumpM
         jump = Jump(at, sample.request_id, str(labels.kind), conversation, step, likely, excess)
         return replace(memory, rates=rates, jumps=(*memory.jumps, jump)[-KEPT:])
 
-    jumps = tuple(_after_quiet(jump, step, most - least, conversation) for jump in memory.jumps)
+    jumps = tuple([_after_quiet(jump, step, most - least, conversation) for jump in memory.jumps])
     calm = () if step.border else (Calm(step.before, most - least, added.tokens, parts),)
     return replace(memory, rates=rates, jumps=jumps, calm=(*memory.calm, *calm)[-CALM_KEPT:])
 
@@ -187,17 +184,22 @@ def _expected(step: Growth, rates: Rates, slack: int) -> tuple[int, int]:
     least, most = added.least, added.most
     if added.parts:
         usual, error = rates.expected(added.parts), OUTLIER * rates.error(added.parts)
-        ends = (usual - error - step.droppable, usual + error)
-        least, most = (min(max(round(each), least), most) for each in ends)
+        low, high = round(usual - error) - step.droppable, round(usual + error)
+        least, most = min(max(low, least), most), max(min(high, most), least)
     return least - slack, most + slack
 
 
 def _after_quiet(jump: Jump, step: Growth, width: int, conversation: int) -> Jump:
     stays = conversation == jump.conversation and jump.stayed < STEPS_TO_STAY
+    passes = step.before <= jump.step.before < step.before + step.added.tokens
+    if not (stays or passes or step.border):
+        return jump
+
     would_show = width < abs(jump.tokens) * min(step.before / jump.step.before, 1)
     is_border = would_show and bool(step.border) and jump.quiet_borders < CHANCES_TO_END
-    passes = would_show and step.before <= jump.step.before < step.before + step.added.tokens
-    passes = passes and conversation != jump.conversation and jump.quiet_passes < CHANCES_TO_END
+    passes = (
+        passes and would_show and conversation != jump.conversation and jump.quiet_passes < CHANCES_TO_END
+    )
     if not (stays or is_border or passes):
         return jump
     return replace(
@@ -263,7 +265,7 @@ def _is_proved(rule: Rule, memory: JumpMemory) -> bool:
     lasting = [jump for jump in telling if jump.stayed]
     if firm >= JUMPS_TO_RAISE or (firm and len({jump.conversation for jump in lasting}) >= JUMPS_AT_SIZE):
         return True
-    return any(_speaks_alone(jump, memory) for jump in lasting)
+    return not has_others and any(_speaks_alone(jump, memory) for jump in lasting)
 
 
 def _speaks_alone(jump: Jump, memory: JumpMemory) -> bool:
