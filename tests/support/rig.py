@@ -1,6 +1,7 @@
 """The whole proxy inside the test's own process, on a clock that the test moves."""
 
 import asyncio
+import contextlib
 import os
 import random
 from collections import Counter
@@ -24,6 +25,8 @@ DAY = 24 * HOUR
 
 _starts = Counter()
 _fits = {}
+_running = set()
+_patch = pytest.MonkeyPatch()
 
 
 def _seeded():
@@ -38,6 +41,23 @@ async def _fit_once(snapshot):
     if snapshot.digest not in _fits:
         _fits[snapshot.digest] = await asyncio.to_thread(fit_snapshot, snapshot)
     return _fits[snapshot.digest]
+
+
+@contextlib.contextmanager
+def _patched(rig):
+    """Rigs stop in any order, so the patches stay until the last one has stopped."""
+    _patch.setenv("PROBE_KEY", PROBE_KEY)
+    _patch.setattr("servedby.app.BANK_WAIT_SECONDS", 120)  # A busy machine fits a bank slowly.
+    _patch.setattr(loader, "fit_in_child", _fit_once)
+    _patch.setattr(scheduler, "POLL_SECONDS", 0.05)
+    _patch.setattr(dispatcher, "TICK_SECONDS", 0.05)
+    _running.add(rig)
+    try:
+        yield
+    finally:
+        _running.discard(rig)
+        if not _running:
+            _patch.undo()
 
 
 class MovableClock(Clock):
@@ -104,17 +124,13 @@ class Rig(Client):
         return config
 
     async def __aenter__(self):
-        self._patch = pytest.MonkeyPatch()
-        self._patch.setenv("PROBE_KEY", PROBE_KEY)
-        self._patch.setattr("servedby.app.BANK_WAIT_SECONDS", 120)  # A busy machine fits a bank slowly.
-        self._patch.setattr(loader, "fit_in_child", _fit_once)
-        self._patch.setattr(scheduler, "POLL_SECONDS", 0.05)
-        self._patch.setattr(dispatcher, "TICK_SECONDS", 0.05)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(_patched(self))
+            self.app = await stack.enter_async_context(App(self._load(), self._load, self.clock, _seeded()))
+            self._stack = stack.pop_all()
 
-        self.app = await App(self._load(), self._load, self.clock, _seeded()).__aenter__()
         self.url, self.admin = f"http://{self.app.address}", f"http://127.0.0.1:{self.app.admin_address.port}"
         return self
 
     async def __aexit__(self, *_):
-        await self.app.__aexit__()
-        self._patch.undo()
+        await self._stack.aclose()
