@@ -3,6 +3,7 @@
 import contextlib
 import re
 import ssl
+import stat
 from collections.abc import Iterator
 
 from yarl import URL
@@ -100,8 +101,8 @@ def _check_secret_url(key: str, url: Secret | None) -> None:
 
 
 def _check_storage(config: Config) -> None:
-    with _errors_about("data_dir"):
-        if config.data_dir.exists() and not config.data_dir.is_dir():
+    with _errors_about("data_dir"), contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISDIR(config.data_dir.stat().st_mode):
             raise UserError(f"{config.data_dir} is a file, not a folder")
 
     with _errors_about("database"):

@@ -50,7 +50,7 @@ def test_copies_short_lists_and_other_purposes_are_not_fitted():
         (b'{"schema": "absolute-dominance-v6-bank"}', "absolute-dominance-v6-bank"),
         (b'{"model": {"id": "a\\u001b[2J"}, "samples": []}', "control character"),
         (b'{"model": {"id": "a"}, "samples": [{"text": "1"}]}', "expected_count"),
-        (b'{"a":' * 100_000, "nested too deeply"),
+        (b'{"a":' * 1_000_000, "nested too deeply"),
         (b"\xff\xfe{\x00", "not UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

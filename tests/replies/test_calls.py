@@ -202,7 +202,7 @@ def test_a_pattern_that_would_backtrack_gets_its_answer():
 
 
 @pytest.mark.parametrize(
-    "arguments", ['{"a":' * 20_000, json.dumps({"a": "x" * 2_000_000})], ids=["deep", "long"]
+    "arguments", ['{"a":' + "[" * 900_000, json.dumps({"a": "x" * 2_000_000})], ids=["deep", "long"]
 )
 def test_huge_arguments_are_skipped_and_counted(arguments):
     assert outcome(arguments) == ("skipped",)

@@ -84,7 +84,7 @@ def test_a_strict_schema(reply, expected):
 
 
 def test_a_reply_that_is_too_deep_or_too_long_is_skipped():
-    for check in (chat("[1," * 20_000, response_format=STRICT), chat("x y " * 1_100_000)):
+    for check in (chat("[1," * 300_000, response_format=STRICT), chat("x y " * 1_100_000)):
         assert (check.is_skipped, check.damage) == (True, None)
 
 
