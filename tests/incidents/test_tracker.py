@@ -18,7 +18,7 @@ from servedby.detectors.verdict import Verdict
 from servedby.dialects.base import Api, RequestSettings
 from servedby.incidents.spell import DRIFT, Ending
 from servedby.incidents.spell import Tested as Counted
-from servedby.incidents.tracker import Input, Tracker, advance
+from servedby.incidents.tracker import TrackedEntry, Tracker, advance
 from tests.support.timeline import BASALT, HOUR, MINI, OTHER_STRANGER, PRO, STRANGER, Timeline
 
 ROUND = Round(trigger=Trigger.SCHEDULE, settings=RequestSettings(api=Api.CHAT, model=PRO), probes=())
@@ -168,7 +168,7 @@ def graded(tracker, kind, at, *, is_good, pages=False, is_window=False, **grade)
     step = Step(
         MonitorState(verdict=Verdict(alerts=alerts)), grades={kind: Grade(is_good, is_good, at, **grade)}
     )
-    return advance(tracker, Input(at=at, now=at, is_window=is_window), step, Target(model=PRO))
+    return advance(tracker, TrackedEntry(at=at, now=at, is_window=is_window), step, Target(model=PRO))
 
 
 @pytest.mark.parametrize(("scope", "expected"), [("tools", (100, 100, False)), ("long", (None, 0, True))])

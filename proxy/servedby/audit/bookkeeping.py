@@ -18,7 +18,7 @@ from servedby.detectors.verdict import TrafficState, Verdict
 from servedby.fingerprint.identity import IdentityState
 from servedby.incidents.incident import save_spell
 from servedby.incidents.spell import Ending
-from servedby.incidents.tracker import Input, Tracker, advance, end
+from servedby.incidents.tracker import TrackedEntry, Tracker, advance, end
 from servedby.store import charges, journal, leases, spans, spells, targets
 from servedby.store.charges import Kind
 from servedby.store.spending import DaySpend
@@ -47,8 +47,8 @@ def note_entry(
     return after
 
 
-def input_of(entry: Entry, now: float) -> Input:
-    return Input(
+def input_of(entry: Entry, now: float) -> TrackedEntry:
+    return TrackedEntry(
         at=entry.at,
         now=now,
         endpoint=next((each.endpoint for each in probes_of(entry) if each.endpoint), None),

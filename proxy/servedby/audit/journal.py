@@ -14,7 +14,7 @@ from servedby.audit.schedule import Trigger
 from servedby.bank.bank import Bank
 from servedby.conversations.kind import RequestKind
 from servedby.detectors import monitor
-from servedby.detectors.base import Answer, Context, Fault, Policy, ProbeReplies, ProbeReply
+from servedby.detectors.base import Answer, Context, FailedStep, Policy, ProbeReplies, ProbeReply
 from servedby.detectors.lost_context import Recall
 from servedby.detectors.monitor import MonitorState, Step
 from servedby.detectors.table import DETECTORS
@@ -195,7 +195,7 @@ class Entry(msgspec.Struct, frozen=True):
     events: tuple[Event, ...]
     methods: Methods
     evidence: int | None = None  # How many of its answers were evidence. Version 0.1 did not count them.
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[FailedStep, ...] = ()
 
     def point(self) -> Point:
         analysis, verdict = self.analysis, self.verdict
@@ -229,7 +229,7 @@ def apply(
     at: float,
     bank: Bank | None,
     only: frozenset[str] | None = None,
-    faults: tuple[Fault, ...] = (),
+    faults: tuple[FailedStep, ...] = (),
 ) -> Step:
     scorer, entries = (bank.scorer, bank.entries) if bank else (None, {})
     return cause.step(state, Context(at, cause.seed, cause.policy, scorer, entries, only, faults))

@@ -152,7 +152,7 @@ class Grade(Struct, frozen=True):
         )
 
 
-class Fault(Struct, frozen=True):
+class FailedStep(Struct, frozen=True):
     """An exception in a detector. It may not happen again, as when memory ran out, so it is journaled."""
 
     kind: str
@@ -209,7 +209,7 @@ class Context:
 
     # For a replay: the detectors to run, where not all of them can be, and the faults that were recorded.
     only: frozenset[str] | None = None
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[FailedStep, ...] = ()
 
     # The monitor fills these in for each detector.
     kind: str = ""

@@ -21,7 +21,7 @@ from servedby.detectors.base import (
     Context,
     Detector,
     Disputed,
-    Fault,
+    FailedStep,
     Finding,
     Grade,
     NewBank,
@@ -78,7 +78,7 @@ class Step(Struct, frozen=True):
     grades: dict[str, Grade] = {}
     disputed: dict[str, Disputed] = {}
     errors: dict[str, Exception] = {}  # The monitor does no I/O, so its caller logs these.
-    faults: tuple[Fault, ...] = ()  # And it journals these.
+    faults: tuple[FailedStep, ...] = ()  # And it journals these.
     findings: dict[str, Finding[Any]] = {}  # The last of each detector that had one.
     fields: frozenset[str] = frozenset()  # Those of the verdict to which a finding gave a value.
 
@@ -190,7 +190,7 @@ class _Run:
         self._grades: dict[str, Grade] = {}
         self._disputed: dict[str, Disputed] = {}
         self._errors: dict[str, Exception] = {}
-        self._faults: list[Fault] = []
+        self._faults: list[FailedStep] = []
         self._fields: set[str] = set()
 
     def update(self, **changes: Any) -> None:
@@ -277,7 +277,7 @@ class _Run:
                 self._keep(kind, finding)
         except Exception as error:
             self._errors[kind] = error
-            self._note_fault(Fault(kind, self._observations, type(error).__name__))
+            self._note_fault(FailedStep(kind, self._observations, type(error).__name__))
             return None
         return finding
 
@@ -307,7 +307,7 @@ class _Run:
         if finding.disputed:
             self._disputed[kind] = finding.disputed
 
-    def _note_fault(self, fault: Fault) -> None:
+    def _note_fault(self, fault: FailedStep) -> None:
         self._faults.append(fault)
         kind, earlier = fault.kind, self.verdict.faults.get(fault.kind)
         shown = DetectorFault((earlier.count if earlier else 0) + 1, self._context.at, fault.error)

@@ -32,7 +32,7 @@ _ABOUT_PROBES = (_MISMATCH, attribution.DETECTOR.kind, drift.DETECTOR.kind)
 _BASES = {_MISMATCH: IDENTITY, follow_up.DETECTOR.kind: FOLLOW_UPS}
 
 
-class Input(Struct, frozen=True, kw_only=True):
+class TrackedEntry(Struct, frozen=True, kw_only=True):
     """What the tracker needs to know of a journal entry, besides the monitor's step."""
 
     at: float  # When it was observed.
@@ -76,7 +76,7 @@ class Tracker(Struct, frozen=True, omit_defaults=True):
 
 
 def advance(
-    tracker: Tracker, seen: Input, step: Step, target: Target, *, has_own_route: bool = False
+    tracker: Tracker, seen: TrackedEntry, step: Step, target: Target, *, has_own_route: bool = False
 ) -> Tracker:
     at, verdict = seen.at, step.state.verdict
     if seen.is_restart:
@@ -168,7 +168,9 @@ def _set_back(tracker: Tracker, now: float) -> Tracker:
     )
 
 
-def _grades(tracker: Tracker, seen: Input, step: Step, alerts: list[Alert]) -> Iterator[tuple[str, Grade]]:
+def _grades(
+    tracker: Tracker, seen: TrackedEntry, step: Step, alerts: list[Alert]
+) -> Iterator[tuple[str, Grade]]:
     """Yield each grade of this step, with the basis that it belongs to."""
     for kind, grade in step.grades.items():
         if seen.is_window:  # All that is known of its requests is that they came after the last window.
@@ -187,7 +189,7 @@ def _grades(tracker: Tracker, seen: Input, step: Step, alerts: list[Alert]) -> I
 
 
 def _follow(
-    before: dict[str, Trail], grades: dict[str, Grade], seen: Input, in_spell: tuple[str, ...]
+    before: dict[str, Trail], grades: dict[str, Grade], seen: TrackedEntry, in_spell: tuple[str, ...]
 ) -> dict[str, Trail]:
     trails = dict(before)
     for basis, grade in grades.items():
