@@ -48,6 +48,19 @@ def test_the_shared_budget_counts_every_targets_spending():
     assert allowed(config, Trigger.SCHEDULE, {"t1": DaySpend(PROBE * 18)}) == 12
 
 
+@pytest.mark.parametrize(("tokens", "usual", "urgent"), [(150_000, 4, 6), (165_000, 3, 5), (100, 24, 28)])
+def test_only_a_run_that_settles_a_doubt_takes_what_is_kept_for_one(tokens, usual, urgent):
+    config, run = configure(), Spend(1, tokens)
+
+    def fits(count, is_urgent):
+        spent = {"t0": DaySpend(run * count, run * count, count)}
+        return not budget.refusal(
+            config, config.targets[0], run, Trigger.INTERVAL, spent, {}, 28, is_urgent=is_urgent
+        )
+
+    assert [sum(fits(count, each) for count in range(40)) for each in (False, True)] == [usual, urgent]
+
+
 def test_confirming_comes_before_the_schedule():
     config = configure(interval=Duration.parse("2h"), budget=TargetBudget(probes_per_day=12))
 

@@ -77,8 +77,10 @@ async def test_routing_by_key_or_by_wording_diverges_within_nine_follow_ups(
 async def test_a_router_whose_hosts_count_tools_differently_is_verified(tmp_path, provider):
     provider.switch(hosts={"vendor": 1, "cloud": 1}, tool_tokens={"cloud": 40})
     async with office(tmp_path, provider, on_mismatch="block") as work:
-        for each in turns(agent(), 16):
+        for number, each in enumerate(turns(agent(), 60)):
             assert await work.step(each, pause=HOUR) == 200
+            if number >= 16 and "verified" in work.states:  # Half of the follow-ups go to the other host.
+                break
     assert "verified" in work.states and "diverges" not in work.states
 
 
@@ -164,9 +166,11 @@ async def test_a_follow_up_leaves_the_apps_key_alone_while_the_app_is_told_to_wa
         provider.switch(fault="rate_limited", retry_after=300, fault_hits_traffic=True, fault_times=1)
         assert [await chat(work), await chat(work)] == [429, 200]
         await work.wait(200)
+        await chat(work)
         assert not work.follow_ups
 
         await work.wait(110)
+        await chat(work)
         assert work.follow_ups
 
 
@@ -244,15 +248,23 @@ async def test_a_budget_that_lets_no_follow_up_go_is_a_ticket(tmp_path, provider
         assert "tokens_per_day" in work.view.follow_up_gap.summary and work.view.gap is None
 
 
-async def test_long_conversations_with_no_cache_leave_room_for_the_schedule(tmp_path, provider):
+async def test_with_no_cache_the_last_follow_up_that_fits_can_still_lead_to_a_page(tmp_path, provider):
     provider.switch(cache_life=0)
     async with office(tmp_path, provider, budget={"tokens_per_day": 330_000}) as work:
-        worker = agent(system_tokens=34_000)
-        for each in team(Api.CHAT, 10, system_tokens=34_000):
+        worker = agent(system_tokens=34_000, result_tokens=100)
+        for each in turns(worker, 5):
             await work.step(each)
-        sent = len(work.follow_ups)
-        assert (work.states[-1], work.view.status.job("follow_up").failure) == ("verified", None)
+        assert work.states[-1] == "verified"
 
+        provider.switch(pool={IMPOSTOR: 1}, applies_to="with_tools")
         await work.wait(7 * HOUR)
-        await work.step(worker)
-        assert len(work.follow_ups) == sent + 1
+        assert await work.until_alert(turns(worker, 5))
+        assert work.view.spent.total.tokens > 250_000 and work.view.gap is None
+
+
+async def test_a_limit_that_the_probes_had_refused_is_not_tried_again(tmp_path, provider):
+    provider.switch(rejects=["max_output_tokens"])
+    async with office(tmp_path, provider, api="responses") as work:
+        await work.step(agent(Api.RESPONSES))
+
+    assert ["max_output_tokens" in each.body for each in work.follow_ups] == [False]

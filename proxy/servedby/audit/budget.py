@@ -18,6 +18,7 @@ from servedby.units import DAY
 # hold even where the budget is generous.
 EXTRA_PROBES_A_DAY = 72
 EXTRA_RUNS_A_DAY = 24  # For all the jobs that are not rounds, together.
+RUNS_FOR_A_DOUBT = 4  # Of those. So many follow-ups are enough to prove most swaps.
 
 # Rounds that can wait may use this share of the extra probes, and of the budget that the schedule leaves. The
 # rest is kept for confirming a doubt.
@@ -127,16 +128,19 @@ def refusal(
     spent: Mapping[str, DaySpend],
     sizes: Mapping[str, ProbeSize],
     runs_a_day: float = 0,
+    *,
+    is_urgent: bool = False,
 ) -> str | None:
     """Why ``amount`` may not be spent on this target now, or None if it may.
 
-    ``runs_a_day`` is the most that the jobs which are not rounds may send.
+    ``runs_a_day`` is the most that the jobs which are not rounds may send. A run that ``is_urgent``
+    settles a doubt, so it may take what is kept for that, apart from one confirming round.
     """
     own = spent.get(target.name, DaySpend())
     is_automatic = trigger not in (Trigger.SCHEDULE, Trigger.OPERATOR)
     can_wait = is_automatic and trigger not in _CANNOT_WAIT
     if trigger is Trigger.INTERVAL:
-        sent, most = own.long_probes, runs_a_day
+        sent, most = own.long_probes, runs_a_day - (0 if is_urgent else RUNS_FOR_A_DOUBT)
     else:
         sent = own.extra.probes - own.long_probes
         most = extra_probes_a_day(target) * (SPARE_SHARE if can_wait else 1)
@@ -152,7 +156,11 @@ def refusal(
             return f"{owner} {cap} is spent"
 
         needs = (scheduled_per_day(each, sizes.get(each.name, ProbeSize())) for each in targets)
-        if can_wait and (cap := cap_without_room(budget, sum(needs, Spend()), day.extra + amount)):
+        extra = day.extra + amount
+        if is_urgent:
+            size = sizes.get(target.name, ProbeSize())
+            extra = (extra + expected_cost(target, size) * Trigger.CONFIRMATION.probes) * SPARE_SHARE
+        if can_wait and (cap := cap_without_room(budget, sum(needs, Spend()), extra)):
             return f"the schedule needs the rest of {owner} {cap}"
     return None
 
@@ -172,7 +180,8 @@ class Reservation(msgspec.Struct, frozen=True):
     trigger: Trigger
     at: float  # On the steady clock.
     sizes: Mapping[str, ProbeSize]  # Those of this target, and of all that share a budget with it.
-    runs_a_day: float = 0  # As for ``refusal``.
+    runs_a_day: float = 0  # These two are as for ``refusal``.
+    is_urgent: bool = False
     input_tokens: int = 0  # What each probe sends beyond a number list's prompt.
     cached_tokens: int = 0  # The part of that which should be read from a cache.
     probes: int = 0  # How many have been charged.
@@ -194,7 +203,14 @@ class Reservation(msgspec.Struct, frozen=True):
         for probes in range(most, 0, -1):
             amount = self.estimate * probes
             reason = refusal(
-                self.config, self.target, amount, self.trigger, spent, self.sizes, self.runs_a_day
+                self.config,
+                self.target,
+                amount,
+                self.trigger,
+                spent,
+                self.sizes,
+                self.runs_a_day,
+                is_urgent=self.is_urgent,
             )
             if reason is None:
                 return probes, None

@@ -73,9 +73,13 @@ class Runner:
         self._paid = unpaid = self._writer.reservation(self._settings, turn.trigger, self._runs_a_day())
         refusal = ""
 
-        def pay(probes: int = 1, input_tokens: int = 0, cached_tokens: int = 0) -> int:
+        def pay(
+            probes: int = 1, input_tokens: int = 0, cached_tokens: int = 0, *, is_urgent: bool = False
+        ) -> int:
             nonlocal refusal
-            sized = replace(unpaid, input_tokens=input_tokens, cached_tokens=cached_tokens)
+            sized = replace(
+                unpaid, input_tokens=input_tokens, cached_tokens=cached_tokens, is_urgent=is_urgent
+            )
             paid = sized.charge(state.connection, probes)
             if isinstance(paid, str):
                 refusal = paid

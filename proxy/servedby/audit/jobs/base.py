@@ -37,7 +37,9 @@ class Plan(NamedTuple):
 
 
 class Pay(Protocol):
-    def __call__(self, probes: int = 1, input_tokens: int = 0, cached_tokens: int = 0) -> int:
+    def __call__(
+        self, probes: int = 1, input_tokens: int = 0, cached_tokens: int = 0, *, is_urgent: bool = False
+    ) -> int:
         """Charge the budget for as many of the probes as it allows, and return that number."""
 
 

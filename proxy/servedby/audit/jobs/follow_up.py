@@ -33,8 +33,6 @@ AGENT_TOKENS = 150_000  # Most of an agent's requests are about this long, so th
 # A scorer repeats its mistakes on one wording, so follow-ups draw on this many probes' challenges.
 RAW_PROBES = 4
 
-KEPT_FOR_A_DOUBT = 4  # Of the day's probes. So many follow-ups are enough to prove most swaps.
-
 FIRST_TRIAL_GAP = 5.0
 QUICK_TRIALS = 4  # This many may follow each other at once, while they turn out to be of the wrong kind.
 
@@ -78,16 +76,17 @@ class FollowUpJob(Job):
         self._raw, self._checked = self._tools.rng.choice(raw_probes), _checked(view)
         if self._checked.control is not None:
             self.uses_probe_key = True
-            pay(1, self._raw.usage.input_tokens or 0)
+            pay(1, self._raw.usage.input_tokens or 0, is_urgent=True)
             return
 
         # One kind whose follow-ups fail, or don't fit the budget, must not keep the others from their turn.
         choices = self._choices(view)
         first = state.status.job(self.name).failures % len(choices)
         for kind in choices[first:] + choices[:first]:
-            if pay(1, _input_tokens(self._held[kind]), self._cached_tokens(self._held[kind])):
+            original, is_urgent = self._held[kind], kind in self._checked.urgent
+            if pay(1, _input_tokens(original), self._cached_tokens(original), is_urgent=is_urgent):
                 self._kind = kind
-                self._tools.requests.drop(self.target.name, self._held[kind])
+                self._tools.requests.drop(self.target.name, original)
                 return
 
     def probes(self) -> list[FollowUpProbe | ControlProbe]:
@@ -111,7 +110,9 @@ class FollowUpJob(Job):
         if isinstance(probe, ControlProbe):
             return sender
         settings = replace(sender.settings, api=probe.original.api)
-        return Sender(probe.endpoint(sender.endpoint), settings, sender.limits)
+        # Where the probes' limit on output was refused, ours would be too, and each would be paid for twice.
+        rejected = self._tools.statuses.status(self.target.name).rejected_fields
+        return Sender(probe.endpoint(sender.endpoint), settings, sender.limits, rejected)
 
     def entry(self, results: tuple[ProbeResult, ...], policy: Policy) -> FollowUpSent:
         probe, usage = self._probe, self._raw.usage
@@ -147,7 +148,7 @@ class FollowUpJob(Job):
         if view.now < checked.urgent_until:
             return [kind for kind in wanted if kind in checked.urgent]
         if checked.wanted and view.due_at(self.name, self._plan.interval) > view.now:
-            return [kind for kind in wanted if kind in checked.urgent or self._leaves_room(view, held[kind])]
+            return [kind for kind in wanted if kind in checked.urgent or self._fits(view, held[kind])]
         if checked.is_exclusive:
             return [kind for kind in checked.next_up if kind in long_enough]
 
@@ -156,11 +157,12 @@ class FollowUpJob(Job):
         unheard.sort(key=lambda kind: -_input_tokens(held[kind]))
         return wanted or unheard + [kind for kind in checked.next_up if kind in held]
 
-    def _leaves_room(self, view: TargetView, original: AppRequest) -> bool:
-        """Whether the budget has room for this follow-up, and then still for a doubt's probes."""
+    def _fits(self, view: TargetView, original: AppRequest) -> bool:
+        """A refusal would make all kinds back off. So what doesn't fit waits for the schedule."""
         size, cached = view.status.probe_size, self._cached_tokens(original)
-        cost = probe_cost(self.target, _input_tokens(original), size.output_tokens, cached)
-        spent = view.spent.extra + replace(cost, probes=1 + KEPT_FOR_A_DOUBT)
+        spent = view.spent.extra + probe_cost(
+            self.target, _input_tokens(original), size.output_tokens, cached
+        )
         return cap_without_room(self.target.budget, scheduled_per_day(self.target, size), spent) is None
 
     def _cached_tokens(self, original: AppRequest) -> int:
