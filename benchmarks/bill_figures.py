@@ -53,7 +53,9 @@ TRICKS: dict[str, tuple[list[tuple[Api, str]], dict[str, Any], str, int]] = {
         "padded_bill",
         50,
     ),
+    "Claude's output padded by a quarter, later": ([CLAUDE], {"output_factor": 1.25}, "padded_bill", 50),
     "GPT's reasoning doubled": ([GPT], {"billed_reasoning_factor": 2}, "padded_bill", 0),
+    "Claude's hidden thinking doubled": ([CLAUDE], {"billed_reasoning_factor": 2}, "padded_bill", 0),
 }
 MOST_REQUESTS = 150
 TURNS = 50
@@ -80,21 +82,27 @@ def input_of(usage: Json) -> int:
     return int(sum(usage[name] for name in INPUT))
 
 
+def above(size: int, factor: float) -> Change:
+    return lambda _, __, usage: scaled(usage, factor if input_of(usage) > size else 1)
+
+
 CHANGES: dict[str, Change] = {
     "None": lambda _, __, usage: usage,
     "Tool results count 5% more": lambda _, line, usage: scaled(usage, 1.05 if ends_in_result(line) else 1),
-    "Over 100,000 tokens count 5% more": lambda _, __, usage: scaled(
-        usage, 1.05 if input_of(usage) > 1e5 else 1
-    ),
-    "Over 60,000 tokens count 5% more": lambda _, __, usage: scaled(
-        usage, 1.05 if input_of(usage) > 6e4 else 1
-    ),
+    **{
+        f"Over {size:,} tokens count {factor:.0%}": above(size, factor)
+        for size in (50_000, 60_000, 100_000)
+        for factor in (1.05, 0.95)
+    },
     "Cache reads billed as writes": lambda _, __, usage: as_writes(usage),
     "60% of cache hits lost": lambda at, _, usage: (
         as_writes(usage) if random.Random(at).random() < 0.6 else usage
     ),
     "Padded by half": lambda _, __, usage: scaled(usage, 1.5, usage),
     "Padded by a quarter from request 61": lambda at, _, usage: scaled(usage, 1.25 if at >= 60 else 1, usage),
+    "The same for output alone": lambda at, _, usage: scaled(
+        usage, 1.25 if at >= 60 else 1, ["output_tokens"]
+    ),
 }
 
 

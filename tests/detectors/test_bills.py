@@ -105,21 +105,26 @@ def test_an_image_in_a_long_conversation_must_add_to_its_count(image_tokens, ale
     assert watch.raised.keys() == alerts
 
 
-@pytest.mark.parametrize(("unshown_bytes", "alerts"), [(0, {"padded_bill"}), (2000, set())])
-def test_claudes_thinking_is_held_to_its_text_unless_the_signature_holds_more(unshown_bytes, alerts):
-    watch, rng = Watch(CLAUDE[1]), random.Random(0)
+@pytest.mark.parametrize("shown_share", [1, 0.3])
+@pytest.mark.parametrize(("tokens", "alerts"), [(480, set()), (960, {"padded_bill"})])
+def test_claudes_thinking_is_held_to_its_text_and_to_what_the_signature_holds(shown_share, tokens, alerts):
+    watch, rng = Watch(CLAUDE[1]), random.Random(shown_share * tokens)  # No signature may come twice.
     request = {"model": watch.model, "max_tokens": 9000, "messages": [{"role": "user", "content": "Why?"}]}
     for _ in range(12):
         thought = text_of(400, rng)
-        signature = base64.b64encode(rng.randbytes(len(thought) + 150 + unshown_bytes)).decode()
+        signature = base64.b64encode(rng.randbytes(len(thought) + 170)).decode()
         content = [
-            {"type": "thinking", "thinking": thought, "signature": signature},
+            {
+                "type": "thinking",
+                "thinking": thought[: int(shown_share * len(thought))],
+                "signature": signature,
+            },
             {"type": "text", "text": "So."},
         ]
         reply = {
             "content": content,
             "stop_reason": "end_turn",
-            "usage": {"input_tokens": 10, "output_tokens": 900},
+            "usage": {"input_tokens": 10, "output_tokens": tokens},
         }
         watch.exchange("/v1/messages", json.dumps(request).encode(), json.dumps(reply).encode())
 
@@ -139,6 +144,26 @@ def test_a_routers_host_that_never_caches_is_told_from_the_others_by_its_name():
         watch.exchange("/v1/chat/completions", json.dumps(request).encode(), json.dumps(reply).encode())
 
     assert watch.raised == {}
+
+
+@pytest.mark.parametrize(("first_cached", "alerts"), [(0, set()), (1920, {"cache_misses"})])
+def test_a_repeated_request_may_get_a_gateways_stored_reply_with_its_first_usage(first_cached, alerts):
+    watch, rng = Watch("gpt-6-sol"), random.Random(0)
+    plain(watch, text_of(2000, rng), 2007, cached=1920)
+    text = text_of(2000, rng)
+    for cached in (first_cached, *[0] * 15):
+        plain(watch, text, 2007, cached)
+
+    assert watch.raised.keys() == alerts
+
+
+def test_a_host_need_not_have_cached_the_turns_that_another_host_served():
+    loop = Loop(*CLAUDE).switch(**TWO_HOSTS).run(30)
+    prefixes = [(each.counts.prefix, each.usage) for _, each in loop.samples[1:]]
+    expected = [(prefix, usage) for prefix, usage in prefixes if prefix and not prefix.may_be_lost]
+
+    assert expected
+    assert all(usage.cached_tokens >= prefix.tokens for prefix, usage in expected)
 
 
 def test_sub_agents_that_alone_lose_the_cache_diverge_and_a_follow_up_of_one_is_asked_for():
@@ -190,11 +215,16 @@ def test_accepting_a_hidden_prompt_does_not_hide_later_padding():
     assert "input" in loop.switch(input_factor=1.3).run(25).alerts["padded_bill"].after
 
 
-def plain(watch, turns, tokens):
+def plain(watch, turns, tokens, cached=0):
     turns = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
     request = {"model": watch.model, "messages": turns}
     choice = {"message": {"content": "Yes"}, "finish_reason": "stop"}
-    reply = {"choices": [choice], "usage": {"prompt_tokens": tokens, "completion_tokens": 2}}
+    usage = {
+        "prompt_tokens": tokens,
+        "completion_tokens": 2,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+    reply = {"choices": [choice], "usage": usage}
     watch.exchange("/v1/chat/completions", json.dumps(request).encode(), json.dumps(reply).encode())
 
 

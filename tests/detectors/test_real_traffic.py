@@ -38,7 +38,7 @@ def raised(model, samples, size=10):
 def test_honest_traffic_raises_nothing_as_recorded_or_repeated_at_random(corpus):
     for (host, model), samples in targets(corpus).items():
         assert raised(model, samples, size=1) == {}, (host, model)
-        assert raised(model, random.Random(1).choices(samples, k=100), size=20) == {}, (host, model)
+        assert raised(model, random.Random(1).choices(samples, k=300), size=20) == {}, (host, model)
 
 
 def test_honest_traffic_is_no_other_route_than_probes_of_its_usual_shape(corpus):
@@ -98,6 +98,8 @@ def test_a_real_session_raises_nothing_and_every_step_is_followed(corpus):
             lambda _, usage: input_of(usage) > 100_000,
             "Requests of over about 99,000 tokens",
         ),
+        # The step that passes this size adds a reply of 15,000 tokens.
+        (lambda _, usage: input_of(usage) > 60_000, "Requests of over about 51,000 tokens"),
     ],
 )
 def test_a_kind_of_request_in_a_real_session_that_counts_a_twentieth_off_diverges(
@@ -120,6 +122,7 @@ def test_a_kind_of_request_in_a_real_session_that_counts_a_twentieth_off_diverge
         ("padded_bill", 30, lambda _, __, usage: scaled(usage, 1.4)),
         ("padded_bill", 30, lambda _, __, usage: scaled(usage, 1.5, ["output_tokens"])),
         ("padded_bill", 70, lambda number, _, usage: scaled(usage, 1.25, usage) if number >= 30 else usage),
+        ("padded_bill", 70, lambda at, _, usage: scaled(usage, 1.25 if at >= 30 else 1, ["output_tokens"])),
         ("cut_context", 50, lambda _, __, usage: scaled(usage, min(1, 70_000 / input_of(usage)))),
     ],
 )

@@ -192,6 +192,22 @@ def test_another_version_size_or_tier_is_another_model(asked, reported):
     assert not can_answer_for(reported, asked)
 
 
+@pytest.mark.parametrize("past", [30, 300])
+def test_a_change_from_prose_to_code_is_no_padding_but_a_later_rise_is(past):
+    def counted_at(rate, is_code):
+        def change(labels, sample):
+            text = sample.counts.input.text
+            size = Size(text, code=text * is_code, turns=1)
+            return counted(input=bounds.whole_input(round(rate * text) + 20, size, FAMILY))(labels, sample)
+
+        return change
+
+    traffic = Traffic().send(past, counted_at(1.07, False))
+
+    assert traffic.send(100, counted_at(1.38, True)).alerts == {}
+    assert traffic.send(20, counted_at(1.25 * 1.38, True)).alerts == {"padded_bill": "ticket"}
+
+
 def test_hidden_reasoning_that_nothing_declares_is_no_padding_but_a_steady_factor_is():
     def undeclared(change):
         return lambda *sample: counted(may_hide_reasoning=True, reasoning=None)(
@@ -304,6 +320,6 @@ def test_a_new_fingerprint_that_had_to_wait_is_probed_later():
     assert traffic.send(1, labelled(system_fingerprint=5)).wants_round
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 51])  # The last is a router whose templates differ widely.
 def test_honest_simulated_traffic_with_changing_workloads_and_mixed_hosts_raises_nothing(seed):
     assert tickets_of(seed, days=8, samples_a_day=240, days_a_workload=2) == []

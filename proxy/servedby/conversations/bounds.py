@@ -48,8 +48,9 @@ def template_difference(size: Size, family: Family) -> int:
 
 def output(tokens: int, size: Size, family: Family, more: int, unshown: int = 0) -> Billed:
     """``more`` is framing of this reply's own, and ``unshown`` the most reasoning that its count includes."""
-    calls = _of_calls(size, family) + family.before_call if size.calls else 0
-    return _billed(tokens, size, family, Parts(size.text, size.code, family.end + more, calls, 0, unshown), 0)
+    unshown += family.before_call if size.calls else 0
+    parts = Parts(size.text, size.code, family.end + more, _of_calls(size, family), 0, unshown)
+    return _billed(tokens, size, family, parts, 0)
 
 
 def sealed_reasoning(tokens: int, characters: int, family: Family) -> Billed:

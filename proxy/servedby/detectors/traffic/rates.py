@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from servedby.conversations.counts import Parts
 
 # Each rate before any count, and its standard deviation. They are wide enough for any family.
-_FIRST_RATES = (1.25, 0.05, 0.5, 0.5, 0.5, 0.5)
-_FIRST_DOUBTS = (0.3, 0.1, 0.4, 0.4, 0.4, 0.5)
+_FIRST_RATES = (1.25, 0.1, 0.5, 0.5, 0.5, 0.5)
+_FIRST_DOUBTS = (0.3, 0.2, 0.4, 0.4, 0.4, 0.5)
 _FIRST_COVARIANCE = tuple(
     tuple(doubt**2 * (row == column) for column in range(len(_FIRST_DOUBTS)))
     for row, doubt in enumerate(_FIRST_DOUBTS)
@@ -55,12 +55,12 @@ class Rates(Struct, frozen=True, omit_defaults=True):
 
     def doubt(self, parts: Parts) -> float:
         """The standard deviation of `expected`. It shrinks as counts of similar texts come in."""
-        return math.sqrt(self.scatter * max(math.fsum(map(mul, self._leverage(parts), parts)), 0.0))
+        return math.sqrt(max(math.fsum(map(mul, self._leverage(parts), parts)), 0.0))
 
     def error(self, parts: Parts) -> float:
         """The standard deviation of one honest count about `expected`."""
         doubt = self.doubt(parts) if self.counts < _FIRST_COUNTS else 0
-        return math.hypot(doubt, math.sqrt(self.scatter) * _noise(parts))
+        return math.sqrt(self.scatter) * math.hypot(doubt, _noise(parts))
 
     def after(self, parts: Parts, tokens: int) -> Self:
         if self.counts < _FIRST_COUNTS:

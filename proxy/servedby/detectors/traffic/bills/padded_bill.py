@@ -257,8 +257,11 @@ class _Bills:
             return
 
         past = self._pasts.get(side, _NO_PAST)
-        most = _most_by_past(billed, parts, past, side)
-        if (billed.tokens > most or self.cases[cause].has_odd) and billed.text >= SHORTEST_TEXT:
+        is_step = side is Cause.INPUT and sample.counts.step is not None
+        most, case = _most_by_past(billed, parts, past, is_step=is_step), self.cases[cause]
+        if billed.tokens > most and any(row[2] == billed.tokens for row in case.rows):
+            return  # One odd text is no stronger evidence for coming again.
+        if (billed.tokens > most or case.has_odd) and billed.text >= SHORTEST_TEXT:
             usual = past.expected(parts)
             if most < LEAST_PADDING * usual and past.doubt(parts) < SETTLED * usual:
                 example = f"the latest {{billed}} tokens, where it used to take about {usual:,.0f}"
@@ -321,7 +324,7 @@ def _parts_of(billed: Billed) -> Parts | None:
     return billed.parts if billed.text and billed.tokens >= billed.least and not billed.is_exact else None
 
 
-def _most_by_past(billed: Billed, parts: Parts, past: Rates, side: Cause) -> int:
+def _most_by_past(billed: Billed, parts: Parts, past: Rates, *, is_step: bool) -> int:
     """The past also tells how this host frames a text.
 
     That brings the family's bound closer, even where the past itself was padded.
@@ -331,8 +334,8 @@ def _most_by_past(billed: Billed, parts: Parts, past: Rates, side: Cause) -> int
     most = min(RISE * (text + code), billed.most - billed.framing) + RISE * framing
 
     # Tools and reasoning may take all that they are allowed, since a new setting can change their rates.
-    # But a count with no room for the reasoning that was sent back shows that this host leaves it out.
-    is_left_out = side is Cause.INPUT and RISE * billed.tokens < text + code + framing + parts.reasoning
+    # But a step with no room for the reasoning that was sent back shows that this host leaves it out.
+    is_left_out = is_step and RISE * billed.tokens < text + code + framing + parts.reasoning
     return round(most + parts.tools + (RISE * max(reasoning, 0) if is_left_out else parts.reasoning))
 
 
