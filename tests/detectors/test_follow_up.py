@@ -200,6 +200,17 @@ def test_refusing_the_follow_ups_of_one_kind_ends_its_test_and_is_trouble():
     assert str(LOOP) in checked.trouble
 
 
+@pytest.mark.parametrize(
+    ("shape", "is_trouble"), [(None, True), (Shape(Api.CHAT, False), False)], ids=["refused", "ignored"]
+)
+def test_refusing_all_follow_ups_of_a_small_kind_is_trouble_and_ignoring_them_is_not(shape, is_trouble):
+    timeline = follow(traffic(target(), {LOOP: 97_000, SUB_AGENT: 3000}), PRO, 2, LOOP)
+    for _ in range(4):
+        timeline.see(FollowUp((), ReplyFacts(shape=shape), ReplyFacts(Usage(5000)), RAW, SUB_AGENT))
+
+    assert (str(SUB_AGENT) in timeline.verdict.checked.trouble) is is_trouble
+
+
 def test_fingerprints_verify_nothing_until_there_is_a_recount():
     timeline = follow(chats(), PRO, 3, off_by=None)
     assert (timeline.verdict.traffic, timeline.verdict.checked.share) == ("consistent", 0)
@@ -274,6 +285,17 @@ def test_recounts_that_are_off_both_ways_show_a_router(offsets, alerts):
     for off_by in offsets:
         assert follow(timeline, PRO, 1, LOOP, off_by=off_by, cached=0).alerts in ({}, alerts)
     assert timeline.alerts == alerts
+
+
+@pytest.mark.parametrize(
+    ("tokens", "off_by", "is_clean"), [(150_000, 40, True), (150_000, 120, False), (5000, 40, False)]
+)
+def test_a_template_of_tools_raises_no_doubt_about_a_long_request(tokens, off_by, is_clean):
+    timeline = follow(target(), PRO, is_control=True)
+
+    assert (
+        follow(timeline, PRO, 1, LOOP, tokens=tokens, off_by=off_by).verdict.checked.urgent == ()
+    ) is is_clean
 
 
 def test_a_control_explains_an_upstreams_own_prompt():

@@ -202,14 +202,13 @@ class Coverage:
         if _share(barred) > 1 - SMALLEST_SHARE and sum(each.requests for each in barred) >= FEW_REQUESTS:
             return f"None of the apps' requests can be followed up: {barred[0].bar}."
 
-        # A relay may refuse only the follow-ups of the kinds that it cheats on.
-        failing = [
-            each
-            for each in self._untested
-            if each.tries >= MOST_TRIES and each.setback in (Setback.FAILED, Setback.NO_LIST)
-        ]
-        if _share(failing) > 1 - VERIFIED_SHARE:
-            return f"Follow-ups of {failing[0].name} keep bringing no answer."
+        # A relay may refuse only the follow-ups of the kinds that it cheats on, however small they are.
+        stuck = [each for each in self._untested if each.tries >= MOST_TRIES]
+        silent = [each for each in stuck if each.setback in (Setback.FAILED, Setback.NO_LIST)]
+        refused = [each for each in silent if each.setback is Setback.FAILED and self._is_new(each)]
+        for parts, most in ((silent, 1 - VERIFIED_SHARE), (refused, SMALLEST_SHARE)):
+            if _share(parts) > most:
+                return f"Follow-ups of {parts[0].name} keep bringing no answer."
         return ""
 
     def _needs_second_pass(self, part: _Part) -> bool:

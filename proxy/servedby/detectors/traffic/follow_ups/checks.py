@@ -32,6 +32,8 @@ RECOUNT_ODDS = 100.0
 # recount in four is off in a given direction, so an offset of this size says much less.
 TOOL_TEMPLATE_TOKENS = 100
 TOOL_TEMPLATE_ODDS = 10.0
+# It says nothing if it is under this share of the input, since another tokenizer would be much further off.
+TOOL_TEMPLATE_SHARE = 0.0025
 
 # Whatever the rate, it is an alarm if this many answers in a row favour the same other model, and together
 # weigh as much as two of the strongest. By the normal curves of `fingerprint.pairs`, an honest model that has
@@ -74,6 +76,12 @@ class Check(Struct, frozen=True, omit_defaults=True):
     @property
     def is_clean(self) -> bool:
         return self.off_by == 0 and not self.is_foreign
+
+    @property
+    def template_tolerance(self) -> float:
+        return self.kind.has_tools * min(
+            TOOL_TEMPLATE_TOKENS, TOOL_TEMPLATE_SHARE * (self.original_tokens or 0)
+        )
 
     @property
     def is_slightly_off(self) -> bool:

@@ -108,7 +108,9 @@ def _recounted(memory: FollowUpMemory, at: float) -> FollowUpMemory:
     )
 
     def decided(check: Check, offset: int | None) -> Check:
-        if check.off_by == 0 or (offset is not None and abs(offset) <= tolerance):
+        if check.off_by == 0 or (
+            offset is not None and abs(offset) <= max(tolerance, check.template_tolerance)
+        ):
             return replace(check, off_by=0)
         is_open = check.off_by is None and recount.is_controlled(check.adds_turn, at)
         return replace(check, off_by=offset) if is_open else check
