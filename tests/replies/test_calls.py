@@ -140,6 +140,8 @@ def test_a_call_left_in_the_reasoning():
         ('You would write:\nsave(path="a.txt")', {}),
         (json.dumps({"name": "save", "parameters": SCHEMA}), {}),  # A definition, and not a call.
         (f'{{"plan": [{{"tool": "save", "args": {ARGUMENTS}}}]}}', {}),
+        ("I have one tool.\nsave (path: string, text: string)", {}),
+        (f"Qwen writes it so.\n\n    {HERMES.replace(chr(10), '')}", {}),
         ("- [Functions](save.md)", {}),
         ("vector<function<void()>> hooks = all(save)", {}),
         (HERMES.replace("save", "other"), {}),

@@ -33,6 +33,7 @@ def asking(text):
         ({"text": "<think>Beans do."}, "only_reasoning"),
         ({"text": "Beans.</think>\n"}, "only_reasoning"),
         ({"text": "[THINK]Beans.[/THINK]"}, "only_reasoning"),
+        ({"text": "[Thought] Beans grow fast.\n[Answer] Sow beans."}, None),
         ({"text": "<thought>Beans.</thought>", "messages": asking("Put it in <thought> tags.")}, None),
         ({"messages": AFTER_A_RESULT, "tokens": 80}, "empty"),  # What was billed has been lost.
         ({"messages": AFTER_A_RESULT, "tokens": 15}, "empty"),
@@ -110,6 +111,8 @@ def test_a_reply_that_is_too_deep_or_too_long_is_skipped():
         ("".join(f"{number}{number}, , " for number in NUMBERS), "doubled_chunks"),
         ("".join(f"{number}, " * 2 for number in NUMBERS), "doubled_chunks"),
         ("".join(f"{number}{number},,  " for number in NUMBERS), "doubled_chunks"),
+        ("".join(sign * 2 for sign in ", ".join(NUMBERS)), "doubled_chunks"),
+        ("SowSow them them early early..", "doubled_chunks"),
         ("Here: " + "!" * 2000, "endless_repeat"),
         ("It is" + " the" * 500 + ".", "endless_repeat"),
         ("Ġorġ u Ċensu marru l-KAĊĊA ma' Ġużeppi, Ġanni u Ċikku f'Ġunju.", None),
@@ -117,6 +120,13 @@ def test_a_reply_that_is_too_deep_or_too_long_is_skipped():
         ("The raw text is:\n```\nTheĠoldĠmillĠstoodĠhere<|im_end|>\n```", None),
         ("ChatML ends a turn with <|im_end|> and then a line end.", None),
         ("Its tokens are:\n<|im_start|>\n<|im_end|>", None),
+        ("iċ-Ċina, iċ-Ċili u ċ-Ċipru huma pajjiżi.", None),
+        ("|token|id|\n|-|-|\n|▁The|450|\n|▁old|2030|\n|▁mill|3533|", None),
+        ("It falls back to bytes, such as <0xE4> <0xBD> <0xA0>.", None),
+        ("Special tokens\n\n1. <eos>: the end\n2. <pad>: padding", None),
+        ("模型在输出<|im_end|>之后停止。", None),
+        ('{"eos_token":"<|im_end|>","pad_token":"<pad>"}', None),
+        ("It goes so.\n\n    <|im_start|>user\n    Hi<|im_end|>\n\nThat is all.", None),
         ("It costs <s>10</s>", None),
         ("Rīgā ļoti ātri; Łódź, żółć; žluťoučký kůň; «déjà» à 25 °C", None),
         ("AABBCCDDEE", None),
@@ -124,6 +134,10 @@ def test_a_reply_that_is_too_deep_or_too_long_is_skipped():
         ("The bell rang twice. " * 50, None),
         ("=" * 120 + "\nTitle\n" + "=" * 120, None),
         ("0, " * 1000, None),
+        ("0." + "3" * 500, None),
+        (json.dumps([None] * 500), None),
+        ("positive\n" * 4 + "neutral\n" * 6 + "negative\n" * 2, None),
+        ("AATTGGCC" * 9, None),
         (", ".join(NUMBERS), None),
     ],
     ids=lambda value: str(value)[:20],
@@ -160,6 +174,12 @@ def test_a_loop_that_runs_to_the_limit():
     assert chat("Well" + " so" * 60).damage is None
 
 
+@pytest.mark.parametrize("unit", ["-", "─", " ", ". ", "|---", "A", "0", "CAG", "null, ", "O ", "<td></td>"])
+def test_a_rule_or_a_row_of_data_that_the_limit_cuts_is_no_loop(unit):
+    assert chat("Here it is:\n" + unit * 150, finish="length", max_tokens=5).damage is None
+    assert chat("Here it is:\n" + unit * 900, finish="length", max_tokens=5).damage == "endless_repeat"
+
+
 @pytest.mark.parametrize("text", ["The list ends.<|DONE|>", "It has caf\ufffd, na\ufffdve and \ufffdber."])
 def test_a_mark_that_the_request_showed_is_no_damage(text):
     assert chat(text).damage == "tokenizer_marks"
@@ -172,6 +192,19 @@ def test_a_stream_that_repeats_only_some_chunks():
     assert streamed(pieces).damage == "doubled_chunks"
     assert streamed(list(", ".join(NUMBERS))).damage is None  # Some tokenizers send each digit by itself.
     assert streamed(Random(0).choices([a + b for a in "ACGT" for b in "ACGT"], k=400)).damage is None
+
+
+def test_a_stream_of_a_few_long_chunks_that_each_come_twice():
+    pieces = [f"{word} {' '.join(NUMBERS[:30])}." for word in WORDS[:3]]
+    assert streamed([piece for piece in pieces for _ in range(2)]).damage == "doubled_chunks"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_runs_of_labels_and_sorted_values_are_not_doubled_chunks(seed):
+    rng = Random(seed)
+    labels = [label for label in rng.choices(WORDS, k=25) for _ in range(rng.choice((1, 2, 2)))]
+    values = sorted(rng.choices([f" {number}" for number in range(10, 50)], k=80))
+    assert streamed(labels).damage is streamed(values).damage is None
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from servedby.dialects.reply import Reply
 from servedby.dialects.settings import Settings
 from servedby.dialects.turn import Reasoning, Role
 from servedby.replies.calls import checksum, judge_calls
-from servedby.replies.damage import ends_a_sentence, is_endless, shown_by, text_damage
+from servedby.replies.damage import CLOSINGS, ends_a_sentence, is_endless, shown_by, text_damage
 from servedby.replies.result import COUNTING_STEP, CallOutcome, Damage, ReplyCheck
 from servedby.replies.schema import LONGEST_VALUE, Skipped, first_value
 from servedby.replies.signature import read_seals
@@ -23,8 +23,7 @@ MOST_TOKENS_OF_SILENCE = 12
 
 _NO_SETTINGS = Settings()
 # Some hosts leave the reasoning in the text, between tags such as <think> or [THINK].
-_THINKING = re.compile(r"\s*([<\[◁])((?:\w{1,12}:)?(?:think(?:ing)?|thought)[>\]▷])", re.IGNORECASE)
-_CLOSINGS = ("```", "}", "]", ">", "|")  # Code, JSON, markup and tables end in these.
+_THINKING = re.compile(r"\s*([<◁]|\[(?=THINK\]))((?i:(?:\w{1,12}:)?(?:think(?:ing)?|thought))[>\]▷])")
 
 
 def check_reply(prompt: Prompt | None, reply: Reply) -> ReplyCheck:
@@ -168,7 +167,7 @@ def _has_form(answer: str, schema: Json) -> bool:
 def _ends_abruptly(reply: Reply, text: str, outcomes: tuple[CallOutcome, ...]) -> bool:
     if reply.finish is Finish.LENGTH or outcomes[-1:] == (CallOutcome.NOT_JSON,):
         return True
-    is_open = bool(text) and not ends_a_sentence(text) and not text.rstrip().endswith(_CLOSINGS)
+    is_open = bool(text) and not ends_a_sentence(text) and not text.rstrip().endswith(CLOSINGS)
     return is_open and reply.finish is Finish.STOP and not outcomes and not _ends_in_equal_lines(text)
 
 

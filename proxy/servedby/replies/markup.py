@@ -33,6 +33,8 @@ _BARE_OPENING = re.compile(
     | (?:\A|\n)[\[<>]{0,3}(?:(?:call|called|action|assistant\ to)\W{1,2})?
       (?P<name>[\w.-]{1,64})(?:\W{1,4}(?:code|json|with\ args|action\ input))?
       (?:[\s:>]{0,9}[{(<]\s{0,9}["']?\w{1,64}["']?[:=>]|(?<=\w)\ \w{1,64}="(?=.{0,999}/>))
+      # A type in place of a value describes the tool, and does not call it.
+      (?!\ ?(?:str|string|int|integer|float|number|bool|boolean)\b)
     """,
     re.VERBOSE | re.IGNORECASE,
 )
