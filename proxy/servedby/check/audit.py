@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from servedby.audit.journal import Cause, Round, TrafficWindow, apply
 from servedby.audit.schedule import Trigger
-from servedby.bank.bank import Bank
+from servedby.bank.bank import Bank, sets_reasoning
 from servedby.check.copying import Copy
-from servedby.config.schema import Price
+from servedby.config.schema import Price, Target
 from servedby.detectors.alert import Alert
 from servedby.detectors.base import Grade, Policy
 from servedby.detectors.input_tokens import InputDetail
@@ -17,7 +17,6 @@ from servedby.detectors.monitor import MonitorState
 from servedby.detectors.traffic.follow_ups.follow_up import FollowUpDetail
 from servedby.detectors.window import Labels, Sample, Window
 from servedby.dialects.base import RequestSettings
-from servedby.dialects.model_names import ModelName
 from servedby.probes.result import ProbeResult
 
 # The chance of a false finding that each answer may take. A check has a dozen answers, and not a year's.
@@ -46,7 +45,7 @@ class Audit:
             api=settings.api,
             reasoning_effort=settings.reasoning_effort,
             adds_input=bool(settings.system_prompt or settings.body),
-            sets_reasoning=bool(ModelName.parse(settings.model).mode),
+            sets_reasoning=sets_reasoning(Target(model=settings.model, body=settings.body)),
             follow_up_interval=_ANY_INTERVAL,
             price=price,
             currency=currency,

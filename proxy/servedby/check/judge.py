@@ -29,8 +29,8 @@ from servedby.dialects.base import PROVIDER_DEFAULT
 from servedby.dialects.model_names import ModelName
 from servedby.fingerprint.identity import Identity, IdentityState
 from servedby.fingerprint.numbers import Numbers
-from servedby.fingerprint.reading import in_words
-from servedby.fingerprint.scoring import Analysis, Decision
+from servedby.fingerprint.reading import in_words, named
+from servedby.fingerprint.scoring import Analysis, Decision, Scorer
 from servedby.fingerprint.tokenizer import TokenizerRecord, TokenizerResult
 
 
@@ -67,7 +67,7 @@ class Judge:
         self._monitor = OneOffMonitor(
             bank,
             self.resolution.model if self.resolution else None,
-            sets_reasoning=bool(ModelName.parse(request.model or "").mode),
+            sets_reasoning=request.sets_reasoning or bool(ModelName.parse(request.model or "").mode),
         )
         self._context: ContextReport | None = None
         self.tokenizer: TokenizerRecord | None = None  # For the report alone. No verdict depends on it.
@@ -92,9 +92,10 @@ class Judge:
             not (each.may_hold_drafts or each.app.may_hold_drafts) for each in self.rounds if each.app
         )
         if is_routed and last and last.analysis and identity.state is not IdentityState.MISMATCH:
+            other = named(last.analysis.prediction or "", self.bank.scorer)
             return Conclusion(
                 IdentityState.MISMATCH,
-                f"With the app's prompt, the answers read as {last.analysis.prediction}, which is of another "
+                f"With the app's prompt, the answers read as {other}, which is of another "
                 "family than the raw answers. The provider may choose the model by the request.",
             )
         return self.raw_conclusion
@@ -133,7 +134,7 @@ class Judge:
             completed_rounds=sum(not entry.cancelled for entry in self.rounds),
             scored_rounds=sum(entry.is_ranked for entry in self.rounds),
             rounds=tuple(self.rounds),
-            most_frequent=_most_frequent(self.rounds),
+            most_frequent=_most_frequent(self.rounds, bank.scorer, self.identity.expected),
             identity=IdentityVerdict.of(self.identity) if self.resolution is not None else None,
             context=self._context,
             tokenizer=self.tokenizer,
@@ -180,7 +181,7 @@ def conclude(monitor: OneOffMonitor, bank: Bank) -> Conclusion:
         return Conclusion(identity.state, f"{lacks}{seen} `servedby bank enroll` can add it.")
 
     expected = identity.expected or ""
-    sentence = _sentence(identity, expected, sorted(bank.scorer.twins(expected)))
+    sentence = _sentence(identity, expected, bank.scorer)
     if monitor.is_shifted:
         usual = bank.entries[expected].probe_effort or PROVIDER_DEFAULT
         sentence += (
@@ -190,17 +191,18 @@ def conclude(monitor: OneOffMonitor, bank: Bank) -> Conclusion:
     return Conclusion(identity.state, sentence)
 
 
-def _sentence(identity: Identity, expected: str, twins: Sequence[str]) -> str:
+def _sentence(identity: Identity, expected: str, scorer: Scorer) -> str:
+    suspect = identity.suspect and named(identity.suspect, scorer)
     if identity.state is IdentityState.MATCH:
-        inseparable = " No number of answers can tell twins apart." if twins else ""
-        return f"The answers fit {in_words(expected, twins)}.{inseparable}"
+        inseparable = " No number of answers can tell twins apart." if scorer.twins(expected) else ""
+        return f"The answers fit {named(expected, scorer)}.{inseparable}"
     if identity.is_unusual:
         return (
             f"The answers are unusual for {expected}, but are not like another model's either. "
             "A reseller's own prompt or sampling settings can cause this."
         )
     if identity.state is IdentityState.UNDECIDED:
-        lean = f" Some lean towards {identity.suspect}." if identity.suspect else ""
+        lean = f" Some lean towards {suspect}." if suspect else ""
         return f"These answers neither confirm {expected} nor rule it out.{lean} More rounds may settle it."
 
     is_mix = identity.foreign_share is not None and identity.foreign_share.estimate < 1
@@ -209,9 +211,9 @@ def _sentence(identity: Identity, expected: str, twins: Sequence[str]) -> str:
         sentences.append(
             f"About {share.estimate:.0%} look foreign (95% interval: {share.low:.0%} to {share.high:.0%})."
         )
-    if identity.suspect:
+    if suspect:
         release = "" if identity.is_clear else ", another release of it, so this may be only an update"
-        sentences.append(f"They most resemble {identity.suspect}{release}.")
+        sentences.append(f"They most resemble {suspect}{release}.")
     return " ".join(sentences)
 
 
@@ -222,10 +224,16 @@ def _resolve(bank: Bank, request: CheckRequest) -> Resolution | None:
     return bank.resolve(request.model) if request.model else None
 
 
-def _most_frequent(rounds: Sequence[CheckRound]) -> Frequent | None:
-    """A round that resembles no bank model votes for `unknown`, so that one odd round can't decide."""
+def _most_frequent(rounds: Sequence[CheckRound], scorer: Scorer, expected: str | None) -> Frequent | None:
+    """A round that resembles no bank model votes for `unknown`, so that one odd round can't decide.
+
+    Twins share their votes, under the expected model's name if it is one of them.
+    """
     analyses = [entry.analysis for entry in rounds if entry.is_ranked and entry.analysis]
-    votes = Counter(analysis.prediction or Decision.UNKNOWN.value for analysis in analyses)
+    labels = [analysis.prediction or Decision.UNKNOWN.value for analysis in analyses]
+    votes = Counter(
+        min({label, *scorer.twins(label)}, key=lambda each: (each != expected, each)) for label in labels
+    )
     if not votes:
         return None
 

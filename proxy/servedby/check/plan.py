@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from servedby.audit.budget import probe_cost
 from servedby.audit.costs import probe_costs
-from servedby.bank.bank import Bank
+from servedby.bank.bank import Bank, sets_reasoning
 from servedby.check import agent
 from servedby.check.questions import QUESTIONS
 from servedby.check.report import CheckRequest, Mode
@@ -109,4 +109,5 @@ class CheckPlan(msgspec.Struct, frozen=True, kw_only=True):
             strict=self.strict,
             mode=self.mode,
             expect=self.expect,
+            sets_reasoning=sets_reasoning(Target(model=self.settings.model, body=self.settings.body)),
         )

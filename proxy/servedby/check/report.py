@@ -36,6 +36,7 @@ class CheckRequest(msgspec.Struct, frozen=True, kw_only=True):
     strict: bool | None = None
     mode: Mode = Mode.RAW
     expect: str | None = None
+    sets_reasoning: bool = False  # By the model's name or a target's `body`, at an effort that we can't name.
 
 
 class BankInfo(msgspec.Struct, frozen=True):

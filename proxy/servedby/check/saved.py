@@ -49,6 +49,7 @@ class Saved(msgspec.Struct, frozen=True):
     efforts: tuple[str | None, ...]
     strict: bool = False  # A report made in strict mode, whose lists are scored uncut.
     stopped_early: tuple[SavedAnswer, ...] = ()
+    sets_reasoning: bool = False
     document: str = "{}"  # The whole file, if it is one JSON object. It may hold more than answers.
 
     def valid_answers(self) -> list[list[Numbers]]:
@@ -87,6 +88,7 @@ class _ReportRound(msgspec.Struct):
 class _ReportRequest(msgspec.Struct):
     strict: bool | None = None
     effort: str | None = None
+    sets_reasoning: bool = False
 
 
 class _Report(msgspec.Struct):
@@ -169,10 +171,10 @@ def _of_report(report: _Report) -> Saved:
             each for each, sample in zip(answers, samples, strict=False) if sample.stopped_early
         ]
 
-    request = report.request
-    effort = (request.effort or PROVIDER_DEFAULT) if request else None
-    is_strict = bool(request and request.strict)
-    return Saved(tuple(rounds), (effort,) * len(rounds), is_strict, tuple(stopped_early))
+    request = report.request or _ReportRequest()
+    effort = (request.effort or PROVIDER_DEFAULT) if report.request else None
+    efforts = (effort,) * len(rounds)
+    return Saved(tuple(rounds), efforts, bool(request.strict), tuple(stopped_early), request.sets_reasoning)
 
 
 def _of_batches(batches: Sequence[Batch]) -> Saved:

@@ -48,7 +48,7 @@ def score(
     fresh = distinct([answer for answers in rounds for answer in answers])
     monitor = None
     if expect is not None:
-        monitor = OneOffMonitor(bank, expected_model(bank, expect))
+        monitor = OneOffMonitor(bank, expected_model(bank, expect), sets_reasoning=saved.sets_reasoning)
         drafts = saved.drafts()
         for answers, effort in zip(rounds, saved.efforts, strict=True):
             monitor.add_round(answers, effort, drafts)
@@ -66,7 +66,7 @@ def score(
         return
 
     for index, analysis in enumerate(analyses, start=1):
-        out.print(analysis_view(analysis, f"Round {index}"), "")
+        out.print(analysis_view(analysis, bank.scorer, f"Round {index}"), "")
     if duplicates > sum(analysis.duplicates for analysis in analyses):
         out.print(duplicates_note(duplicates))
     for note in damage_notes(damage):

@@ -26,7 +26,7 @@ from servedby.detectors.base import (
 from servedby.detectors.verdict import Suppression, Verdict
 from servedby.fingerprint.identity import Identity, IdentityState, identity_of, update_identity
 from servedby.fingerprint.packing import Packed, pack, unpack
-from servedby.fingerprint.reading import UNKNOWN, are_alike, in_words, read
+from servedby.fingerprint.reading import UNKNOWN, are_alike, in_words, named, read
 from servedby.fingerprint.scoring import POOL_SIZE, Scorer
 
 
@@ -109,10 +109,10 @@ def _find(memory: IdentityMemory, seen: Observation, context: Context) -> Findin
 
 def _names_substitute(memory: IdentityMemory, context: Context) -> bool:
     """Traffic is never refused over `unknown`, since that may be the expected model after an update."""
-    named, suspect, scorer = context.verdict.attribution, memory.identity.suspect, context.scorer
-    if named is None and scorer and memory.foreign:
+    label, suspect, scorer = context.verdict.attribution, memory.identity.suspect, context.scorer
+    if label is None and scorer and memory.foreign:
         return suspect is not None and are_alike(read(memory.foreign, scorer).label, suspect, scorer)
-    return named not in (None, UNKNOWN) and (suspect is not None or named != memory.expect)
+    return label not in (None, UNKNOWN) and (suspect is not None or label != memory.expect)
 
 
 def _foreign_answers(memory: IdentityMemory, answer: Answer, verdict: Verdict) -> tuple[Packed, ...]:
@@ -158,8 +158,8 @@ def _alert(memory: IdentityMemory, context: Context) -> Alert | None:
 
     identity, verdict = memory.identity, context.verdict
     other = (verdict.attribution if verdict.family is None else None) or identity.suspect or UNKNOWN
-    twins = sorted(context.scorer.twins(other)) if context.scorer else ()
-    summary = f"The answers are not those of {memory.expect}: they point to {in_words(other, twins)}."
+    name = named(other, context.scorer) if context.scorer else in_words(other)
+    summary = f"The answers are not those of {memory.expect}: they point to {name}."
     if share := identity.foreign_share:
         summary += f" Between {share.low:.0%} and {share.high:.0%} of them are foreign."
     return context.alert(summary, memory.expect or "", other, pages=identity.is_clear)

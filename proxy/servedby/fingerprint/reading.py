@@ -1,14 +1,14 @@
 """A short summary of which model a bank sees in some answers. It is small enough to store."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from servedby.fingerprint.numbers import Numbers
 from servedby.fingerprint.packing import Packed, unpack
-from servedby.fingerprint.scoring import Analysis, Decision, Scorer
+from servedby.fingerprint.scoring import Analysis, Candidate, Decision, Scorer
 
 # Labels that name no bank model.
 UNKNOWN = Decision.UNKNOWN.value
@@ -82,6 +82,21 @@ def is_listed(label: str | None, scorer: Scorer) -> bool:
 def are_alike(one: str | None, other: str | None, scorer: Scorer) -> bool:
     """Whether two labels are equal, or name twins."""
     return one == other or other in scorer.twins(one or "")
+
+
+def merged(candidates: Iterable[Candidate], name: Callable[[str], str]) -> list[Candidate]:
+    """A ranking in which twins share one name, and so one row and the sum of their probabilities."""
+    rows: dict[str, Candidate] = {}
+    for candidate in candidates:
+        shared = name(candidate.model)
+        row = rows.get(shared) or replace(candidate, model=shared, probability=0)
+        rows[shared] = replace(row, probability=row.probability + candidate.probability)
+    return sorted(rows.values(), key=lambda row: -row.probability)
+
+
+def named(label: str, scorer: Scorer) -> str:
+    """A label in words, with its twins."""
+    return in_words(label, sorted(scorer.twins(label)))
 
 
 def in_words(label: str, twins: Sequence[str] = ()) -> str:

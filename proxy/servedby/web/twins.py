@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 import msgspec
 from msgspec.structs import replace
 
+from servedby.fingerprint.reading import merged
 from servedby.fingerprint.scoring import Candidate
 from servedby.store.journal import Point
 from servedby.web.markup import or_twins
@@ -20,12 +21,7 @@ class Twins(msgspec.Struct, frozen=True):
         return f"{first} {or_twins(rest)}" if rest else first
 
     def ranking(self, candidates: Iterable[Candidate]) -> list[Candidate]:
-        rows: dict[str, Candidate] = {}
-        for candidate in candidates:
-            name = self.name(candidate.model)
-            row = rows.get(name) or replace(candidate, model=name, probability=0)
-            rows[name] = replace(row, probability=row.probability + candidate.probability)
-        return sorted(rows.values(), key=lambda row: -row.probability)
+        return merged(candidates, self.name)
 
     def point(self, point: Point) -> Point:
         return replace(

@@ -1,11 +1,13 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 
+from servedby.simulator.models import TWINS
 from servedby.simulator.wire import ChatWriter
 from tests.support.probing import MODEL
-from tests.support.small_bank import batches, outputs
+from tests.support.small_bank import batches, outputs, reference
 
 
 def save(document):
@@ -67,6 +69,19 @@ def test_strict_mode_takes_only_complete_answers(check):
 def test_the_two_modes_are_compared_in_words(check, raw, app, said, unsaid):
     printed = check("--input", save({"rounds": [{"outputs": raw, "app": {"outputs": app}}]})).stdout
     assert said in printed and unsaid not in printed
+
+
+def test_twins_are_shown_and_counted_as_one_model(check):
+    Path("twins.jsonl").write_bytes(reference((MODEL, "sim-dune-max", *TWINS)))
+    rounds = [outputs(twin, seed=seed) for seed, twin in enumerate(TWINS * 2, 50)]
+    flags = "--input", save({"rounds": rounds}), "--bank", "twins.jsonl", "--expect"
+
+    printed = " ".join(check(*flags, MODEL).stdout.split())
+    both = f"{TWINS[0]} or its twin {TWINS[1]}"
+    assert f"Most frequent: {both} (4 of 4" in printed
+    assert re.search(r"resemble \S+ or its twin", printed)
+    assert not re.search(rf"(?<!twin )({'|'.join(TWINS)}) sim-cirrus [\d<>]", printed)
+    assert check(*flags, TWINS[1], "--json").report["most_frequent"] == {"models": [TWINS[1]], "rounds": 4}
 
 
 def test_a_model_that_the_bank_lacks_gets_no_verdict(check):

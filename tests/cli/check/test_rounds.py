@@ -241,6 +241,40 @@ def test_a_target_gives_the_connection_and_the_variables_are_ignored(check, prov
     assert f"has u/{MODEL}, t" in check("--config", "c.yaml").error
 
 
+@pytest.fixture
+def bank_at_low_effort():
+    published = batches()
+    for sample in published[0]["samples"]:
+        sample["reasoning_effort"] = "low"
+    Path("low.jsonl").write_bytes(as_lines(published))
+    return "--bank", "low.jsonl"
+
+
+def configured(provider, **target):
+    upstreams = {"u": {"url": provider.url, "api_key_env": "API_KEY"}}
+    Path("c.yaml").write_text(json.dumps({"upstreams": upstreams, "targets": [{"model": MODEL} | target]}))
+    return "--config", "c.yaml"
+
+
+def test_a_target_and_a_scorecard_are_probed_at_the_banks_effort(check, provider, bank_at_low_effort):
+    def effort(*flags):
+        check(*bank_at_low_effort, "-a", "chat", *flags)
+        return provider.received[-1].body.get("reasoning_effort")
+
+    assert effort(*configured(provider)) == effort("--output", "card.html") == "low"
+    assert effort(*configured(provider, reasoning_effort="high")) == "high"
+    assert effort() is effort(*configured(provider, reasoning_effort="default")) is None
+
+
+def test_a_body_that_sets_the_reasoning_is_another_effort_live_and_saved(check, provider, bank_flags):
+    live = check(*configured(provider, body={"enable_thinking": True}), "--output", "report.json")
+    scored = CliRunner().invoke(app, ["score", "report.json", "--expect", MODEL, *bank_flags])
+
+    for result in (live, check("--input", "report.json"), scored):
+        assert "these answers had another" in result.stdout
+    assert "these answers had another" not in check(*configured(provider)).stdout
+
+
 def test_both_modes_get_the_same_challenges_and_the_prompt_is_not_kept(check, provider):
     Path("prompt.txt").write_text("Our marked\nprompt.\n", encoding="utf-8-sig", newline="\r\n")
     provider.replay(f"Our marked prompt says {text}" for text in texts(MODEL, 6))

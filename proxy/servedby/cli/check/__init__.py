@@ -141,11 +141,13 @@ def check(
         apis = sorted(Api, key=lambda each: each is not settings.api)
         apis = apis[:1] if is_api_known else agents_first(settings.model, apis) if agent else apis
         usual = bank.probe_effort(Target(model=settings.model, expect=expected, body=settings.body))
+        # A bare check sends what lmfpd sends. A target or a scorecard is probed as `serve` would probe it.
+        takes_banks_effort = (agent or target or results.is_page) and not settings.reasoning_effort
         plan = CheckPlan(
             endpoint=endpoint,
             settings=settings,
             apis=tuple(apis),
-            banks_effort=usual if agent and is_chosen(usual) and not settings.reasoning_effort else None,
+            banks_effort=usual if takes_banks_effort and is_chosen(usual) else None,
             challenges=own_challenges or ChallengePool(bank.wordings, targets_challenges),
             rounds=max(repeat, ROUNDS) if agent and mode is not Mode.BOTH else repeat,
             count=count,

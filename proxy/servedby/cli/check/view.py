@@ -27,6 +27,8 @@ from servedby.cli.shared.ranking import analysis_view, identity_view
 from servedby.cli.shared.terminal import out, print_json, print_note, print_result, printable, warn
 from servedby.errors import UserError
 from servedby.files import write_atomically
+from servedby.fingerprint.reading import named
+from servedby.fingerprint.scoring import Scorer
 from servedby.web.markup import words
 
 SIDE_BY_SIDE_COLUMNS = 120  # Two rankings need this much. On a narrower terminal, one goes below the other.
@@ -55,7 +57,7 @@ class CheckOutput:
 
     def show(self, judged: CheckRound) -> None:
         if not self._as_json:
-            out.print(Group(*_round_views(judged), ""))
+            out.print(Group(*_round_views(judged, self._judge.bank.scorer), ""))
 
     def save_and_show(self, judged: CheckRound) -> None:
         if self._output:
@@ -137,13 +139,13 @@ def _print_scorecard(card: Scorecard) -> None:
     out.print(table)
 
 
-def _round_views(judged: CheckRound) -> Iterator[RenderableType]:
+def _round_views(judged: CheckRound, scorer: Scorer) -> Iterator[RenderableType]:
     title = f"Round {judged.index}"
     if judged.app is None or judged.comparison is None:
-        yield _ranking(judged, title)
+        yield _ranking(judged, scorer, title)
         return
 
-    sides = _ranking(judged, f"{title}, raw"), _ranking(judged.app, f"{title}, app prompt")
+    sides = _ranking(judged, scorer, f"{title}, raw"), _ranking(judged.app, scorer, f"{title}, app prompt")
     if out.width >= SIDE_BY_SIDE_COLUMNS:
         table = Table.grid(padding=(0, 3), expand=True)
         for _ in sides:
@@ -155,11 +157,11 @@ def _round_views(judged: CheckRound) -> Iterator[RenderableType]:
     yield from _comparison(judged.comparison)
 
 
-def _ranking(judged: CheckRound, title: str) -> RenderableType:
+def _ranking(judged: CheckRound, scorer: Scorer, title: str) -> RenderableType:
     if judged.analysis is None:
         reason = "cancelled" if judged.cancelled else judged.error
         return Text(f"{title}: not scored: {reason}", style="bold red")
-    return analysis_view(judged.analysis, title)
+    return analysis_view(judged.analysis, scorer, title)
 
 
 def _comparison(comparison: ModeComparison) -> Iterator[str]:
@@ -201,7 +203,8 @@ def _summary(report: Report, judge: Judge) -> Iterator[RenderableType]:
     if len(report.rounds) > 1 and (frequent := report.most_frequent):
         tally = f"{frequent.rounds} of {report.scored_rounds} scored rounds"
         tally += " each: a tie" if len(frequent.models) > 1 else ""
-        yield Text(printable(f"Most frequent: {' and '.join(frequent.models)} ({tally})"), style="bold")
+        models = " and ".join(named(model, judge.bank.scorer) for model in frequent.models)
+        yield Text(printable(f"Most frequent: {models} ({tally})"), style="bold")
 
     if report.scorecard or judge.resolution is None or not any(entry.analysis for entry in report.rounds):
         return

@@ -1,6 +1,6 @@
 """Prints an attribution and an identity verdict. ``score`` and ``check`` share it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -10,8 +10,8 @@ from rich.text import Text
 from servedby.check.judge import Conclusion
 from servedby.cli.shared.terminal import percent, printable
 from servedby.fingerprint.identity import IdentityState
-from servedby.fingerprint.reading import in_words
-from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Decision
+from servedby.fingerprint.reading import merged, named
+from servedby.fingerprint.scoring import POOL_SIZE, Analysis, Candidate, Decision, Scorer
 from servedby.replies.result import Damage
 
 CANDIDATES_SHOWN = 5
@@ -20,28 +20,31 @@ FAMILIES_SHOWN = 3
 _IDENTITY_STYLES = {IdentityState.MATCH: "green", IdentityState.MISMATCH: "red"}
 
 
-def analysis_view(analysis: Analysis, title: str = "") -> RenderableType:
-    heading = Text(printable(f"{title}: {headline(analysis)}" if title else headline(analysis)), style="bold")
+def analysis_view(analysis: Analysis, scorer: Scorer, title: str) -> RenderableType:
+    def name(model: str) -> str:
+        """No answer can choose among twins, so they are shown as one model."""
+        return named(min({model, *scorer.twins(model)}), scorer)
+
+    ranking = merged(analysis.results, name)
+    leader = next((each for each in ranking if each.model == name(analysis.results[0].model)), None)
+    heading = Text(printable(f"{title}: {_headline(analysis, leader)}"), style="bold")
     notes = [Text(printable(note), style="dim") for note in _notes(analysis)]
-    details = [_candidates(analysis), *notes] if analysis.results else notes
+    details = [_candidates(ranking, is_named=analysis.prediction is not None), *notes] if ranking else notes
     return Group(heading, Padding.indent(Group(*details), 2))
 
 
-def headline(analysis: Analysis) -> str:
-    if analysis.decision is Decision.UNSCORABLE:
-        return "no usable answer"
+def _headline(analysis: Analysis, leader: Candidate | None) -> str:
     if analysis.decision is Decision.NOT_MODEL:
         return "not a language model's lists"
+    if leader is None:
+        return "no usable answer"
     if analysis.decision is Decision.UNKNOWN:
-        return f"unknown: no model of the bank clearly fits, and {analysis.results[0].model} is the nearest"
+        return f"unknown: no model of the bank clearly fits, and {leader.model} is the nearest"
 
-    # No answer can choose among twins, so the probability is that of them all.
-    alike = {analysis.prediction, *analysis.twins}
-    probability = sum(each.probability for each in analysis.results if each.model in alike)
-    named = f"{in_words(analysis.prediction or '', analysis.twins)}, {percent(probability)}"
+    headline = f"{leader.model}, {percent(leader.probability)}"
     if analysis.decision is Decision.PARTIAL:
-        return f"{named} (partial: {analysis.answers} of {POOL_SIZE} answers)"
-    return named
+        return f"{headline} (partial: {analysis.answers} of {POOL_SIZE} answers)"
+    return headline
 
 
 def identity_view(conclusion: Conclusion) -> RenderableType:
@@ -49,16 +52,15 @@ def identity_view(conclusion: Conclusion) -> RenderableType:
     return Text.assemble(label, " ", printable(conclusion.sentence))
 
 
-def _candidates(analysis: Analysis) -> Table:
+def _candidates(ranking: Sequence[Candidate], *, is_named: bool) -> Table:
     """Probabilities assume a model of the bank, so they would mislead beside `unknown`."""
-    is_named = analysis.prediction is not None
     table = Table(box=None, pad_edge=False, header_style="dim")
     for column in ("Model", "Family"):
         table.add_column(column, overflow="fold")
     for column in ("Probability", "Similarity") if is_named else ("Similarity",):
         table.add_column(column, justify="right")
 
-    for candidate in analysis.results[:CANDIDATES_SHOWN]:
+    for candidate in ranking[:CANDIDATES_SHOWN]:
         names = (Text(printable(name)) for name in (candidate.model, candidate.family))
         probability = [percent(candidate.probability)] if is_named else []
         table.add_row(*names, *probability, f"{candidate.similarity:.3f}")
