@@ -10,6 +10,7 @@ from benchmarks.reply_figures import ReplyWatch as Watch
 from servedby.detectors import monitor
 from servedby.detectors.base import Context, Policy, ProbeReplies, ProbeReply, Want
 from servedby.detectors.traffic.replies.mistakes import peer_rates
+from servedby.detectors.traffic.shares import ALL, SUB_AGENTS, OddShares
 from servedby.detectors.window import Labels, Sample, Window
 from servedby.dialects.base import Api
 from servedby.dialects.shape import Shape
@@ -102,6 +103,17 @@ def test_each_reported_fault_gets_its_ticket_and_the_other_cases_none(corpus):
         kind, words = RIGHT_RESULTS.get(case["name"], (None, ""))
         assert list(watch.alerts) == ([kind] if kind else []), case["name"]
         assert not kind or (words in watch.alerts[kind].summary and watch.alerts[kind].severity == "ticket")
+
+
+def test_a_fault_of_all_requests_is_not_laid_on_one_kind_that_was_unlucky_at_first():
+    shares = OddShares({}, Context(0, 0, Policy(None, 0), None), 0.015, 2.1)
+    for _ in range(4):
+        shares.note_odd([ALL, SUB_AGENTS])
+    for number in range(60):
+        note = shares.note_odd if number % 6 == 5 else shares.note_ordinary
+        note([ALL, SUB_AGENTS] if number % 6 == 0 else [ALL])
+
+    assert shares.finding()[1] == "14 of 64 sampled requests"
 
 
 @pytest.mark.parametrize("api", Api)

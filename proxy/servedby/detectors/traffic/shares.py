@@ -54,6 +54,10 @@ class OddShare(Struct, frozen=True, omit_defaults=True):
     raised: bool = False
     accepted: bool = False
 
+    @property
+    def sampled(self) -> int:
+        return self.seen + self.ordinary
+
 
 class OddShares:
     """A working copy of a detector's shares. A group with nothing odd has none."""
@@ -78,7 +82,7 @@ class OddShares:
                 share,
                 score=cusum(share.score, 1, self._enough),
                 odd=share.odd + 1,
-                seen=share.seen + share.ordinary + 1,
+                seen=share.sampled + 1,
                 ordinary=0,
                 odd_at=self._at,
                 subject=share.subject if share.raised else subject,
@@ -109,8 +113,8 @@ class OddShares:
         raised = [(group, each) for group, each in self.shares.items() if each.raised and not each.accepted]
         if not raised:
             return None
-        group, share = max(raised, key=lambda item: (item[1].odd ** 2 / item[1].seen, -len(item[0])))
-        return share, f"{share.odd:,} of {share.seen + share.ordinary:,} sampled {group}"
+        group, share = max(raised, key=lambda item: (item[1].odd ** 2 / item[1].sampled, -len(item[0])))
+        return share, f"{share.odd:,} of {share.sampled:,} sampled {group}"
 
 
 def suspicion_in(*groups: Mapping[str, OddShare]) -> str:
