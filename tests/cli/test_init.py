@@ -169,6 +169,19 @@ async def test_an_azure_deployment_names_its_own_model(init, upstream, tmp_path)
     assert "/deployments/sim-dune-max?api-version=2024-10-21" in (tmp_path / "servedby.yaml").read_text()
 
 
+async def test_filling_in_the_comments_gives_each_model_its_own_price_with_the_caches(
+    init, provider, tmp_path
+):
+    await init("--model", "claude-opus-4-8", "--model", "gpt-6-sol", "--yes", url=provider.url)
+    file, prices = tmp_path / "servedby.yaml", iter("12345678")
+    text = re.sub(r"# (price|currency):", r"\1:", file.read_text())
+    file.write_text(re.sub(r"\.\.\.", lambda _: next(prices), text))
+    config = load_config(file)
+
+    assert [(each.price.input, each.price.cached_input) for each in config.targets] == [(1, 3), (5, 7)]
+    assert config.currency == "USD"
+
+
 async def test_agents_get_their_own_apis_and_follow_ups_at_a_stated_cost(init, provider, tmp_path):
     models = ["--model", "claude-opus-4-8", "--model", "gpt-6-sol", "--model", "sim-dune-max"]
     result = await init(*models, url=provider.url, typed="y\ny\ny\n")

@@ -70,12 +70,13 @@ def _lines(config: Config, bank: BankIndex, trials: Sequence[Trial]) -> Iterator
     yield "\ndefaults:  # For every target."
     yield f"  interval: {config.targets[0].interval}  # Between probes. In doubt, more are sent at once."
     yield f"  on_mismatch: {config.targets[0].on_mismatch}  # Or header, block or failover."
-    yield "  # price: {input: 2.50, output: 10}  # For a million tokens. It gives each incident a cost."
     if follow_up := config.targets[0].follow_up:
         yield "  follow_up:  # Sends one of the apps' requests again, to see which model they really get."
         yield f"    key: {follow_up.key}  # The app's own key pays for it."
         yield f"    interval: {follow_up.interval}"
-    yield "\ntargets:"
+    yield "\n# To see costs and disputed amounts, fill in each model's price for a million tokens."
+    yield "# currency: USD"
+    yield "targets:"
     for trial in sorted(trials, key=lambda trial: trial.target.model):
         yield from _target_lines(trial, bank)
 
@@ -100,6 +101,8 @@ def _target_lines(trial: Trial, bank: BankIndex) -> Iterator[str]:
         refused = trial.refused_effort
         why = f"The upstream refused the bank's effort, {_text(refused)}." if refused else "As in the bank."
         yield f"    reasoning_effort: {_text(target.reasoning_effort)}  # {why}"
+    # Most of an agent's input is cached, so a price that left the cache out would be several times too high.
+    yield "    # price: {input: ..., output: ..., cached_input: ..., cache_write: ...}"
 
 
 def _text(value: str) -> str:
