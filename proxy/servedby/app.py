@@ -108,7 +108,7 @@ class App:
 
         traffic_url = f"http://{self.address}" if self.address else None
         log.info("listening", traffic=traffic_url, admin=f"http://{self.admin_address}")
-        _log_outlook(self.config)
+        _log_warnings(self.config)
         self._tasks = [
             asyncio.create_task(_repeat(job, pause))
             for job, pause in (
@@ -161,7 +161,8 @@ class App:
             await asyncio.to_thread(self._running.register, config, is_reload=True)
 
         log.info("reloaded")
-        _log_outlook(config)
+        _log_warnings(config)
+        self._log_forecast()
 
     def doubted_targets(self) -> list[str]:
         return self.statuses.guarded
@@ -215,6 +216,15 @@ class App:
             async with asyncio.timeout(BANK_WAIT_SECONDS):
                 await self.keeper.settled.wait()
         self.scheduler.start_probing()
+        self._log_forecast()
+
+    def _log_forecast(self) -> None:
+        """It needs the bank and each target's past, to give the same figures as ``config check``."""
+        history = {view.target.name: view.status.probe_size for view in self.statuses.views()}
+        expected = forecast(self.config, self.keeper.bank, history)
+        log.info(expected.summary)
+        for warning in expected.warnings:
+            log.warning(warning)
 
     async def _reread_secrets(self) -> None:
         await asyncio.to_thread(self._read_secrets)
@@ -248,13 +258,10 @@ def _bind(address: Address, key: str) -> socket.socket:
         raise UserError(f"{key}: cannot listen on {address}: {cause}") from None
 
 
-def _log_outlook(config: Config) -> None:
+def _log_warnings(config: Config) -> None:
     if config.listen is None:
         log.info("auditing only: `listen` is null, so there is no traffic port")
     if config.admin.public_url is None and config.admin.listen.is_wildcard:
         log.warning("links in alerts will not work until admin.public_url says where the status page is")
-
-    expected = forecast(config)
-    log.info(expected.summary)
-    for warning in (*expected.warnings, *failover_warnings(config)):
+    for warning in failover_warnings(config):
         log.warning(warning)

@@ -76,7 +76,8 @@ async def test_flags_alone_are_enough_and_apps_keep_their_own_key(tmp_path, prov
     assert provider.received[0].headers["Authorization"] == f"Bearer {PROBE_KEY}"
     (forwarded,) = (str(each.headers) for each in provider.received if "messages" in each.path)
     assert ("sk-app" in forwarded, PROBE_KEY in forwarded) == (True, False)
-    assert proxy.logged("Expected monthly cost: 792 probes")
+    (expected,) = proxy.logged("Expected monthly cost: 792 probes")
+    assert " to " not in expected["event"]  # It is the bank's figure for this model, and not a range.
     assert proxy.process.returncode == 0
 
 

@@ -56,7 +56,7 @@ class FollowUpJob(Job):
         if (follow_up := target.follow_up) is None:
             return None
         tokens = min(follow_up.max_input_tokens or AGENT_TOKENS, AGENT_TOKENS)
-        note = f"follow-ups of an agent's conversation of {tokens:,} cached tokens"
+        note = f"follow-ups of an agent's conversation of {tokens:,} cached tokens, counted at a discount"
         return Plan(follow_up.interval, tokens, tokens, note=note)
 
     def next_turn(self, view: TargetView) -> NextRun | None:
