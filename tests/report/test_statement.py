@@ -8,6 +8,8 @@ import pytest
 
 from servedby.dialects.base import Api
 from servedby.evidence.verify import verify
+from servedby.report.documents import Offer, Service, TimeSplit
+from servedby.report.period import _best_first
 from servedby.simulator.agent import Agent
 from servedby.store import charges
 from servedby.store.charges import Kind
@@ -116,6 +118,20 @@ async def test_disputed_tokens_are_priced_apart_and_two_targets_do_not_double_th
     assert disputed["wrong_model_requests"] == {"least": 0, "most": 4}
     assert disputed["wrong_model_cost"]["most"] == pytest.approx(truth["cost"])
     assert "1.50 for 100 tokens" in page and "up to 4 requests" in page.lower()
+    assert 'href="#disputed"' in page and 'id="disputed"' in page
+    assert "Wrong time by hour" not in page  # One spell shows no pattern.
+
+
+async def test_the_statement_rounds_no_count_and_gives_a_single_day_once(tmp_path, provider):
+    provider.switch(applies_to="with_system_prompt", input_factor=999)
+    async with Rig(tmp_path, hourly(tmp_path, provider.url), at_noon()) as rig:
+        await rig.settle()
+        await cached_requests(rig, 2)
+        text, page = (await rig.command("report")).stdout, await rig.get("/report")
+
+    read = sum(each.usage.cache_read for each in provider.log)
+    assert read > 1e6 and f"{read:,}" in page
+    assert [line.split()[:3] for line in text.splitlines() if f"{read:,}" in line] == [[MODEL, "at", "main"]]
 
 
 async def test_a_models_name_is_no_formula_in_the_csv(tmp_path, provider):
@@ -129,6 +145,15 @@ async def test_a_models_name_is_no_formula_in_the_csv(tmp_path, provider):
     rows = {row["model"]: row for row in csv.DictReader(io.StringIO(text)) if row["model"] != MODEL}
     assert rows.keys() == {*(f"'{name}" for name in names[:3]), names[3]} and '"plain;=1"' in text
     assert {(row["requests"], row["cost"]) for row in rows.values()} == {("1", "")}
+
+
+def test_a_host_that_breaks_calls_ranks_last_however_its_doubted_minutes_fell():
+    def offer(name, verified, valid, price):
+        service = Service(failed_share=0, valid_tool_call_share=valid, price_per_million=price)
+        return Offer(name, name, TimeSplit(verified, 1 - verified, 0, 0), 0, 0, service)
+
+    offers = [offer("broken", 0.996, 0.85, 0.7), offer("dear", 0.995, 1, 0.9), offer("good", 0.99, 1, 0.7)]
+    assert [each.upstream for each in sorted(offers, key=_best_first)] == ["good", "dear", "broken"]
 
 
 async def test_a_good_a_broken_and_an_overpriced_upstream_have_different_rows(tmp_path, provider):
@@ -162,6 +187,7 @@ async def test_a_good_a_broken_and_an_overpriced_upstream_have_different_rows(tm
         "broken": 0.2,
         "dear": 0,
     }
+    assert list(served) == ["good", "dear", "broken"]
     assert [served[name]["valid_tool_call_share"] for name in hosts] == [1, 0, None]
     assert served["good"]["first_token_seconds"] > 0 and served["good"]["output_tokens_per_second"] > 0
     for name, host in hosts.items():

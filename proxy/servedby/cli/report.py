@@ -23,7 +23,7 @@ from servedby.report.documents import (
     TargetReport,
 )
 from servedby.report.spreadsheet import as_csv
-from servedby.web.markup import amount, moment, money
+from servedby.web.markup import exactly, moment, money
 
 MOST_DAYS_LISTED = 100  # Lines of the statement, unless one target was asked for.
 
@@ -71,7 +71,7 @@ def _print_targets(found: PeriodReport) -> None:
         print_result(f"Probes only: {say.TIME_COLUMNS['probes only']}", "dim")
 
     for model in found.models:
-        offers = {f"{each.upstream} ({each.target})": each for each in model.offers}
+        offers = {_label(each, model.model): each for each in model.offers}
         rows = [[label, *_shares(each), str(each.incidents)] for label, each in offers.items()]
         _print_table([f"{model.model}, by upstream", *say.TIME_COLUMNS, "incidents"], rows)
         if any(each.service.requests for each in model.offers):
@@ -83,6 +83,11 @@ def _print_targets(found: PeriodReport) -> None:
         _print_incidents(each, found.currency)
     if troubled:
         print_result("\nFor an incident's evidence, run `servedby evidence TARGET --incident NUMBER`.")
+
+
+def _label(offer: Offer, model: str) -> str:
+    is_named = offer.target != f"{offer.upstream}/{model}"
+    return f"{offer.upstream} ({offer.target})" if is_named else offer.upstream
 
 
 def _shares(row: TargetReport | EarlierEndpoint | Offer) -> list[str]:
@@ -102,7 +107,8 @@ def _print_incidents(target: TargetReport, currency: str | None) -> None:
 
 
 def _print_statement(statement: Statement, currency: str | None, *, is_of_one: bool) -> None:
-    has_days = is_of_one or len(statement.days) <= MOST_DAYS_LISTED
+    first_day, *later_days = sorted({line.day for line in statement.days})
+    has_days = later_days and (is_of_one or len(statement.days) <= MOST_DAYS_LISTED)
     lines = statement.by_product() if has_days else [(total, []) for total in statement.totals]
 
     def label(line: StatementLine) -> str:
@@ -111,14 +117,14 @@ def _print_statement(statement: Statement, currency: str | None, *, is_of_one: b
     rows, disputed = [], []
     for total, days in lines:
         for line in (total, *days):
-            tokens = (amount(item.tokens) for item in say.items(line))
-            rows.append([label(line), amount(line.requests), *tokens, say.line_cost(line, currency)])
+            tokens = (exactly(item.tokens) for item in say.items(line))
+            rows.append([label(line), exactly(line.requests), *tokens, say.line_cost(line, currency)])
             if line is total and line.cost:
                 rows.append(["  their cost", "", *(money(item.cost or 0) for item in say.items(line)), ""])
             if line.is_disputed:
                 disputed.append([label(line), *say.disputes(line, currency)])
 
-    title = f"Tokens since {moment(statement.since, '%Y-%m-%d')}"
+    title = f"Tokens since {moment(statement.since, '%Y-%m-%d')}" if later_days else f"Tokens on {first_day}"
     _print_table([title, "requests", *say.ITEM_COLUMNS, "cost"], rows)
     print_result(f"{say.STATEMENT_NOTE} For each day in full, add --csv.", "dim")
     if disputed:

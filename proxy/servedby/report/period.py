@@ -1,5 +1,6 @@
 """Adds up each target's time over a period that ends now, and sets upstreams side by side."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -89,7 +90,12 @@ def _offer(target: TargetReport, books: Books) -> Offer:
 
 
 def _best_first(offer: Offer) -> tuple[float, ...]:
-    return offer.shares.wrong, round(offer.service.failed_share or 0, 2), -offer.shares.verified
+    """Shares are rounded, so that a stray failure or a minute of doubt does not outweigh the price."""
+    served = offer.service
+    invalid = 0 if served.valid_tool_call_share is None else 1 - served.valid_tool_call_share
+    faults = round((served.failed_share or 0) + invalid, 2)
+    price = math.inf if served.price_per_million is None else served.price_per_million
+    return offer.shares.wrong, faults, -round(offer.shares.verified, 1), price
 
 
 class _Split(NamedTuple):

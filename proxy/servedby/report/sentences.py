@@ -29,8 +29,8 @@ TIME_COLUMNS = {
 }
 SERVICE_COLUMNS = ("requests", "failed", "first token", "tokens/s", "cached", "valid calls", "price/M")
 SERVICE_NOTE = (
-    "These are of the apps' own requests. An unusable reply counts as failed. The price is what a million "
-    "tokens of any kind cost, without padding, so it also depends on the work that each upstream got."
+    "These are of the apps' own requests. An unusable reply counts as failed. The price is the whole cost "
+    "for each million tokens that were not padding. It also depends on the work that each upstream got."
 )
 ITEM_COLUMNS = ("new input", "cache reads", "cache writes", "output", "estimated", "probes")
 DISPUTE_COLUMNS = ("padding", "lost cache", "wrong model")

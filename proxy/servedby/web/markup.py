@@ -60,6 +60,11 @@ def amount(value: float) -> str:
     return f"{value / 1e6:,.1f}".removesuffix(".0") + "M" if value >= 1e6 else f"{value:,.0f}"
 
 
+def exactly(count: int) -> str:
+    """Write a count in full, for a reader who compares it with an invoice."""
+    return f"{count:,}"
+
+
 def money(value: float, currency: str | None = None) -> str:
     """A small sum gets more digits, so that it does not read as nothing."""
     digits = 4 if 0 < abs(value) < 0.1 else 2
@@ -99,6 +104,7 @@ def _environment(package: str) -> jinja2.Environment:
         percent=percent,
         part=part,
         amount=amount,
+        exactly=exactly,
         money=money,
         counted=counted,
         model_name=model_name,
