@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from playwright.async_api import expect
 
 from servedby.admin import pages, runbooks
-from servedby.detectors.alert import Alert, Severity
+from servedby.detectors.alert import Alert, Proof, Severity
 from servedby.detectors.table import DETECTORS
 from servedby.web.markup import render, stylesheet
 from tests.admin.views import NOW, WELL, document, page_of, view_of
@@ -135,6 +135,23 @@ async def test_labels_stay_clear_of_their_sentences_in_a_wide_font_and_ratings_f
         assert (await page.locator("#ratings td").first.bounding_box())["width"] > PHONE["width"] / 2
 
 
+async def test_a_long_proof_leaves_the_advice_on_the_screen_and_is_printed_whole():
+    proof = Proof(("Reads as", "Kind"), (("claude-opus-4-8", "a long kind of request " * 8),) * 20)
+    alert = Alert("other_route", Severity.TICKET, NOW, summary="A sentence.", proof=proof)
+    scrolls = "each => each.scrollHeight > each.clientHeight"
+
+    async with chromium() as browser:
+        page = await browser.new_page(viewport={"width": 1000, "height": 720})
+        await page.set_content(page_of(document(view_of(replace(WELL, alerts=(alert,))))))
+        await page.add_style_tag(content=stylesheet())
+        await expect(page.get_by_text("What to do")).to_be_in_viewport(timeout=1000)
+        assert await page.locator(".proof bdi").first.evaluate("each => each.getClientRects().length") == 1
+
+        await page.set_viewport_size({"width": 720, "height": 1000})  # As wide as a sheet of paper.
+        await page.emulate_media(media="print")
+        assert not await page.locator(".proof").evaluate(scrolls)
+
+
 async def test_the_runbooks_tables_become_lists_on_a_phone():
     values = {"root": "./", "status": None, "address": "", "sections": runbooks._sections()}
     async with chromium() as browser:
@@ -174,6 +191,7 @@ async def test_hostile_text_stays_text_and_fits_a_phone_on_every_page(tmp_path, 
             assert await page.locator("#planted, script").count() == 0
             assert await page.evaluate(FITS), url
         assert trouble == []
+        assert (await page.locator(".citations td").last.bounding_box())["width"] > PHONE["width"] / 2
 
         await page.goto(f"{rig.admin}/report")
         await page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")

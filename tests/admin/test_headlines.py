@@ -139,7 +139,7 @@ def test_an_alarms_proof_and_what_cannot_be_checked_are_on_the_page_and_in_the_t
     print_target(target)
     page, printed = page_of(target), capsys.readouterr().out
 
-    assert '<bdi>&lt;req-1&gt;</bdi></td><td data-label="tokens"><bdi>152,000</bdi>' in page
+    assert '<bdi>&lt;req-1&gt;</bdi></td><td data-label="tokens" class="short"><bdi>152,000</bdi>' in page
     assert "request  tokens\n      <req-1>  152,000\n      req-2    -\n" in printed
     assert "never caches" in page and "never caches" in printed
 
@@ -171,6 +171,18 @@ def test_a_round_that_is_held_up_gives_its_cause_once_and_its_true_time(wait, ca
 
     assert (page.count(cause), when in page) == (1, True)
     assert "next round now" not in page and "skewed" not in page
+
+
+def test_a_probe_that_has_only_just_gone_gets_no_remark():
+    view = view_of()
+    target = document(replace(view, wait=Wait(WaitCause.PROBE_RUNNING, NOW + view.target.timeout - 2)))
+    assert not target.remarks and "a probe is under way" in page_of(target)
+
+
+@pytest.mark.parametrize(("size", "said"), [(43, "43 of 44 answers"), (44, "too few answers since")])
+def test_drift_that_is_learning_says_what_it_still_lacks(size, said):
+    verdict = replace(WELL, drift=DriftState.LEARNING, baseline_size=size, baseline_needed=44)
+    assert said in page_of(document(view_of(verdict)))
 
 
 def following(traffic, **checked):

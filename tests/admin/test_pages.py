@@ -75,6 +75,19 @@ async def test_accepting_another_kind_of_alarm_keeps_the_reason_for_an_accepted_
         assert re.search(r"Accepted on [-: \d]+ UTC: agreed", await text_of(rig, "/targets/flagship"))
 
 
+async def test_status_ends_with_the_pages_before_the_tickets(tmp_path, provider):
+    config = hourly(tmp_path, provider.url)
+    config["targets"].insert(0, {"name": "misspelt", "model": "sim-nothing"})
+    async with Rig(tmp_path, config) as rig:
+        await rig.settle()
+        provider.swap(IMPOSTOR, model=MODEL)
+        await rig.next_round()
+        await rig.next_round()
+        status = (await rig.command("status")).stdout
+
+    assert status.endswith("Needing attention (2 of 2): flagship (page), misspelt\n")
+
+
 async def test_a_first_failure_shows_at_once_with_its_cause_and_its_remedy(tmp_path, provider):
     provider.fault("unauthorized", model=MODEL)
     config = hourly(tmp_path, provider.url)

@@ -14,6 +14,8 @@ from servedby.incidents.sentences import spell_news
 from servedby.traffic.results import FailoverResult
 from servedby.web.markup import amount, counted, moment, money, or_twins, part, roughly, words
 
+SLOW_PROBE_SECONDS = 30
+
 
 def remarks(view: TargetView, guard: GuardDocument) -> Iterator[Remark]:
     status, settings = view.status, view.target
@@ -29,7 +31,7 @@ def remarks(view: TargetView, guard: GuardDocument) -> Iterator[Remark]:
             yield Remark(
                 f"{counted(each.requests, 'request')} failed, because {each.cause}. {each.remedy}", "bad"
             )
-    if view.wait:
+    if view.wait and not _has_just_begun(view, view.wait):
         yield Remark(_wait(view, view.wait))
 
     yield from _failed_jobs(view)
@@ -50,6 +52,12 @@ def _failed_jobs(view: TargetView) -> Iterator[Remark]:
             name = "follow-up" if job.name == FOLLOW_UP else words(job.name)
             outcome = "failed" if latest.was_sent else "was not sent"
             yield Remark(f"The latest {name} {outcome}: {latest.failure.removeprefix('not sent: ')}", "warn")
+
+
+def _has_just_begun(view: TargetView, wait: Wait) -> bool:
+    """A probe that is under way is no news, until it takes long."""
+    started_at = wait.until - view.target.timeout
+    return wait.cause is WaitCause.PROBE_RUNNING and view.now - started_at < SLOW_PROBE_SECONDS
 
 
 def _wait(view: TargetView, wait: Wait) -> str:

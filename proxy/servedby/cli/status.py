@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from servedby.admin.documents import StatusDocument, TargetSummary
+from servedby.admin.documents import Condition, StatusDocument, TargetSummary
 from servedby.cli.shared.admin_client import AdminClient
 from servedby.cli.shared.options import AdminOption, JsonOption, ProxyConfigOption
 from servedby.cli.shared.target_view import print_target
@@ -50,6 +50,7 @@ def _notes(proxy: StatusDocument, targets: list[TargetSummary]) -> Iterator[str]
         yield f"{each.model} carries traffic and is not audited. To audit it, add under `targets:`\n{lines}"
 
     # Last, because the end of a long listing is what stays on the screen.
-    urgent = [each.name for each in targets if each.condition.needs_attention]
+    urgent = [f"{each.name} (page)" for each in targets if each.condition is Condition.PAGE]
+    urgent += [each.name for each in targets if each.condition is Condition.TICKET]
     if urgent and len(targets) > 1:
         yield f"Needing attention ({len(urgent):,} of {len(targets):,}): {', '.join(urgent)}"
