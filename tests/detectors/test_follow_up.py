@@ -144,6 +144,21 @@ def test_a_page_leaves_the_sizes_that_passed_tested():
     assert (checked.share, checked.untested) == (0.9, (("their follow-ups have raised a doubt", 0.1),))
 
 
+def test_a_page_about_a_kind_that_had_passed_ends_the_tests_from_before_it():
+    timeline = follow(traffic(target(), {LOOP: 90_000, LONG_LOOP: 10_000}), PRO, 2, LOOP)
+    assert follow(timeline, PRO, 1, LONG_LOOP).verdict.checked.share == 1
+
+    timeline.now += HOUR
+    assert follow(timeline, BASALT, 4, LONG_LOOP).verdict.checked.share == 0
+
+
+def test_one_clean_follow_up_refutes_a_recount_that_a_template_could_explain():
+    timeline = follow(follow(target(), PRO, is_control=True), PRO, 1, TASK, off_by=40)
+    assert timeline.verdict.checked.urgent == (TASK,)
+
+    assert follow(timeline, PRO, 1, LOOP).verdict.checked.urgent == ()
+
+
 def test_the_main_kind_is_wanted_again_if_the_schedule_has_passed_it_over():
     timeline = follow(follow(traffic(target(), {LOOP: 9000, TASK: 1000}), PRO, 2, LOOP), PRO, 1, TASK)
 

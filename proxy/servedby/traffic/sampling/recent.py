@@ -62,11 +62,12 @@ class RecentRequests:
         return sorted(held.items(), key=lambda each: (each[0].ended_at > fresh_from, len(each[0].body)))
 
     def _make_room(self) -> None:
-        """Spare requests go first. Then the largest do, so that they can't keep the small kinds out."""
-        best = {each for target in self._held for each in self.held(target).values()}
+        """The oldest spare requests go first. Then the largest do, or they could keep small kinds out."""
         held = {each: target for target in self._held for each, _ in self._ranked(target)}
+        best = held.keys() & {each for target in self._held for each in self.held(target).values()}
         excess = sum(len(each.body) for each in held) - MOST_HELD_BYTES
-        for request in sorted(held, key=lambda each: (each in best, -len(each.body))):
+        spare = sorted(held.keys() - best, key=lambda each: each.ended_at)
+        for request in (*spare, *sorted(best, key=lambda each: -len(each.body))):
             if excess > 0:
                 self.drop(held[request], request)
             excess -= len(request.body)

@@ -24,7 +24,7 @@ _COLUMNS = (
     "Follow-up of",
     "Reads as",
     "App's input",
-    "Its input",
+    "Follow-up's input",
     "Cached",
     "Recount off by",
     "Request id",

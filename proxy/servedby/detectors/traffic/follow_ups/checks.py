@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from servedby.conversations.kind import RequestKind
 from servedby.detectors.traffic.follow_ups.kinds import Setback
 from servedby.dialects.usage import Usage
-from servedby.fingerprint.rivalry import RivalCase, case_against
+from servedby.fingerprint.rivalry import DOUBT_LINE, RivalCase, case_against
 from servedby.fingerprint.scoring import STRONGEST_ODDS, Evidence
 from servedby.fingerprint.statistics import cusum, mixture_step
 
@@ -128,7 +128,7 @@ class Charts(NamedTuple):
 
     @property
     def is_in_doubt(self) -> bool:
-        return self.fingerprint.is_in_doubt or self.score >= 1 or self.recount > 0
+        return self.fingerprint.is_in_doubt or self.score >= 1 or self.recount * LOWEST_LINE >= DOUBT_LINE
 
 
 def with_leanings(checks: Sequence[Check], named: str | None) -> tuple[Check, ...]:

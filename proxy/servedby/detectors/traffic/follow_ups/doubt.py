@@ -46,6 +46,9 @@ def _judge_afresh(memory: FollowUpMemory, charts: Charts, context: Context) -> J
     if charts.is_in_doubt or not newest.is_clean:
         alert = alarm_of(charts, context)
         suspect = memory.suspect if newest.is_clean and memory.suspect else newest.kind
+        signs = [each.at for each in memory.latest if each.kind == suspect and not each.is_clean]
+        if alert and signs and any(each.kind == suspect and each.is_clean for each in memory.latest):
+            memory = replace(memory, kinds=memory.kinds.after_change(signs[0]))
         return _asking(replace(memory, suspect=suspect), alert), alert
 
     # A weak sign is also refuted by a kind that includes its own, which may not come again.

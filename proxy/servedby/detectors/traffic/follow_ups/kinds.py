@@ -147,6 +147,11 @@ class Kinds(Struct, frozen=True, omit_defaults=True):
         tests = (replace(each.without_passes(), tries=0) if each.kind in new else each for each in self.tests)
         return replace(self, tests=tuple(tests), doubted=doubted)
 
+    def after_change(self, by: float) -> Self:
+        """The upstream has changed its ways by this time, so earlier passes say nothing of it now."""
+        tests = (each.without_passes() if (each.passed_at or 0) < by else each for each in self.tests)
+        return replace(self, tests=tuple(tests))
+
     def after_requests(self, requests: Iterable[tuple[RequestKind, int]], at: float) -> Self:
         """Note the kind and length of requests whose window may be yet to come. It will count them."""
         inputs = (*(Input(kind, "", tokens, at, at) for kind, tokens in requests), *self.inputs)
