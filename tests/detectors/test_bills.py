@@ -238,6 +238,17 @@ def test_chunks_of_equal_tokens_and_protein_sequences_raise_nothing():
     assert (chunks.raised, proteins.raised) == ({}, {})
 
 
+def test_one_odd_text_does_not_count_against_the_rest_of_its_conversation():
+    watch, rng = Watch(CLAUDE[1]), random.Random(0)
+    turns, tokens = [{"role": "user", "content": text_of(20_000, rng)}], 32_000
+    for _ in range(15):
+        plain(watch, turns, tokens)
+        turns += [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": text_of(200, rng)}]
+        tokens += 230
+
+    assert watch.raised == {}
+
+
 def repeated(corpus, name, first_usage=None, is_varied=True):
     fault = next(each for each in recorded(corpus, "faults.jsonl") if each["name"] == name)
     watch, reply = Watch(fault["request"]["model"]), json.loads(fault["body"])

@@ -9,6 +9,7 @@ from servedby.conversations.families import EXACT_MOST
 from servedby.dialects.usage import Usage
 
 _SHORTFALL = 0.1
+_ODD_TEXT = 0.2  # For each token of ours.
 FEWEST_MISSING = 20  # In tokens. Our count of a short text can be off by a few.
 
 
@@ -48,6 +49,11 @@ class Billed(Struct, frozen=True, array_like=True, gc=False):
     def is_exact(self) -> bool:
         """Whether its text was counted with the model's own tokenizer."""
         return self.most - self.framing <= round(EXACT_MOST * self.text)
+
+    @property
+    def odd_text(self) -> int:
+        """The tokens by which a rare text can pass the bounds of a closed tokenizer."""
+        return 0 if self.is_exact else round(_ODD_TEXT * self.text)
 
     @property
     def is_cut(self) -> bool:

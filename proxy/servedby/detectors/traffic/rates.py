@@ -2,7 +2,8 @@
 
 A count is a sum: so much for each token of text, for each turn, for each call, and so on. The rates are
 fitted by Bayesian linear regression, one count at a time (a Kalman filter). The errors are assumed to grow
-with the parts, and an outlier is clipped, so that no one count can move the rates far.
+with the parts, and an outlier is clipped, so that no one count can move the rates far. Nothing is forgotten,
+so the rates are an average of all the target's work, and slow padding hardly moves them.
 """
 
 import math
@@ -37,7 +38,6 @@ _LEAST_SCATTER = 0.2  # and a calm run is no promise that the next text is like 
 
 # Fitting is slow, and the rates soon settle. After the first counts it takes only one in every few.
 _FIRST_COUNTS, _COUNTS_APART = 100, 17
-_DRIFT = 0.003  # Of the text's rate from one of those to the next, so that it follows a slow change of work.
 
 
 class Rates(Struct, frozen=True, omit_defaults=True):
@@ -63,14 +63,9 @@ class Rates(Struct, frozen=True, omit_defaults=True):
         return math.sqrt(self.scatter) * math.hypot(doubt, _noise(parts))
 
     def after(self, parts: Parts, tokens: int) -> Self:
-        if self.counts < _FIRST_COUNTS:
-            return self._fitted(parts, tokens)
-        if self.counts % _COUNTS_APART:
+        if self.counts > _FIRST_COUNTS and self.counts % _COUNTS_APART:
             return replace(self, counts=self.counts + 1)
-        (variance, *first_row), *rows = self.covariance
-        return replace(self, covariance=((variance + _DRIFT**2, *first_row), *rows))._fitted(parts, tokens)
 
-    def _fitted(self, parts: Parts, tokens: int) -> Self:
         leverage = self._leverage(parts)
         variance = math.fsum(map(mul, leverage, parts)) + _noise(parts) ** 2
         limit = OUTLIER * math.sqrt(variance)

@@ -205,7 +205,10 @@ class _Bills:
             if cached:
                 self.cases[Cause.TWICE].note_ordinary(groups)
 
-            most += self._note_hidden(groups, sample, whole, whole.tokens - most)
+            # One odd text looks like a hidden prompt, and it comes again with each step of its conversation.
+            odd = whole.odd_text
+            most += self._note_hidden(groups, sample, whole, whole.tokens - most - odd)
+            most += odd if self._hidden or (added and added.excess <= 0) else 0
             self._judge(Cause.INPUT, groups, sample, whole, most)
 
         # What was added is known more exactly than the whole, whose tools each host writes in its own way.

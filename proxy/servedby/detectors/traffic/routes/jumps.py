@@ -16,7 +16,7 @@ from statistics import median
 from msgspec import Struct
 from msgspec.structs import replace
 
-from servedby.conversations.counts import Billed, Growth, Parts
+from servedby.conversations.counts import FEWEST_MISSING, Billed, Growth, Parts
 from servedby.detectors.alert import Proof
 from servedby.detectors.traffic.cases import Row
 from servedby.detectors.traffic.rates import OUTLIER, Rates
@@ -260,7 +260,7 @@ def _is_proved(rule: Rule, memory: JumpMemory) -> bool:
 
     # Fewer jumps are enough for a size, if their conversations have stayed at the new count. But they tell
     # nothing if a template could explain them, and the router has made others.
-    has_others = sum(jump.least > 0 and jump not in rule.jumps for jump in memory.jumps) > 1
+    has_others = sum(jump.least > FEWEST_MISSING and jump not in rule.jumps for jump in memory.jumps) > 1
     telling = (jump for jump in rule.jumps if jump.exceeds_template or (jump.is_clear and not has_others))
     lasting = [jump for jump in telling if jump.stayed]
     if firm >= JUMPS_TO_RAISE or (firm and len({jump.conversation for jump in lasting}) >= JUMPS_AT_SIZE):
@@ -269,7 +269,9 @@ def _is_proved(rule: Rule, memory: JumpMemory) -> bool:
 
 
 def _speaks_alone(jump: Jump, memory: JumpMemory) -> bool:
-    if not (jump.is_firm and jump.is_clear and jump.stayed >= STEPS_TO_STAY) or jump.quiet_passes:
+    added = _closest(jump.step)
+    is_sure = jump.is_firm and jump.is_clear and jump.least > added.odd_text / 2
+    if not is_sure or jump.stayed < STEPS_TO_STAY or jump.quiet_passes:
         return False
     return jump.exceeds_template or _has_other_rate(jump, memory)
 
