@@ -284,6 +284,11 @@ def test_what_was_skipped_is_counted_and_said():
     limits = watch.state.verdict.limits
     assert limits["broken_tool_calls"].startswith("3 ") and limits["unusable_replies"].startswith("1 ")
 
+    watch.now += WEEK
+    watch.give(*calls(2, "skipped"))
+    limits = watch.state.verdict.limits
+    assert limits["broken_tool_calls"].startswith("2 ") and "unusable_replies" not in limits
+
 
 def test_a_ticket_names_every_lasting_problem_and_probes_count_too():
     watch = Watch("m")

@@ -33,6 +33,7 @@ from servedby.dialects.follow_ups.body import Obstacle
 from servedby.dialects.follow_ups.places import Place
 from servedby.dialects.model_names import ModelName
 from servedby.dialects.reader import read_reply
+from servedby.dialects.reply import Reply
 from servedby.dialects.table import DIALECTS
 from servedby.dialects.turn import ToolCall
 from servedby.fingerprint.challenges import Challenge
@@ -94,7 +95,8 @@ class _Step(ProbeKind):
         super().__init__(Challenge("step", "", 0))
         self._fill = fill
         self._settings = settings
-        self.reply = bytearray()
+        self._data = bytearray()
+        self._started_at = time.monotonic()
 
     def request(
         self, endpoint: Endpoint, settings: RequestSettings, without: Collection[str]
@@ -105,10 +107,17 @@ class _Step(ProbeKind):
         return self.sent
 
     def receive(self, data: bytes) -> None:
-        self.reply += data
+        self._data += data
 
     def read(self, reply: ReplyText) -> ProbeAnswer:
         return ProbeAnswer()
+
+    def reply(self) -> Reply:
+        return read_reply(DIALECTS[self._settings.api], bytes(self._data))
+
+    def recorded(self) -> Recorded:
+        api, model, body = self._settings.api, self._settings.model, msgspec.json.encode(self.sent.body)
+        return Recorded(DIALECTS[api], model, body, bytes(self._data), self._started_at, time.monotonic())
 
 
 class _LongReply(NumberProbe):
@@ -199,13 +208,14 @@ class AgentTest:
         return self._has_room() and not keeps_failing
 
     def _is_in_doubt(self) -> bool:
+        """Whether more steps could prove or refute something that is not yet a finding."""
         audit, misses = self.audit, self.audit.cache_misses
         doubts = {kind for kind in DOUBTED_BY_STEPS if audit.suspicions.get(kind)}
         if FEWEST_HITS_A_MISS * sum(misses) > misses.count(False):
             doubts.add("cache_misses")
-        if family_of(audit.policy.model).usual_misses and not all(misses):
+        if family_of(audit.policy.model).usual_misses and not all(misses):  # Its vendor promises no hits.
             doubts.discard("cache_misses")
-        return bool(doubts - audit.alerts().keys() - audit.state.verdict.limits.keys())
+        return bool(doubts - audit.alerts().keys() - audit.verdict.limits.keys())
 
     def _may_have_lost_prompt(self) -> bool:
         """A dropped system prompt shows best in a first request, so such a doubt starts the loop anew."""
@@ -237,7 +247,8 @@ class AgentTest:
             self._conversation.clear()
             self._conversation.say(self._task())
         elif calls:
-            self._conversation.add_results(calls, [self._file(), *["Do one at a time."] * (len(calls) - 1)])
+            refusals = ["Do one at a time."] * (len(calls) - 1)
+            self._conversation.add_results(calls, [self._file(), *refusals])
         elif calls is not None:
             self._conversation.say(f"{self._file()}\n\n{self._task()}")
 
@@ -256,7 +267,7 @@ class AgentTest:
 
     async def _step(self) -> list[ToolCall] | None:
         """Send the conversation, and add the model's turn. None if there is none to add."""
-        step, started_at = _Step(self._conversation.fill, self._settings), time.monotonic()
+        step = _Step(self._conversation.fill, self._settings)
         result = await self._send(step)
         if is_refused(result) and not may_pass(result) and self._simplify():
             self.audit.others.append(result)
@@ -265,9 +276,9 @@ class AgentTest:
         self.audit.steps.append(result)
         if not result.accepted:
             return None
-        self._record(step, *self._measure(step, result, started_at))
+        self._record(step, *self._measure(step, result))
 
-        reply = read_reply(DIALECTS[self._settings.api], bytes(step.reply))
+        reply = step.reply()
         has_turn = reply.has_calls or (reply.commentary + reply.text).strip()
         return self._conversation.add_reply(reply) if has_turn else None
 
@@ -280,13 +291,8 @@ class AgentTest:
             self.audit.sets_budget = "thinking" in self._settings.body
         return setup is not None
 
-    def _measure(self, step: _Step, result: ProbeResult, started_at: float) -> tuple[Labels, Sample]:
-        body, settings = msgspec.json.encode(step.sent.body), self._settings
-        measured = self._measurer.measure(
-            Recorded(
-                DIALECTS[settings.api], settings.model, body, bytes(step.reply), started_at, time.monotonic()
-            )
-        )
+    def _measure(self, step: _Step, result: ProbeResult) -> tuple[Labels, Sample]:
+        measured = self._measurer.measure(step.recorded())
         # The result's name and id have had our secrets taken out.
         labels = replace(measured.labels, model=as_label(result.reported_model or ""))
         return labels, replace(measured.sample, request_id=result.request_id or "")
@@ -310,14 +316,12 @@ class AgentTest:
                 return
             self.doing = question.subject
             step = _Step(partial(question.fill, settings.api, number=number), settings)
-            started_at = time.monotonic()
             audit.others.append(result := await self._send(step))
             if not result.accepted:
                 return
 
-            labels, sample = self._measure(step, result, started_at)
-            answer = read_reply(DIALECTS[settings.api], bytes(step.reply)).text
-            if is_honoured := question.is_honoured(sample, answer, number):
+            labels, sample = self._measure(step, result)
+            if is_honoured := question.is_honoured(sample, step.reply().text, number):
                 audit.honoured[question.alarm] = question.success
             if is_honoured is not False:
                 return
@@ -342,7 +346,7 @@ class AgentTest:
             if not (self._has_room() and self._needs_follow_up()):
                 return
             self.doing = f"follow-up {len(audit.follow_ups) + 1}"
-            checked = audit.state.verdict.checked
+            checked = audit.verdict.checked
             rotation = max((each for _, each in checked.rotations), default=0) if checked else 0
             probe = FollowUpProbe.of(raw.challenge, request, with_apps_key=True, rotation=rotation)
             if isinstance(probe, Obstacle):
@@ -353,7 +357,7 @@ class AgentTest:
             tokens = raw.usage.input_tokens if probe.keeps_count else None
             audit.add(_entry(audit.follow_ups[-1], probe.place, request.reply, tokens, kind))
 
-            checked = audit.state.verdict.checked
+            checked = audit.verdict.checked
             if checked and checked.control and self._has_room():
                 self.doing = "a control for the follow-up's count"
                 control = ControlProbe(raw.challenge, Place(checked.control))
@@ -363,7 +367,7 @@ class AgentTest:
     def _needs_follow_up(self) -> bool:
         audit = self.audit
         found, sent = audit.follow_up_detail, len(audit.follow_ups)
-        if audit.state.verdict.alert("follow_up") or sent >= MOST_FOLLOW_UPS:
+        if audit.verdict.alert("follow_up") or sent >= MOST_FOLLOW_UPS:
             return False
         # One answer of a near relative can pass for the right model's.
         if found.is_in_doubt or (audit.is_signed_by_another and sent < MOST_WITHOUT_SIGN):

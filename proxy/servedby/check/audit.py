@@ -15,6 +15,7 @@ from servedby.detectors.base import Grade, Policy
 from servedby.detectors.input_tokens import InputDetail
 from servedby.detectors.monitor import MonitorState
 from servedby.detectors.traffic.follow_ups.follow_up import FollowUpDetail
+from servedby.detectors.verdict import Verdict
 from servedby.detectors.window import Labels, Sample, Window
 from servedby.dialects.base import RequestSettings
 from servedby.probes.result import ProbeResult
@@ -51,7 +52,7 @@ class Audit:
             currency=currency,
             highest_line=FINDING_SCORE,
         )
-        self.state = MonitorState()
+        self._state = MonitorState()
         self.grades: dict[str, Grade] = {}  # This and `suspicions` hold each detector's latest.
         self.suspicions: dict[str, str] = {}
         self.input_detail = InputDetail()
@@ -71,6 +72,10 @@ class Audit:
         self._settings = settings
 
     @property
+    def verdict(self) -> Verdict:
+        return self._state.verdict
+
+    @property
     def results(self) -> list[ProbeResult]:
         return [*self.probes, *self.steps, *self.follow_ups, *self.others]
 
@@ -82,7 +87,7 @@ class Audit:
     def wants_probes(self) -> bool:
         """Whether the probes had an odd count or name, which another round would settle."""
         is_odd = self.suspicions.get("input_tokens") or self.suspicions.get("reported_model")
-        return bool(is_odd) or (self.reasons_less and "reasoning_tokens" not in self.alerts())
+        return bool(is_odd) or (self.reasons_less and not self.verdict.alert("reasoning_tokens"))
 
     @property
     def reasons_less(self) -> bool:
@@ -94,7 +99,7 @@ class Audit:
 
     @property
     def is_signed_by_another(self) -> bool:
-        alert = self.state.verdict.alert("signature")
+        alert = self.verdict.alert("signature")
         return bool(alert and alert.before)
 
     @property
@@ -114,10 +119,10 @@ class Audit:
         self.add(TrafficWindow(window=Window.of(1, [(labels, sample)])))
 
     def add(self, cause: Cause) -> None:
-        step = apply(self.state, replace(cause, policy=self.policy), time.time(), self._bank)
+        step = apply(self._state, replace(cause, policy=self.policy), time.time(), self._bank)
         for error in step.errors.values():
             raise error  # A row must not pass because its detector has failed.
-        self.state = step.state
+        self._state = step.state
         self.grades |= step.grades
 
         for kind, finding in step.findings.items():
@@ -132,4 +137,4 @@ class Audit:
         return bool(entry and probe.accepted and entry.input_tokens(probe.challenge.wording))
 
     def alerts(self) -> dict[str, Alert]:
-        return {alert.kind: alert for alert in self.state.verdict.alerts}
+        return {alert.kind: alert for alert in self.verdict.alerts}

@@ -31,10 +31,9 @@ def arguments_of(call: ToolCall) -> Json:
 
 
 class Conversation(ABC):
-    api: Api
-
-    def __init__(self, tools: Tools) -> None:
-        self.uses_marks = self.api is Api.MESSAGES  # Claude caches only what a request marks.
+    def __init__(self, api: Api, tools: Tools) -> None:
+        self._api = api
+        self.uses_marks = api is Api.MESSAGES  # Claude caches only what a request marks.
         self._tools = tools
         self._turns: list[Json] = []
         self._is_models_turn = False
@@ -42,7 +41,7 @@ class Conversation(ABC):
 
     @staticmethod
     def of(api: Api, tools: Tools) -> "Conversation":
-        return next(each for each in Conversation.__subclasses__() if each.api is api)(tools)
+        return _SPELLINGS[api](api, tools)
 
     def clear(self) -> None:
         self._turns, self._is_models_turn = [], False
@@ -52,7 +51,7 @@ class Conversation(ABC):
         if self._is_models_turn:
             self._turns += self._reply_turns("I am listening.", [], [])
         self._is_models_turn = True
-        self._turns.append(DIALECTS[self.api].new_turn(text))
+        self._turns.append(DIALECTS[self._api].new_turn(text))
 
     def add_reply(self, reply: Reply) -> list[ToolCall]:
         """Add the model's turn, and return the calls that await a result."""
@@ -107,8 +106,6 @@ class Conversation(ABC):
 
 
 class _Chat(Conversation):
-    api = Api.CHAT
-
     def fill(self, body: Json) -> Json:
         system = {"role": "system", "content": self._marked(body["messages"][0]["content"])}
         tools = [{"type": "function", "function": tool} for tool in self._declared("parameters")]
@@ -137,8 +134,6 @@ class _Chat(Conversation):
 
 
 class _Responses(Conversation):
-    api = Api.RESPONSES
-
     def fill(self, body: Json) -> Json:
         tools = [{"type": "function"} | tool for tool in self._declared("parameters")]
         return body | {"tools": tools, "input": list(self._turns)}
@@ -163,8 +158,6 @@ class _Responses(Conversation):
 
 
 class _Messages(Conversation):
-    api = Api.MESSAGES
-
     def fill(self, body: Json) -> Json:
         tools, system = self._declared("input_schema"), self._marked(body["system"])
         return body | {"tools": tools, "system": system, "messages": self._marked_turns()}
@@ -183,8 +176,6 @@ class _Messages(Conversation):
 
 
 class _Gemini(Conversation):
-    api = Api.GEMINI
-
     def fill(self, body: Json) -> Json:
         tools = [{"functionDeclarations": self._declared("parameters")}]
         return body | {"tools": tools, "contents": list(self._turns)}
@@ -201,6 +192,14 @@ class _Gemini(Conversation):
             {"functionResponse": {"name": call.name, "response": {"output": text}}} for call, text in results
         ]
         return [{"role": "user", "parts": parts}]
+
+
+_SPELLINGS: dict[Api, type[Conversation]] = {
+    Api.CHAT: _Chat,
+    Api.RESPONSES: _Responses,
+    Api.MESSAGES: _Messages,
+    Api.GEMINI: _Gemini,
+}
 
 
 def _as_json(call: ToolCall) -> str:

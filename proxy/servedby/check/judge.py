@@ -69,7 +69,7 @@ class Judge:
             self.resolution.model if self.resolution else None,
             sets_reasoning=request.sets_reasoning or bool(ModelName.parse(request.model or "").mode),
         )
-        self._context: ContextReport | None = None
+        self.context: ContextReport | None = None
         self.tokenizer: TokenizerRecord | None = None  # For the report alone. No verdict depends on it.
         self.tokenizer_result: TokenizerResult | None = None
         self.cancelled = False
@@ -80,25 +80,30 @@ class Judge:
         return self._monitor.identity
 
     @property
+    def has_answers(self) -> bool:
+        return any(each.analysis for each in self.rounds)
+
+    @property
     def raw_conclusion(self) -> Conclusion:
         return conclude(self._monitor, self.bank)
 
     @property
     def conclusion(self) -> Conclusion:
         """The identity of the raw answers, unless most rounds under an app's prompt got another family."""
-        routed = [each.app for each in self.rounds if each.comparison and each.comparison.other_family]
-        identity, last = self.identity, routed[-1] if routed else None
-        is_routed = 2 * len(routed) > sum(
-            not (each.may_hold_drafts or each.app.may_hold_drafts) for each in self.rounds if each.app
+        raw = self.raw_conclusion
+        # A round that may hold drafts never counts as routed, so it has no vote.
+        whole = [each for each in self.rounds if each.app and not each.may_hold_drafts]
+        routed = [each.app for each in whole if each.app and each.comparison and each.comparison.other_family]
+        analysis = routed[-1].analysis if 2 * len(routed) > len(whole) else None
+        if analysis is None or raw.state is IdentityState.MISMATCH:
+            return raw
+
+        other = named(analysis.prediction or "", self.bank.scorer)
+        return Conclusion(
+            IdentityState.MISMATCH,
+            f"With the app's prompt, the answers read as {other}, which is of another family than the raw "
+            "answers. The provider may choose the model by the request.",
         )
-        if is_routed and last and last.analysis and identity.state is not IdentityState.MISMATCH:
-            other = named(last.analysis.prediction or "", self.bank.scorer)
-            return Conclusion(
-                IdentityState.MISMATCH,
-                f"With the app's prompt, the answers read as {other}, which is of another "
-                "family than the raw answers. The provider may choose the model by the request.",
-            )
-        return self.raw_conclusion
 
     def add(self, answered: Answered, with_app_prompt: Answered | None = None) -> CheckRound:
         judged = self._score(answered.round, answered.answers)
@@ -119,8 +124,8 @@ class Judge:
         if check.error is None:
             self._monitor.add(Recall(tokens, check.recalled))
         alert = self._monitor.alert(lost_context.DETECTOR.kind)
-        earlier = self._context.checks if self._context else ()
-        self._context = ContextReport(tokens, (*earlier, check), alert.summary if alert else None)
+        earlier = self.context.checks if self.context else ()
+        self.context = ContextReport(tokens, (*earlier, check), alert.summary if alert else None)
 
     def report(self) -> Report:
         bank = self.bank
@@ -136,7 +141,7 @@ class Judge:
             rounds=tuple(self.rounds),
             most_frequent=_most_frequent(self.rounds, bank.scorer, self.identity.expected),
             identity=IdentityVerdict.of(self.identity) if self.resolution is not None else None,
-            context=self._context,
+            context=self.context,
             tokenizer=self.tokenizer,
             tokenizer_result=self.tokenizer_result,
         )

@@ -126,7 +126,9 @@ class CheckRound(msgspec.Struct, frozen=True, kw_only=True, rename="camel", omit
 
     @property
     def may_hold_drafts(self) -> bool:
-        return any(sample.stopped_early for sample in self.samples)
+        """Whether we stopped an answer early, with or without the app's prompt."""
+        samples = (*self.samples, *(self.app.samples if self.app else ()))
+        return any(sample.stopped_early for sample in samples)
 
 
 class IdentityVerdict(msgspec.Struct, frozen=True):

@@ -35,9 +35,9 @@ class LiveRound:
             mode: [[None] for _ in challenges] for mode in modes
         }
 
-    def results(self, mode: Mode) -> list[ProbeResult]:
+    def results(self, *modes: Mode) -> list[ProbeResult]:
         """Those of every try that has ended."""
-        progress = (each for tries in self.tries[mode] for each in tries if each)
+        progress = (each for mode in modes for tries in self.tries[mode] for each in tries if each)
         return [each.result for each in progress if each.result and each.stage is Stage.FINISHED]
 
     async def send(self, senders: Mapping[Mode, Sender], retries: int, *, is_api_known: bool = True) -> None:

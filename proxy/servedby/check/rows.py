@@ -40,11 +40,8 @@ _OTHER_MODEL = Row(Result.NOT_TESTABLE, "Another model answered, which may count
 def rows_of(audit: Audit, *, is_swapped: bool) -> dict[RowTopic, Row]:
     """The judge fills the identity row. It is returned here only if the replies name another model."""
     if not any(each.accepted or each.output_size for each in audit.results):
-        return {
-            topic: untested_row("No request was answered.")
-            for topic in RowTopic
-            if topic is not RowTopic.IDENTITY
-        }
+        topics = (topic for topic in RowTopic if topic is not RowTopic.IDENTITY)
+        return dict.fromkeys(topics, untested_row("No request was answered."))
     return _Rows(audit, is_swapped=is_swapped).all()
 
 
@@ -54,12 +51,13 @@ class _Rows:
         self._alerts = audit.alerts()
         self._samples = audit.samples
         self._is_swapped = is_swapped
+        self._family = family_of(audit.policy.model)
 
         padded = self._alerts.get("padded_bill")
         self._causes = set(padded.after.split(" and ")) if padded else set()
 
         # One cheat sets off several detectors. A recount means nothing where the counts themselves are wrong.
-        lacks_input = "cut_context" in self._alerts.keys() | audit.state.verdict.limits.keys()
+        lacks_input = "cut_context" in self._alerts or "cut_context" in audit.verdict.limits
         follow_up = self._alerts.get("follow_up")
         if follow_up and follow_up.after == OTHER_TOKENIZER and (lacks_input or Cause.TWICE in self._causes):
             del self._alerts["follow_up"]
@@ -120,7 +118,7 @@ class _Rows:
         added = self._added_input()
         if not any(each.usage.input_tokens for each in self._audit.probes):
             return _NO_USAGE
-        if added and added > LONGEST_EFFORT_PROMPT + family_of(self._audit.policy.model).template:
+        if added and added > LONGEST_EFFORT_PROMPT + self._family.template:
             return failed_row(f"About {added:,} tokens that we did not send are billed with every request.")
         if self._is_other_model:
             return _OTHER_MODEL
@@ -130,7 +128,7 @@ class _Rows:
         if self._probes_count_high() and self._is_extra_input():
             return _failure(self._alerts["input_tokens"])
         if found := self._finding("cut_context"):
-            unseen = "The model said that it got no image. " * ("cut_context" in self._audit.ignored)
+            unseen = "The model said that it got no image. " if "cut_context" in self._audit.ignored else ""
             return replace(found, reason=unseen + found.reason)
         if Cause.INPUT in self._causes:
             return untested_row("Too much input is billed, which may be padding or a prompt that is added.")
@@ -164,7 +162,7 @@ class _Rows:
     def _probes_count_high(self) -> bool:
         """Except at OpenAI, a host's chat template may differ from the bank's by a few tokens."""
         alert = self._alerts.get("input_tokens")
-        allowed = 0 if family_of(self._audit.policy.model).is_exact else TOLERANCE
+        allowed = 0 if self._family.is_exact else TOLERANCE
         return alert is not None and int(alert.after) - int(alert.before) > allowed
 
     def _is_extra_input(self) -> bool:
@@ -181,7 +179,6 @@ class _Rows:
         if self._probes_count_high() and not self._is_extra_input():
             return _failure(self._alerts["input_tokens"])
 
-        measured = sum(bool(each.counts.input and each.counts.output) for each in self._samples)
         if lack := self._lack_of_loop():
             return lack
         if not any(each.counts.input for each in self._samples):
@@ -189,14 +186,16 @@ class _Rows:
         if not self._causes and (doubt := self._doubt("padded_bill")):
             return doubt
 
-        family = family_of(self._audit.policy.model)
+        measured = sum(bool(each.counts.input and each.counts.output) for each in self._samples)
         outputs = "input and output" if measured >= FEWEST_CASES else "input"
         fitted = f"In {len(self._samples)} exchanges, the billed {outputs} fitted our own count of the text"
         fitted += ", apart from the hidden input." if self._causes else "."
-        fitted += "" if family.is_exact else " Its tokenizer is not public, so modest padding can pass."
+        fitted += "" if self._family.is_exact else " Its tokenizer is not public, so modest padding can pass."
 
         # Only a seal limits what reasoning may be billed. Claude's size varies so much that padding can hide.
-        counts = (each.counts for each in self._samples if family.seals_its_text or not each.counts.sealed)
+        counts = (
+            each.counts for each in self._samples if self._family.seals_its_text or not each.counts.sealed
+        )
         reasoning = sum(each.reasoning or 0 for each in counts)
         if reasoning > MOST_UNCHECKED_SHARE * sum(each.usage.output_tokens or 0 for each in self._samples):
             return untested_row(
@@ -208,7 +207,7 @@ class _Rows:
     def _cache(self) -> Row:
         if lack := self._lack_of_loop():
             return lack
-        if limit := self._audit.state.verdict.limits.get("cut_context"):
+        if limit := self._audit.verdict.limits.get("cut_context"):
             return untested_row(limit)
         if all(each.usage.cached_tokens is each.usage.cache_write_tokens is None for each in self._samples):
             return untested_row("The replies don't say how much of their input was read from a cache.")
@@ -219,9 +218,9 @@ class _Rows:
 
         of_all = f"of {len(misses)} requests that repeated a long prefix"
         reason = f"{sum(misses)} {of_all} were billed for it as new, and not as a read from the cache."
-        if "cache_misses" in self._audit.state.verdict.limits:  # No reply has reported any use of a cache.
+        if "cache_misses" in self._audit.verdict.limits:  # No reply has reported any use of a cache.
             return failed_row(reason)
-        if any(misses) and not all(misses) and family_of(self._audit.policy.model).usual_misses:
+        if any(misses) and not all(misses) and self._family.usual_misses:
             return untested_row(f"{reason} But this model's own vendor promises no hits.")
         if alert := self._alerts.get("cache_misses"):
             return replace(_failure(alert), reason=reason)
@@ -254,7 +253,7 @@ class _Rows:
                 f"{wrong} of {len(replies)} replies called a tool that was not offered, or broke its schema."
             )
 
-        if doubt := self._doubt("broken_tool_calls") or self._doubt("unusable_replies"):
+        if doubt := self._doubt("broken_tool_calls", "unusable_replies"):
             return doubt
         if not replies:
             return untested_row("The model answered in words, and called no tool.")
@@ -316,8 +315,8 @@ class _Rows:
     def _passed(self, reason: str, kind: str) -> Row:
         return passed_row(f"{reason} {self._audit.honoured.get(kind, '')}".rstrip())
 
-    def _doubt(self, kind: str) -> Row | None:
-        if suspicion := self._audit.suspicions.get(kind):
+    def _doubt(self, *kinds: str) -> Row | None:
+        if suspicion := next(filter(None, map(self._audit.suspicions.get, kinds)), None):
             return untested_row(f"{suspicion} That is too few to rule out chance.")
         return None
 

@@ -62,7 +62,8 @@ class CheckRun:
             async with self._stack:
                 while len(judge.rounds) < judge.requested_rounds:
                     await self._send_round(watch, on_round)
-                    self._ask_for_more_if_in_doubt()
+                    if len(judge.rounds) == judge.requested_rounds and self._needs_another_round():
+                        self._add_whole_round()
             await self._run_other_tests(watch)
         except asyncio.CancelledError:
             judge.cancelled = True
@@ -74,25 +75,28 @@ class CheckRun:
             with watch(live):
                 await (live.send(self._senders, self.plan.retries) if self._senders else self._find_api(live))
         finally:
-            plan, judge = self.plan, self.judge
-            judge.request = plan.describe()
-            if plan.has_scorecard:
-                expect = judge.resolution.model if judge.resolution else None
-                settings = plan.settings_for(plan.modes[0])
-                self._audit = self._audit or Audit(judge.bank, settings, expect, plan.price, plan.currency)
-                self._audit.others += self._refused if live.index == 1 else []
-                self._audit.add_round(live.results(plan.modes[0]))
-                self._audit.others += [each for mode in plan.modes[1:] for each in live.results(mode)]
+            self.judge.request = self.plan.describe()
+            if self.plan.has_scorecard:
+                self._audit_round(live)
+            sides = [live.answered(mode, strict=self.plan.strict) for mode in self.plan.modes]
+            on_round(self.judge.add(*sides))
 
-            sides = [live.answered(mode, strict=plan.strict) for mode in plan.modes]
-            on_round(judge.add(*sides))
+    def _audit_round(self, live: LiveRound) -> None:
+        plan, judge = self.plan, self.judge
+        first, *other_modes = plan.modes
+        if self._audit is None:  # Only the first round has settled the API and the effort.
+            expect = judge.resolution.model if judge.resolution else None
+            self._audit = Audit(judge.bank, plan.settings_for(first), expect, plan.price, plan.currency)
+            self._audit.others += self._refused
+        self._audit.add_round(live.results(first))
+        self._audit.others += live.results(*other_modes)
 
     async def _find_api(self, live: LiveRound) -> None:
         """The first round is the trial, so finding the API costs only requests that are refused."""
         given, tried = self.plan, {}
 
         async def send(api: Api, effort: str | None) -> ProbeResult:
-            self._refused += [each for mode in given.modes for each in live.results(mode)]
+            self._refused += live.results(*given.modes)
             settings = replace(
                 given.settings, api=api, reasoning_effort=effort or given.settings.reasoning_effort
             )
@@ -104,8 +108,9 @@ class CheckRun:
             tried[api, effort] = self.plan, self._senders, live.tries
 
             # Some relays refuse a request that has no system prompt, so either side may show the API.
-            results = (each for mode in given.modes for each in live.results(mode))
-            return min(results, key=lambda each: (not each.accepted, may_be_wrong_api(each)))
+            return min(
+                live.results(*given.modes), key=lambda each: (not each.accepted, may_be_wrong_api(each))
+            )
 
         found = await find_api(send, given.apis, given.banks_effort)
         self.plan, self._senders, live.tries = tried[found.api, found.effort]
@@ -130,26 +135,29 @@ class CheckRun:
             return "Check the model's name against those that the provider lists for this key."
         return ""
 
-    def _ask_for_more_if_in_doubt(self) -> None:
-        """Add a round that is read to its end, since an answer that we stopped early may be a draft."""
+    def _needs_another_round(self) -> bool:
         judge, plan = self.judge, self.plan
         may_be_mix = plan.tests_agents and judge.identity.is_watchful  # That is worth one more round.
-        if not judge.requested_rounds == len(judge.rounds) < plan.rounds + MOST_EXTRA_ROUNDS + may_be_mix:
-            return
+        if len(judge.rounds) >= plan.rounds + MOST_EXTRA_ROUNDS + may_be_mix:
+            return False
 
+        # Any check repeats an odd round that it stopped early, since those answers may be drafts.
         state, last = judge.identity.state, judge.rounds[-1]
         fits = last.is_ranked and state in (IdentityState.MATCH, IdentityState.UNLISTED)
         agrees = last.comparison is None or last.comparison.agree
-        may_hold_drafts = last.may_hold_drafts or bool(last.app and last.app.may_hold_drafts)
-        is_open = (
-            may_be_mix or state is IdentityState.UNDECIDED or bool(self._audit and self._audit.wants_probes)
-        )
-        if (may_hold_drafts and not (fits and agrees)) or (plan.tests_agents and is_open and last.analysis):
-            judge.requested_rounds += 1
-            for sender in self._senders.values():
-                sender.limits = replace(sender.limits, early_stop=False)
-                # Nothing else would end a list that never ends.
-                sender.settings = replace(sender.settings, output_limit=OUTPUT_LIMIT)
+        if last.may_hold_drafts and not (fits and agrees):
+            return True
+
+        # A scorecard for agents also pays to settle a doubt.
+        is_open = may_be_mix or state is IdentityState.UNDECIDED or (self._audit and self._audit.wants_probes)
+        return bool(plan.tests_agents and is_open and last.analysis)
+
+    def _add_whole_round(self) -> None:
+        self.judge.requested_rounds += 1
+        for sender in self._senders.values():
+            sender.limits = replace(sender.limits, early_stop=False)
+            # Nothing else would end a list that never ends.
+            sender.settings = replace(sender.settings, output_limit=OUTPUT_LIMIT)
 
     async def _run_other_tests(self, watch: Watch) -> None:
         plan, audit = self.plan, self._audit

@@ -74,8 +74,8 @@ def _of_answers(judge: Judge, others: Mapping[RowTopic, Row]) -> dict[RowTopic, 
     elif comparisons and all(each.agree for each in comparisons):
         reason = "The same model answered with and without your prompt. Add --agent to try a tool loop too."
         own[RowTopic.ROUTING] = untested_row(reason)
-    if (context := judge.report().context) and context.loss:
-        own[RowTopic.HIDDEN_INPUT] = failed_row(f"A region of a long prompt is lost. {context.loss}")
+    if judge.context and judge.context.loss:
+        own[RowTopic.HIDDEN_INPUT] = failed_row(f"A region of a long prompt is lost. {judge.context.loss}")
 
     rows = dict.fromkeys(RowTopic, NEEDS_AGENT) | dict(others)
     for topic, row in own.items():
@@ -86,7 +86,7 @@ def _of_answers(judge: Judge, others: Mapping[RowTopic, Row]) -> dict[RowTopic, 
 
 def _identity(judge: Judge) -> Row:
     state, sentence = judge.raw_conclusion
-    if not any(each.analysis for each in judge.rounds):
+    if not judge.has_answers:
         errors = (sample.error for each in judge.rounds for sample in each.samples)
         return untested_row(
             f"No probe brought a usable answer: {next(filter(None, errors), 'none was sent')}."
@@ -105,7 +105,7 @@ def _with_verdict(judge: Judge, rows: dict[RowTopic, Row]) -> Scorecard:
         return Scorecard(Result.FAILED, f"Don't buy this as it is: {faults}.", rows)
 
     passed, model = having[Result.PASSED], judge.identity.expected or judge.request.model
-    if not any(each.analysis for each in judge.rounds):
+    if not judge.has_answers:
         verdict = "We can't judge it, because no probe brought a usable answer."
     elif RowTopic.IDENTITY not in passed:
         verdict = f"We can't tell whether this is {model or 'the right model'}. No check failed."

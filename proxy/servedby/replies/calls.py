@@ -11,7 +11,7 @@ from servedby.dialects.tools import Tool
 from servedby.dialects.turn import ToolCall
 from servedby.replies.markup import has_leaked_call
 from servedby.replies.result import CallOutcome
-from servedby.replies.schema import LONGEST_SCHEMA, LONGEST_VALUE, MOST_WORK, Skipped, first_value, fits
+from servedby.replies.schema import LONGEST_VALUE, MOST_WORK, Skipped, first_value, fits
 
 MOST_CALLS = 32  # In one reply. The rest count as one that was skipped.
 MOST_TOOLS = 2000
@@ -24,6 +24,9 @@ _MARKUP = re.compile("[<>{|]")
 class Judged(NamedTuple):
     outcome: CallOutcome
     tool: int = 0  # A checksum of the tool, if the arguments were held to its schema.
+
+
+_SKIPPED = Judged(CallOutcome.SKIPPED)
 
 
 class ToolOffer:
@@ -63,15 +66,14 @@ def judge_calls(prompt: Prompt, reply: Reply, written: str, *, is_complete: bool
     offer, calls = ToolOffer(prompt), reply.calls
     finished = calls if is_complete else calls[:-1]  # The last one may have been cut with the reply.
 
-    judged, characters = [], 0
-    for call in finished[:MOST_CALLS]:
-        characters += len(call.arguments)
-        work = MOST_WORK // min(len(finished), MOST_CALLS)
-        judged.append(
-            _judge(call, offer, work) if characters <= LONGEST_VALUE else Judged(CallOutcome.SKIPPED)
-        )
+    checked = finished[:MOST_CALLS]
+    sizes = itertools.accumulate(len(call.arguments) for call in checked)
+    judged = [
+        _judge(call, offer, MOST_WORK // len(checked)) if size <= LONGEST_VALUE else _SKIPPED
+        for call, size in zip(checked, sizes, strict=True)
+    ]
     if len(finished) > MOST_CALLS:
-        judged.append(Judged(CallOutcome.SKIPPED))
+        judged.append(_SKIPPED)
 
     if is_complete and prompt.has_tools and prompt.settings.tool_choice != "none":
         if has_leaked_call(written, prompt, lambda name: offer.find(name) is not None):
@@ -83,29 +85,29 @@ def judge_calls(prompt: Prompt, reply: Reply, written: str, *, is_complete: bool
 
 def _judge(call: ToolCall, offer: ToolOffer, most_work: int) -> Judged:
     tool = offer.find(call.name, call.namespace)
+    is_free_text = call.is_freeform or (tool is not None and tool.is_freeform)
     try:
-        is_free_text = call.is_freeform or (tool is not None and tool.is_freeform)
         arguments = {} if is_free_text else _arguments_of(call)
-        if tool is None and _MARKUP.search(call.name):
-            raise ValueError("the host has left markup in the name")
         if tool is None:
-            return Judged(CallOutcome.SKIPPED if offer.may_hold_more else CallOutcome.NOT_OFFERED)
+            return _of_unknown_tool(call, offer)
         if is_free_text or not tool.schema:
             return Judged(CallOutcome.VALID)
-        if len(tool.schema) > LONGEST_SCHEMA:
-            raise Skipped
-
-        schema = bytes(tool.schema)
-        if fits(arguments, len(call.arguments), schema, most_work):
-            return Judged(CallOutcome.VALID, checksum(tool.name, schema))
+        is_valid = fits(arguments, len(call.arguments), tool.schema, most_work)
     except ValueError:
         return Judged(CallOutcome.NOT_JSON)
     except Skipped:
-        return Judged(CallOutcome.SKIPPED)
+        return _SKIPPED
 
-    if not call.arguments.strip():  # The tool needs arguments, and none arrived.
+    if not (is_valid or call.arguments.strip()):  # The tool needs arguments, and none arrived.
         return Judged(CallOutcome.NOT_JSON)
-    return Judged(CallOutcome.AGAINST_SCHEMA, checksum(tool.name, schema))
+    outcome = CallOutcome.VALID if is_valid else CallOutcome.AGAINST_SCHEMA
+    return Judged(outcome, checksum(tool.name, bytes(tool.schema)))
+
+
+def _of_unknown_tool(call: ToolCall, offer: ToolOffer) -> Judged:
+    if _MARKUP.search(call.name):  # The host has left markup in the name.
+        return Judged(CallOutcome.NOT_JSON)
+    return _SKIPPED if offer.may_hold_more else Judged(CallOutcome.NOT_OFFERED)
 
 
 def _arguments_of(call: ToolCall) -> dict[str, object]:

@@ -54,18 +54,20 @@ def check_reply(prompt: Prompt | None, reply: Reply) -> ReplyCheck:
     judged, tool_set = judge_calls(prompt, reply, written, is_complete=is_complete) if prompt else ([], 0)
     outcomes = tuple(each.outcome for each in judged)
 
+    # The model has ended its turn with no call, so its text is all that the app gets.
     is_final = is_complete and _has_stopped(reply) and not (judged or reply.has_calls or reply.is_opaque)
     must_answer = is_complete and _must_answer(prompt, reply, blocks)
     is_silent = is_final and settings.expects_answer and not (answer.strip() or reply.has_commentary)
     must_fit_schema = is_final and settings.is_strict and bool(answer.strip()) and not settings.has_stop
-    is_skipped = False
 
-    damage = None
+    damage, is_skipped = None, False
     if is_silent and must_answer:
         has_thought = blocks or reply.usage.reasoning_tokens or text.strip()
         damage = Damage.ONLY_REASONING if has_thought else Damage.EMPTY
-    elif CallOutcome.LEFT_IN_TEXT not in outcomes:  # Its markup is full of a tokenizer's marks.
-        damage = _garbling(prompt, reply, text, blocks, was_cut=not is_complete)
+    elif not is_complete and _loops_outside_text(reply, blocks):
+        damage = Damage.ENDLESS_REPEAT
+    elif text and CallOutcome.LEFT_IN_TEXT not in outcomes:  # Leaked markup is full of a tokenizer's marks.
+        damage = text_damage(text, reply.pieces, prompt, was_cut=not is_complete)
 
     if must_fit_schema and damage is None:
         try:
@@ -137,16 +139,11 @@ def _must_answer(prompt: Prompt | None, reply: Reply, blocks: list[Reasoning]) -
     return billed > MOST_TOKENS_OF_SILENCE and not blocks
 
 
-def _garbling(
-    prompt: Prompt | None, reply: Reply, text: str, blocks: list[Reasoning], *, was_cut: bool
-) -> Damage | None:
-    # A model can also fall into a loop in its reasoning or in a call, and then never ends its reply.
-    ends = (
-        [*(each.text for each in blocks[-1:]), *(each.arguments for each in reply.calls)] if was_cut else []
-    )
-    if ends and is_endless(ends[-1], was_cut=True):
-        return Damage.ENDLESS_REPEAT
-    return text_damage(text, reply.pieces, prompt, was_cut=was_cut) if text else None
+def _loops_outside_text(reply: Reply, blocks: list[Reasoning]) -> bool:
+    """A model can also fall into a loop in its reasoning or in a call, and then never ends its reply."""
+    if reply.has_calls:
+        return is_endless(reply.calls[-1].arguments, was_cut=True)
+    return bool(blocks) and is_endless(blocks[-1].text, was_cut=True)
 
 
 def _has_form(answer: str, schema: Json) -> bool:

@@ -87,10 +87,10 @@ def first_value(text: str) -> tuple[Any, str]:
     return value, text[end:]
 
 
-def fits(value: Any, characters: int, schema: bytes, most_work: int = MOST_WORK) -> bool:
+def fits(value: Any, characters: int, schema: bytes | msgspec.Raw, most_work: int = MOST_WORK) -> bool:
     """``characters`` is the length of the value's text. Raises ``Skipped``."""
     values, depth = _size_of(value)
-    compiled = _compile(schema, depth) if len(schema) <= LONGEST_SCHEMA else None
+    compiled = _compile(bytes(schema), depth) if len(schema) <= LONGEST_SCHEMA else None
     if compiled is None:
         raise Skipped
     pairs = compiled.nodes * (values + characters // BYTES_A_NODE) + compiled.unique_lists * values**2

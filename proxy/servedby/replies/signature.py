@@ -76,16 +76,23 @@ def read_seals(reply: Reply, blocks: list[Reasoning], *, is_complete: bool) -> t
 
 def _is_claudes(stray: str, reply: Reply) -> bool:
     """Whether it has Anthropic's form, and is not one that the model has only copied from a file."""
-    written = (reply.text, *(call.arguments for call in reply.calls))
-    return bool(_whole_field(stray, _NAME_PATH[:-1])) and not any(stray in each for each in written)
+    return _has_anthropics_form(stray) and not any(stray in each for each in _answer_of(reply))
 
 
 def _is_reuse(block: Reasoning, reply: Reply) -> bool:
     if block.text:
         return _uses.is_reuse(block.seal, block.text)
     # Where the thinking is hidden, the answer stands for it. That holds only for a seal in Anthropic's form.
-    answer = (reply.text, *(call.arguments for call in reply.calls))
-    return bool(_whole_field(block.seal, _NAME_PATH[:-1])) and _uses.is_reuse(block.seal, answer)
+    return _has_anthropics_form(block.seal) and _uses.is_reuse(block.seal, _answer_of(reply))
+
+
+def _answer_of(reply: Reply) -> tuple[str, ...]:
+    return reply.text, *(call.arguments for call in reply.calls)
+
+
+def _has_anthropics_form(signature: str) -> bool:
+    """Whether it has the header that holds a name, even if that names no model."""
+    return bool(_whole_field(signature, _NAME_PATH[:-1]))
 
 
 def _whole_field(signature: str, path: tuple[int, ...]) -> bytes:

@@ -139,7 +139,10 @@ def check(
     for endpoint, settings in connections:
         is_api_known = api is not None or target or dialect_of_path(urlsplit(endpoint.url).path)
         apis = sorted(Api, key=lambda each: each is not settings.api)
-        apis = apis[:1] if is_api_known else agents_first(settings.model, apis) if agent else apis
+        if is_api_known:
+            apis = [settings.api]
+        elif agent:
+            apis = agents_first(settings.model, apis)
         usual = bank.probe_effort(Target(model=settings.model, expect=expected, body=settings.body))
         # A bare check sends what lmfpd sends. A target or a scorecard is probed as `serve` would probe it.
         takes_banks_effort = (agent or target or results.is_page) and not settings.reasoning_effort

@@ -206,7 +206,7 @@ def _summary(report: Report, judge: Judge) -> Iterator[RenderableType]:
         models = " and ".join(named(model, judge.bank.scorer) for model in frequent.models)
         yield Text(printable(f"Most frequent: {models} ({tally})"), style="bold")
 
-    if report.scorecard or judge.resolution is None or not any(entry.analysis for entry in report.rounds):
+    if report.scorecard or judge.resolution is None or not judge.has_answers:
         return
 
     name = report.request.expect or report.request.model

@@ -11,8 +11,8 @@ from servedby.detectors.alert import Alert, Proof
 from servedby.detectors.base import Accepted, Context, Detector, Finding, Observation, Topic
 from servedby.detectors.traffic.cases import Case, OpenCase
 from servedby.detectors.traffic.replies import mistakes
-from servedby.detectors.traffic.replies.past import faded
-from servedby.detectors.traffic.shares import STALE_SECONDS, groups_of, suspicion_in
+from servedby.detectors.traffic.replies.past import Skips, faded
+from servedby.detectors.traffic.shares import groups_of, suspicion_in
 from servedby.detectors.window import Labels, Sample, Window
 from servedby.replies.result import CallOutcome
 
@@ -28,24 +28,23 @@ _HOSTS_FAULTS = {
     CallOutcome.NOT_JSON: "had a garbled name, or arguments that were cut or were not JSON",
     CallOutcome.LEFT_IN_TEXT: "was left in the text as markup",
 }
-_COUNTED = frozenset((*_HOSTS_FAULTS, CallOutcome.SKIPPED))
 
 
 class CallsMemory(Struct, frozen=True, omit_defaults=True):
     faults: Case = Case()
     strays: float = 0.0  # A fading count of the cases that ended with no ticket.
     histories: mistakes.Histories = {}
-    skipped: int = 0
-    skipped_at: float = 0.0
+    skips: Skips = Skips()
 
 
 def step(memory: CallsMemory, seen: Observation, context: Context) -> Finding[CallsMemory]:
-    if context.at - memory.skipped_at >= STALE_SECONDS:
-        memory = replace(memory, skipped=0)
+    skipped = 0
     if isinstance(seen, Window):
         for labels, sample in seen.samples():
             calls = sample.reply.calls
-            if calls and (memory.faults.shares or memory.strays or not _COUNTED.isdisjoint(calls)):
+            skipped += calls.count(CallOutcome.SKIPPED)
+            # Until a call is broken, there is nothing to count.
+            if calls and (memory.faults.shares or memory.strays or _HOSTS_FAULTS.keys() & calls):
                 memory = _with_calls(memory, labels, sample, context)
         memory = replace(memory, histories=mistakes.with_window(memory.histories, seen, context.at))
 
@@ -54,17 +53,16 @@ def step(memory: CallsMemory, seen: Observation, context: Context) -> Finding[Ca
     if isinstance(seen, Accepted):
         faults.accept()
         memory = replace(memory, histories=mistakes.accepted(memory.histories))
-    memory = replace(memory, faults=faults.stored())
+    skips = memory.skips.plus(skipped, context.at)
+    memory = replace(memory, faults=faults.stored(), skips=skips)
 
-    limit = (
-        f"{memory.skipped:,} sampled tool calls were too large to check, or had a schema that we can't use."
-    )
+    limit = f"{skips.count:,} sampled tool calls were too large to check, or had a schema that we can't use."
     totals = ((key, each.total) for key, each in memory.histories.items())
     rates = {key: (each.calls, each.mistakes) for key, each in totals if each.calls >= FEWEST_SHARED_CALLS}
     return Finding(
         memory,
         _ticket(faults, memory, context),
-        limit=limit if memory.skipped else "",
+        limit=limit if skips.count else "",
         suspicion=suspicion_in(memory.faults.shares),
         part={"call_rates": rates},
     )
@@ -77,9 +75,6 @@ def _faults_in(memory: CallsMemory, context: Context) -> OpenCase:
 def _with_calls(memory: CallsMemory, labels: Labels, sample: Sample, context: Context) -> CallsMemory:
     """A reply counts once, because one fault can break all its calls."""
     calls, faults = sample.reply.calls, _faults_in(memory, context)
-    if skipped := calls.count(CallOutcome.SKIPPED):
-        memory = replace(memory, skipped=memory.skipped + skipped, skipped_at=context.at)
-
     was_in_doubt = faults.is_building and not faults.is_raised_for_all
     if fault := next((each for each in calls if each in _HOSTS_FAULTS), None):
         faults.note_odd(groups_of(labels), _HOSTS_FAULTS[fault], (sample.request_id, fault.value))
@@ -91,10 +86,12 @@ def _with_calls(memory: CallsMemory, labels: Labels, sample: Sample, context: Co
 
 def _ticket(faults: OpenCase, memory: CallsMemory, context: Context) -> Alert | None:
     if found := faults.finding():
-        summary = f"Replies to {found[0]} had a tool call that no app could run. The latest {found[1]}."
+        requests, latest = found
+        summary = f"Replies to {requests} had a tool call that no app could run. The latest {latest}."
         return context.alert(summary, after="unreadable", proof=Proof(("Request", "Its call"), faults.rows))
     if excess := mistakes.finding(memory.histories, context.at):
-        return context.alert(excess[1], after=excess[0].value)
+        outcome, summary = excess
+        return context.alert(summary, after=outcome.value)
     return None
 
 

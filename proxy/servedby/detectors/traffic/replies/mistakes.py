@@ -44,8 +44,9 @@ _MISTAKES = {
 class MistakeHistory(Struct, frozen=True, omit_defaults=True):
     """One kind of mistake with one tool, or with one app's tools."""
 
-    calls: int = 0  # Before the latest mistakes,
-    mistakes: int = 0  # as are these.
+    # These two count what came before the latest mistakes.
+    calls: int = 0
+    mistakes: int = 0
     runs: tuple[int, ...] = ()  # For each of the latest mistakes, the calls from it up to the next.
     at: float = 0.0
     peers: tuple[CallRate, ...] = ()  # The rates at other upstreams, as of the latest mistake.
@@ -184,10 +185,8 @@ def _newly_raised(histories: Histories, key: str) -> Histories:
             for name, each in tools.items()
             if not each.raised and (excess := _excess(each, upstream))
         }
-        recent, usual = (
-            _sum_of(each.recent for each in found.values()),
-            _sum_of(each.usual for each in found.values()),
-        )
+        recent = _sum_of(each.recent for each in found.values())
+        usual = _sum_of(each.usual for each in found.values())
         spells = sum(each.spells for each in found.values())
         is_long = spells >= LEAST_SPELLS and min(recent.calls, usual.calls) >= LEAST_CALLS
         if is_long and sum(each.evidence for each in found.values()) >= LEAST_EVIDENCE:
@@ -200,9 +199,12 @@ def _newly_raised(histories: Histories, key: str) -> Histories:
 def _excess(history: MistakeHistory, upstream: str) -> _Excess | None:
     """The stretch that stands out most against an upstream's rate, or with none against the tool's past."""
     peer = next((each for each in history.peers if each.upstream == upstream), None)
+    if upstream and not peer:
+        return None
+
     total, best = history.total, None
     usual_dispersion = _dispersion(history.runs)
-    for recent in history.stretches() if peer or not upstream else ():
+    for recent in history.stretches():
         usual = peer or CallRate(total.calls - recent.calls, total.mistakes - recent.mistakes)
         if usual.calls and _is_far_above(recent, usual):
             dispersion = max(_dispersion(history.runs[-recent.mistakes :]), usual_dispersion)

@@ -81,9 +81,12 @@ def step(memory: SignatureMemory, seen: Observation, context: Context) -> Findin
     names = OddShares(standing, context, TOLERATED_NAMES, ENOUGH)
 
     replies = [each for each in _replies_in(seen) if not _admits_another(each.claim, context.policy)]
-    if _is_claude(context.policy):
+    # Other vendors' Messages endpoints honestly have no signature.
+    if _has_word(context.policy, _CLAUDE_WORDS):
         _note_seals(replies, seals)
-    named = [each for each in replies if each.check.signed_by] if _can_tell(context.policy) else []
+    # A reseller's own name, such as `smart`, does not say which model should sign.
+    can_tell = _has_word(context.policy, _CLAUDE_WORDS | _OTHER_VENDORS_WORDS)
+    named = [each for each in replies if can_tell and each.check.signed_by]
     memory, wrong = _note_names(replace(memory, seals=seals.shares), named, names, context.policy)
 
     page = _page(names, memory, context)
@@ -112,20 +115,10 @@ def _replies_in(seen: Observation) -> Iterator[_Reply]:
                 yield _Reply(source, each.request_id, each.reported_model, each.check)
 
 
-def _is_claude(policy: Policy) -> bool:
-    """Other vendors' Messages endpoints honestly have no signature."""
-    return _has_word(policy, _CLAUDE_WORDS)
-
-
 def _has_word(policy: Policy, words: frozenset[str]) -> bool:
     return any(
         words.intersection(ModelName.parse(name).words) for name in (policy.model, policy.expect) if name
     )
-
-
-def _can_tell(policy: Policy) -> bool:
-    """A reseller's own name, such as `smart`, does not say which model should sign."""
-    return _has_word(policy, _CLAUDE_WORDS | _OTHER_VENDORS_WORDS)
 
 
 def _admits_another(claim: str, policy: Policy) -> bool:
@@ -191,11 +184,14 @@ def _wants(seen: Observation, memory: SignatureMemory, *, is_new_page: bool) -> 
 
 
 def _is_unsettled(share: OddShare) -> bool:
+    """A page whose next wrong name is overdue, or a suspicion whose latest name was wrong."""
     return share.ordinary >= share.seen / share.odd if share.raised else not share.ordinary
 
 
 def _grade(seen: Observation, named: int, wrong: int, memory: SignatureMemory, at: float) -> Grade:
-    scope = "" if not isinstance(seen, ProbeReplies) else "follow-ups" if seen.are_follow_ups else PROBES
+    scope = ""
+    if isinstance(seen, ProbeReplies):
+        scope = "follow-ups" if seen.are_follow_ups else PROBES
     return Grade(not wrong, not memory.names, at, scope, counts=(named - wrong, wrong))
 
 

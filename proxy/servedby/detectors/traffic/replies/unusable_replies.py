@@ -15,7 +15,7 @@ from servedby.detectors.alert import Alert, Proof
 from servedby.detectors.base import Accepted, Context, Detector, Finding, Observation, ProbeReplies, Topic
 from servedby.detectors.traffic.cases import ROWS_KEPT, Case, OpenCase, Row
 from servedby.detectors.traffic.piles import LOWEST_LIMIT, Pile
-from servedby.detectors.traffic.replies.past import faded
+from servedby.detectors.traffic.replies.past import Skips, faded
 from servedby.detectors.traffic.shares import STALE_SECONDS, groups_of, suspicion_in
 from servedby.detectors.window import Sample, Window
 from servedby.replies.result import Damage, ReplyCheck
@@ -41,8 +41,7 @@ class RepliesMemory(Struct, frozen=True, omit_defaults=True):
     cases: dict[str, Case] = {}
     silences: float = 0.0  # A fading count of the empty turns that had no certain fault beside them.
     lengths: Lengths = Lengths()
-    skipped: int = 0
-    skipped_at: float = 0.0
+    skips: Skips = Skips()
 
 
 class _Reply(Struct, frozen=True):
@@ -59,34 +58,33 @@ def step(memory: RepliesMemory, seen: Observation, context: Context) -> Finding[
     lengths, silences = memory.lengths, memory.silences
     if context.at - lengths.at >= STALE_SECONDS:
         lengths = Lengths(accepted=lengths.accepted)
-    if context.at - memory.skipped_at >= STALE_SECONDS:
-        memory = replace(memory, skipped=0)
 
     if isinstance(seen, Accepted):
         for case in cases.values():
             case.accept()
         lengths = replace(lengths, accepted=lengths.pile.limit or lengths.accepted)
+
+    skipped = 0
     is_quiet = not (memory.cases or silences)  # Until a reply is odd, there is nothing to count.
     for reply in _replies_in(seen):
         is_quiet = is_quiet and not (reply.check.damage or reply.check.is_silent)
         if not is_quiet:
             _note_reply(reply, cases)
             silences = faded(silences, adds_one=reply.check.is_silent and not cases[EMPTY].has_odd)
-        if reply.check.is_skipped:
-            memory = replace(memory, skipped=memory.skipped + 1, skipped_at=context.at)
+        skipped += reply.check.is_skipped
     for _, sample in seen.samples() if isinstance(seen, Window) else ():
         lengths = _note_length(lengths, sample, context.at)
 
     kept = {problem: case.stored() for problem, case in cases.items() if case.has_odd}
+    # Silences speak only for a case of empty replies that is still open, and only if they are no habit.
     if silences >= HABIT or not cases[EMPTY].has_odd or cases[EMPTY].finding():
         del cases[SILENT]
-    limit = (
-        f"{memory.skipped:,} sampled replies were too large or too odd to check." if memory.skipped else ""
-    )
+
+    skips = memory.skips.plus(skipped, context.at)
     return Finding(
-        replace(memory, cases=kept, silences=silences, lengths=lengths),
+        RepliesMemory(kept, silences, lengths, skips),
         _ticket(cases, lengths, context),
-        limit=limit,
+        limit=f"{skips.count:,} sampled replies were too large or too odd to check." if skips.count else "",
         suspicion=suspicion_in(*(case.shares for problem, case in kept.items() if problem in cases)),
     )
 
