@@ -240,6 +240,32 @@ async def test_traffic_that_0_2_verified_must_earn_that_again(tmp_path, provider
         assert (await rig.until(lambda target: True))["verdict"]["traffic"] == "consistent"
 
 
+@pytest.mark.parametrize("wider", [{}, {"requests": 12, "requests without tools": 12}])
+async def test_a_ticket_of_0_2_about_requests_of_one_size_stands_until_its_cause_ends(
+    wider, tmp_path, provider, monkeypatch
+):
+    database, stored = restore("0.2.0", tmp_path, provider.url)
+    share = {"score": 10, "odd_at": stored["now"], "subject": "other-model", "raised": True}
+    groups = wider | {"requests without tools (under 2 KB)": 12}
+    shares = json.dumps({group: share | {"odd": odd, "seen": odd} for group, odd in groups.items()})
+    edit(
+        database,
+        f"UPDATE targets SET memory = json_set(memory, '$.memories.reported_model.shares', json('{shares}'))",
+    )
+
+    async def is_standing_after(requests):
+        for _ in range(requests):
+            assert (await rig.chat(model=model))[0] == 200
+            await rig.settle()
+        return "reported_model" in [each["kind"] for each in (await rig.target(name))["verdict"]["alarms"]]
+
+    name, model = "routed", "sim-cirrus-flash"
+    rig = Rig(tmp_path, hourly(tmp_path, provider.url, **stored["configuration"]))
+    async with paused_at(stored, rig, monkeypatch):
+        assert await is_standing_after(1)
+        assert not await is_standing_after(21)
+
+
 def edit(database, statement):
     with contextlib.closing(sqlite3.connect(database)) as connection, connection:
         assert connection.execute(statement).rowcount

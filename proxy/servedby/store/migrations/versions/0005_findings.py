@@ -14,6 +14,13 @@ Json = dict[str, Any]
 
 _NOW_IN_THE_VERDICT = ("alerts", "answered_at", "judged_at", "answers_since_page", "reference_changed_too")
 _ROWS_AT_ONCE = 500
+_SHARES = (
+    ("reported_model", "shares"),
+    ("lesser_tier", "shares"),
+    ("cut_context", "shares"),
+    ("padded_bill", "input"),
+    ("padded_bill", "output"),
+)
 
 
 def upgrade() -> None:
@@ -72,7 +79,25 @@ def _monitor(old: Json, status: Json) -> Json:
     verdict = _verdict(status) | {"reference_changed_too": old.get("reference_changed_too", False)}
     kept = {key: value for key, value in old.items() if key not in _NOW_IN_THE_VERDICT}
     kept["traffic"] = {kind: _unverified(each) for kind, each in old.get("traffic", {}).items()}
-    return kept | {"verdict": verdict} | ({"memories": _bills(old["memories"])} if "memories" in old else {})
+    if memories := old.get("memories"):
+        for kind, field in _SHARES:
+            if field in memories.get(kind, {}):
+                memories[kind][field] = _without_sizes(memories[kind][field])
+        kept["memories"] = _bills(memories)
+    return kept | {"verdict": verdict}
+
+
+def _without_sizes(shares: Json) -> Json:
+    """Groups such as "requests with tools (2 to 8 KB)" are gone, so no request could end their findings.
+
+    Each joins the wider group, and takes its place if only the narrow one was raised.
+    """
+    kept = {group: share for group, share in shares.items() if " (" not in group}
+    for group, share in shares.items():
+        wider = group.partition(" (")[0]
+        if share.get("raised") and not kept.get(wider, {}).get("raised"):
+            kept[wider] = share
+    return kept
 
 
 def _bills(memories: Json) -> Json:
