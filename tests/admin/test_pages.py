@@ -88,6 +88,16 @@ async def test_status_ends_with_the_pages_before_the_tickets(tmp_path, provider)
     assert status.endswith("Needing attention (2 of 2): flagship (page), misspelt\n")
 
 
+async def test_the_status_of_one_target_says_nothing_of_other_models(tmp_path, provider):
+    async with Rig(tmp_path, hourly(tmp_path, provider.url)) as rig:
+        await rig.chat(model=IMPOSTOR)
+        await rig.settle()
+        of_all, of_one = [(await rig.command("status", *name)).stdout for name in ([], ["flagship"])]
+
+    assert IMPOSTOR in of_all and IMPOSTOR not in of_one
+    assert "Apps call main with another key" in of_one
+
+
 async def test_a_first_failure_shows_at_once_with_its_cause_and_its_remedy(tmp_path, provider):
     provider.fault("unauthorized", model=MODEL)
     config = hourly(tmp_path, provider.url)

@@ -95,6 +95,7 @@ async def test_disputed_tokens_are_priced_apart_and_two_targets_do_not_double_th
     async with Rig(tmp_path, config, at_noon()) as rig:
         await rig.settle()
         await rig.app.database.write(dispute)
+        assert "No incident, but part of the bill is disputed" in await rig.get("/report")
         provider.swap(IMPOSTOR)
         for _ in range(2):
             await cached_requests(rig, 2)

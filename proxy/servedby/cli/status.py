@@ -38,6 +38,8 @@ def status(
         print_target(each, with_proof=len(targets) == 1)
     if not targets:
         out.print("No targets: traffic is forwarded, and nothing is audited.")
+    if target:  # Other models' settings would push this one's advice off the screen.
+        proxy = msgspec.structs.replace(proxy, unaudited=[])
     for note in _notes(proxy, targets):
         print_result(f"\n{note}", "yellow")
 
