@@ -18,7 +18,6 @@ from tests.support.browser import chromium
 from tests.support.rig import Rig, hourly
 from tests.support.serving import IMPOSTOR, MODEL
 
-# The picture ends before a second alarm comes, which would make it too tall.
 HOURS_BEFORE, HOURS_AFTER = 36, 5
 REQUESTS_AN_HOUR = 5
 WIDTH = 1240

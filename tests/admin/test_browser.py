@@ -135,7 +135,7 @@ async def test_labels_stay_clear_of_their_sentences_in_a_wide_font_and_ratings_f
         assert (await page.locator("#ratings td").first.bounding_box())["width"] > PHONE["width"] / 2
 
 
-async def test_a_long_proof_leaves_the_advice_on_the_screen_and_is_printed_whole():
+async def test_a_long_proof_shows_its_latest_rows_and_the_advice_and_is_printed_whole():
     proof = Proof(("Reads as", "Kind"), (("claude-opus-4-8", "a long kind of request " * 8),) * 20)
     alert = Alert("other_route", Severity.TICKET, NOW, summary="A sentence.", proof=proof)
     scrolls = "each => each.scrollHeight > each.clientHeight"
@@ -145,6 +145,8 @@ async def test_a_long_proof_leaves_the_advice_on_the_screen_and_is_printed_whole
         await page.set_content(page_of(document(view_of(replace(WELL, alerts=(alert,))))))
         await page.add_style_tag(content=stylesheet())
         await expect(page.get_by_text("What to do")).to_be_in_viewport(timeout=1000)
+        for seen in (page.locator(".proof th").first, page.locator(".proof td").last):
+            await expect(seen).to_be_in_viewport(timeout=1000)
         assert await page.locator(".proof bdi").first.evaluate("each => each.getClientRects().length") == 1
 
         await page.set_viewport_size({"width": 720, "height": 1000})  # As wide as a sheet of paper.
