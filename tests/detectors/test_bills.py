@@ -80,6 +80,13 @@ def test_claude_padded_by_a_quarter_after_an_honest_past_is_a_ticket():
     assert "other_route" not in loop.raised
 
 
+@pytest.mark.parametrize("target", [CLAUDE, GPT])
+def test_padding_that_begins_is_not_taken_for_another_route_above_a_size(target):
+    loop = Loop(*target).run(45, turns=8).switch(input_factor=1.3, output_factor=1.3).run(40, turns=8)
+
+    assert loop.raised.keys() == {"padded_bill"}
+
+
 def test_a_public_tokenizers_output_padded_by_a_tenth_is_a_ticket():
     loop = Loop(Api.CHAT, "gpt-6-sol").switch(output_factor=1.1, calls_a_turn=0, is_talkative=True).run(25)
 
@@ -183,7 +190,7 @@ def test_a_lost_cache_is_disputed_once_and_priced():
 
     assert (loop.disputed.rewritten_tokens, loop.disputed.uncached_tokens) == (lost, 0)
     assert (
-        f"{lost:,} tokens, which cost {lost * 5.75 / 1e6:.4f} EUR more" in loop.alerts["cache_misses"].summary
+        f"{lost:,} tokens, which cost {lost * 5.75 / 1e6:.2f} EUR more" in loop.alerts["cache_misses"].summary
     )
 
 

@@ -149,7 +149,7 @@ class _Cache:
             return f"{so_far}. Set `price`, with `cached_input` and `cache_write`, to see their cost."
 
         extra = policy.price.of(tokens, 0, 0, total.rewritten_tokens) - policy.price.of(tokens, 0, tokens)
-        amount = f"{extra:,.2f}" if extra >= 1 else f"{extra:.4f}"
+        amount = f"{extra:,.2f}" if extra >= 0.1 else f"{extra:.4f}"
         money = f"{amount} {policy.currency}" if policy.currency else amount
         return f"{so_far}, which cost {money} more than reading them from the cache."
 

@@ -32,6 +32,7 @@ KEPT = 40
 ABOVE_STRAYS = 2  # The jumps that count are this many times as large as those that the rule does not explain.
 CHANCES_TO_END = 2  # A jump no longer counts after this many steps at which its rule has failed.
 SIZE_SLACK = 1.25  # A relay may sort requests by their bytes, so that its limit in tokens varies.
+SHARE_SLACK = 3  # One tokenizer moves each conversation by about the same share, but we know it only roughly.
 
 JUMPS_TO_RAISE = 4
 JUMPS_AT_SIZE = 2
@@ -151,7 +152,8 @@ def note(memory: JumpMemory, labels: Labels, sample: Sample, at: float) -> JumpM
         doubt = max(most - least - step.droppable, 0) // 2
         likely = beyond + (doubt if beyond > 0 else -doubt)
         jump = Jump(at, sample.request_id, str(labels.kind), conversation, step, likely, excess)
-        return replace(memory, rates=rates, jumps=(*memory.jumps, jump)[-KEPT:])
+        jumps = tuple([_after_smaller(each, jump) for each in memory.jumps])
+        return replace(memory, rates=rates, jumps=(*jumps, jump)[-KEPT:])
 
     jumps = tuple([_after_quiet(jump, step, most - least, conversation) for jump in memory.jumps])
     calm = () if step.border else (Calm(step.before, most - least, added.tokens, parts),)
@@ -189,6 +191,12 @@ def _expected(step: Growth, rates: Rates, slack: int) -> tuple[int, int]:
     return least - slack, most + slack
 
 
+def _after_smaller(jump: Jump, later: Jump) -> Jump:
+    """A very different tokenizer also makes each later step a little odd."""
+    stays = later.conversation == jump.conversation and abs(jump.tokens) > ABOVE_STRAYS * abs(later.tokens)
+    return replace(jump, stayed=jump.stayed + 1) if stays else jump
+
+
 def _after_quiet(jump: Jump, step: Growth, width: int, conversation: int) -> Jump:
     stays = conversation == jump.conversation and jump.stayed < STEPS_TO_STAY
     passes = step.before <= jump.step.before < step.before + step.added.tokens
@@ -224,11 +232,12 @@ def _rules(memory: JumpMemory, at: float) -> Iterator[Rule]:
             yield Rule("tool results", TOOL_RESULTS, jumps, by_size=False)
 
     if large:
-        largest = max(large, key=lambda jump: (jump.least, abs(jump.share)))
-        alike = [jump for jump in large if _is_at_same_size(jump, largest)]
+        # A conversation passes a size once. Padding makes it jump at every step, and so leaves strays.
+        *_, largest = ranked = sorted(large, key=lambda jump: (jump.least, abs(jump.share)))
+        alike = {jump.conversation: jump for jump in ranked if _is_at_same_size(jump, largest)}
         # A router that stays with each host for a while makes small jumps, a few of which agree by chance.
         is_sure = len(alike) > JUMPS_AT_SIZE and largest.exceeds_template
-        jumps = standing_out(partial(_is_at_same_size, largest), strays_allowed=is_sure)
+        jumps = standing_out(lambda jump: alike.get(jump.conversation) is jump, strays_allowed=is_sure)
         if jumps := [jump for jump in jumps if jump.quiet_passes < CHANCES_TO_END]:
             size = float(f"{min(jump.step.before for jump in jumps):.2g}")
             yield Rule("size", f"requests of over about {size:,.0f} tokens", jumps, by_size=True)
@@ -240,10 +249,10 @@ def _is_at_border(sign: int, jump: Jump) -> bool:
 
 
 def _is_at_same_size(jump: Jump, other: Jump) -> bool:
-    """Whether they go the same way, and the sizes that their steps passed overlap."""
+    """Whether their shares are alike, and the sizes that their steps passed overlap."""
     start = max(jump.step.before, other.step.before)
     end = min(each.step.before + each.step.added.most for each in (jump, other))
-    return jump.tokens * other.tokens > 0 and start <= SIZE_SLACK * end
+    return 1 / SHARE_SLACK < jump.share / other.share < SHARE_SLACK and start <= SIZE_SLACK * end
 
 
 def _stands(rule: Rule, memory: JumpMemory) -> bool:
@@ -260,17 +269,17 @@ def _is_proved(rule: Rule, memory: JumpMemory) -> bool:
 
     # Fewer jumps are enough for a size, if their conversations have stayed at the new count. But they tell
     # nothing if a template could explain them, and the router has made others.
-    has_others = sum(jump.least > FEWEST_MISSING and jump not in rule.jumps for jump in memory.jumps) > 1
+    others = (jump for jump in memory.jumps if jump not in rule.jumps)
+    has_others = sum(jump.least > FEWEST_MISSING or jump.is_clear for jump in others) > 1
     telling = (jump for jump in rule.jumps if jump.exceeds_template or (jump.is_clear and not has_others))
     lasting = [jump for jump in telling if jump.stayed]
-    if firm >= JUMPS_TO_RAISE or (firm and len({jump.conversation for jump in lasting}) >= JUMPS_AT_SIZE):
+    if firm >= JUMPS_TO_RAISE or (firm and len(lasting) >= JUMPS_AT_SIZE):
         return True
     return not has_others and any(_speaks_alone(jump, memory) for jump in lasting)
 
 
 def _speaks_alone(jump: Jump, memory: JumpMemory) -> bool:
-    added = _closest(jump.step)
-    is_sure = jump.is_firm and jump.is_clear and jump.least > added.odd_text / 2
+    is_sure = jump.is_firm and jump.is_clear and jump.least > _closest(jump.step).odd_text / 2
     if not is_sure or jump.stayed < STEPS_TO_STAY or jump.quiet_passes:
         return False
     return jump.exceeds_template or _has_other_rate(jump, memory)
