@@ -87,6 +87,15 @@ def test_padding_that_begins_is_not_taken_for_another_route_above_a_size(target)
     assert loop.raised.keys() == {"padded_bill"}
 
 
+@pytest.mark.parametrize(("target", "past"), [(CLAUDE, 20), (GPT, 20), (GPT, 0)])
+def test_tool_results_that_count_otherwise_are_not_named_by_the_size_at_which_they_first_come(target, past):
+    loop = Loop(*target).run(past, turns=5).switch(applies_to="tool_results", input_factor=1.25)
+    while "other_route" not in loop.raised and len(loop.samples) < 100:
+        loop.run(5)
+
+    assert "end in a tool result" in loop.alerts["other_route"].summary
+
+
 def test_a_public_tokenizers_output_padded_by_a_tenth_is_a_ticket():
     loop = Loop(Api.CHAT, "gpt-6-sol").switch(output_factor=1.1, calls_a_turn=0, is_talkative=True).run(25)
 

@@ -74,7 +74,7 @@ class Jump(Struct, frozen=True, array_like=True):
 
     @property
     def is_firm(self) -> bool:
-        return self.is_large and self.least > FEWEST_TOKENS
+        return self.is_large and self.least > max(FEWEST_TOKENS, _closest(self.step).odd_text / 2)
 
     @property
     def is_clear(self) -> bool:
@@ -86,10 +86,10 @@ class Jump(Struct, frozen=True, array_like=True):
 
 
 class Calm(Struct, frozen=True, array_like=True):
-    """A quiet step that crossed no border."""
+    """A step that crossed no border."""
 
     before: int
-    width: int  # Of the range in which it was expected.
+    width: int  # It would have shown any larger jump, and did not.
     tokens: int
     parts: Parts | None
 
@@ -152,12 +152,13 @@ def note(memory: JumpMemory, labels: Labels, sample: Sample, at: float) -> JumpM
         doubt = max(most - least - step.droppable, 0) // 2
         likely = beyond + (doubt if beyond > 0 else -doubt)
         jump = Jump(at, sample.request_id, str(labels.kind), conversation, step, likely, excess)
-        jumps = tuple([_after_smaller(each, jump) for each in memory.jumps])
-        return replace(memory, rates=rates, jumps=(*jumps, jump)[-KEPT:])
+        jumps = [*(_after_smaller(each, jump) for each in memory.jumps), jump]
+    else:
+        jumps = [_after_quiet(each, step, most - least, conversation) for each in memory.jumps]
 
-    jumps = tuple([_after_quiet(jump, step, most - least, conversation) for jump in memory.jumps])
-    calm = () if step.border else (Calm(step.before, most - least, added.tokens, parts),)
-    return replace(memory, rates=rates, jumps=jumps, calm=(*memory.calm, *calm)[-CALM_KEPT:])
+    width = most - least + ABOVE_STRAYS * abs(beyond)
+    calm = () if step.border else (Calm(step.before, width, added.tokens, None if beyond else parts),)
+    return replace(memory, rates=rates, jumps=tuple(jumps[-KEPT:]), calm=(*memory.calm, *calm)[-CALM_KEPT:])
 
 
 def finding(memory: JumpMemory, at: float) -> Rule | None:
@@ -226,9 +227,12 @@ def _rules(memory: JumpMemory, at: float) -> Iterator[Rule]:
         floor = ABOVE_STRAYS * strays[strays_allowed] if len(strays) > strays_allowed else 0
         return [jump for jump in large if fits(jump) and abs(jump.tokens) > floor]
 
+    at_borders: list[Jump] = []
     for sign in (1, -1) if large else ():
         jumps = standing_out(partial(_is_at_border, sign), strays_allowed=1)
-        if jumps := [jump for jump in jumps if jump.is_firm and jump.quiet_borders < CHANCES_TO_END]:
+        jumps = [jump for jump in jumps if jump.quiet_borders < CHANCES_TO_END]
+        at_borders += jumps
+        if jumps := [jump for jump in jumps if jump.is_firm]:
             yield Rule("tool results", TOOL_RESULTS, jumps, by_size=False)
 
     if large:
@@ -238,7 +242,9 @@ def _rules(memory: JumpMemory, at: float) -> Iterator[Rule]:
         # A router that stays with each host for a while makes small jumps, a few of which agree by chance.
         is_sure = len(alike) > JUMPS_AT_SIZE and largest.exceeds_template
         jumps = standing_out(lambda jump: alike.get(jump.conversation) is jump, strays_allowed=is_sure)
-        if jumps := [jump for jump in jumps if jump.quiet_passes < CHANCES_TO_END]:
+        jumps = [jump for jump in jumps if jump.quiet_passes < CHANCES_TO_END]
+        # An agent's conversations all get their first tool result at about one size.
+        if len(jumps) == 1 or any(jump not in at_borders for jump in jumps):
             size = float(f"{min(jump.step.before for jump in jumps):.2g}")
             yield Rule("size", f"requests of over about {size:,.0f} tokens", jumps, by_size=True)
 
@@ -279,8 +285,7 @@ def _is_proved(rule: Rule, memory: JumpMemory) -> bool:
 
 
 def _speaks_alone(jump: Jump, memory: JumpMemory) -> bool:
-    is_sure = jump.is_firm and jump.is_clear and jump.least > _closest(jump.step).odd_text / 2
-    if not is_sure or jump.stayed < STEPS_TO_STAY or jump.quiet_passes:
+    if not (jump.is_firm and jump.is_clear) or jump.stayed < STEPS_TO_STAY or jump.quiet_passes:
         return False
     return jump.exceeds_template or _has_other_rate(jump, memory)
 
