@@ -265,6 +265,18 @@ def test_one_odd_text_does_not_count_against_the_rest_of_its_conversation():
     assert watch.raised == {}
 
 
+def test_a_router_that_takes_turns_between_two_templates_is_not_padding():
+    watch, rng = Watch(CLAUDE[1]), random.Random(0)
+    turns, tokens = [{"role": "user", "content": text_of(2000, rng)}], 2000
+    for number in range(70):
+        plain(watch, turns, tokens + 150 * (number > 30 and number % 2))
+        size = rng.randrange(200, 400)
+        turns += [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": text_of(size, rng)}]
+        tokens += size + 10
+
+    assert watch.raised == {}
+
+
 def repeated(corpus, name, first_usage=None, is_varied=True):
     fault = next(each for each in recorded(corpus, "faults.jsonl") if each["name"] == name)
     watch, reply = Watch(fault["request"]["model"]), json.loads(fault["body"])

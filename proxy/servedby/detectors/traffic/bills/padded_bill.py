@@ -256,6 +256,8 @@ class _Bills:
 
     def _note_rates(self, cause: Cause, groups: tuple[str, ...], sample: Sample, billed: Billed) -> None:
         side = Cause.INPUT if cause is Cause.INPUT_ROSE else Cause.OUTPUT
+        if billed.tokens < billed.least:  # A router's hosts make a count jump down as often as up.
+            self.cases[cause].note_ordinary((*groups, LONG_ENOUGH))
         if not (parts := _parts_of(billed)):
             return
 
