@@ -14,6 +14,7 @@ from servedby.simulator.agent import Agent
 from servedby.store import charges
 from servedby.store.charges import Kind
 from servedby.totals import Totals
+from servedby.web.markup import moment, money
 from tests.audit.apps import prose, send
 from tests.evidence.test_export import download, report_of
 from tests.incidents.provider_log import PRICE, LoggingProvider
@@ -135,6 +136,23 @@ async def test_the_statement_rounds_no_count_and_gives_a_single_day_once(tmp_pat
     assert [line.split()[:3] for line in text.splitlines() if f"{read:,}" in line] == [[MODEL, "at", "main"]]
 
 
+async def test_an_upstream_with_several_models_has_a_total(tmp_path, provider):
+    provider.swap(MODEL)  # So that it accepts any name.
+    config = hourly(tmp_path, provider.url, target={"price": PRICE})
+    config["targets"].append(config["targets"][0] | {"name": "second", "model": "small"})
+    async with Rig(tmp_path, config, at_noon()) as rig:
+        for name in (MODEL, "small", "small"):
+            await rig.chat(model=name)
+        await rig.settle()
+        await rig.app.recorder.count()
+        (total,) = (await rig.get("/api/v1/report"))["statement"]["upstreams"]
+        assert not (await rig.get("/api/v1/report?target=second"))["statement"]["upstreams"]
+        assert "All models at main" in (await rig.command("report")).stdout
+        assert "All models" in await rig.get("/report")
+
+    assert (total["requests"], total["cost"]) == (3, pytest.approx(sum(each.cost for each in provider.log)))
+
+
 async def test_a_models_name_is_no_formula_in_the_csv(tmp_path, provider):
     names = ['=HYPERLINK("a";"b")', " @SUM(1)", "+1", "plain;=1"]
     provider.swap(MODEL)  # So that it accepts any name.
@@ -212,8 +230,10 @@ async def test_an_agents_lost_cache_is_disputed_and_its_evidence_has_ids_and_no_
         await rig.settle()
         (line,) = (await rig.get("/api/v1/report"))["statement"]["days"]
         members = await download(rig)
+        rig.clock.passed += 120
         await rig.call("POST", "/api/v1/targets/flagship/accept", json={"reason": "refunded"})
         ended = report_of(await download(rig)).partition("Alarms that ended")[2].partition("</section>")[0]
+        accepted_at = (await rig.get("/api/v1/targets/flagship/events"))["items"][0]["event"]["at"]
 
     # Each request should have read from the cache all that the one before it had sent.
     billed = [each.usage for each in provider.log if not each.is_probe]
@@ -221,6 +241,8 @@ async def test_an_agents_lost_cache_is_disputed_and_its_evidence_has_ids_and_no_
         sum(each.cache_write for each in billed[:-1]) * (PRICE["cache_write"] - PRICE["cached_input"]) / 1e6
     )
     assert 0.7 * overcharge < line["disputed"]["lost_cache"]["cost"] <= overcharge * 1.001
+    lost = line["disputed"]["lost_cache"]
+    assert f"{money(lost['cost'])} for {lost['tokens']:,} tokens" in report_of(members)
 
     (listed,) = (data for name, data in members.items() if name.startswith("requests/"))
     rows = list(csv.DictReader(io.StringIO(listed.decode())))
@@ -229,6 +251,7 @@ async def test_an_agents_lost_cache_is_disputed_and_its_evidence_has_ids_and_no_
     assert any(f">{row['request_id']}<" in report_of(members).partition("Cache misses")[2] for row in rows)
 
     assert any(f">{row['request_id']}<" in ended for row in rows)
+    assert moment(accepted_at, "%H:%M:%S") in ended.partition("<small>From")[2].partition(" to ")[2]
 
     prompt = json.loads(sent[0].request)["system"][0]["text"][:40].encode()
     assert not any(prompt in data for data in members.values())

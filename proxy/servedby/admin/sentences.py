@@ -39,7 +39,7 @@ def summary(
         _probes(view, state, bank),
         _drift(view, state),
         _traffic(view, state, offers_follow_up and view.target.follow_up is None),
-        bool(standing) and f"Standing alert{'s' * (len(standing) > 1)}: {', '.join(standing)}.",
+        bool(standing) and f"Standing alarm{'s' * (len(standing) > 1)}: {', '.join(standing)}.",
     )
     return " ".join(each for each in parts if each)
 
@@ -107,7 +107,7 @@ def _probes(view: TargetView, state: Condition, bank: Bank | None) -> str:
     if verdict.identity is IdentityState.MISMATCH:
         if verdict.accepted:
             return f"{_mismatch(verdict)}, which was accepted."
-        return f"{_mismatch(verdict)}." + ("" if verdict.alerts else " No alert stands yet.")
+        return f"{_mismatch(verdict)}." + ("" if verdict.alerts else " No alarm stands yet.")
 
     # Drift or the attribution can notice a swap before identity does. The headline must not then say "match".
     if change := next((each for each in target_alerts(view) if kinds.topic(each) is Topic.MODEL), None):

@@ -110,9 +110,10 @@ def _print_statement(statement: Statement, currency: str | None, *, is_of_one: b
     first_day, *later_days = sorted({line.day for line in statement.days})
     has_days = later_days and (is_of_one or len(statement.days) <= MOST_DAYS_LISTED)
     lines = statement.by_product() if has_days else [(total, []) for total in statement.totals]
+    lines += [(total, []) for total in statement.upstreams]
 
     def label(line: StatementLine) -> str:
-        return f"  {line.day}" if line.day else f"{line.model} at {line.upstream}"
+        return f"  {line.day}" if line.day else f"{line.model or 'All models'} at {line.upstream}"
 
     rows, disputed = [], []
     for total, days in lines:

@@ -19,7 +19,9 @@ from servedby.evidence.report import ReportFacts, write_report
 from servedby.evidence.requests import has_traffic_alert, requests_csv
 from servedby.incidents.documents import Incident
 from servedby.incidents.incident import evidence_period, incidents_since
+from servedby.report.statement import Books
 from servedby.store import journal, traffic
+from servedby.units import DAY
 from servedby.web.markup import moment
 
 
@@ -133,10 +135,12 @@ def _fill(
         incidents=incidents,
     )
     points = journal.timeline(connection, target.name, scope.since, last=scope.positions[-1])
+    product = scope.upstream, model
+    books = Books(connection, [target], {}, scope.since - scope.since % DAY, [product])
+    disputed = books.disputed(product, scope.until)
+    report = write_report(summary, facts, points, view.fresh_for, bank, currency, disputed)
     archive.add(contents.SUMMARY, readable(summary))
-    archive.add(
-        contents.REPORT, write_report(summary, facts, points, view.fresh_for, bank, currency).encode()
-    )
+    archive.add(contents.REPORT, report.encode())
     archive.seal(__version__, METHODS)
 
 

@@ -16,6 +16,8 @@ from servedby.fingerprint.scoring import Analysis
 from servedby.incidents import sentences
 from servedby.incidents.documents import Incident
 from servedby.incidents.spell import DRIFT, FOLLOW_UPS, IDENTITY
+from servedby.report import sentences as report_sentences
+from servedby.report.documents import StatementLine
 from servedby.store.journal import NO_EVIDENCE, Point
 from servedby.web.habits import habits
 from servedby.web.markup import render, stylesheet
@@ -61,7 +63,8 @@ class ReportFacts:
         self._recent: deque[Citation] = deque(maxlen=LEAD_UP + 1)
         self._cited: dict[int, Citation] = {}
 
-        self._proven: dict[tuple[str, float], tuple[float, Alert]] = {}  # By kind and start.
+        self._proven: dict[tuple[str, float], Alert] = {}  # Those that stand, by kind and start.
+        self.ended_alerts: deque[tuple[float, Alert]] = deque(maxlen=MOST_ENDED_ALERTS)  # With their ends.
 
         self.totals = JournalTotals(since)
         self.banks: set[str] = set()
@@ -91,9 +94,10 @@ class ReportFacts:
                 self.rounds.append(entry)
             if probes_of(entry):
                 self._cite(entry, has_evidence, probes_name(segment[0].position))
-            for alert in entry.verdict.alerts:
-                if alert.proof:
-                    self._proven[alert.kind, alert.since] = entry.at, alert
+            standing = {(each.kind, each.since): each for each in entry.verdict.alerts}
+            for key in [key for key in self._proven if key not in standing]:
+                self.ended_alerts.append((entry.at, self._proven.pop(key)))
+            self._proven |= {key: each for key, each in standing.items() if each.proof}
             if entry.events:
                 self.events.extend(entry.events)
                 self.event_count += len(entry.events)
@@ -103,12 +107,6 @@ class ReportFacts:
     def citations(self) -> list[Citation]:
         """The entries that led up to events, and the latest ones, oldest first."""
         return list((self._cited | {each.position: each for each in self._recent}).values())[-MOST_CITATIONS:]
-
-    @property
-    def ended_alerts(self) -> list[tuple[float, Alert]]:
-        """The alerts with a proof that no longer stand, each with the time when it last stood."""
-        standing = {(each.kind, each.since) for each in self.last.verdict.alerts} if self.last else set()
-        return [each for key, each in self._proven.items() if key not in standing][-MOST_ENDED_ALERTS:]
 
     def _cite(self, entry: Entry, has_evidence: bool, member: str) -> None:
         state = entry.verdict.identity if isinstance(entry.cause, Round) else entry.verdict.traffic
@@ -134,6 +132,7 @@ def write_report(
     fresh_for: float,
     bank: Bank | None,
     currency: str | None,
+    disputed: Sequence[StatementLine],
 ) -> str:
     expected = facts.rounds[-1].verdict.expected
     fingerprint = histogram.fingerprint(reversed(facts.bad_rounds or facts.rounds), bank, expected)
@@ -142,7 +141,9 @@ def write_report(
         "report.html",
         stylesheet=stylesheet(),
         tell=sentences,
+        say=report_sentences,
         currency=currency,
+        disputed=disputed,
         summary=summary,
         facts=facts,
         is_stale=facts.evidence_at is None or summary.until - facts.evidence_at > fresh_for,

@@ -125,6 +125,7 @@ class Statement(Struct, frozen=True):
     since: float  # The start of a day in UTC.
     days: list[StatementLine]
     totals: list[StatementLine]  # By upstream and model.
+    upstreams: list[StatementLine] = []  # The total of each that has several models. Its `model` is empty.
 
     def by_product(self) -> list[tuple[StatementLine, list[StatementLine]]]:
         """Each total with its days."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from sqlalchemy import Connection
 
@@ -41,6 +42,7 @@ class Books:
         only: Collection[Product] | None,
     ) -> None:
         self._since = since
+        self._is_whole = only is None
         self._days: defaultdict[Product, defaultdict[int, _Day]] = defaultdict(lambda: defaultdict(_Day))
 
         # Today's price is used for traffic that had none at the time.
@@ -63,11 +65,24 @@ class Books:
                         self._days[incident.upstream, incident.model][each.day].wrong[name].append(each)
 
     def statement(self) -> Statement:
-        days, totals = [], []
+        days, totals, by_upstream = [], [], defaultdict(list)
         for product, found in sorted(self._days.items()):
             days += [_line(moment(day * DAY, "%Y-%m-%d"), product, [each]) for day, each in found.items()]
             totals.append(_line("", product, list(found.values())))
-        return Statement(self._since, sorted(days, key=lambda line: line.day), totals)
+            by_upstream[product[0]].append(found.values())
+
+        upstreams = [
+            _line("", (name, ""), list(chain(*models)))
+            for name, models in by_upstream.items()
+            if self._is_whole and len(models) > 1
+        ]
+        return Statement(self._since, sorted(days, key=lambda line: line.day), totals, upstreams)
+
+    def disputed(self, product: Product, until: float) -> list[StatementLine]:
+        """The days until then with padding or lost cache, followed by their total if there are several."""
+        days = {day: each for day, each in self._days[product].items() if each.disputed and day * DAY < until}
+        lines = [_line(moment(day * DAY, "%Y-%m-%d"), product, [days[day]]) for day in sorted(days)]
+        return lines + [_line("", product, list(days.values()))] * (len(days) > 1)
 
     def service(self, product: Product) -> Service:
         days = list(self._days.get(product, {}).values())
