@@ -136,6 +136,10 @@ async def test_failing_traffic_shows_at_once_even_while_probes_match(tmp_path, p
             assert "The last 25 requests from apps failed: the upstream answered 529." in text
             assert "Check the upstream's status" in text and "as expected" not in text
 
+        assert (await rig.command("block", "flagship", "--for", "1h")).returncode == 0
+        assert "529" not in str([each["summary"] for each in (await rig.target())["alerts"]])
+        await rig.command("block", "flagship", "--end")
+
         for _ in range(5):
             await rig.chat()
         assert (await rig.idle())["condition"] == "match"

@@ -126,7 +126,9 @@ def target(proxy: Proxy, admin_url: str, view: TargetView) -> TargetDocument:
 
 
 def _failing(proxy: Proxy, view: TargetView) -> Failing | None:
-    return proxy.plane.results.failing(view.target.name)
+    """While the guard keeps requests from the upstream, its earlier failures say nothing about them."""
+    is_kept_away = view.guard_action in (OnMismatch.BLOCK, OnMismatch.FAILOVER)
+    return None if is_kept_away else proxy.plane.results.failing(view.target.name)
 
 
 def _guard(proxy: Proxy, view: TargetView) -> GuardDocument:
