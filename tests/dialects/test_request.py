@@ -110,6 +110,16 @@ def test_an_azure_resource_gets_the_path_of_its_api(api, given, root):
     assert dialect.models_url(given).startswith(f"{root}/models")
 
 
+def test_azures_dated_responses_url_stays_as_it_is():
+    base, settings = (
+        "https://r.openai.azure.com/openai{}?api-version=2025-04-01-preview",
+        RequestSettings(api=Api.RESPONSES, model="m"),
+    )
+
+    for path in ("", "/responses"):
+        assert DIALECTS[Api.RESPONSES].url(base.format(path), settings) == base.format("/responses")
+
+
 @pytest.mark.parametrize("form", [b"%b", b'{"data": %b}'])
 def test_a_list_of_models_may_be_bare_and_have_gaps(form):
     listed = form % b'[{"id": "a"}, {"id": null}, null, {}, {"id": "b"}]'

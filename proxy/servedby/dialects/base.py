@@ -244,7 +244,8 @@ class Dialect(ABC):
         """An origin gets the path of its API, and the query is kept."""
         parts = urlsplit(base)
         root = parts.path.rstrip("/")
-        if (parts.hostname or "").endswith(AZURE_HOSTS) and root in ("", self.azure_root):
+        is_dated = root == "/openai" and "api-version=20" in parts.query  # Azure's /v1 refuses such versions.
+        if (parts.hostname or "").endswith(AZURE_HOSTS) and root in ("", self.azure_root) and not is_dated:
             root = f"{self.azure_root}/v1"
         return parts._replace(path=(root or "/v1").removesuffix(self.path) + path).geturl()
 
