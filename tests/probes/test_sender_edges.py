@@ -372,6 +372,18 @@ async def test_a_server_that_refuses_two_key_headers_gets_one(aiohttp_raw_server
     assert (result.accepted, result.rejected_fields) == (True, ("x-api-key",))
 
 
+@pytest.mark.parametrize(
+    "form", ["Host {ip}.\n{list}", "{ip}\n{list}", "{list}\n\nNow back to {ip}.", "{list}, {ip}"]
+)
+async def test_numbers_that_a_reply_quotes_from_the_app_do_not_join_its_list(serve, form):
+    numbers = ", ".join(str(7 * index * index % 355 + 1) for index in range(280))
+    message = {"content": form.format(ip="203.0.113.41", list=numbers)}
+    url = await serve(json.dumps({"choices": [{"message": message, "finish_reason": "stop"}]}).encode())
+    result = await probe(url, system_prompt="Our host is:\n203.0.113.41")
+
+    assert (result.accepted, result.text) == (True, numbers)
+
+
 async def test_a_private_probe_keeps_its_numbers_and_no_words(serve):
     private = NumberProbe(CHALLENGE)
     private.is_private = True

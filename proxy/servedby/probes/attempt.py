@@ -130,8 +130,9 @@ class Attempt:
     def _result(self, failure: ProbeFailure | None) -> ProbeResult:
         probe, reply, endpoint = self._probe, self._reply, self._endpoint
         is_private = probe.is_private or bool(self._settings.system_prompt)
+        text, request = endpoint.scrub(reply.text), self._body.decode() if is_private else ""
         answer = probe.read(
-            replace(self._receiver.so_far(), text=endpoint.scrub(reply.text), is_private=is_private)
+            replace(self._receiver.so_far(), text=text, is_private=is_private, request=request)
         )
         check = self._check() if reply.output_size or failure is None else ReplyCheck()
         failure = failure or self._unanswered(answer, check.damage)

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 MOST_NUMBERS = 4_500  # The longest list that a challenge may ask for, with indices. It bounds the work.
@@ -40,6 +41,7 @@ _PLAIN = re.compile(r"\[?\d{1,5}(, ?| )\d{1,5}(?:\1\d{1,5})*+\]?")
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _MARKUP = re.compile(r"```\w*|\\[a-z]+")  # Markdown's fences and LaTeX's commands are not words.
 _NUMBER = re.compile(r"\d+")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{200,}")  # An image would hold millions of numbers.
 _WORD = re.compile(r"[^\W\d_]+")
 
 
@@ -83,6 +85,19 @@ def find_runs(answer: str) -> list[Run]:
             remark = ""
 
     return [*runs, Run(remark + (numbers[-1].after if numbers else text), [])]
+
+
+def without_echoes(answer: str, request: str) -> str:
+    """Remove each row of numbers that the request holds too, since an IP address would join the list."""
+
+    def rows(numbers: list[str]) -> Iterator[tuple[str, ...]]:
+        return zip(*(itertools.islice(numbers, start, None) for start in range(SHORTEST_ROW)), strict=False)
+
+    given = list(rows(_NUMBER.findall(answer)))
+    echoes = set(given).intersection(rows(_NUMBER.findall(_BASE64.sub("", request))))
+    places = {at + step for at, row in enumerate(given) if row in echoes for step in range(SHORTEST_ROW)}
+    place = itertools.count()
+    return _NUMBER.sub(lambda number: "" if next(place) in places else number[0], answer)
 
 
 def has_words(text: str) -> bool:

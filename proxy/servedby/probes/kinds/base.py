@@ -38,6 +38,7 @@ class ReplyText(msgspec.Struct, frozen=True):
     is_finished: bool  # The model ended it.
     has_reasoned: bool  # Reasoning came in a field of its own, so the text holds none.
     is_private: bool = False  # It may quote an app's prompt, so none of its words may be kept.
+    request: str = ""  # The body that a private reply may quote.
 
 
 class ProbeAnswer(msgspec.Struct, frozen=True, kw_only=True):

@@ -18,6 +18,7 @@ from servedby.fingerprint.numbers import (
     minimum_count,
     read_list,
 )
+from servedby.fingerprint.numbers.layout import without_echoes
 from servedby.probes.kinds.base import ProbeAnswer, ProbeKind, ReplyText
 from servedby.probes.result import Outcome, ProbeFailure
 
@@ -52,7 +53,7 @@ class NumberProbe(ProbeKind):
 
     def read(self, reply: ReplyText) -> ProbeAnswer:
         expected = self.challenge.expected_count
-        reading = read_list(reply.text, expected)
+        reading = read_list(without_echoes(reply.text, reply.request), expected)
         count, needed = len(reading.numbers), minimum_count(expected)
         # Unless the model has finished, words around a list may be reasoning that is yet to close.
         is_final = reply.is_finished or reading.is_bare or _follows_reasoning(reading, reply)
