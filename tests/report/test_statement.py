@@ -196,6 +196,7 @@ async def test_a_good_a_broken_and_an_overpriced_upstream_have_different_rows(tm
             broken.switch(flaws={"cut_arguments": 1})
             for name in ("good", "broken"):
                 await Agent(Api.MESSAGES, MODEL, system_tokens=50).run(f"{rig.url}/{name}/v1", 1)
+            rig.clock.passed += 600  # Or the first seconds of doubt, which vary, would decide the order.
             await rig.settle()
             found = await rig.get("/api/v1/report")
             shown = [(await rig.command("report")).stdout, await rig.get("/report")]

@@ -66,7 +66,7 @@ def end(incident: Incident) -> str:
     if incident.ended_at is None or incident.ending is None:
         return f"Not yet. {last_bad}"
     if incident.ending is Ending.RECOVERED:
-        return f"At {moment(incident.ended_at)}, when good answers had cleared the alert. {last_bad}"
+        return f"At {moment(incident.ended_at)}, when good answers had cleared the alarm. {last_bad}"
     stop = f"The count stops at {moment(incident.ended_at)}, when {_UNENDED[incident.ending]}."
     return f"It was not seen to end. {stop} {last_bad}"
 
