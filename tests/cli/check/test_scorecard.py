@@ -135,7 +135,7 @@ def test_a_host_that_refuses_its_own_reasoning_gets_the_loop_without_it(card, mo
     assert (found["failed"], found["not_testable"]) == (set(), {"signature"}), found
 
 
-@pytest.mark.parametrize(("model", "api", "factor"), [(CLAUDE, "messages", 1.2), (GPT, "chat", 2)])
+@pytest.mark.parametrize(("model", "api", "factor"), [(CLAUDE, "messages", 1.05), (GPT, "chat", 2)])
 def test_a_bill_does_not_pass_if_its_reasoning_could_be_padded_unseen(card, model, api, factor):
     row = card(model, "-a", api, billed_reasoning_factor=factor)["checks"]["bill"]
 
