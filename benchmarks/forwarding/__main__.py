@@ -37,15 +37,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
         bank = Path(folder) / "unified_reference.jsonl"
         bank.write_bytes(reference_file(BANK_MODELS, ANSWERS_A_MODEL))
-        direct = _p99(loads.latencies(lab.upstream, _after(RUN_SECONDS)))
+        direct = _p99(loads.latencies(lab.upstream, loads.after(RUN_SECONDS)))
 
         with lab.nginx() as nginx, lab.bare() as bare, lab.servedby(bank, "1h") as servedby:
+            first = loads.first_traffic(servedby)
             fitting = _while_fitting(lab, servedby)
             wait_until(lambda: lab.metric("servedby_probes_total", outcome="accepted"), SCRAPE_SECONDS)
             time.sleep(1)
 
             proxies = [nginx, bare, servedby]
-            idle = [_added(loads.latencies(proxy, _after(RUN_SECONDS)), direct) for proxy in proxies]
+            idle = [_added(loads.latencies(proxy, loads.after(RUN_SECONDS)), direct) for proxy in proxies]
             memory = _memory(proxies)
             speed = _speed(proxies) + agents.rows(lab, proxies)
             if not lab.metric("servedby_tokens_total") or lab.metric("servedby_unobserved_replies_total"):
@@ -53,11 +54,13 @@ def main() -> None:
 
         with lab.servedby(bank, "1s") as servedby:
             wait_until(lambda: lab.metric("servedby_bank_loaded"), SCRAPE_SECONDS)
-            scoring = loads.latencies(servedby, _after(ROUNDS_SECONDS))
+            loads.first_traffic(servedby)
+            scoring = loads.latencies(servedby, loads.after(ROUNDS_SECONDS))
             answers = lab.metric("servedby_probes_total", outcome="accepted")
 
     latency = [
         ["Added p99 latency, idle (and the worst)", *idle, ""],
+        ["… in the first second of traffic", "", "", _added(first, direct), ""],
         ["… while a bank is fitted", "", "", _added(fitting, direct), ""],
         [f"… while {answers:.0f} answers are scored", "", "", _added(scoring, direct), ""],
     ]
@@ -115,11 +118,6 @@ def _speed(proxies: list[Process]) -> list[Row]:
         row("… a second of the proxy's CPU", bursts, lambda rate: EVENTS_A_STREAM * a_cpu_second(rate)),
         row("Events a second of CPU, one a packet", paced, a_cpu_second),
     ]
-
-
-def _after(seconds: float) -> Callable[[], bool]:
-    deadline = time.monotonic() + seconds
-    return lambda: time.monotonic() > deadline
 
 
 def _p99(latencies: list[float]) -> float:

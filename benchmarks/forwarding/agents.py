@@ -20,7 +20,7 @@ from servedby.simulator.bank import reference_file
 
 AGENTS = 6
 TURNS = 36  # Requests grow from 30 KB to about 370 KB.
-WARM_UP_TURNS = 3  # The first traffic loads the tokenizer, which happens once in a proxy's life.
+WARM_UP_TURNS = 3
 
 IDLE_CHECK_SECONDS = 0.3
 IDLE_SHARE = 0.05  # Of a core. A proxy that uses less has nothing left in its queue.
@@ -86,6 +86,7 @@ def main() -> None:
         bank.write_bytes(reference_file(BANK_MODELS[:4], 12))  # A small bank, so that the start is quick.
         with lab.nginx() as nginx, lab.servedby(bank, "1h") as servedby:
             print(f"servedby is process {servedby.pid}, should you want to profile it.\n", flush=True)
+            loads.first_traffic(servedby)
             wait_until(lambda: lab.metric("servedby_probes_total", outcome="accepted"), IDLE_CHECK_SECONDS)
             loads.print_table(["", "nginx", "servedby", "Ratio"], rows(lab, [nginx, servedby]))
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from benchmarks.forwarding.conversation import Step
+from benchmarks.forwarding.conversation import AGENT_MODEL, Step
 from benchmarks.forwarding.processes import KEY, PATIENCE_SECONDS, Process, program
 from benchmarks.forwarding.upstream import MODEL
 from servedby.files import MIB
@@ -25,6 +25,8 @@ PINGS_A_SECOND = 200
 
 PATH = "/v1/chat/completions"
 BODY = json.dumps({"messages": [{"role": "user", "content": "word " * 395}], "model": MODEL})
+# A closed tokenizer and a language other than English need both of the public vocabularies.
+FIRST_BODY = json.dumps({"messages": [{"role": "user", "content": "Grüße " * 50}], "model": AGENT_MODEL})
 HEADERS = {
     "Authorization": f"Bearer {KEY}",
     "Content-Type": "application/json",
@@ -106,11 +108,21 @@ def bytes_for_upload(proxy: Process) -> int:
     return peak - before
 
 
-def latencies(proxy: Process, is_over: Callable[[], bool]) -> list[float]:
+def first_traffic(proxy: Process) -> list[float]:
+    """The latencies while the tokenizers load, which happens once in a proxy's life."""
+    return latencies(proxy, after(1), first=FIRST_BODY)
+
+
+def after(seconds: float) -> Callable[[], bool]:
+    deadline = time.monotonic() + seconds
+    return lambda: time.monotonic() > deadline
+
+
+def latencies(proxy: Process, is_over: Callable[[], bool], first: str = BODY) -> list[float]:
     """Sorted. Each counts from when its request was due, so a stall delays all those behind it too."""
     request, found = _request(""), []
     with _connect(proxy) as connection:
-        connection.sendall(request)
+        connection.sendall(_request("", first))
         _read_reply(connection)
 
         due = time.perf_counter()
@@ -160,8 +172,8 @@ def _head(target: str, length: int, own: dict[str, str]) -> bytes:
     return "\r\n".join(lines).encode()
 
 
-def _request(query: str) -> bytes:
-    return _head(PATH + query, len(BODY), {}) + BODY.encode()
+def _request(query: str, body: str = BODY) -> bytes:
+    return _head(PATH + query, len(body), {}) + body.encode()
 
 
 def _read_reply(connection: socket.socket) -> None:
