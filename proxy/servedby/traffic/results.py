@@ -23,7 +23,9 @@ _REFUSED_KEY = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
 # Any other 4xx is about one request, and says nothing of the next.
 _REMEDIES: dict[int, str] = {
-    **dict.fromkeys(_REFUSED_KEY, "Check the apps' keys at this upstream."),
+    **dict.fromkeys(
+        _REFUSED_KEY, "Check the apps' keys at this upstream, or a spare's own key in a failover."
+    ),
     HTTPStatus.PAYMENT_REQUIRED: "Check the account's credit.",
     HTTPStatus.NOT_FOUND: "Check that the upstream still has this model, and the path that apps use.",
     HTTPStatus.TOO_MANY_REQUESTS: "Send fewer requests, or raise the account's limit or credit.",
