@@ -48,6 +48,18 @@ def test_the_shared_budget_counts_every_targets_spending():
     assert allowed(config, Trigger.SCHEDULE, {"t1": DaySpend(PROBE * 18)}) == 12
 
 
+def test_targets_with_absurd_bills_share_one_cap_and_leave_the_others_alone():
+    config, bill = configure(3, shared=Budget(tokens_per_day=300_000)), Spend(3, 180_000)
+    absurd = DaySpend(bill, bill, excess=bill - PROBE * 3, extra_excess=bill - PROBE * 3)
+
+    def refusal(trigger, *names):
+        return budget.refusal(config, config.targets[0], PROBE, trigger, dict.fromkeys(names, absurd), {})
+
+    assert refusal(Trigger.SCHEDULE, "t0") is None
+    assert refusal(Trigger.SCHEDULE, "t0", "t1") == "the shared tokens_per_day is spent"
+    assert refusal(Trigger.LEARNING, "t1", "t2") is None
+
+
 @pytest.mark.parametrize(("tokens", "usual", "urgent"), [(150_000, 4, 6), (165_000, 3, 5), (100, 24, 28)])
 def test_only_a_run_that_settles_a_doubt_takes_what_is_kept_for_one(tokens, usual, urgent):
     config, run = configure(), Spend(1, tokens)

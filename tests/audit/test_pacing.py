@@ -96,9 +96,9 @@ async def test_an_absurd_bill_stops_its_own_target_alone(tmp_path, provider):
         rig.clock.passed += 2 * HOUR
         await rig.settle()
         after, absurd = await rig.target(), await rig.target("absurd")
-        shared = {each["unit"]: each["left"] for each in (await rig.get("/api/v1/status"))["budget"]}
+        shared = {each["unit"]: each for each in (await rig.get("/api/v1/status"))["budget"]}
 
-    assert 0 < shared["tokens"] < 300_000
+    assert 0 < shared["tokens"]["left"] < 300_000 < shared["tokens"]["used"]
     assert (after["problem"], absurd["problem"]) == (None, "budget_spent")
     assert after["counters"]["rounds"] > before["counters"]["rounds"]
 

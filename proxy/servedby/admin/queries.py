@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from servedby import __version__
 from servedby.admin import remarks, sentences, triage
@@ -25,13 +25,13 @@ from servedby.config.schema import Budget, OnMismatch
 from servedby.http.failing import Failing
 from servedby.store import journal
 from servedby.store.journal import Point
-from servedby.store.spending import Spend
+from servedby.store.spending import DaySpend, Spend
 
 
 def status(proxy: Proxy) -> StatusDocument:
     bank, checked_at, ledger = proxy.keeper.bank, proxy.keeper.checked_at, proxy.plane.ledger
     views = proxy.statuses.views() if proxy.statuses.loaded.is_set() else []
-    spent = sum((view.spent.total - view.spent.excess for view in views), Spend())
+    spent = sum((view.spent for view in views), DaySpend())
     # The first load takes a while, and is no fault until it fails.
     is_loading = not proxy.keeper.settled.is_set()
     faults = [
@@ -45,7 +45,7 @@ def status(proxy: Proxy) -> StatusDocument:
         faults=[triage.described(alert) for alert in faults],
         bank_is_loading=is_loading,
         conditions=dict(Counter(triage.condition(view, _failing(proxy, view)) for view in views)),
-        budget=allowances(proxy.config.budget, spent),
+        budget=allowances(proxy.config.budget, spent.total, spent.excess),
         currency=proxy.config.currency,
         unaudited=[
             UnauditedModel(each.upstream, each.model, each.requests, each.configuration)
@@ -151,10 +151,12 @@ def _guard(proxy: Proxy, view: TargetView) -> GuardDocument:
     )
 
 
-def allowances(budget: Budget, spent: Spend) -> list[Allowance]:
+def allowances(budget: Budget, spent: Spend, excess: Spend | None = None) -> list[Allowance]:
+    """The ``excess`` in a shared budget was used, but takes nothing from what the other targets have left."""
+    counted = astuple(spent - excess if excess else spent)
     return [
-        Allowance(unit, used, limit, None if limit is None else max(limit - used, 0))
-        for unit, limit, used in by_unit(budget, spent)
+        Allowance(unit, used, limit, None if limit is None else max(limit - taken, 0))
+        for (unit, limit, used), taken in zip(by_unit(budget, spent), counted, strict=True)
     ]
 
 

@@ -32,8 +32,8 @@ OVERDRAWN_SHARE = 1 / 4
 # What a cached token counts for, unless the target's price says. Most providers charge this share.
 CACHED_WEIGHT = 0.1
 
-# This is several times what any model spends on a probe. A larger bill counts against its own target's
-# budget, but not against the others' share of a common one.
+# This is several times what any model spends on a probe. In a shared budget, a larger bill counts only
+# against the targets that have had one, so that one upstream can't stop the auditing of all.
 LARGEST_PLAUSIBLE_TOKENS = 50_000
 
 NEWEST_PROBE_WEIGHT = 0.2
@@ -148,9 +148,10 @@ def refusal(
         return "the day's extra probes are used up"
 
     sharing = config.targets if config.budget.is_set else ()
+    shared = sum(spent.values(), DaySpend())
     for owner, budget, day, targets in (
         ("the target's", target.budget, own, (target,)),
-        ("the shared", config.budget, sum(spent.values(), DaySpend()), sharing),
+        ("the shared", config.budget, shared if own.excess.tokens else shared.plausible(), sharing),
     ):
         if cap := exceeded_cap(budget, day.total + amount):
             return f"{owner} {cap} is spent"
@@ -197,7 +198,7 @@ class Reservation(msgspec.Struct, frozen=True):
         """How many of ``most`` probes the budgets allow, and if none, why not."""
         serialise(connection, "budget")
         sharing = None if self.config.budget.is_set else self.sizes
-        spent = spending.last_day(connection, self.at, sharing, seen_by=self.target.name)
+        spent = spending.last_day(connection, self.at, sharing)
 
         reason = None
         for probes in range(most, 0, -1):

@@ -6,7 +6,7 @@ from typing import Self
 
 import msgspec
 from msgspec.structs import astuple
-from sqlalchemy import Connection, case, func, literal, select
+from sqlalchemy import Connection, func, select
 
 from servedby.store.statements import accumulate
 from servedby.store.tables import spending
@@ -35,10 +35,14 @@ class DaySpend(msgspec.Struct, frozen=True):
     total: Spend = Spend()
     extra: Spend = Spend()
     long_probes: float = 0  # The follow-ups and context checks among the extra ones.
-    excess: Spend = Spend()  # The part of ``total`` that no probe can plausibly have cost.
+    excess: Spend = Spend()  # The part of ``total`` that no probe can plausibly have cost,
+    extra_excess: Spend = Spend()  # and that of ``extra``.
 
     def __add__(self, other: Self) -> Self:
         return type(self)(*map(operator.add, astuple(self), astuple(other)))
+
+    def plausible(self) -> Self:
+        return type(self)(self.total - self.excess, self.extra - self.extra_excess, self.long_probes)
 
 
 def charge(
@@ -68,22 +72,15 @@ def charge(
     )
 
 
-def last_day(
-    connection: Connection, now: float, targets: Collection[str] | None, *, seen_by: str | None = None
-) -> dict[str, DaySpend]:
-    """Spending by target (None is all). It looks a day ahead too, in case a replica's clock is fast.
-
-    The target that it is ``seen_by`` is shown the others' bills without their excess.
-    """
+def last_day(connection: Connection, now: float, targets: Collection[str] | None) -> dict[str, DaySpend]:
+    """Spending by target (None is all). It looks a day ahead too, in case a replica's clock is fast."""
     if targets is not None and not targets:
         return {}
 
     minute, row = int(now // 60), spending.c
-    is_other = case((row.target != seen_by, 1), else_=0) if seen_by else literal(0)
-    amounts = (row.probes, row.tokens - is_other * row.excess_tokens, row.cost - is_other * row.excess_cost)
-    sums = map(func.sum, (*amounts, row.long_probes, row.excess_tokens, row.excess_cost))
+    amounts = (row.probes, row.tokens, row.cost, row.long_probes, row.excess_tokens, row.excess_cost)
     query = (
-        select(spending.c.target, spending.c.extra, *sums)
+        select(spending.c.target, spending.c.extra, *map(func.sum, amounts))
         .where(spending.c.minute.between(minute - MINUTES_A_DAY, minute + MINUTES_A_DAY))
         .group_by(spending.c.target, spending.c.extra)
     )
@@ -96,6 +93,6 @@ def last_day(
     ):
         amount = Spend(int(probes), int(tokens), float(cost))
         excess = Spend(0, int(excess_tokens), float(excess_cost))
-        part = DaySpend(amount, amount if is_extra else Spend(), int(long_probes), excess)
+        part = DaySpend(amount, amount * is_extra, int(long_probes), excess, excess * is_extra)
         days[name] = days.get(name, DaySpend()) + part
     return days
