@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from servedby import __version__
 from servedby.admin import remarks, sentences, triage
@@ -45,7 +45,7 @@ def status(proxy: Proxy) -> StatusDocument:
         faults=[triage.described(alert) for alert in faults],
         bank_is_loading=is_loading,
         conditions=dict(Counter(triage.condition(view, _failing(proxy, view)) for view in views)),
-        budget=allowances(proxy.config.budget, spent.total, spent.excess),
+        budget=allowances(proxy.config.budget, spent.total, spent.plausible().total),
         currency=proxy.config.currency,
         unaudited=[
             UnauditedModel(each.upstream, each.model, each.requests, each.configuration)
@@ -151,12 +151,12 @@ def _guard(proxy: Proxy, view: TargetView) -> GuardDocument:
     )
 
 
-def allowances(budget: Budget, spent: Spend, excess: Spend | None = None) -> list[Allowance]:
-    """The ``excess`` in a shared budget was used, but takes nothing from what the other targets have left."""
-    counted = astuple(spent - excess if excess else spent)
+def allowances(budget: Budget, spent: Spend, counted: Spend | None = None) -> list[Allowance]:
+    """If only a part of what was spent is ``counted`` against the budget, what is left follows that part."""
+    units = zip(by_unit(budget, spent), by_unit(budget, counted or spent), strict=True)
     return [
         Allowance(unit, used, limit, None if limit is None else max(limit - taken, 0))
-        for (unit, limit, used), taken in zip(by_unit(budget, spent), counted, strict=True)
+        for (unit, limit, used), (_, _, taken) in units
     ]
 
 
