@@ -53,7 +53,8 @@ class NumberProbe(ProbeKind):
 
     def read(self, reply: ReplyText) -> ProbeAnswer:
         expected = self.challenge.expected_count
-        reading = read_list(without_echoes(reply.text, reply.request), expected)
+        text = without_echoes(reply.text, reply.request) if reply.request else reply.text
+        reading = read_list(text, expected)
         count, needed = len(reading.numbers), minimum_count(expected)
         # Unless the model has finished, words around a list may be reasoning that is yet to close.
         is_final = reply.is_finished or reading.is_bare or _follows_reasoning(reading, reply)
