@@ -131,9 +131,12 @@ async def test_every_query_returns_data_from_the_demo_and_a_second_replica_doubl
     ]
 
     # Replicas report the same audit, so one process under two names stands for two.
-    async with Prometheus(tmp_path / "prometheus", {"a": admin, "b": admin}) as server, demo(tmp_path, admin):
-        await server.until("count(servedby_attribution_changes_total > 0) == 2")
+    async with Prometheus(tmp_path / "prometheus", {"a": admin, "b": admin}) as server:
+        # Scraping takes seconds to begin, and must see the counters before the demo's swap.
+        await server.until("count(up) == 2")
+        async with demo(tmp_path, admin):
+            await server.until("count(servedby_attribution_changes_total > 0) == 2")
 
-        assert not await those_that_never(lambda query: has_data(server, *query), every_query)
-        assert not await those_that_never(lambda expression: is_not_doubled(server, expression), audit)
-        assert not await is_not_doubled(server, 'sum(servedby_target_info{job="servedby"})')
+            assert not await those_that_never(lambda query: has_data(server, *query), every_query)
+            assert not await those_that_never(lambda expression: is_not_doubled(server, expression), audit)
+            assert not await is_not_doubled(server, 'sum(servedby_target_info{job="servedby"})')
